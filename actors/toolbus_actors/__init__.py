@@ -1,0 +1,1 @@
+"""The actors. They share nothing but NATS."""

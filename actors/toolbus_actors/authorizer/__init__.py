@@ -1,0 +1,1 @@
+"""The authorizer: answers allow, ask or deny."""

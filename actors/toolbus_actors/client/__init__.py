@@ -1,0 +1,1 @@
+"""The library that apps and operators call the bus with."""

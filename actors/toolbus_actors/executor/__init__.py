@@ -1,0 +1,1 @@
+"""The executor: owns a call from acceptance to outcome."""

@@ -1,0 +1,1 @@
+"""The router: the one door for callers. It checks scope and input."""

@@ -1,0 +1,1 @@
+"""What every actor stands on: the NATS link, credentials and settings."""

@@ -1,0 +1,1 @@
+"""The worker: runs tools and event handlers."""

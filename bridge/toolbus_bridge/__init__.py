@@ -1,0 +1,1 @@
+"""The bridge: speaks HTTP to browsers and trusts nothing they send."""

@@ -1,0 +1,1 @@
+"""Messages, subjects, errors and the rules of a call's life. Nothing here does I/O."""

@@ -1,0 +1,156 @@
+"""What an app sends to make a call or act on one, and what it gets back."""
+
+from typing import Annotated, Any, Literal
+
+import msgspec
+from msgspec import Meta
+
+from toolbus_contracts.errors import Failure, Ran, State
+from toolbus_contracts.wire import NULL, Message, Part, Seconds, Text, Token
+
+Approver = Literal["operator", "principal"]
+# `accepted` answers at once; `parked` at an outcome or a wait for approval; `outcome` only at an outcome.
+Until = Literal["accepted", "parked", "outcome"]
+Note = Annotated[str, Meta(max_length=1000)]
+
+MAX_CLAIMS_BYTES = 16 * 1024
+
+
+class Provenance(Part, frozen=True, kw_only=True):
+    """Which model asked for a call."""
+
+    provider: Text | None = None
+    model: Text | None = None
+    tool_call_id: Annotated[str, Meta(max_length=512)] | None = None
+
+
+class Component(Part, frozen=True, kw_only=True):
+    """The address in a page that a call is for, and its approval rule."""
+
+    id: Text
+    tool: Text
+    approval: Text | None = None
+
+
+class CallRequest(Message, frozen=True, kw_only=True):
+    """Run a tool. Send it again, with `send` one higher, until an answer comes."""
+
+    request_id: Token
+    send: Annotated[int, Meta(ge=1)] = 1
+    principal: Text
+    session: Text
+    scope: list[str]
+    tool: Annotated[str, Meta(max_length=512)]
+    key: Text
+    input: msgspec.Raw = NULL
+    # Why the input was left out: it is not JSON, or too large to send. The refusal is still logged.
+    unsendable: Note | None = None
+    too_large: bool = False
+    claims: dict[str, Any] = {}
+    provenance: Provenance | None = None
+    component: Component | None = None
+    needs_approval: bool = False
+    timeout: Seconds | None = None
+    start_within: Seconds | None = None
+    max_output_bytes: Annotated[int, Meta(ge=1)] | None = None
+    until: Until = "parked"
+    progress: bool = False
+    traceparent: Annotated[str, Meta(max_length=128)] | None = None
+
+
+class CallResult(Message, frozen=True, kw_only=True):
+    """A call as its caller may see it."""
+
+    call_id: str
+    tool: str
+    key: str
+    state: State
+    output: msgspec.Raw = NULL
+    # Set when the tool chose something other than its output for the model to see.
+    projected: bool = False
+    model_output: msgspec.Raw = NULL
+    error: Failure | None = None
+    replayed: bool = False
+    repeatable: bool = False
+    attempts: int = 0
+    approver: Approver | None = None
+    # True for a refusal of the first send only. A caller that has sent again must wait for the next answer.
+    provisional: bool = False
+
+
+class Pending(Message, frozen=True, kw_only=True):
+    """The call is on disk and not yet where the caller wants it. Send `Wait` every few seconds to keep listening."""
+
+    result: CallResult
+
+
+class Progress(Message, frozen=True, kw_only=True):
+    """What a tool reported while it ran. `index` counts from 0 in each attempt."""
+
+    attempt: int
+    index: int
+    data: msgspec.Raw
+
+
+class Retry(Message, frozen=True, kw_only=True):
+    """Send the same request again."""
+
+
+class Done(Message, frozen=True, kw_only=True):
+    """The request was carried out."""
+
+
+class Rejected(Message, frozen=True, kw_only=True):
+    """The request is malformed, or may not be carried out."""
+
+    code: str
+    message: str
+
+
+class AboutCall(Message, frozen=True, kw_only=True):
+    """With `principal`, the sender acts for that end user: only on their calls, and only with their rights."""
+
+    call_id: Text
+    principal: Text | None = None
+
+
+class Wait(AboutCall, frozen=True, kw_only=True):
+    """Read a call's result, now or when it gets as far as `until`."""
+
+    until: Until = "outcome"
+    progress: bool = False
+
+
+class Decide(AboutCall, frozen=True, kw_only=True):
+    """Approve or deny a parked call."""
+
+    approve: bool
+    by: Text
+    reason: Note = ""
+
+
+class Cancel(AboutCall, frozen=True, kw_only=True):
+    """Stop a call, as far as that is safe."""
+
+    by: Text | None = None
+
+
+class Resolve(AboutCall, frozen=True, kw_only=True):
+    """Settle an `unknown` call. For operators."""
+
+    state: Literal["succeeded", "failed"]
+    by: Text
+    output: msgspec.Raw = NULL
+    ran: Ran = "maybe"
+    reason: Note = ""
+    force: bool = False
+
+
+class Abandon(Message, frozen=True, kw_only=True):
+    """Cancel the call that this request created, or keep it from ever being accepted."""
+
+    request_id: Token
+    principal: Text
+    session: Text
+    tool: Annotated[str, Meta(max_length=512)]
+    key: Text

@@ -1,0 +1,91 @@
+"""Messages between the core actors."""
+
+import msgspec
+
+from toolbus_contracts.calls import CallRequest
+from toolbus_contracts.errors import Failure
+from toolbus_contracts.policy import Question, Verdict
+from toolbus_contracts.subjects import Role
+from toolbus_contracts.tools import Effect, ToolSpec
+from toolbus_contracts.wire import Message, Part
+
+
+class Route(Part, frozen=True, kw_only=True):
+    """What acceptance fixes about a call, from the version of the tool that its input fits."""
+
+    version: str
+    effect: Effect
+    repeatable: bool
+    timeout: float | None = None
+    lane: str | None = None
+    once: str | None = None
+
+
+class Routed(Message, frozen=True, kw_only=True):
+    """A call on its way from router to executor, with a route or a refusal. The authorizer adds the verdict.
+
+    A refusal travels on because only the executor knows whether the key belongs to a call that was accepted before.
+    """
+
+    app: str
+    reply: str
+    # The input is now the one that the tool will get, and the scope has been dropped.
+    request: CallRequest
+    fingerprint: str | None = None
+    # Which state of the catalog the router judged by; None if it did not matter.
+    revision: str | None = None
+    route: Route | None = None
+    refusal: Failure | None = None
+    verdict: Verdict | None = None
+
+    def question(self, effect: Effect, input: msgspec.Raw) -> Question:
+        request = self.request
+        return Question(
+            app=self.app,
+            principal=request.principal,
+            session=request.session,
+            tool=request.tool,
+            effect=effect,
+            input=input,
+            claims=request.claims,
+            provenance=request.provenance,
+            component=request.component,
+            needs_approval=request.needs_approval,
+        )
+
+
+class Command(Message, frozen=True, kw_only=True):
+    """Any other request from a caller, with the identity that its subject proved."""
+
+    role: Role
+    name: str
+    reply: str
+    request: msgspec.Raw
+
+
+class Lookup(Message, frozen=True, kw_only=True):
+    """A router asks for a tool's entry."""
+
+    tool: str
+
+
+class CatalogEntry(Message, frozen=True, kw_only=True):
+    """The versions of a tool that new calls may use, newest first. Empty if it was never registered."""
+
+    revision: str
+    versions: list[ToolSpec]
+
+
+class CatalogChanged(Message, frozen=True, kw_only=True):
+    """Routers must forget what they know of this tool."""
+
+    tool: str
+
+
+class Alive(Message, frozen=True, kw_only=True):
+    """A core actor's answer to a ping."""
+
+    actor: str
+    instance: str
+    at: float
+    leading: bool = False

@@ -1,0 +1,126 @@
+"""The one table of error codes, and the exceptions that users meet."""
+
+from typing import Annotated, Literal, NamedTuple
+
+from msgspec import Meta
+
+from toolbus_contracts.wire import Part
+
+State = Literal["awaiting-approval", "queued", "running", "succeeded", "failed", "denied", "cancelled", "unknown"]
+Ran = Literal["no", "yes", "maybe"]
+
+MAX_MESSAGE_CHARS = 2000
+MAX_DETAIL_CHARS = 8000
+Code = Annotated[str, Meta(min_length=1, max_length=64)]
+
+
+class Failure(Part, frozen=True, kw_only=True):
+    """Why a call did not succeed. Safe to show to callers and models."""
+
+    code: Code
+    message: Annotated[str, Meta(max_length=MAX_MESSAGE_CHARS)]
+    retryable: bool
+    ran: Ran
+
+
+class Meaning(NamedTuple):
+    state: State
+    ran: Ran
+    retryable: bool
+    message: str
+
+
+CODES: dict[str, Meaning] = {
+    "out-of-scope": Meaning("failed", "no", False, "This tool is not available in this turn."),
+    "unknown-tool": Meaning("failed", "no", False, "No worker has registered this tool."),
+    "invalid-input": Meaning("failed", "no", False, "The input is not JSON or does not match the tool's schema."),
+    "input-too-large": Meaning("failed", "no", False, "The input is past a size limit."),
+    "overloaded": Meaning("failed", "no", True, "The queue or the store is full. Try again later."),
+    "key-conflict": Meaning("failed", "no", False, "This key was already used with other input."),
+    "policy-denied": Meaning("denied", "no", False, "The policy does not allow this call."),
+    "policy-error": Meaning("denied", "no", True, "The policy could not decide, so the call was not run."),
+    "replay-denied": Meaning("denied", "maybe", False, "This call was made before; its result may no longer be seen."),
+    "approval-denied": Meaning("denied", "no", False, "The approver denied this call."),
+    "approval-expired": Meaning("denied", "no", False, "Nobody approved this call in time."),
+    "timeout": Meaning("failed", "no", True, "The call did not start or finish in time."),
+    "cancelled": Meaning("cancelled", "no", False, "The call was cancelled."),
+    "tool-failed": Meaning("failed", "yes", False, "The tool failed unexpectedly."),
+    "invalid-output": Meaning("failed", "yes", False, "The tool ran, but its output is not JSON or breaks its schema."),
+    "output-too-large": Meaning("failed", "yes", False, "The tool ran, but its output is over the budget."),
+    "worker-lost": Meaning("failed", "maybe", True, "The worker was lost on every attempt."),
+    "outcome-unknown": Meaning("unknown", "maybe", False, "The tool started, and nobody knows how it ended."),
+    "resolved-failed": Meaning("failed", "maybe", False, "An operator recorded this call as failed."),
+}
+
+
+def failure(code: str, message: str = "", *, ran: Ran | None = None, retryable: bool | None = None) -> Failure:
+    """A failure with the table's values, except those given."""
+    meaning = CODES[code]
+    return Failure(
+        code=code,
+        message=(message or meaning.message)[:MAX_MESSAGE_CHARS],
+        ran=ran or meaning.ran,
+        retryable=meaning.retryable if retryable is None else retryable,
+    )
+
+
+class ToolbusError(Exception):
+    """The base of what toolbus raises. Its text is one line that says what went wrong."""
+
+
+class ConfigError(ToolbusError):
+    """A setting, a file, a tool's definition or the server is not usable. The text says what to change."""
+
+
+class BusUnavailable(ToolbusError):
+    """The bus did not answer. If `key` is set, that call may still run: send it again with this key."""
+
+    def __init__(self, message: str, *, key: str | None = None) -> None:
+        super().__init__(message)
+        self.key = key
+
+
+class RequestRejected(ToolbusError):
+    """The bus understood a request and would not do it."""
+
+    code = "bad-request"
+
+
+class CallNotFound(RequestRejected):
+    """No call has this id, or it is not the caller's."""
+
+    code = "call-not-found"
+
+
+class AlreadyDecided(RequestRejected):
+    """The decision contradicts an earlier one."""
+
+    code = "already-decided"
+
+
+class WrongState(RequestRejected):
+    """The call is not in a state where this can be done."""
+
+    code = "wrong-state"
+
+
+class Forbidden(RequestRejected):
+    """The credentials lack the right to do this."""
+
+    code = "forbidden"
+
+
+class ToolError(Exception):
+    """Raise this in a tool to fail with a message that callers and models may see. It says that nothing changed."""
+
+    def __init__(self, message: str, *, code: str = "tool-error", retryable: bool = False) -> None:
+        if not 1 <= len(code) <= 64:
+            raise ValueError("An error code has 1 to 64 characters.")
+        super().__init__(message)
+        self.message = message
+        self.code = code
+        self.retryable = retryable
+
+
+class OutcomeUnknown(Exception):
+    """Raise this in a tool that cannot tell whether its effect happened. Only operators see the text."""

@@ -1,0 +1,129 @@
+"""Strict JSON in and out: parsing an input, its fingerprint, and encoding values without losing any."""
+
+import hashlib
+import json
+import math
+from decimal import Decimal
+from typing import Any, NoReturn
+
+import msgspec
+
+from toolbus_contracts.errors import Failure, failure
+
+
+class InputProblem(ValueError):
+    """An input that is refused. The text is safe to show and says what to fix."""
+
+    def __init__(self, message: str, code: str = "invalid-input") -> None:
+        super().__init__(message)
+        self.failure: Failure = failure(code, message)
+
+
+def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    built = dict(pairs)
+    if len(built) != len(pairs):
+        seen: set[str] = set()
+        for name, _ in pairs:
+            if name in seen:
+                raise InputProblem(f"The key {name[:80]!r} appears twice in one object.")
+            seen.add(name)
+    return built
+
+
+def _number(text: str) -> float | int:
+    """A whole number becomes an exact int however it is spelled, so `1.0` is `1`."""
+    approximate = float(text)
+    if math.isinf(approximate):
+        raise InputProblem(f"The number {text[:40]} is too large.")
+    if approximate.is_integer():
+        return round(Decimal(text)) if abs(approximate) >= 2**53 else int(approximate)
+    return approximate
+
+
+def _constant(name: str) -> NoReturn:
+    raise InputProblem(f"{name} is not a JSON number.")
+
+
+def _other_type(value: Any) -> Any:
+    # By duck type, since pydantic is optional.
+    if hasattr(value, "model_dump"):
+        return value.model_dump(mode="json", by_alias=True)
+    if hasattr(value, "keys"):
+        return dict(value)
+    raise TypeError(f"a value of type {type(value).__name__} is not JSON")
+
+
+_parse = json.JSONDecoder(object_pairs_hook=_object, parse_float=_number, parse_constant=_constant).decode
+_encode = msgspec.json.Encoder(enc_hook=_other_type).encode
+_encode_sorted = msgspec.json.Encoder(order="sorted").encode
+
+
+def check_size(data: bytes | msgspec.Raw, max_bytes: int) -> None:
+    if len(data) > max_bytes:
+        raise InputProblem(f"The input has {len(data):,} bytes; the limit is {max_bytes:,}.", "input-too-large")
+
+
+def _deeper_than(value: Any, levels: int) -> bool:
+    containers = [value] if isinstance(value, dict | list) else []
+    for _ in range(levels):
+        containers = [
+            child
+            for parent in containers
+            for child in (parent.values() if isinstance(parent, dict) else parent)
+            if isinstance(child, dict | list)
+        ]
+    return bool(containers)
+
+
+def parse_json(data: bytes, max_depth: int) -> Any:
+    """Refuses what JSON readers disagree on: duplicate keys, NaN, infinities and deep nesting."""
+    try:
+        value = _parse(data.decode())
+        too_deep = data.count(b"[") + data.count(b"{") > max_depth and _deeper_than(value, max_depth)
+    except InputProblem:
+        raise
+    except RecursionError:
+        too_deep = True
+    except json.JSONDecodeError as error:
+        raise InputProblem(f"Not valid JSON: {error.msg} at line {error.lineno}, column {error.colno}.") from None
+    except (ValueError, ArithmeticError):
+        raise InputProblem("Not valid JSON: it is not UTF-8, or a number has too many digits.") from None
+    if too_deep:
+        raise InputProblem(f"The JSON is nested more than {max_depth} levels deep.", "input-too-large")
+    return value
+
+
+def parse_input(data: bytes, max_bytes: int, max_depth: int) -> dict[str, Any]:
+    check_size(data, max_bytes)
+    value = parse_json(data, max_depth)
+    if not isinstance(value, dict):
+        raise InputProblem("$: the input must be a JSON object.")
+    return value
+
+
+def canonical(parsed: Any) -> bytes:
+    """One spelling for a value that `parse_json` gave. Stored fingerprints depend on it, so it must never change."""
+    try:
+        return _encode_sorted(parsed)
+    except UnicodeEncodeError:
+        raise InputProblem("A string holds half of a Unicode surrogate pair.") from None
+
+
+def fingerprint(canonical_input: bytes) -> str:
+    return hashlib.sha256(canonical_input).hexdigest()
+
+
+def to_json(value: Any) -> bytes:
+    """Encode a Python value, or raise InputProblem."""
+    try:
+        data = _encode(value)
+        # msgspec writes NaN as null, so only then is a second look needed.
+        if b"null" in data:
+            json.dumps(msgspec.to_builtins(value, enc_hook=_other_type), allow_nan=False)
+    except RecursionError:
+        raise InputProblem("The value is nested too deeply.", "input-too-large") from None
+    except UnicodeEncodeError:
+        raise InputProblem("A string holds half of a Unicode surrogate pair.") from None
+    except (TypeError, ValueError, OverflowError) as error:
+        raise InputProblem(f"Not JSON: {error}.") from None
+    return data

@@ -1,0 +1,40 @@
+"""The limits and timings, each of which is a setting."""
+
+from typing import Annotated
+
+import msgspec
+from msgspec import Meta
+
+KIB = 1024
+GIB = 1024**3
+
+
+class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """Each field is also an environment variable: `lease` is `TOOLBUS_LEASE`. Times are in seconds."""
+
+    max_input_bytes: Annotated[int, Meta(ge=2, le=768 * KIB, description="Largest input, as JSON.")] = 512 * KIB
+    max_depth: Annotated[int, Meta(ge=1, le=100, description="Deepest nesting of an input or output.")] = 64
+    max_output_bytes: Annotated[int, Meta(ge=4, le=768 * KIB, description="Largest output budget.")] = 512 * KIB
+    default_timeout: Annotated[float, Meta(gt=0, description="Timeout of a tool that states none.")] = 60.0
+    start_within: Annotated[float, Meta(gt=0, description="Longest wait in queue and lane, unless a call says.")] = 300
+    overrun: Annotated[float, Meta(ge=0, description="How long a write may run on past its deadline.")] = 30.0
+    lease: Annotated[float, Meta(ge=0.5, description="How long a worker may be silent before it is lost.")] = 10.0
+    max_attempts: Annotated[int, Meta(ge=1, description="Runs of a repeatable call whose workers are lost.")] = 3
+    approval_wait: Annotated[float, Meta(gt=0, description="How long a call waits for approval.")] = 86_400.0
+    retention: Annotated[float, Meta(gt=0, description="How long a finished call and its key are kept.")] = 604_800.0
+    max_waiting: Annotated[int, Meta(ge=1, description="Unfinished calls per tool.")] = 100_000
+    max_scope: Annotated[int, Meta(ge=1, le=2048, description="Tools in one scope.")] = 256
+    max_description_chars: Annotated[int, Meta(ge=1, le=32_000, description="Longest tool description.")] = 4000
+    max_schema_bytes: Annotated[int, Meta(ge=2, le=128 * KIB, description="Largest input or output schema.")] = 64 * KIB
+    policy_timeout: Annotated[float, Meta(gt=0, description="How long a policy function may take.")] = 5.0
+    handler_attempts: Annotated[int, Meta(ge=1, description="Tries of an event before it is set aside.")] = 5
+    handler_backoff: Annotated[float, Meta(gt=0, description="First pause between those tries; it doubles.")] = 0.5
+    unavailable_after: Annotated[float, Meta(gt=0, description="How long a client waits for a silent bus.")] = 60.0
+    failover_after: Annotated[float, Meta(ge=0.2, description="How long the leading executor may be silent.")] = 3.0
+    replicas: Annotated[int, Meta(ge=0, le=5, description="Copies of stored data; 0 is 3 on a cluster, else 1.")] = 0
+    store_bytes: Annotated[
+        int, Meta(ge=0, description="Size of the journal; 0 keeps its size, at first 8 GiB or what the server has.")
+    ] = 0
+    min_free_disk_bytes: Annotated[
+        int, Meta(ge=0, description="New calls are refused when the executor's disk has less room.")
+    ] = 256 * KIB * KIB

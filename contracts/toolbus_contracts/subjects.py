@@ -1,0 +1,97 @@
+"""Every subject that toolbus uses.
+
+A peer publishes only under `toolbus.<role>.<name>` and hears answers only under `toolbus.inbox.<role>.<name>`. NATS
+permissions hold it to that, so the subject of a message proves who sent it.
+"""
+
+import re
+from typing import Literal, NamedTuple
+
+# An approver is an app that holds the right to answer any `ask` on its own calls.
+Role = Literal["app", "approver", "operator", "worker", "core"]
+
+NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_-]{0,62}")
+NAME_RULE = "1 to 63 letters, digits, '_' or '-', starting with a letter or '_'"
+
+# These stand where a tool's name would. No tool can have either name.
+ALL_TOOLS = "@all"
+NO_TOOL = "@none"
+
+AUTHORIZE = "toolbus.core.authorize"
+RECHECK = "toolbus.core.recheck"
+ACCEPT = "toolbus.core.accept"
+COMMAND = "toolbus.core.command"
+LOOKUP = "toolbus.core.lookup"
+CATALOG_CHANGED = "toolbus.core.catalog-changed"
+LEADER = "toolbus.core.leader"
+JOURNAL = "toolbus.core.journal"
+
+_REPLY_TAIL = re.compile(r"[A-Za-z0-9_-]{1,64}(\.[A-Za-z0-9_-]{1,64}){0,3}")
+
+
+class Peer(NamedTuple):
+    role: Role
+    name: str
+
+    @property
+    def prefix(self) -> str:
+        return f"toolbus.{self.role}.{self.name}"
+
+    @property
+    def inbox(self) -> str:
+        return f"toolbus.inbox.{self.role}.{self.name}"
+
+    def owns(self, reply: str) -> bool:
+        """NATS does not check a reply address against the sender's permissions, so each service must."""
+        inbox = self.inbox + "."
+        return reply.startswith(inbox) and _REPLY_TAIL.fullmatch(reply, len(inbox)) is not None
+
+
+CORE = Peer("core", "core")
+
+
+def sender(subject: str) -> Peer | None:
+    """Who published on a `toolbus.<role>.<name>.…` subject; None if the name is not a valid one."""
+    _, role, name, *_ = subject.split(".", 3)
+    return Peer(role, name) if NAME.fullmatch(name) else None  # type: ignore[arg-type]
+
+
+def call(app: str) -> str:
+    return f"toolbus.app.{app}.call"
+
+
+def request(peer: Peer) -> str:
+    return f"{peer.prefix}.request"
+
+
+def work(worker: str) -> str:
+    return f"toolbus.worker.{worker}.work"
+
+
+def register(worker: str, tool: str) -> str:
+    """The tool is part of the subject so that a worker's credentials can list its tools."""
+    return f"toolbus.worker.{worker}.register.{tool}"
+
+
+def listen(worker: str, tool: str) -> str:
+    """Where a worker subscribes to a tool's events and reads its results. `tool` may be ALL_TOOLS."""
+    return f"toolbus.worker.{worker}.listen.{tool}"
+
+
+def orders(worker: str, instance: str) -> str:
+    return f"toolbus.inbox.worker.{worker}.orders.{instance}"
+
+
+def presence(worker: str) -> str:
+    """Every live copy of a worker subscribes here, so 'no responders' means that none is up."""
+    return f"toolbus.inbox.worker.{worker}.presence"
+
+
+def ping(actor: str) -> str:
+    """Every copy of a core actor answers here."""
+    return f"toolbus.core.ping.{actor}"
+
+
+def event(app: str, tool: str, event_type: str) -> str:
+    # A refused call may name a tool with any text that a model made up.
+    return f"toolbus.events.{app}.{tool if NAME.fullmatch(tool) else NO_TOOL}.{event_type}"

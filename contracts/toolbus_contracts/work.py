@@ -1,0 +1,174 @@
+"""Messages between a worker and the executor.
+
+A copy of a worker (an instance) says `Hello`, registers the tools that the answer names, and then sends `Report`s and
+obeys `Orders`. Any of these may be lost: the worker repeats a result until it is acknowledged, and the executor takes
+back a job that a later report shows did not arrive.
+"""
+
+from typing import Annotated, Any, Literal
+
+import msgspec
+from msgspec import Meta
+
+from toolbus_contracts.errors import MAX_DETAIL_CHARS, MAX_MESSAGE_CHARS, Code
+from toolbus_contracts.events import CallEvent, Cursor
+from toolbus_contracts.tools import ToolSpec
+from toolbus_contracts.wire import NULL, Message, Part, Text, Token
+
+Detail = Annotated[str, Meta(max_length=MAX_DETAIL_CHARS)]
+# (epoch, number): orders are totally ordered, across changes of the leading executor too.
+Mark = tuple[int, int]
+
+MAX_PROGRESS_BYTES = 16 * 1024
+MAX_CONCURRENCY = 10_000
+
+
+class Register(Message, frozen=True, kw_only=True):
+    """Announce one tool. The answer is `Done` or `Rejected`."""
+
+    instance: Token
+    spec: ToolSpec
+
+
+class Hello(Message, frozen=True, kw_only=True):
+    """Introduce an instance, at its start and whenever `Orders.stranger` is set."""
+
+    instance: Token
+    concurrency: Annotated[int, Meta(ge=1, le=MAX_CONCURRENCY)]
+    host: Annotated[str, Meta(max_length=256)] = ""
+
+
+class Welcome(Message, frozen=True, kw_only=True):
+    """The instance must now `Register` each of its tools, and report at least five times a `lease`."""
+
+    lease: float
+
+
+class Job(Part, frozen=True, kw_only=True):
+    """One run of a call. `run` names it in reports."""
+
+    run: str
+    call_id: str
+    tool: str
+    input: msgspec.Raw
+    app: str
+    principal: str
+    session: str
+    key: str
+    attempt: int
+    # Seconds from now. After `timeout` the run is told to stop; after `interrupt_after` it is interrupted.
+    timeout: float
+    interrupt_after: float
+    max_output_bytes: int
+    claims: dict[str, Any] = {}
+    traceparent: str | None = None
+
+
+class Orders(Message, frozen=True, kw_only=True):
+    """What the executor wants of an instance. Drop any whose `mark` is not above the last one obeyed."""
+
+    mark: Mark
+    jobs: list[Job] = []
+    # On the worker's own clock (see `Report.clock`). Later than this, hand the jobs back `unstarted`.
+    start_by: float = 0
+    # Runs to signal, and to interrupt if they are repeatable.
+    stop: list[str] = []
+    # Runs whose results are stored, and may be forgotten.
+    acknowledged: list[str] = []
+    # Send a report now.
+    probe: bool = False
+    # Send `Hello` again.
+    stranger: bool = False
+
+
+class RunResult(Part, frozen=True, kw_only=True):
+    """How a run ended. `code`, `message` and `retryable` belong to `error`; only operators see `detail`."""
+
+    run: Text
+    ended: Literal["returned", "error", "raised", "unknown", "invalid-output", "too-large", "interrupted", "unstarted"]
+    output: msgspec.Raw = NULL
+    projected: bool = False
+    model_output: msgspec.Raw = NULL
+    code: Code = "tool-error"
+    message: Annotated[str, Meta(max_length=MAX_MESSAGE_CHARS)] = ""
+    retryable: bool = False
+    detail: Detail | None = None
+
+
+class RunProgress(Part, frozen=True, kw_only=True):
+    """What a tool passed to `ctx.progress`."""
+
+    run: Text
+    index: Annotated[int, Meta(ge=0)]
+    data: msgspec.Raw
+
+
+class Report(Message, frozen=True, kw_only=True):
+    """An instance is alive and able to take orders."""
+
+    instance: Token
+    # Any steady clock of the worker's, in seconds.
+    clock: float
+    progress: list[RunProgress] = []
+    results: list[RunResult] = []
+    # Sent together, now and then: the last orders obeyed, and every run received and not yet acknowledged.
+    obeyed: Mark | None = None
+    held: list[Text] = []
+    # Give this instance no more jobs.
+    draining: bool = False
+
+
+class Beat(Message, frozen=True, kw_only=True):
+    """An instance is alive, though perhaps too busy to report. The answer is `Renewed`."""
+
+    instance: Token
+
+
+class Renewed(Message, frozen=True, kw_only=True):
+    """The instance's claims hold for another lease. `stop` repeats the runs that should stop."""
+
+    stop: list[str] = []
+
+
+class Goodbye(Message, frozen=True, kw_only=True):
+    """The instance has stopped, and will start nothing after the orders that it last obeyed."""
+
+    instance: Token
+    held: list[Text] = []
+
+
+class Subscribe(Message, frozen=True, kw_only=True):
+    """Keep the events of the subject's tool for a handler, from now on. `tools` lists all that the handler wants."""
+
+    handler: Text
+    types: Annotated[list[Text], Meta(min_length=1, max_length=32)]
+    tools: Annotated[list[Text], Meta(max_length=4096)]
+
+
+class FetchResult(Message, frozen=True, kw_only=True):
+    """Read the result of a call to the subject's tool."""
+
+    call_id: Text
+
+
+class Handled(Part, frozen=True, kw_only=True):
+    """A handler has finished with an event; with `error`, it failed."""
+
+    event: Cursor
+    error: Detail | None = None
+
+
+class TakeEvents(Message, frozen=True, kw_only=True):
+    """Report on events and ask for up to `room` more. `held` lists those still being handled."""
+
+    instance: Token
+    handler: Text
+    room: Annotated[int, Meta(ge=0, le=256)]
+    handled: list[Handled] = []
+    held: list[Cursor] = []
+
+
+class EventBatch(Message, frozen=True, kw_only=True):
+    """Events for a handler. If there are none, the answer may take a second."""
+
+    events: list[CallEvent]

@@ -1,0 +1,1 @@
+"""A message bus for the tool calls and model calls of AI agents."""
