@@ -1,0 +1,142 @@
+"""A Python function that stands in for a policy file."""
+
+import asyncio
+import copy
+import importlib
+import importlib.util
+import inspect
+import operator
+import sys
+import threading
+import traceback
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from types import ModuleType
+from typing import Any, get_args
+
+import anyio
+import msgspec
+
+from toolbus_actors.authorizer.rules import Decision, Explanation, error_verdict, verdict_of
+from toolbus_contracts.calls import Approver, Component, Provenance
+from toolbus_contracts.errors import MAX_DETAIL_CHARS, ConfigError
+from toolbus_contracts.policy import Question, Verdict
+from toolbus_contracts.tools import Effect
+
+_THREADS = 32
+# A thread cannot be stopped, so those that ran past the timeout count until they return.
+_THREADS_WITH_OVERDUE = 128
+
+
+@dataclass(frozen=True, kw_only=True)
+class PolicyRequest:
+    """A call as a policy function sees it. `input` is exactly what the tool will get."""
+
+    app: str
+    principal: str
+    claims: dict[str, Any]
+    session: str
+    tool: str
+    effect: Effect
+    provenance: Provenance | None
+    needs_approval: bool
+    component: Component | None
+    input: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Ask:
+    """A policy function's answer that says who may approve. A plain "ask" is for an operator."""
+
+    approver: Approver = "operator"
+
+    def __post_init__(self) -> None:
+        if self.approver not in get_args(Approver):
+            raise ValueError(f'approver must be "operator" or "principal", not {self.approver!r}')
+
+
+class FunctionPolicy:
+    immediate = False
+
+    def __init__(self, function: Callable[..., Any], timeout: float) -> None:
+        self._label = f"policy function {getattr(function, '__name__', type(function).__name__)}"
+        try:
+            inspect.signature(function).bind("request")
+        except (TypeError, ValueError):
+            raise ConfigError(f"The {self._label} must take one argument, the request.") from None
+        self._function = function
+        self._timeout = timeout
+        self._is_async = inspect.iscoroutinefunction(function)
+        self._limiter = anyio.CapacityLimiter(_THREADS)
+        self._threads = threading.Semaphore(_THREADS_WITH_OVERDUE)
+
+    async def decide(self, question: Question) -> Verdict:
+        try:
+            with anyio.move_on_after(self._timeout):
+                return self._verdict(question, await self._answer(question))
+        except (Exception, SystemExit, asyncio.CancelledError):
+            # The function may let out the cancellation of a task of its own. Only ours may pass.
+            if (task := asyncio.current_task()) and task.cancelling():
+                await anyio.lowlevel.checkpoint_if_cancelled()
+                if isinstance(sys.exception(), asyncio.CancelledError):
+                    raise
+            return error_verdict(self._label, traceback.format_exc()[-MAX_DETAIL_CHARS:])
+        return error_verdict(self._label, f"It did not answer within {self._timeout:g} s.")
+
+    async def _answer(self, question: Question) -> Any:
+        fields = msgspec.structs.asdict(question)
+        # Copies, so that the function cannot change what is stored or run.
+        fields.update(input=msgspec.json.decode(question.input), claims=copy.deepcopy(question.claims))
+        request = PolicyRequest(**fields)
+        if self._is_async:
+            return await self._function(request)
+        answer = await anyio.to_thread.run_sync(self._call, request, abandon_on_cancel=True, limiter=self._limiter)
+        return await answer if inspect.isawaitable(answer) else answer
+
+    def _call(self, request: PolicyRequest) -> Any:
+        if not self._threads.acquire(blocking=False):
+            raise RuntimeError(f"{_THREADS_WITH_OVERDUE} earlier calls of the policy function have not returned.")
+        try:
+            return self._function(request)
+        finally:
+            self._threads.release()
+
+    def _verdict(self, question: Question, answer: Any) -> Verdict:
+        if isinstance(answer, Ask):
+            return verdict_of(question, "ask", self._label, answer.approver)
+        for decision in get_args(Decision):
+            if isinstance(answer, str) and answer == decision:
+                return verdict_of(question, decision, self._label)
+        return error_verdict(self._label, f'It returned {answer!r:.200}, not "allow", "ask", "deny" or Ask(...).')
+
+    async def watch(self) -> None:
+        """Code is loaded once."""
+
+    def explain(self, question: Question) -> Explanation:
+        raise ConfigError(f"The {self._label} has no rules to explain.")
+
+
+def import_function(where: str, name: str) -> Callable[..., Any]:
+    """`where` is a file that ends in `.py`, or a module."""
+    try:
+        function: Callable[..., Any] = operator.attrgetter(name)(_module(where))
+    except Exception as error:
+        cause = " ".join(f"{type(error).__name__}: {error}".split())
+        raise ConfigError(f"The policy {where}:{name} cannot be loaded: {cause}") from error
+    return function
+
+
+def _module(where: str) -> ModuleType:
+    path = Path(where).resolve()
+    # As under `python FILE` and `python -m`, it may import its neighbours.
+    folder = str(path.parent if where.endswith(".py") else Path.cwd())
+    if folder not in sys.path:
+        sys.path.append(folder)
+    if not where.endswith(".py"):
+        return importlib.import_module(where)
+    spec = importlib.util.spec_from_file_location(f"toolbus_policy_{path.stem}", path)
+    assert spec and spec.loader
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module

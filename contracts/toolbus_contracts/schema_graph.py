@@ -1,0 +1,117 @@
+"""Finding one's way in a JSON Schema: its subschemas, its local `$ref`s, and the validators that run them."""
+
+from collections.abc import Iterator
+from functools import cached_property
+from typing import Any, NamedTuple
+from urllib.parse import unquote
+
+import jsonschema_rs
+
+_HOLDS_BY_NAME = ("properties", "patternProperties", "dependentSchemas", "$defs", "definitions")
+_HOLDS = (
+    *("allOf", "anyOf", "oneOf", "not", "if", "then", "else"),
+    *("items", "prefixItems", "additionalItems", "unevaluatedItems", "contains"),
+    *("additionalProperties", "unevaluatedProperties", "propertyNames"),
+)
+
+_OPTIONS: dict[str, Any] = {
+    "offline": True,
+    "validate_formats": True,
+    "mask": "the value",
+    # Only a pattern with look-around or a back reference backtracks at all.
+    "pattern_options": jsonschema_rs.FancyRegexOptions(backtrack_limit=100_000),
+}
+_URI = "urn:toolbus:schema"
+
+
+class Place(NamedTuple):
+    """A subschema and its JSON Pointer. The schemas `true` and `false` read as having no keywords."""
+
+    pointer: str
+    keywords: dict[str, Any]
+
+    def at(self, *steps: str | int) -> "Place":
+        pointer = self.pointer
+        value: Any = self.keywords
+        for step in steps:
+            pointer += "/" + str(step).replace("~", "~0").replace("/", "~1")
+            if isinstance(value, list):
+                value = value[int(step)] if str(step).isdecimal() and int(step) < len(value) else None
+            else:
+                value = value.get(step) if isinstance(value, dict) else None
+        return Place(pointer, value if isinstance(value, dict) else {})
+
+    def each(self, keyword: str) -> list["Place"]:
+        """The subschemas that a keyword holds, be it one, a list or a table of them."""
+        held = self.keywords.get(keyword)
+        if isinstance(held, list):
+            return [self.at(keyword, index) for index in range(len(held))]
+        if not isinstance(held, dict):
+            return []
+        return [self.at(keyword, name) for name in held] if keyword in _HOLDS_BY_NAME else [self.at(keyword)]
+
+    def children(self) -> list["Place"]:
+        holders = (keyword for keyword in self.keywords if keyword in _HOLDS or keyword in _HOLDS_BY_NAME)
+        return [child for keyword in holders for child in self.each(keyword)]
+
+    @property
+    def types(self) -> list[str]:
+        stated = self.keywords.get("type", [])
+        return stated if isinstance(stated, list) else [stated]
+
+
+class SchemaGraph:
+    """One schema document."""
+
+    def __init__(self, schema: dict[str, Any]) -> None:
+        self.root = Place("", schema)
+        self._validators: dict[str, jsonschema_rs.Validator] = {}
+
+    def target(self, place: Place) -> Place | None:
+        """Where a subschema's `$ref` leads, if it has one that is a pointer into this document."""
+        reference = place.keywords.get("$ref")
+        if not isinstance(reference, str) or not (reference == "#" or reference.startswith("#/")):
+            return None
+        steps = unquote(reference).split("/")[1:]
+        return self.root.at(*(step.replace("~1", "/").replace("~0", "~") for step in steps))
+
+    def along(self, place: Place, *keywords: str) -> list[Place]:
+        """A subschema, and all that it leads to through `$ref` and these keywords."""
+        found: dict[str, Place] = {}
+        pending = [place]
+        while pending:
+            current = pending.pop()
+            if current.pointer not in found:
+                found[current.pointer] = current
+                pending.extend(child for keyword in keywords for child in reversed(current.each(keyword)))
+                if target := self.target(current):
+                    pending.append(target)
+        return list(found.values())
+
+    def places(self) -> Iterator[Place]:
+        seen: set[str] = set()
+        pending = [self.root]
+        while pending:
+            place = pending.pop()
+            if place.pointer not in seen:
+                seen.add(place.pointer)
+                yield place
+                pending.extend(place.children())
+                if target := self.target(place):
+                    pending.append(target)
+
+    def validator(self, pointer: str = "") -> jsonschema_rs.Validator:
+        """Raises ValueError if the schema is invalid."""
+        if pointer not in self._validators:
+            self._validators[pointer] = (
+                jsonschema_rs.validator_at(_URI, pointer, registry=self._registry, **_OPTIONS)
+                if pointer
+                else jsonschema_rs.validator_for(self.root.keywords, **_OPTIONS)
+            )
+        return self._validators[pointer]
+
+    @cached_property
+    def _registry(self) -> jsonschema_rs.Registry:
+        # A registry fetches what a schema refers to. Compiling offline first proves that there is nothing to fetch.
+        self.validator()
+        return jsonschema_rs.Registry([(_URI, self.root.keywords)])
