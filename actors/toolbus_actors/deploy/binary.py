@@ -54,7 +54,7 @@ def find_server(say: Callable[[str], None] = _to_stderr) -> ServerBinary:
     except (FetchFailed, ConfigError) as error:
         cause = str(error).rstrip(".")
         if found is None:
-            raise ConfigError(f"Could not get nats-server ({cause}). Run: {install_command()}") from None
+            raise ConfigError(f"Could not get nats-server ({cause}). Run: {install_command(cache_dir())}") from None
         say(f"Could not get a newer nats-server ({cause}). Using {found}, which may lose calls in a power cut.")
         return found
 

@@ -6,11 +6,31 @@ import anyio
 import msgspec
 from nats.aio.client import Client
 
-from toolbus_actors.deploy.binary import FLUSHES_SINCE
+from toolbus_actors.deploy.binary import FLUSHES_SINCE, Version
 from toolbus_actors.deploy.config import SERVER_REPORTS
 
 _FIRST_REPORT_SECONDS = 5
 _OTHER_REPORTS_SECONDS = 1
+
+
+async def server_problem(nc: Client, *, trust_unknown: bool = False) -> str | None:
+    """Why these servers are unfit for production, in one line; None if they are fit."""
+    return permission_problem(_version(nc)) or await flush_problem(nc, trust_unknown=trust_unknown)
+
+
+def permission_problem(version: Version) -> str | None:
+    """These releases send a message's trace to any subject that its sender names, the journal's included."""
+    if (2, 11, 0) <= version < (2, 11, 15) or (2, 12, 0) <= version < (2, 12, 6):
+        return (
+            f"nats-server {'.'.join(map(str, version))} lets any user make it publish past that user's permissions "
+            "(CVE-2026-33249). Use 2.10, 2.11.15 or later in 2.11, or 2.12.6 or later."
+        )
+    return None
+
+
+def _version(nc: Client) -> Version:
+    version = nc.connected_server_version
+    return version.major, version.minor, version.patch
 
 
 async def flush_problem(nc: Client, *, trust_unknown: bool = False) -> str | None:
@@ -18,9 +38,8 @@ async def flush_problem(nc: Client, *, trust_unknown: bool = False) -> str | Non
 
     `nc` is the core's connection. With `trust_unknown`, a recent server that does not show its settings passes.
     """
-    version = nc.connected_server_version
-    if (version.major, version.minor, version.patch) < FLUSHES_SINCE:
-        return f"nats-server {version.major}.{version.minor} cannot flush each write to disk. Use 2.10 or later."
+    if (version := _version(nc)) < FLUSHES_SINCE:
+        return f"nats-server {version[0]}.{version[1]} cannot flush each write to disk. Use 2.10 or later."
     reports = await server_reports(nc)
     if not reports and not trust_unknown:
         return (

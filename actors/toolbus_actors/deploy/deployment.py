@@ -56,12 +56,11 @@ class Deployment:
         folder = Path(folder).absolute()
         placed = loopback_nodes(nodes) if isinstance(nodes, int) else tuple(Node(*node) for node in nodes)
         check_nodes(placed)
-        if listen is not None:
-            check_host(listen)
         if server_dir is not None and not os.path.isabs(server_dir):
             raise ConfigError(f"The servers' folder must be an absolute path, not {server_dir!r}.")
-        if max_file_store is not None and not 0 < max_file_store < 2**63:
-            raise ConfigError(f"The store's limit must be a positive number of bytes, not {max_file_store}.")
+        if server_dir is None and len({node.host for node in placed}) > 1:
+            # The stores are on other machines, so they must not follow this folder if it moves.
+            server_dir = str(folder)
         certificates = _certificates(tls, placed)
         plan = Plan(
             nodes=placed,
@@ -75,11 +74,14 @@ class Deployment:
             flush=flush,
             development=development,
         )
+        _check_settings(plan)
         deployment = cls(folder, plan)
         make_private_folder(folder)
         with deployment._lock():
             if cls.exists(folder):
                 raise ConfigError(f"{folder} already holds a deployment.")
+            if not development and any(folder.glob("creds/*.json")):
+                raise ConfigError(f"{folder} holds credentials but no {PLAN_FILE}. Restore it, or use another folder.")
             deployment._hide_from_git()
             if certificates:
                 deployment._write_certificates(certificates)
@@ -150,6 +152,24 @@ class Deployment:
         with self._changing():
             self.plan = replace(self.plan, users=users.merged(users.without(self.plan.users, remove), add))
 
+    def tune(
+        self, *, listen: str | None = None, max_file_store: int | None = None, monitor_port: int | None = None
+    ) -> None:
+        """Change those of these settings that are given. They take effect when the servers restart."""
+        given = {"listen": listen, "max_file_store": max_file_store, "monitor_port": monitor_port}
+        with self._changing():
+            plan = replace(self.plan, **{name: value for name, value in given.items() if value is not None})
+            _check_settings(plan)
+            self.plan = plan
+
+    def renew_certificates(self, own: OwnCertificate) -> None:
+        """Replace the nodes' certificate with one that the credentials in use already trust."""
+        certificates = read_certificates(own, [node.host for node in self.plan.nodes])
+        if certificates.ca != self.plan.tls_ca:
+            raise ConfigError(f"The credentials in {self.folder} do not trust the authority in {own.ca}.")
+        with self._lock():
+            self._write_certificates(certificates)
+
     def adapt(self, *, flush: bool, nodes: Sequence[Node] | None = None) -> None:
         """Fit a development deployment to today's server, ports and folder."""
         with self._changing():
@@ -201,6 +221,15 @@ class Deployment:
             write_private(config.with_name("ca.pem"), certificates.ca.encode())
             write_private(config.with_name("cert.pem"), node.cert)
             write_private(config.with_name("key.pem"), node.key)
+
+
+def _check_settings(plan: Plan) -> None:
+    if plan.listen is not None:
+        check_host(plan.listen)
+    if plan.max_file_store is not None and not 0 < plan.max_file_store < 2**63:
+        raise ConfigError(f"The store's limit must be a positive number of bytes, not {plan.max_file_store}.")
+    if plan.monitor_port is not None and not 0 < plan.monitor_port < 65536:
+        raise ConfigError(f"{plan.monitor_port} is not a port: use 1 to 65535.")
 
 
 def _certificates(tls: bool | OwnCertificate, nodes: Sequence[Node]) -> Certificates | None:

@@ -2,6 +2,7 @@
 
 import os
 import platform
+import shlex
 import shutil
 import subprocess
 import sys
@@ -27,8 +28,6 @@ def fetch_server(target: Path, say: Callable[[str], None]) -> None:
         ways.append(("apt", lambda: fetch_with_apt(target, suite)))
     if shutil.which("brew"):
         ways.append(("Homebrew", lambda: _fetch_with_brew(target)))
-    if conda := next(filter(shutil.which, ("micromamba", "mamba", "conda")), None):
-        ways.append((conda, lambda: _fetch_with_conda(target, conda)))
     causes = []
     for name, fetch in ways:
         say(f"Fetching the nats-server package with {name}.")
@@ -36,20 +35,18 @@ def fetch_server(target: Path, say: Callable[[str], None]) -> None:
             return fetch()
         except (FetchFailed, OSError) as error:
             causes.append(f"{name}: {error}")
-    raise FetchFailed("; ".join(causes) or "there is no apt, Homebrew or conda here")
+    raise FetchFailed("; ".join(causes) or "there is neither apt nor Homebrew here")
 
 
-def install_command() -> str:
-    """What a user can run when fetching failed."""
+def install_command(folder: Path) -> str:
+    """What a user can run when fetching failed. `folder` is one where the server will be found."""
     if sys.platform == "darwin" or shutil.which("brew"):
         return "brew install nats-server"
-    commands = {
-        "apt-get": "sudo apt-get install nats-server",
-        "dnf": "sudo dnf install nats-server",
-        "apk": "sudo apk add nats-server",
-    }
-    from_source = "GOBIN=~/.cache/toolbus go install github.com/nats-io/nats-server/v2@latest"
-    return next((command for manager, command in commands.items() if shutil.which(manager)), from_source)
+    if _os_release().get("ID") == "debian":
+        return "sudo apt-get install nats-server"
+    if shutil.which("dnf"):
+        return "sudo dnf install nats-server"
+    return f"GOBIN={shlex.quote(str(folder))} go install github.com/nats-io/nats-server/v2@latest"
 
 
 def fetch_with_apt(target: Path, debian_suite: str | None) -> None:
@@ -100,16 +97,7 @@ def _debian_mirror() -> str:
 
 def _fetch_with_brew(target: Path) -> None:
     _run("brew", "install", "nats-server")
-    _link(target, Path(_run("brew", "--prefix", "nats-server").strip(), "bin", "nats-server"))
-
-
-def _fetch_with_conda(target: Path, conda: str) -> None:
-    prefix = target.parent / "conda"
-    _run(conda, "create", "-y", "-p", str(prefix), "--override-channels", "-c", "conda-forge", "nats-server>=2.10")
-    _link(target, prefix / "bin" / "nats-server")
-
-
-def _link(target: Path, installed: Path) -> None:
+    installed = Path(_run("brew", "--prefix", "nats-server").strip(), "bin", "nats-server")
     target.unlink(missing_ok=True)
     target.symlink_to(installed)
 

@@ -12,7 +12,7 @@ from toolbus_contracts.errors import ConfigError
 LOOPBACK = "127.0.0.1"
 # Below the range that systems use for outgoing connections, one of which could take the port during a restart.
 _PORTS = range(12000, 32000)
-_HOST_NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,252}")
+_HOST_NAME = re.compile(r"[A-Za-z0-9_-]{1,63}(\.[A-Za-z0-9_-]{1,63}){0,20}")
 
 
 def loopback_nodes(count: int) -> tuple[Node, ...]:
@@ -40,6 +40,11 @@ def ip_address(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | Non
         return ipaddress.ip_address(host)
     except ValueError:
         return None
+
+
+def is_loopback(host: str) -> bool:
+    ip = ip_address(host)
+    return ip.is_loopback if ip else host.lower() == "localhost"
 
 
 def check_host(host: str) -> None:

@@ -57,8 +57,12 @@ class NatsProcess:
 
     def start(self, timeout: float = 120) -> None:
         """Returns once the server accepts clients. A large store takes a while to open."""
-        if self.running:
-            return
+        if self._server is not None:
+            try:
+                # A server that was just sent SIGKILL takes a moment to go.
+                self._server.wait(_STOP_PATIENCE)
+            except subprocess.TimeoutExpired:
+                raise RuntimeError("nats-server is already running.") from None
         self.kill()
         try:
             with explained(f"start {self.binary.path} with its log in {self.log}"):

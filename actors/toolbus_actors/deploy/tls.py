@@ -2,7 +2,11 @@
 
 import datetime
 import ipaddress
+import re
+import ssl
+import tempfile
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -10,6 +14,7 @@ from toolbus_actors.deploy.files import explained
 from toolbus_contracts.errors import ConfigError
 
 VALID_DAYS = 3650
+_PEM_BLOCK = re.compile(r"-----BEGIN ([A-Z ]+)-----.*?-----END \1-----", re.DOTALL)
 
 
 class OwnCertificate(NamedTuple):
@@ -31,13 +36,51 @@ class Certificates(NamedTuple):
 
 
 def read_certificates(own: OwnCertificate, hosts: Sequence[str]) -> Certificates:
-    cert, key, ca = (_read_pem(Path(path)) for path in own)
+    """Refuses files with which a client, or another node, could not connect to each of the hosts."""
+    cert, ca = _read_pem(own.cert, "CERTIFICATE"), _read_pem(own.ca, "CERTIFICATE")
+    key = _read_pem(own.key, "PRIVATE KEY")
+    server, client = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER), ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    try:
+        # The ssl module takes a key only from a file.
+        with tempfile.NamedTemporaryFile("w") as both:
+            both.write(cert + key)
+            both.flush()
+            for context in (server, client):
+                context.load_cert_chain(both.name, password="")
+    except ssl.SSLError:
+        raise ConfigError(f"{own.key} is not the key of {own.cert}, or it is locked with a password.") from None
+    try:
+        for context in (server, client):
+            context.load_verify_locations(cadata=ca)
+        if len(hosts) > 1:
+            server.verify_mode = ssl.CERT_REQUIRED
+        for host in hosts:
+            _shake_hands(server, client, host)
+    except ssl.SSLError as error:
+        cause = getattr(error, "verify_message", str(error)).rstrip(".")
+        needs = "name every node, be signed by that authority and, in a cluster, allow client use too"
+        raise ConfigError(f"{own.cert} fails a check against {own.ca} ({cause}). It must {needs}.") from None
     return Certificates(ca, [NodeCertificate(cert.encode(), key.encode())] * len(hosts))
 
 
-def _read_pem(path: Path) -> str:
+def _read_pem(path: Path, label: str) -> str:
+    """Only the blocks with this label: the authority's file goes into every credentials file, and may hold its key."""
     with explained(f"read {path}"):
-        return path.read_text("utf-8-sig", errors="replace")
+        text = Path(path).read_text("ascii", errors="ignore")
+    blocks = [block[0] + "\n" for block in _PEM_BLOCK.finditer(text) if block[1].endswith(label)]
+    if not blocks:
+        raise ConfigError(f"{path} holds no {label.lower()} as PEM text in ASCII or UTF-8.")
+    return "".join(blocks)
+
+
+def _shake_hands(server: ssl.SSLContext, client: ssl.SSLContext, host: str) -> None:
+    """In memory. Two turns for each side complete a TLS 1.3 handshake."""
+    to_server, to_client = ssl.MemoryBIO(), ssl.MemoryBIO()
+    caller = client.wrap_bio(to_client, to_server, server_hostname=host)
+    listener = server.wrap_bio(to_server, to_client, server_side=True)
+    for side in (caller, listener, caller, listener):
+        with suppress(ssl.SSLWantReadError):
+            side.do_handshake()
 
 
 def generate_certificates(hosts: Sequence[str]) -> Certificates:
