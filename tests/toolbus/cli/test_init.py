@@ -1,0 +1,137 @@
+import shlex
+
+import pytest
+from typer.testing import CliRunner
+
+from toolbus.cli.init import app
+from toolbus_actors.deploy.binary import find_server
+from toolbus_actors.deploy.deployment import Deployment
+from toolbus_actors.deploy.nodes import loopback_nodes
+from toolbus_actors.deploy.process import NatsProcess
+from toolbus_actors.deploy.tls import generate_certificates
+from toolbus_contracts.errors import ConfigError
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    return tmp_path / "toolbus-deployment"
+
+
+def init(arguments=""):
+    result = CliRunner().invoke(app, shlex.split(arguments), catch_exceptions=False)
+    assert result.exit_code == 0, result.output
+    return result.output
+
+
+def files(folder):
+    return {path: (path.read_bytes(), path.stat().st_mtime_ns) for path in folder.rglob("*") if path.is_file()}
+
+
+def test_the_command_that_init_prints_starts_a_server(folder):
+    said = init(f"--nodes 127.0.0.1:{loopback_nodes(1)[0].port} --tls --worker 'shop=lookup, refund'")
+    deployment = Deployment.open(folder)
+    assert {user.kind for user in deployment.plan.users} == {"app", "worker", "core", "bridge", "operator", "system"}
+    assert deployment.users["shop"].tools == ("lookup", "refund")
+    [config] = [shlex.split(line)[2] for line in said.splitlines() if line.startswith("  nats-server -c")]
+    with NatsProcess(find_server(), config, folder / "log") as server:
+        assert "TLS required" in server.log.read_text()
+    assert not any(user.password in said for user in deployment.plan.users)
+
+
+def test_the_same_command_again_touches_no_file(folder):
+    command = "--nodes a,b,c --listen 0.0.0.0 --server-dir /etc/bus --store-dir /data --max-store 2gb --worker w=t"
+    init(command)
+    before = files(folder)
+    assert "unchanged" in init(command)
+    assert files(folder) == before
+    config = (folder / "node2/nats.conf").read_text()
+    for line in ('"0.0.0.0:4222"', 'advertise: "b:6222"', '"/data/node2"', '"/etc/bus/node2/key.pem"', str(2 * 2**30)):
+        assert line in config
+    assert Deployment.open(folder).urls == ["tls://a:4222", "tls://b:4222", "tls://c:4222"]
+
+
+def test_users_are_added_extended_and_removed_without_touching_the_others_credentials(folder):
+    init("--app web --app old --worker shop=lookup")
+    before = files(folder / "creds")
+    said = init("--worker shop=refund --events shop=mail --approver admin --bridge gate@web=show_map --remove old")
+    assert "SIGHUP" in said
+    del before[folder / "creds/old.json"]
+    assert before.items() <= files(folder / "creds").items()
+    users = Deployment.open(folder).users
+    assert (users["shop"].tools, users["shop"].events) == (("lookup", "refund"), ("mail",))
+    assert (users["admin"].approver, users["gate"].app, "old" in users) == (True, "web", False)
+    assert "restart" in init("--max-store 1GiB")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "urls"),
+    [
+        ("", ["nats://127.0.0.1:4222"]),
+        ("--nodes ::1", ["nats://[::1]:4222"]),
+        (
+            "--nodes localhost,LOCALHOST,[::1]:5000",
+            ["nats://localhost:4222", "nats://localhost:4223", "nats://[::1]:5000"],
+        ),
+        ("--listen 0.0.0.0", ["tls://127.0.0.1:4222"]),
+        ("--nodes bus.example", ["tls://bus.example:4222"]),
+        ("--nodes bus.example --no-tls", ["nats://bus.example:4222"]),
+    ],
+)
+def test_passwords_leave_the_machine_in_the_clear_only_on_request(folder, arguments, urls):
+    init(arguments)
+    assert Deployment.open(folder).urls == urls
+
+
+def test_an_own_certificate_can_be_renewed_under_the_same_authority_only(folder, tmp_path):
+    def use(ca, node):
+        for name, content in (("ca", ca.encode()), ("cert", node.cert), ("key", node.key)):
+            (tmp_path / name).write_bytes(content)
+        return init("--tls-cert cert --tls-key key --tls-ca ca")
+
+    ours, other = generate_certificates(["localhost"] * 2), generate_certificates(["localhost"])
+    use(ours.ca, ours.nodes[0])
+    assert "SIGHUP" in use(ours.ca, ours.nodes[1])
+    with pytest.raises(ConfigError, match="do not trust"):
+        use(other.ca, other.nodes[0])
+    assert (folder / "node1/cert.pem").read_bytes() == ours.nodes[1].cert
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ("--worker shop", "lists no tools"),
+        ("--worker shop=a.b", "name of a tool"),
+        ("--app x --operator x", "is taken"),
+        ("--events nobody=refund", "not a worker"),
+        ("--nodes a,b", "odd number"),
+        ("--nodes a:1,a:1,b", "used twice"),
+        ("--nodes nats://a", "is not HOST"),
+        ("--nodes 'a\"b'", "not a host name"),
+        ("--nodes a:70000", "not a port"),
+        ("--nodes 0.0.0.0", "listen address"),
+        ("--max-store lots", "whole number"),
+        ("--server-dir here", "absolute"),
+        ("--tls-cert cert.pem", "together"),
+        ("--remove web", "no deployment"),
+    ],
+)
+def test_a_mistake_is_named_before_anything_is_written(folder, arguments, cause):
+    with pytest.raises(ConfigError, match=cause):
+        init(arguments)
+    assert not folder.exists()
+
+
+@pytest.mark.parametrize("arguments", ["--nodes b", "--tls", "--store-dir /data", "--max-store 1G --app core"])
+def test_a_change_that_cannot_be_made_changes_nothing(folder, arguments):
+    init()
+    before = files(folder)
+    with pytest.raises(ConfigError):
+        init(f"--app new {arguments}")
+    assert files(folder) == before
+
+
+def test_passwords_are_not_written_among_other_files(folder, tmp_path):
+    (tmp_path / "main.py").touch()
+    with pytest.raises(ConfigError, match="holds other files"):
+        init("--dir .")
