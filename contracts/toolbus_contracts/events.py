@@ -1,11 +1,13 @@
 """Events: the redacted view of a call's records."""
 
+from collections.abc import Iterable, Sequence
 from typing import Annotated
 
 import msgspec
 from msgspec import Meta
 
-from toolbus_contracts.wire import NULL, Message, Text
+from toolbus_contracts.records import CallRecord, Finished, LateResult, Progressed, Refused
+from toolbus_contracts.wire import NULL, Message, Part, Text
 
 EVENT_TYPES = (
     "call.accepted",
@@ -43,6 +45,46 @@ class CallEvent(Message, frozen=True, kw_only=True, tag="Event"):
     code: str | None = None
     message: str | None = None
     data: msgspec.Raw = NULL
+
+
+class EventNote(Part, frozen=True, kw_only=True):
+    """All that an event may show of its record."""
+
+    code: str | None = None
+    message: str | None = None
+    data: msgspec.Raw = NULL
+
+
+def note_of(record: CallRecord) -> EventNote | None:
+    if isinstance(record, Progressed):
+        return EventNote(data=record.data)
+    if isinstance(record, Finished | Refused | LateResult) and record.error:
+        return EventNote(code=record.error.code, message=record.error.message)
+    return None
+
+
+def events_of(
+    position: int, at: float, types: Iterable[str], note: EventNote | None, identity: Sequence[str]
+) -> list[CallEvent]:
+    """`identity` is the call's id, app, principal, session, tool and key."""
+    call_id, app, principal, session, tool, key = identity
+    return [
+        CallEvent(
+            id=str(number),
+            event=event_type,
+            at=at,
+            call_id=call_id,
+            app=app,
+            principal=principal,
+            session=session,
+            tool=tool,
+            key=key,
+            code=note.code if note else None,
+            message=note.message if note else None,
+            data=note.data if note else NULL,
+        )
+        for number, event_type in enumerate(types, position * EVENTS_PER_RECORD)
+    ]
 
 
 class ReadEvents(Message, frozen=True, kw_only=True):

@@ -70,9 +70,10 @@ class CallSummary(Part, frozen=True, kw_only=True):
 
 
 class CallPage(Message, frozen=True, kw_only=True):
-    """An empty page is the last."""
+    """With `more`, there may be older calls."""
 
     calls: list[CallSummary]
+    more: bool = False
 
 
 class ReadHistory(Message, frozen=True, kw_only=True):
@@ -112,7 +113,7 @@ class HandlerInfo(Part, frozen=True, kw_only=True):
     worker: str
     handler: str
     types: list[str]
-    tools: list[str]
+    tool: str | None
     set_aside: int
     # The calls of the latest such events. Their histories hold the errors.
     set_aside_calls: list[str]

@@ -185,9 +185,9 @@ class Subscribed(Record, frozen=True, kw_only=True):
     worker: str
     handler: str
     types: list[str]
-    tools: list[str]
+    # None stands for the worker's own tools.
+    tool: str | None
     cursor: int
-    set_aside: int = 0
 
 
 class Withdrawn(Record, frozen=True, kw_only=True):
@@ -200,9 +200,10 @@ class Withdrawn(Record, frozen=True, kw_only=True):
 
 
 class Pruned(Record, frozen=True, kw_only=True):
-    """Calls that finished before `before` are gone, and their keys are free."""
+    """Calls that finished before `before` are gone, and their keys are free. All began before `position`."""
 
     before: float
+    position: int
 
 
 class Carried(Record, frozen=True, kw_only=True):

@@ -9,6 +9,7 @@ from typing import Literal, NamedTuple
 
 # An approver is an app that holds the right to answer any `ask` on its own calls.
 Role = Literal["app", "approver", "operator", "worker", "core"]
+CALLER_ROLES: tuple[Role, ...] = ("app", "approver", "operator")
 
 NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_-]{0,62}")
 NAME_RULE = "1 to 63 letters, digits, '_' or '-', starting with a letter or '_'"
@@ -83,7 +84,7 @@ def orders(worker: str, instance: str) -> str:
 
 
 def presence(worker: str) -> str:
-    """Every live copy of a worker subscribes here, so 'no responders' means that none is up."""
+    """Every live copy of a worker subscribes here, so 'no responders' means that none is up. A message asks for a report."""
     return f"toolbus.inbox.worker.{worker}.presence"
 
 

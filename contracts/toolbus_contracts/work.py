@@ -1,6 +1,6 @@
 """Messages between a worker and the executor.
 
-A copy of a worker (an instance) says `Hello`, registers the tools that the answer names, and then sends `Report`s and
+A copy of a worker (an instance) says `Hello`, registers its tools, and then sends `Report`s and
 obeys `Orders`. Any of these may be lost: the worker repeats a result until it is acknowledged, and the executor takes
 back a job that a later report shows did not arrive.
 """
@@ -28,6 +28,8 @@ class Register(Message, frozen=True, kw_only=True):
 
     instance: Token
     spec: ToolSpec
+    # The instance has been up for a while, so its version of the tool is not news.
+    again: bool = False
 
 
 class Hello(Message, frozen=True, kw_only=True):
@@ -85,7 +87,9 @@ class RunResult(Part, frozen=True, kw_only=True):
     """How a run ended. `code`, `message` and `retryable` belong to `error`; only operators see `detail`."""
 
     run: Text
-    ended: Literal["returned", "error", "raised", "unknown", "invalid-output", "too-large", "interrupted", "unstarted"]
+    ended: Literal[
+        "returned", "error", "raised", "unknown", "invalid-output", "too-large", "interrupted", "unstarted", "bad-input"
+    ]
     output: msgspec.Raw = NULL
     projected: bool = False
     model_output: msgspec.Raw = NULL
@@ -138,11 +142,10 @@ class Goodbye(Message, frozen=True, kw_only=True):
 
 
 class Subscribe(Message, frozen=True, kw_only=True):
-    """Keep the events of the subject's tool for a handler, from now on. `tools` lists all that the handler wants."""
+    """Keep events for a handler from now on: the subject's tool's, or on the `work` subject the worker's own tools'."""
 
     handler: Text
     types: Annotated[list[Text], Meta(min_length=1, max_length=32)]
-    tools: Annotated[list[Text], Meta(max_length=4096)]
 
 
 class FetchResult(Message, frozen=True, kw_only=True):

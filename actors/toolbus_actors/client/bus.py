@@ -1,0 +1,186 @@
+"""The handle that apps and operators hold."""
+
+from collections.abc import AsyncIterator, Iterable, Mapping
+from contextlib import asynccontextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+import msgspec
+from msgspec.structs import replace
+
+from toolbus_actors.client.caller import Caller, OnProgress, peers_of
+from toolbus_actors.client.event import Event
+from toolbus_actors.client.result import Result
+from toolbus_actors.client.session import Session, list_tools
+from toolbus_actors.runtime.credentials import Credentials, load_credentials
+from toolbus_actors.runtime.link import open_link
+from toolbus_actors.runtime.settings import load_settings
+from toolbus_contracts.calls import Cancel, Decide, Rejected, Resolve, Retry, Until, Wait
+from toolbus_contracts.errors import Ran, State
+from toolbus_contracts.events import EVENT_TYPES, EventPage, ReadEvents
+from toolbus_contracts.inputs import to_json
+from toolbus_contracts.queries import (
+    CallPage,
+    CallSummary,
+    HistoryPage,
+    ListCalls,
+    ReadHistory,
+    ReadStatus,
+    Status,
+    ToolInfo,
+)
+from toolbus_contracts.records import AnyCallRecord
+from toolbus_contracts.settings import Settings
+from toolbus_contracts.wire import Decoder
+
+_decode_events: Decoder[EventPage] = Decoder(EventPage | Rejected | Retry)
+_decode_calls: Decoder[CallPage] = Decoder(CallPage | Rejected | Retry)
+_decode_history: Decoder[HistoryPage] = Decoder(HistoryPage | Rejected | Retry)
+_decode_status: Decoder[Status] = Decoder(Status | Rejected | Retry)
+
+_CONNECT_PATIENCE = 10
+
+
+class History(NamedTuple):
+    call: CallSummary
+    records: list[AnyCallRecord]
+
+
+class Bus:
+    """Made by `connect` or `local`."""
+
+    def __init__(self, caller: Caller) -> None:
+        self._caller = caller
+
+    def session(
+        self, id: str, *, principal: str, tools: Iterable[str], claims: Mapping[str, Any] | None = None
+    ) -> Session:
+        """`tools` is the scope: a call to any other tool is refused."""
+        return Session(self._caller, id, principal, tools, claims)
+
+    async def wait(
+        self,
+        call_id: str,
+        timeout: float | None = None,
+        *,
+        until: Until = "outcome",
+        on_progress: OnProgress | None = None,
+    ) -> Result:
+        """Return when the call has an outcome, or at the timeout with its present state. It cancels nothing."""
+        return await self._caller.wait(
+            Wait(call_id=call_id, until=until, progress=bool(on_progress)), timeout, on_progress
+        )
+
+    async def approve(self, call_id: str, *, by: str, reason: str = "") -> Result:
+        """Let a parked call run, if policy still agrees. Raises AlreadyDecided if another answer came first."""
+        return await self._caller.act(Decide(call_id=call_id, approve=True, by=by, reason=reason))
+
+    async def deny(self, call_id: str, *, by: str, reason: str = "") -> Result:
+        """End a parked call. Only operators see the reason."""
+        return await self._caller.act(Decide(call_id=call_id, approve=False, by=by, reason=reason))
+
+    async def cancel(self, call_id: str, *, by: str | None = None) -> Result:
+        """A running call that is not repeatable is only signalled, and ends with its real outcome."""
+        return await self._caller.act(Cancel(call_id=call_id, by=by))
+
+    async def resolve(
+        self,
+        call_id: str,
+        *,
+        state: Literal["succeeded", "failed"],
+        by: str,
+        output: Any = None,
+        ran: Ran = "maybe",
+        reason: str = "",
+        force: bool = False,
+    ) -> Result:
+        """Settle an `unknown` call. A failure with `ran="no"` frees the call's business id. For operators."""
+        encoded = msgspec.Raw(to_json(output))
+        return await self._caller.act(
+            Resolve(call_id=call_id, state=state, by=by, output=encoded, ran=ran, reason=reason, force=force)
+        )
+
+    async def cursor(self) -> str:
+        """A cursor for `events` that stands after every event so far."""
+        return (await self._caller.ask(ReadEvents(after=None), _decode_events)).cursor
+
+    async def events(
+        self,
+        *,
+        after: str | None = None,
+        app: str | None = None,
+        principal: str | None = None,
+        session: str | None = None,
+        tool: str | None = None,
+        call_id: str | None = None,
+        types: Iterable[str] = (),
+    ) -> AsyncIterator[Event]:
+        """Every kept event after the cursor, or from the oldest on, and then new ones without end."""
+        wanted = [types] if isinstance(types, str) else list(types)
+        if unknown := set(wanted) - set(EVENT_TYPES):
+            raise ValueError(f"No event has the type {min(unknown)!r}. They are: {', '.join(EVENT_TYPES)}.")
+        request = ReadEvents(
+            after=after or "0", app=app, principal=principal, session=session, tool=tool, call_id=call_id, types=wanted
+        )
+        while True:
+            page = await self._caller.ask(request, _decode_events, resend_after=3)
+            for event in page.events:
+                yield Event(event, partial(self.wait, event.call_id, 0))
+            request = replace(request, after=page.cursor)
+
+    async def tools(self, names: Iterable[str] | None = None) -> list[ToolInfo]:
+        """Registered tools, by name. Only operators see the size of their queues."""
+        return await list_tools(self._caller, names)
+
+    async def calls(
+        self,
+        *,
+        app: str | None = None,
+        principal: str | None = None,
+        session: str | None = None,
+        tool: str | None = None,
+        state: State | None = None,
+        before: str | None = None,
+        limit: int = 50,
+    ) -> list[CallSummary]:
+        """Calls and refusals, newest first. For the next page, pass the last one's `cursor` as `before`."""
+        found: list[CallSummary] = []
+        request = ListCalls(app=app, principal=principal, session=session, tool=tool, state=state, before=before)
+        while len(found) < limit:
+            page = await self._caller.ask(replace(request, limit=min(limit - len(found), 1000)), _decode_calls)
+            found += page.calls
+            if not page.more:
+                break
+            request = replace(request, before=found[-1].cursor)
+        return found
+
+    async def history(self, call_id: str) -> History:
+        """Every record of a call, with its input, output and raw errors. For operators."""
+        records: list[AnyCallRecord] = []
+        while True:
+            page = await self._caller.ask(ReadHistory(call_id=call_id, skip=len(records)), _decode_history)
+            records += page.records
+            if not page.more:
+                return History(page.call, records)
+
+    async def status(self) -> Status:
+        """Workers, handlers and the store. For operators."""
+        return await self._caller.ask(ReadStatus(), _decode_status)
+
+
+@asynccontextmanager
+async def connect(
+    url: str | None = None, creds: Credentials | str | Path | None = None, *, settings: Settings | None = None
+) -> AsyncIterator[Bus]:
+    """Connect by the arguments, else TOOLBUS_URL and TOOLBUS_CREDS, else to the `toolbus dev` of TOOLBUS_DIR."""
+    credentials, settings = load_credentials("app", url, creds), settings or load_settings()
+    peers = {peer for peer in peers_of(credentials) if peer}
+    async with open_link(
+        credentials, credentials.user, peers, min(_CONNECT_PATIENCE, settings.unavailable_after)
+    ) as link:
+        caller = Caller(link, settings)
+        try:
+            yield Bus(caller)
+        finally:
+            caller.close()

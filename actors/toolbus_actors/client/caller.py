@@ -1,0 +1,184 @@
+"""The caller's side of the protocol: send until the call is accepted, then keep asking until it is far enough."""
+
+import asyncio
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, NamedTuple, TypeVar
+
+import anyio
+import msgspec
+from msgspec.structs import replace
+
+from toolbus_actors.client.result import Result
+from toolbus_actors.client.window import Window
+from toolbus_actors.runtime.credentials import Credentials
+from toolbus_actors.runtime.link import RESEND_AFTER, Exchange, Link, rejection
+from toolbus_contracts import subjects
+from toolbus_contracts.calls import (
+    Abandon,
+    AboutCall,
+    CallRequest,
+    CallResult,
+    Done,
+    Pending,
+    Progress,
+    Rejected,
+    Retry,
+    Wait,
+)
+from toolbus_contracts.errors import BusUnavailable, ConfigError, Forbidden, ToolbusError
+from toolbus_contracts.settings import Settings
+from toolbus_contracts.subjects import Peer
+from toolbus_contracts.wire import Decoder, Message, encode
+
+T = TypeVar("T")
+
+Answer = CallResult | Pending | Progress | Retry | Rejected
+_decode_answer: Decoder[Answer] = Decoder(Answer)
+_decode_result: Decoder[CallResult] = Decoder(CallResult | Rejected)
+_decode_done: Decoder[Done] = Decoder(Done | Rejected)
+
+_ASK_AGAIN_AFTER = 2.0
+
+
+class ProgressUpdate(NamedTuple):
+    """What a tool sent. `number` counts from 0 in each attempt, so a gap shows that some were lost."""
+
+    data: Any
+    attempt: int
+    number: int
+
+
+OnProgress = Callable[[ProgressUpdate], object]
+
+
+class Caller:
+    def __init__(self, link: Link, settings: Settings) -> None:
+        credentials = link.credentials
+        self.link = link
+        self.patience = settings.unavailable_after
+        # Calls are made as the app. Everything else is asked with the strongest right that the credentials have.
+        self.app, self.peer = peers_of(credentials)
+        self._window = Window()
+        self._heard_at = 0.0
+        self._abandoning: set[asyncio.Task[None]] = set()
+
+    async def ask(self, request: Message, decode: Decoder[T], resend_after: float = RESEND_AFTER) -> T:
+        return await self.link.ask(self.peer, subjects.request(self.peer), request, decode, self.patience, resend_after)
+
+    async def act(self, request: AboutCall) -> Result:
+        return Result.of(await self.ask(request, _decode_result))
+
+    async def call(self, request: CallRequest, on_progress: OnProgress | None) -> Result:
+        if self.app is None:
+            raise Forbidden(f"The credentials of {self.link.credentials.user!r} are not an app's.")
+        began = time.monotonic()
+        units = await self._window.enter(len(request.input))
+        with self.link.exchange(self.app) as exchange:
+            try:
+                try:
+                    first = await self._offer(self.app, exchange, request, began, on_progress)
+                finally:
+                    self._window.leave(units)
+                if isinstance(first, CallResult):
+                    return Result.of(first)
+                wait = Wait(call_id=first.result.call_id, until=request.until, progress=request.progress)
+                last = await self._follow(self.app, exchange, wait, on_progress, key=request.key)
+                return Result.of(last, replayed=first.result.replayed)
+            except asyncio.CancelledError:
+                await self._abandon(self.app, request)
+                raise
+
+    async def wait(self, wait: Wait, timeout: float | None, on_progress: OnProgress | None) -> Result:
+        if timeout is None or timeout > 0:
+            with anyio.move_on_after(timeout), self.link.exchange(self.peer) as exchange:
+                exchange.send(subjects.request(self.peer), encode(wait))
+                return Result.of(await self._follow(self.peer, exchange, wait, on_progress))
+        return await self.wait(replace(wait, until="accepted"), None, None)
+
+    async def _offer(
+        self, app: Peer, exchange: Exchange, request: CallRequest, began: float, on_progress: OnProgress | None
+    ) -> CallResult | Pending:
+        # Time spent in the window counts only if the bus was silent for it.
+        give_up = max(began, self._heard_at) + self.patience
+        while (left := give_up - time.monotonic()) > 0:
+            exchange.send(subjects.call(app.name), encode(request))
+            while answer := await self._next(exchange, min(RESEND_AFTER * (1 + (request.send > 3)), left), on_progress):
+                if isinstance(answer, Retry):
+                    await anyio.sleep(min(0.005 * request.send, 0.2))
+                    break
+                if isinstance(answer, Pending) or (
+                    isinstance(answer, CallResult) and not (answer.provisional and request.send > 1)
+                ):
+                    return answer
+            request = replace(request, send=request.send + 1)
+        raise self._unavailable(request.key)
+
+    async def _follow(
+        self, peer: Peer, exchange: Exchange, wait: Wait, on_progress: OnProgress | None, key: str | None = None
+    ) -> CallResult:
+        heard_at = asked_at = time.monotonic()
+        while True:
+            answer = await self._next(exchange, max(0, asked_at + _ASK_AGAIN_AFTER - time.monotonic()), on_progress)
+            now = time.monotonic()
+            if isinstance(answer, CallResult) and answer.call_id == wait.call_id:
+                return answer
+            if answer is not None:
+                heard_at = now
+            elif asked_at - heard_at > self.patience:
+                raise self._unavailable(key)
+            if answer is None or now - asked_at > _ASK_AGAIN_AFTER:
+                exchange.send(subjects.request(peer), encode(wait))
+                asked_at = now
+
+    async def _next(self, exchange: Exchange, timeout: float, on_progress: OnProgress | None) -> Answer | None:
+        if (data := await exchange.receive(timeout)) is None:
+            return None
+        self._heard_at = time.monotonic()
+        answer = _decode_answer(data)
+        if isinstance(answer, Rejected):
+            raise rejection(answer)
+        if isinstance(answer, Progress) and on_progress:
+            told = on_progress(ProgressUpdate(msgspec.json.decode(answer.data), answer.attempt, answer.index))
+            if asyncio.iscoroutine(told):
+                await told
+        return answer
+
+    def _unavailable(self, key: str | None) -> BusUnavailable:
+        advice = " The call may still run: send it again with the same key." if key else ""
+        return BusUnavailable(f"The bus has not answered for {self.patience:g} s.{advice}", key=key)
+
+    async def _abandon(self, app: Peer, request: CallRequest) -> None:
+        abandon = Abandon(
+            request_id=request.request_id,
+            principal=request.principal,
+            session=request.session,
+            tool=request.tool,
+            key=request.key,
+        )
+
+        async def tell() -> None:
+            with suppress(ToolbusError):
+                await self.link.ask(app, subjects.request(app), abandon, _decode_done, self.patience)
+
+        # It goes on after the cancelled caller has left, should the bus be away. `close` ends it.
+        task = asyncio.create_task(tell())
+        self._abandoning.add(task)
+        task.add_done_callback(self._abandoning.discard)
+        with anyio.CancelScope(shield=True):
+            await asyncio.wait([task], timeout=0.5)
+
+    def close(self) -> None:
+        for task in self._abandoning:
+            task.cancel()
+
+
+def peers_of(credentials: Credentials) -> tuple[Peer | None, Peer]:
+    """The app, if the credentials are one's, and their strongest identity."""
+    app = Peer("app", credentials.app) if credentials.app else None
+    if credentials.operator:
+        return app, Peer("operator", credentials.operator)
+    if app is None:
+        raise ConfigError(f"The credentials of {credentials.user!r} are neither an app's nor an operator's.")
+    return app, Peer("approver", app.name) if credentials.approver else app

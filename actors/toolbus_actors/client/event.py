@@ -1,0 +1,39 @@
+"""An event as subscribers get it."""
+
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+import msgspec
+
+from toolbus_actors.client.result import Result
+from toolbus_contracts.events import CallEvent
+
+
+class Event:
+    """One step of a call. It holds no input or output; `data` is what a tool sent as progress."""
+
+    def __init__(self, sent: CallEvent, fetch_result: Callable[[], Awaitable[Result]]) -> None:
+        # The same for each delivery of this event.
+        self.id = sent.id
+        # Pass it as `after=` to resume.
+        self.cursor = sent.id
+        self.type = sent.event
+        self.at = sent.at
+        self.call_id = sent.call_id
+        self.app = sent.app
+        self.principal = sent.principal
+        self.session = sent.session
+        self.tool = sent.tool
+        self.key = sent.key
+        self.code = sent.code
+        self.message = sent.message
+        self.data: Any = msgspec.json.decode(sent.data)
+        self._fetch_result = fetch_result
+
+    async def result(self) -> Result:
+        """The call's result as it stands now."""
+        return await self._fetch_result()
+
+    def __repr__(self) -> str:
+        shown = {name: value for name, value in vars(self).items() if value is not None and name[0] != "_"}
+        return f"Event({', '.join(f'{name}={value!r}' for name, value in shown.items())})"

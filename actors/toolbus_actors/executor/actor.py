@@ -1,0 +1,145 @@
+"""An executor's life: follow the journal, and lead when nobody else does.
+
+Who leads is a matter of speed only. Safety rests on the journal's conditional write.
+"""
+
+import logging
+import random
+import sqlite3
+import time
+from pathlib import Path
+
+import anyio
+import anyio.to_thread
+from anyio.abc import TaskStatus
+
+from toolbus_actors.executor.index import Index, open_index
+from toolbus_actors.executor.journal import Bookmark, Diverged, Journal
+from toolbus_actors.executor.leader import Leader
+from toolbus_actors.executor.ledger import Ledger
+from toolbus_actors.runtime.actor import answering_pings
+from toolbus_actors.runtime.link import Link
+from toolbus_actors.runtime.tasks import task_group
+from toolbus_contracts import subjects
+from toolbus_contracts.settings import Settings
+
+log = logging.getLogger("toolbus.executor")
+
+_FLUSH_EVERY = 0.05
+_CHECKPOINT_EVERY = 1.0
+_FOLLOW_EVERY = 0.2
+_REBUILD_BATCH = 20_000
+
+
+class Executor:
+    def __init__(self, link: Link, settings: Settings, index_folder: Path) -> None:
+        self._link = link
+        self._settings = settings
+        self._index_folder = index_folder
+        self._journal = Journal(link, settings)
+        self._ready = anyio.Event()
+        self._leading = False
+
+    async def run(self, *, task_status: TaskStatus[None] = anyio.TASK_STATUS_IGNORED) -> None:
+        with open_index(self._index_folder) as index:
+            async with task_group() as tasks, answering_pings(self._link, "executor", lambda: self._leading):
+                tasks.start_soon(self._serve, index)
+                await self._ready.wait()
+                task_status.started()
+                await anyio.sleep_forever()
+
+    async def _serve(self, index: Index) -> None:
+        while True:
+            await self._journal.open()
+            try:
+                await self._check(index)
+                await self._one_term(Ledger(index))
+            except Diverged:
+                log.info("The journal has moved on; this executor follows it.")
+                # So that two executors that cannot hear each other do not take turns at full speed.
+                await anyio.sleep(random.uniform(0.1, 0.5))
+
+    async def _one_term(self, ledger: Ledger) -> None:
+        try:
+            async with task_group() as tasks:
+                tasks.start_soon(self._keep_index, ledger)
+                end = await self._follow(ledger)
+                await Leader(self._link, self._journal, ledger, tasks, self._settings).lead(end, self._on_leading)
+        finally:
+            self._leading = False
+            ledger.flush()
+
+    def _on_leading(self) -> None:
+        log.info("This executor leads.")
+        self._leading = True
+        self._ready.set()
+
+    async def _check(self, index: Index) -> None:
+        """Throw the index away unless the journal goes on from where it ends."""
+        if index.bookmark == Bookmark() or await self._journal.holds(index.bookmark):
+            return
+        # A node that has just become the stream's leader may be a moment behind.
+        await anyio.sleep(0.5)
+        if not await self._journal.holds(index.bookmark):
+            log.warning("The index does not match the journal, and is being rebuilt.")
+            index.wipe()
+
+    async def _follow(self, ledger: Ledger) -> int:
+        """Returns when it is time to lead, with the journal's last sequence."""
+        while True:
+            await self._catch_up(ledger)
+            if not await self._someone_leads():
+                end = await self._catch_up(ledger, verify=True)
+                ledger.flush()
+                return end
+            self._ready.set()
+            await anyio.sleep(_FOLLOW_EVERY * random.uniform(0.5, 1.5))
+
+    async def _catch_up(self, ledger: Ledger, *, verify: bool = False) -> int:
+        extent, start = await self._journal.extent(), ledger.bookmark
+        if extent.last == start.sequence and not verify:
+            return extent.last
+        if start.digest and not await self._journal.holds(start):
+            raise Diverged
+        first = start.sequence + 1 if start.digest else extent.first
+        if extent.last - first > 10_000:
+            log.info("Reading %d commits from the journal.", extent.last - first)
+        async for commit, bookmark in self._journal.read(first, extent.last):
+            ledger.replay(commit, bookmark)
+            if ledger.unflushed > _REBUILD_BATCH:
+                ledger.flush()
+        return extent.last
+
+    async def _someone_leads(self) -> bool:
+        """A killed leader has no subscription, which NATS says at once. A frozen one has to be waited for."""
+        with self._link.exchange() as exchange:
+            # In short steps, so that time for which this process was itself frozen counts as one.
+            for _ in range(round(self._settings.failover_after / 0.1)):
+                exchange.send(subjects.LEADER, b"")
+                if await exchange.receive(0.1) is not None:
+                    return True
+                if exchange.unheard:
+                    return False
+        return False
+
+    async def _keep_index(self, ledger: Ledger) -> None:
+        index, swept = ledger.index, None
+        checkpointed, checkpointed_at = index.bookmark, time.monotonic()
+        while True:
+            await anyio.sleep(_FLUSH_EVERY)
+            ledger.flush()
+            try:
+                pruned = ledger.facts.pruned
+                if (
+                    swept is not pruned
+                    and ledger.pruned_position <= index.position
+                    and not index.sweep(pruned.before, pruned.position)
+                ):
+                    swept = pruned
+                if index.bookmark != checkpointed and time.monotonic() - checkpointed_at > _CHECKPOINT_EVERY:
+                    checkpointed = index.bookmark
+                    await anyio.to_thread.run_sync(index.checkpoint)
+                    checkpointed_at = time.monotonic()
+            except sqlite3.OperationalError as error:
+                log.warning("Could not tidy the index: %s.", error)
+                await anyio.sleep(1)

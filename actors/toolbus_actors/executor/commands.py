@@ -1,0 +1,123 @@
+"""Everything that apps and operators ask of the executor besides making a call."""
+
+import time
+
+from msgspec.structs import replace
+
+from toolbus_actors.executor import search
+from toolbus_actors.executor.admission import Admission
+from toolbus_actors.executor.feed import Feed
+from toolbus_actors.executor.fleet import Fleet
+from toolbus_actors.executor.ledger import Entry, Ledger
+from toolbus_actors.executor.outputs import checked
+from toolbus_actors.executor.overview import Overview
+from toolbus_actors.executor.search import Search
+from toolbus_actors.executor.waiters import Waiters
+from toolbus_actors.executor.writer import Writer
+from toolbus_contracts import rules
+from toolbus_contracts.calls import Abandon, AboutCall, Approver, Cancel, Decide, Done, Resolve, Wait
+from toolbus_contracts.errors import CallNotFound, Forbidden, RequestRejected
+from toolbus_contracts.events import ReadEvents
+from toolbus_contracts.queries import ListCalls, ListTools, ReadHistory, ReadStatus
+from toolbus_contracts.records import Opening
+from toolbus_contracts.settings import Settings
+from toolbus_contracts.state import refusal_result
+from toolbus_contracts.subjects import Peer
+from toolbus_contracts.wire import Message
+from toolbus_contracts.work import RunResult
+
+Action = Wait | Decide | Cancel | Resolve | Abandon
+Query = ReadEvents | ListTools | ListCalls | ReadHistory | ReadStatus
+
+
+def _may_see(peer: Peer, request: AboutCall, first: Opening) -> bool:
+    return (peer.role == "operator" or first.app == peer.name) and request.principal in (None, first.principal)
+
+
+def _require_operator(peer: Peer, principal: str | None = None) -> None:
+    if peer.role != "operator" or principal is not None:
+        raise Forbidden("This needs an operator's credentials.")
+
+
+class Commands:
+    def __init__(
+        self,
+        ledger: Ledger,
+        writer: Writer,
+        admission: Admission,
+        waiters: Waiters,
+        fleet: Fleet,
+        index: Search,
+        feed: Feed,
+        overview: Overview,
+        settings: Settings,
+    ) -> None:
+        self._ledger = ledger
+        self._writer = writer
+        self._admission = admission
+        self._waiters = waiters
+        self._fleet = fleet
+        self._index = index
+        self._feed = feed
+        self._overview = overview
+        self._settings = settings
+
+    def act(self, peer: Peer, request: Action, reply: str) -> None:
+        if isinstance(request, Abandon):
+            self._admission.abandon(peer.name, request)
+            self._writer.send(reply, Done())
+            return
+        call = self._ledger.find(request.call_id)
+        if call is None or not _may_see(peer, request, call.accepted):
+            refused = None if call else self._ledger.find_refusal(request.call_id)
+            if refused is None or not _may_see(peer, request, refused):
+                raise CallNotFound(f"No call has the id {request.call_id!r}.")
+            if isinstance(request, Decide | Resolve):
+                raise RequestRejected(
+                    f"That call was refused with {refused.error.code}, so there is nothing to decide."
+                )
+            self._writer.send(reply, refusal_result(refused))
+            return
+        if isinstance(request, Wait):
+            self._waiters.add(call, reply, request.until, progress=request.progress)
+            return
+        records = self._records(peer, request, call)
+        self._writer.add_all(records)
+        # Whoever approves hears what policy then said, unless they have had to ask twice.
+        self._waiters.add(call, reply, "rechecked" if records else "accepted", quiet=True)
+
+    def _records(self, peer: Peer, request: Decide | Cancel | Resolve, call: Entry) -> rules.Records:
+        now, via = time.time(), f"{peer.role} {peer.name}"
+        if isinstance(request, Cancel):
+            return rules.cancel(call, now, request.by or request.principal or via)
+        if isinstance(request, Decide):
+            authority: Approver = "principal" if peer.role == "app" or request.principal is not None else "operator"
+            return rules.decide(call, now, request, authority, via)
+        _require_operator(peer, request.principal)
+        if call.state == "unknown" and request.state == "succeeded":
+            given = RunResult(run=call.run, ended="returned", output=request.output)
+            # An operator may know that it worked without knowing what it returned.
+            if bytes(request.output) != b"null" and (
+                problem := checked(given, call, self._ledger.facts, self._settings).detail
+            ):
+                raise RequestRejected(f"That is not an output of {call.accepted.tool}: {problem}")
+        return rules.resolve(call, now, request, via, worker_alive=self._fleet.holder(call) is not None)
+
+    async def query(self, peer: Peer, request: Query) -> Message:
+        if isinstance(request, ReadEvents | ListCalls) and peer.role != "operator":
+            if request.app not in (None, peer.name):
+                raise Forbidden("An app sees only its own calls.")
+            request = replace(request, app=peer.name)
+        match request:
+            case ReadEvents():
+                return await self._feed.read(request)
+            case ListCalls():
+                return await self._index.run(search.list_calls, request)
+            case ListTools():
+                return self._overview.tools(request, with_load=peer.role == "operator")
+            case ReadHistory():
+                _require_operator(peer)
+                return await self._index.run(search.read_history, request)
+            case ReadStatus():
+                _require_operator(peer)
+                return await self._overview.status()

@@ -1,0 +1,89 @@
+"""What the leader can say about tools, workers and the store."""
+
+import time
+
+from toolbus_actors.executor import search
+from toolbus_actors.executor.facts import Facts
+from toolbus_actors.executor.journal import Journal
+from toolbus_actors.executor.room import Room
+from toolbus_actors.executor.roster import Roster
+from toolbus_actors.executor.schedule import Schedule
+from toolbus_actors.executor.search import Search
+from toolbus_contracts.queries import HandlerInfo, ListTools, Status, ToolInfo, ToolPage, WorkerInfo
+from toolbus_contracts.wire import in_batches
+
+
+class Overview:
+    def __init__(
+        self,
+        executor: str,
+        journal: Journal,
+        facts: Facts,
+        schedule: Schedule,
+        roster: Roster,
+        room: Room,
+        index: Search,
+    ) -> None:
+        self._executor = executor
+        self._journal = journal
+        self._facts = facts
+        self._schedule = schedule
+        self._roster = roster
+        self._room = room
+        self._index = index
+
+    def tools(self, request: ListTools, *, with_load: bool) -> ToolPage:
+        """Queues hold the calls of all apps, so only operators see their size."""
+        known = self._facts.tools.keys()
+        names = sorted(known if request.names is None else known & set(request.names))
+        pages = in_batches(self._tool(name, with_load) for name in names if name > request.after)
+        return ToolPage(tools=next(pages, []), more=next(pages, None) is not None)
+
+    def _tool(self, name: str, with_load: bool) -> ToolInfo:
+        counts = self._schedule.counts
+        active = self._schedule.by_tool.get(name, ()) if with_load else ()
+        queued = counts[name, "queued"] if with_load else 0
+        return ToolInfo(
+            spec=self._roster.live_versions(name)[0].spec,
+            worker=self._facts.tools[name].worker,
+            copies=sum(not each.draining for each in self._roster.serving(name)),
+            parked=counts[name, "awaiting-approval"] if with_load else 0,
+            queued=queued,
+            running=counts[name, "running"] if with_load else 0,
+            oldest=next(call.accepted.at for call in active if call.state == "queued") if queued else None,
+        )
+
+    async def status(self) -> Status:
+        handlers = list(self._facts.handlers.values())
+        set_aside = await self._index.run(search.set_aside, [f"{each.worker} {each.handler}" for each in handlers])
+        now = time.monotonic()
+        return Status(
+            at=time.time(),
+            executor=self._executor,
+            workers=[
+                WorkerInfo(
+                    worker=each.worker,
+                    instance=each.id,
+                    host=each.host,
+                    concurrency=each.concurrency,
+                    running=len(each.runs),
+                    draining=each.draining,
+                    silent_for=now - each.heard_at,
+                )
+                for each in self._roster
+            ],
+            handlers=[
+                HandlerInfo(
+                    worker=each.worker,
+                    handler=each.handler,
+                    types=each.types,
+                    tool=each.tool,
+                    set_aside=count,
+                    set_aside_calls=calls,
+                )
+                for each, (count, calls) in zip(handlers, set_aside, strict=True)
+            ],
+            store_used_bytes=self._journal.used_bytes,
+            store_limit_bytes=self._journal.limit_bytes,
+            accepting=self._room.to_accept(0, len(self._schedule)),
+        )

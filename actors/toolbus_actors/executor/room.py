@@ -1,0 +1,80 @@
+"""Whether the store has room. New calls stop at a mark that leaves enough for accepted ones to finish."""
+
+import shutil
+import time
+
+from toolbus_actors.executor.journal import Journal
+from toolbus_actors.executor.ledger import Entry, Ledger
+from toolbus_actors.executor.writer import Writer
+from toolbus_contracts.settings import KIB, Settings
+from toolbus_contracts.wire import MAX_LIST_BYTES
+
+_ADMIT_BELOW = 0.8
+_WORK_BELOW = 0.95
+# Set aside for each active call: its later records and a usual output.
+_CALL_BYTES = 20 * KIB
+# The least that a call needs to be given an outcome.
+_ENDING_BYTES = KIB
+# A raw error, all in escapes.
+_ERROR_BYTES = 64 * KIB
+_MAX_UNSTORED_BYTES = 64 * KIB * KIB
+# The log of refusals gets a burst of this share of the store, and the same again in each retention period.
+_REFUSAL_SHARE = 0.02
+
+
+def _largest_ending(call: Entry) -> int:
+    return min(2 * call.accepted.max_output_bytes, MAX_LIST_BYTES) + _ERROR_BYTES
+
+
+class Room:
+    def __init__(self, journal: Journal, ledger: Ledger, writer: Writer, settings: Settings) -> None:
+        self._journal = journal
+        self._ledger = ledger
+        self._writer = writer
+        self._settings = settings
+        self._running: set[Entry] = set()
+        self._running_bytes = 0
+        self._disk_low = False
+        self._refusal_debt = 0.0
+        self._measured_at = time.monotonic()
+
+    @property
+    def choked(self) -> bool:
+        """The journal is not keeping up, so even a refusal should not be queued."""
+        return self._writer.unstored_bytes > _MAX_UNSTORED_BYTES
+
+    def to_accept(self, size: int, active: int) -> bool:
+        if self._disk_low or self._ledger.index_failing:
+            return False
+        return self._fits(size + (active + 1) * _CALL_BYTES, _ADMIT_BELOW)
+
+    def to_start(self, call: Entry, active: int) -> bool:
+        """A call starts only if the largest result that it may give can be stored."""
+        return self.to_work(_largest_ending(call) + active * _ENDING_BYTES)
+
+    def to_work(self, size: int) -> bool:
+        return self._fits(size + self._running_bytes, _WORK_BELOW)
+
+    def to_log_refusal(self, size: int, active: int) -> bool:
+        if self._refusal_debt > self._journal.limit_bytes * _REFUSAL_SHARE:
+            return False
+        self._refusal_debt += size
+        return self.to_work(size + active * _CALL_BYTES)
+
+    def _fits(self, size: int, share: float) -> bool:
+        journal = self._journal
+        return (
+            journal.limit_bytes < 0
+            or journal.used_bytes + self._writer.unstored_bytes + size < journal.limit_bytes * share
+        )
+
+    def update(self, call: Entry) -> None:
+        if call.held != (call in self._running):
+            self._running ^= {call}
+            self._running_bytes += _largest_ending(call) * (1 if call.held else -1)
+
+    def measure(self) -> None:
+        now = time.monotonic()
+        repaid = self._journal.limit_bytes * _REFUSAL_SHARE * (now - self._measured_at) / self._settings.retention
+        self._refusal_debt, self._measured_at = max(0, self._refusal_debt - repaid), now
+        self._disk_low = shutil.disk_usage(self._ledger.index.path).free < self._settings.min_free_disk_bytes

@@ -1,0 +1,116 @@
+"""The instances of workers that the leader has heard from, and the tools that they make live."""
+
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from toolbus_actors.executor.facts import Facts, Version
+from toolbus_actors.executor.ledger import Entry
+from toolbus_actors.runtime.link import Link
+from toolbus_contracts import subjects
+from toolbus_contracts.core import CatalogChanged, CatalogEntry
+from toolbus_contracts.errors import RequestRejected
+from toolbus_contracts.work import Job
+
+_MAX_INSTANCES_PER_WORKER = 10_000
+# With larger tools a catalog entry would not fit one message.
+_LIVE_VERSIONS = 3
+
+
+@dataclass(eq=False, slots=True)
+class Instance:
+    worker: str
+    id: str
+    # When it last gave any sign of life.
+    heard_at: float
+    # When its last report came, and its own clock in that report.
+    reported_at: float = 0
+    clock: float = 0
+    host: str = ""
+    # 0 until it has said hello.
+    concurrency: int = 0
+    versions: dict[str, str] = field(default_factory=dict)
+    registered_at: float = 0
+    draining: bool = False
+    # It failed to answer a probe, or is not connected. It gets no work until it reports.
+    silent: bool = False
+    # What takes its slots: runs, with the number of the orders that carried each, and calls that await its answer.
+    runs: dict[str, int] = field(default_factory=dict)
+    offered: list[Entry] = field(default_factory=list)
+    probed_at: float = 0
+    given_at: int = 0
+    # Its next orders.
+    jobs: list[Job] = field(default_factory=list)
+    stop: list[str] = field(default_factory=list)
+    acknowledged: list[str] = field(default_factory=list)
+
+    @property
+    def room(self) -> int:
+        return 0 if self.draining or self.silent else self.concurrency - len(self.runs) - len(self.offered)
+
+
+class Roster:
+    def __init__(self, link: Link, facts: Facts) -> None:
+        self._link = link
+        self._facts = facts
+        self._workers: dict[str, dict[str, Instance]] = {}
+        self._entries: dict[str, CatalogEntry] = {}
+
+    def __iter__(self) -> Iterator[Instance]:
+        return iter([instance for instances in self._workers.values() for instance in instances.values()])
+
+    def get(self, worker: str, instance_id: str) -> Instance | None:
+        return self._workers.get(worker, {}).get(instance_id)
+
+    def hear(self, worker: str, instance_id: str) -> Instance:
+        instances = self._workers.setdefault(worker, {})
+        instance = instances.get(instance_id)
+        if instance is None:
+            if len(instances) >= _MAX_INSTANCES_PER_WORKER:
+                raise RequestRejected(f"A worker has at most {_MAX_INSTANCES_PER_WORKER:,} copies.")
+            instance = instances[instance_id] = Instance(worker, instance_id, 0)
+        instance.heard_at = time.monotonic()
+        return instance
+
+    def remove(self, instance: Instance) -> None:
+        del self._workers[instance.worker][instance.id]
+        if not self._workers[instance.worker]:
+            del self._workers[instance.worker]
+        self.review(instance)
+
+    def serving(self, tool: str) -> list[Instance]:
+        known = self._facts.tools.get(tool)
+        instances = self._workers.get(known.worker, {}).values() if known else ()
+        return [instance for instance in instances if tool in instance.versions]
+
+    def settled(self, worker: str, seconds: float) -> bool:
+        """Whether the worker has copies, and none has been registering tools for this long."""
+        instances = self._workers.get(worker, {}).values()
+        quiet = time.monotonic() - seconds
+        return bool(instances) and all(0 < each.registered_at < quiet for each in instances)
+
+    def live_versions(self, tool: str) -> list[Version]:
+        """Newest first. If no worker is up, the one registered last."""
+        if (known := self._facts.tools.get(tool)) is None:
+            return []
+        live = {each.versions[tool] for each in self.serving(tool) if not each.draining and not each.silent}
+        return [version for version in reversed(known.versions.values()) if version.id in live] or [known.newest]
+
+    def entry(self, tool: str) -> CatalogEntry:
+        if entry := self._entries.get(tool):
+            return entry
+        versions = self.live_versions(tool)[:_LIVE_VERSIONS]
+        entry = CatalogEntry(revision=" ".join(each.id for each in versions), versions=[each.spec for each in versions])
+        if versions:
+            self._entries[tool] = entry
+        return entry
+
+    def review(self, instance: Instance) -> None:
+        """The instance has come, gone or changed."""
+        for tool in instance.versions:
+            self.review_tool(tool)
+
+    def review_tool(self, tool: str) -> None:
+        before = self._entries.pop(tool, None)
+        if before is None or before.revision != self.entry(tool).revision:
+            self._link.send(subjects.CATALOG_CHANGED, CatalogChanged(tool=tool))

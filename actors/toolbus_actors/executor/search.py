@@ -1,0 +1,145 @@
+"""Queries over the index. Each runs in a thread on a snapshot, off the path of a call."""
+
+import sqlite3
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar
+
+import anyio.to_thread
+import msgspec
+
+from toolbus_actors.executor.index import Row
+from toolbus_actors.executor.ledger import Ledger, decode_call_record
+from toolbus_contracts import keys
+from toolbus_contracts.errors import CallNotFound
+from toolbus_contracts.events import EVENTS_PER_RECORD, CallEvent, EventNote, EventPage, ReadEvents, events_of
+from toolbus_contracts.queries import CallPage, CallSummary, HistoryPage, ListCalls, ReadHistory
+from toolbus_contracts.records import Pruned
+from toolbus_contracts.wire import in_batches
+
+T = TypeVar("T")
+
+_SUMMARY = "position, call_id, app, principal, session, tool, key, state, created_at, finished_at, code, approver, attempts, refused"
+_KEPT = "(done_at IS NULL OR done_at >= ? OR calls.position >= ?)"
+_SCAN_RECORDS = 50_000
+_PAGE_RECORDS = 500
+
+
+class Search:
+    def __init__(self, ledger: Ledger) -> None:
+        self._ledger = ledger
+        self._threads = anyio.CapacityLimiter(4)
+
+    async def run(self, query: Callable[..., T], *args: Any) -> T:
+        """Call `query(db, pruned, *args)` on all that is stored by now."""
+        self._ledger.flush()
+        pruned = self._ledger.facts.pruned
+
+        def on_snapshot() -> T:
+            with self._ledger.index.snapshot() as db:
+                return query(db, pruned, *args)
+
+        return await anyio.to_thread.run_sync(on_snapshot, limiter=self._threads)
+
+
+def _summary(row: Row) -> CallSummary:
+    values = (str(row[0]), *row[1:-1], bool(row[-1]))
+    return CallSummary(**dict(zip(CallSummary.__struct_fields__, values, strict=True)))
+
+
+def _equal_to(request: Any, *columns: str) -> tuple[str, list[str]]:
+    given = {column: value for column in columns if (value := getattr(request, column)) is not None}
+    return "".join(f" AND calls.{column} = ?" for column in given), list(given.values())
+
+
+def list_calls(db: sqlite3.Connection, pruned: Pruned, request: ListCalls) -> CallPage:
+    filters, values = _equal_to(request, "app", "principal", "session", "tool", "state")
+    # SQLite has no statistics here, so it is told which filter is likely to leave the fewest rows.
+    if request.session:
+        using = "INDEXED BY calls_by_session"
+    elif request.state not in (None, "succeeded"):
+        using, filters = "INDEXED BY calls_by_state", filters + " AND state != 'succeeded'"
+    else:
+        using = "INDEXED BY calls_by_tool" if request.tool else ""
+    rows = db.execute(
+        f"SELECT {_SUMMARY} FROM calls {using} WHERE position < ? AND {_KEPT}{filters} ORDER BY position DESC LIMIT ?",
+        (int(request.before or 2**62), pruned.before, pruned.position, *values, request.limit),
+    )
+    pages = in_batches(map(_summary, rows))
+    calls = next(pages, [])
+    return CallPage(calls=calls, more=len(calls) == request.limit or next(pages, None) is not None)
+
+
+def read_history(db: sqlite3.Connection, pruned: Pruned, request: ReadHistory) -> HistoryPage:
+    position = keys.position_of(request.call_id)
+    row = db.execute(
+        f"SELECT {_SUMMARY} FROM calls WHERE position = ? AND call_id = ? AND {_KEPT}",
+        (position, request.call_id, pruned.before, pruned.position),
+    ).fetchone()
+    if row is None:
+        raise CallNotFound(f"No call has the id {request.call_id!r}.")
+    bodies = db.execute(
+        "SELECT body FROM records WHERE call = ? ORDER BY position LIMIT -1 OFFSET ?", (position, request.skip)
+    )
+    pages = in_batches(decode_call_record(body) for (body,) in bodies)
+    return HistoryPage(call=_summary(row), records=next(pages, []), more=next(pages, None) is not None)
+
+
+def set_aside(db: sqlite3.Connection, _pruned: Pruned, owners: Sequence[str]) -> list[tuple[int, list[str]]]:
+    """For each 'worker handler', the number of events set aside and the calls of the latest."""
+    found = []
+    for owner in owners:
+        where = "FROM records INDEXED BY records_set_aside WHERE events = 'set-aside' AND note = ?"
+        (count,) = db.execute(f"SELECT count(*) {where}", (owner,)).fetchone()
+        latest = db.execute(f"SELECT body {where} ORDER BY position DESC LIMIT 10", (owner,))
+        found.append((count, [decode_call_record(body).call_id for (body,) in latest]))
+    return found
+
+
+def read_events(
+    db: sqlite3.Connection, _pruned: Pruned, request: ReadEvents, tools: Sequence[str] | None = None
+) -> tuple[EventPage, bool]:
+    """A page, and whether it reaches the end of what is stored. `tools` is one more filter."""
+    (newest,) = db.execute("SELECT position FROM bookmark").fetchone()
+    end = (newest + 1) * EVENTS_PER_RECORD - 1
+    after = end if request.after is None else int(request.after)
+    first, last = (after + 1) // EVENTS_PER_RECORD, newest
+    filters, values = _equal_to(request, "app", "principal", "session", "tool", "call_id")
+    if tools is not None:
+        filters += " AND calls.tool IN (SELECT value FROM json_each(?))"
+        values.append(msgspec.json.encode(tools).decode())
+    if request.types:
+        filters += f" AND ({' OR '.join(['instr(events, ?)'] * len(request.types))})"
+        values += request.types
+    if request.call_id:
+        source = "calls CROSS JOIN records INDEXED BY records_by_call ON call = calls.position"
+        filters += f" AND calls.position = {keys.position_of(request.call_id) or 0}"
+    elif request.session:
+        source = (
+            "calls INDEXED BY calls_by_session CROSS JOIN records INDEXED BY records_by_call ON call = calls.position"
+        )
+        filters += f" AND calls.last >= {first}"
+    else:
+        source = "records CROSS JOIN calls ON calls.position = call"
+        bound = "SELECT position FROM records WHERE position >= ? ORDER BY position LIMIT 1 OFFSET ?"
+        (last,) = db.execute(bound, (first, _SCAN_RECORDS)).fetchone() or (newest,)
+    rows = db.execute(
+        "SELECT records.position, at, events, note, call_id, app, principal, session, tool, key"
+        f" FROM {source} WHERE records.position BETWEEN ? AND ? AND events NOT IN ('', 'set-aside'){filters}"
+        " ORDER BY records.position LIMIT ?",
+        (first, last, *values, _PAGE_RECORDS),
+    ).fetchall()
+    if len(rows) == _PAGE_RECORDS:
+        last = rows[-1][0]
+    pages = in_batches(_events(rows, after, request.types))
+    events = next(pages, [])
+    cursor = int(events[-1].id) if next(pages, None) else max(after, (last + 1) * EVENTS_PER_RECORD - 1)
+    return EventPage(events=events, cursor=str(cursor)), cursor >= end
+
+
+def _events(rows: list[Row], after: int, types: list[str]) -> Iterator[CallEvent]:
+    for position, at, names, note, *identity in rows:
+        for event in events_of(
+            position, at, names.split(), note and msgspec.json.decode(note, type=EventNote), identity
+        ):
+            if int(event.id) > after and (not types or event.event in types):
+                yield event

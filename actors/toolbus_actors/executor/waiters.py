@@ -1,0 +1,93 @@
+"""Callers who wait to hear about a call. Nothing depends on this list: a caller that hears nothing asks again."""
+
+import time
+from dataclasses import dataclass
+from typing import Literal
+
+from toolbus_actors.executor.ledger import Entry
+from toolbus_actors.executor.writer import Writer
+from toolbus_contracts.calls import Pending, Progress, Until
+
+_FORGET_AFTER = 10.0
+# A call that ends sooner than this is answered with one message.
+_QUICK = 0.1
+_MAX_WAITERS_PER_CALL = 10_000
+
+
+@dataclass(slots=True)
+class _Waiter:
+    until: Until | Literal["rechecked"]
+    replayed: bool
+    progress: bool
+    since: float
+
+    def satisfied_by(self, call: Entry) -> bool:
+        if call.outcome is not None or self.until == "accepted":
+            return True
+        if self.until == "rechecked":
+            return not call.rechecking
+        return self.until == "parked" and call.state == "awaiting-approval"
+
+
+class Waiters:
+    def __init__(self, writer: Writer) -> None:
+        self._writer = writer
+        self._waiting: dict[Entry, dict[str, _Waiter]] = {}
+        self._untold: dict[str, Entry] = {}
+
+    def add(
+        self,
+        call: Entry,
+        reply: str,
+        until: Until | Literal["rechecked"],
+        *,
+        replayed: bool = False,
+        progress: bool = False,
+        quiet: bool = False,
+    ) -> None:
+        """Unless `quiet`, a caller that has to wait is told so now."""
+        waiter = _Waiter(until, replayed, progress, time.monotonic())
+        if waiter.satisfied_by(call):
+            self._writer.send(reply, call.result(replayed=replayed))
+            return
+        waiting = self._waiting.setdefault(call, {})
+        if len(waiting) < _MAX_WAITERS_PER_CALL:
+            waiting[reply] = waiter
+        if not quiet:
+            self._writer.send(reply, Pending(result=call.result(replayed=replayed)))
+        elif until != "rechecked":
+            self._untold[reply] = call
+
+    def update(self, call: Entry) -> None:
+        if waiting := self._waiting.get(call):
+            for reply, waiter in list(waiting.items()):
+                if waiter.satisfied_by(call):
+                    self._writer.send(reply, call.result(replayed=waiter.replayed))
+                    self._drop(call, reply)
+
+    def tell_progress(self, call: Entry, progress: Progress) -> None:
+        for reply, waiter in self._waiting.get(call, {}).items():
+            if waiter.progress:
+                self._writer.send(reply, progress)
+
+    def tell_slow(self) -> None:
+        slow = time.monotonic() - _QUICK
+        for reply, call in list(self._untold.items()):
+            waiter = self._waiting.get(call, {}).get(reply)
+            if waiter and waiter.since > slow:
+                break
+            del self._untold[reply]
+            if waiter:
+                self._writer.send(reply, Pending(result=call.result(replayed=waiter.replayed)))
+
+    def forget_silent(self) -> None:
+        silent = time.monotonic() - _FORGET_AFTER
+        for call, waiting in list(self._waiting.items()):
+            for reply in [reply for reply, waiter in waiting.items() if waiter.since < silent]:
+                self._drop(call, reply)
+
+    def _drop(self, call: Entry, reply: str) -> None:
+        self._untold.pop(reply, None)
+        del self._waiting[call][reply]
+        if not self._waiting[call]:
+            del self._waiting[call]

@@ -1,0 +1,102 @@
+"""The router's place on NATS: it takes every request from apps and operators, and passes it on with their identity."""
+
+from collections import deque
+from contextlib import AsyncExitStack
+
+import anyio
+import msgspec
+from anyio.abc import TaskStatus
+
+from toolbus_actors.router.checks import KnownTool, route
+from toolbus_actors.runtime.actor import answering_pings, from_core, from_peers
+from toolbus_actors.runtime.link import Link
+from toolbus_actors.runtime.tasks import Signal
+from toolbus_contracts import subjects
+from toolbus_contracts.calls import CallRequest
+from toolbus_contracts.core import CatalogChanged, CatalogEntry, Command, Lookup
+from toolbus_contracts.errors import BusUnavailable
+from toolbus_contracts.queries import Request
+from toolbus_contracts.settings import Settings
+from toolbus_contracts.subjects import CORE, Peer
+from toolbus_contracts.wire import MAX_LIST_BYTES, BadMessage, Decoder
+
+_decode_call: Decoder[CallRequest] = Decoder(CallRequest)
+_decode_request: Decoder[Request] = Decoder(Request)
+_decode_entry: Decoder[CatalogEntry] = Decoder(CatalogEntry)
+_decode_change: Decoder[CatalogChanged] = Decoder(CatalogChanged)
+
+_MAX_KNOWN_TOOLS = 10_000
+_MAX_HELD_CALLS = 1024
+
+
+class Router:
+    def __init__(self, link: Link, settings: Settings) -> None:
+        self._link = link
+        self._settings = settings
+        # Only a cache: the executor turns back a call that was judged by an outdated entry.
+        self._tools: dict[str, KnownTool] = {}
+        # Calls that wait for a lookup, and those behind them: a caller's calls keep their order.
+        self._held: deque[tuple[str, str, CallRequest]] = deque()
+        self._lookup_wanted = Signal()
+
+    async def run(self, *, task_status: TaskStatus[None] = anyio.TASK_STATUS_IGNORED) -> None:
+        link = self._link
+        async with AsyncExitStack() as stack:
+            await stack.enter_async_context(link.listen(subjects.CATALOG_CHANGED, from_core(self._on_change)))
+            doors = [(subjects.call("*"), self._on_call)]
+            doors += [(subjects.request(Peer(role, "*")), self._on_request) for role in subjects.CALLER_ROLES]
+            for subject, handler in doors:
+                await stack.enter_async_context(link.listen(subject, from_peers(link, handler), queue="router"))
+            await stack.enter_async_context(answering_pings(link, "router"))
+            await link.settle()
+            task_status.started()
+            while True:
+                await self._lookup_wanted.wait()
+                await self._release_held()
+
+    def _on_call(self, peer: Peer, _subject: str, reply: str, data: bytes) -> None:
+        request = _decode_call(data)
+        if not reply:
+            return
+        if not self._held and not self._needs_lookup(request):
+            self._pass_on(peer.name, reply, request)
+        elif len(self._held) < _MAX_HELD_CALLS:
+            self._held.append((peer.name, reply, request))
+            self._lookup_wanted.set()
+
+    def _needs_lookup(self, request: CallRequest) -> bool:
+        tool = request.tool
+        return tool not in self._tools and tool in request.scope and subjects.NAME.fullmatch(tool) is not None
+
+    def _pass_on(self, app: str, reply: str, request: CallRequest) -> None:
+        tool = self._tools.get(request.tool) if request.tool in request.scope else None
+        routed = route(app, reply, request, tool, self._settings)
+        self._link.send(subjects.ACCEPT if routed.refusal else subjects.AUTHORIZE, routed)
+
+    async def _release_held(self) -> None:
+        while self._held:
+            request = self._held[0][2]
+            if not self._needs_lookup(request):
+                self._pass_on(*self._held.popleft())
+                continue
+            try:
+                entry = await self._link.ask(CORE, subjects.LOOKUP, Lookup(tool=request.tool), _decode_entry, 1)
+            except (BusUnavailable, BadMessage):
+                # No executor leads. The callers will send again.
+                self._held.clear()
+                return
+            if len(self._tools) >= _MAX_KNOWN_TOOLS:
+                del self._tools[next(iter(self._tools))]
+            self._tools[request.tool] = KnownTool(entry)
+
+    def _on_request(self, peer: Peer, _subject: str, reply: str, data: bytes) -> None:
+        # Decoded here so that only one whole, valid value is ever placed inside a Command.
+        _decode_request(data)
+        if len(data) > MAX_LIST_BYTES:
+            raise BadMessage(f"A request holds at most {MAX_LIST_BYTES:,} bytes.")
+        if reply:
+            command = Command(role=peer.role, name=peer.name, reply=reply, request=msgspec.Raw(data))
+            self._link.send(subjects.COMMAND, command)
+
+    def _on_change(self, _reply: str, data: bytes) -> None:
+        self._tools.pop(_decode_change(data).tool, None)

@@ -1,0 +1,87 @@
+"""The checks that a call passes before policy sees it."""
+
+import msgspec
+from msgspec.structs import replace
+
+from toolbus_contracts.calls import MAX_CLAIMS_BYTES, CallRequest
+from toolbus_contracts.core import CatalogEntry, Route, Routed
+from toolbus_contracts.errors import failure
+from toolbus_contracts.inputs import InputProblem, canonical, check_size, fingerprint, parse_input
+from toolbus_contracts.schemas import Schema
+from toolbus_contracts.settings import Settings
+from toolbus_contracts.tools import ToolSpec, fill_template, lane_of, version_of
+from toolbus_contracts.wire import NULL, encode
+
+
+class ToolVersion:
+    def __init__(self, spec: ToolSpec) -> None:
+        self._spec = spec
+        self._schema = Schema(spec.input_schema)
+        self._route = Route(
+            version=version_of(spec), effect=spec.effect, repeatable=spec.repeatable, timeout=spec.timeout
+        )
+
+    def fit(self, arguments: dict[str, object]) -> tuple[Route, dict[str, object]]:
+        """The route, and the input with defaults filled in. Raises InputProblem."""
+        if problem := self._schema.problem(arguments):
+            raise InputProblem(problem)
+        spec, filled = self._spec, self._schema.with_defaults(arguments)
+        once = fill_template(spec.once, filled) if spec.once else None
+        return replace(self._route, lane=lane_of(spec, filled), once=once), filled
+
+
+class KnownTool:
+    def __init__(self, entry: CatalogEntry) -> None:
+        self.revision = entry.revision
+        self.versions = [ToolVersion(spec) for spec in entry.versions]
+
+    def fit(self, arguments: dict[str, object]) -> tuple[Route, dict[str, object]]:
+        """During a rolling deploy the newest version that takes the input gets it."""
+        problems = []
+        for version in self.versions:
+            try:
+                return version.fit(arguments)
+            except InputProblem as problem:
+                problems.append(problem)
+        raise problems[0]
+
+
+def route(app: str, reply: str, request: CallRequest, tool: KnownTool | None, settings: Settings) -> Routed:
+    """`tool` is None when the call is out of scope, or names something that no tool can be called."""
+    digest = found = None
+    final_input = NULL
+    try:
+        arguments = _read(request, settings)
+        as_sent = canonical(arguments)
+        digest = fingerprint(as_sent)
+        refusal = None
+        if tool is not None and tool.versions:
+            fitting, filled = tool.fit(arguments)
+            data = as_sent if filled is arguments else canonical(filled)
+            check_size(data, settings.max_input_bytes)
+            found, final_input = fitting, msgspec.Raw(data)
+    except InputProblem as problem:
+        refusal = problem.failure
+    if request.tool not in request.scope:
+        refusal = failure("out-of-scope")
+    elif tool is None or not tool.versions:
+        refusal = failure("unknown-tool")
+    return Routed(
+        app=app,
+        reply=reply,
+        request=replace(request, input=final_input, scope=[], claims=request.claims if digest else {}),
+        fingerprint=digest,
+        revision=tool.revision if tool else None,
+        route=found,
+        refusal=refusal,
+    )
+
+
+def _read(request: CallRequest, settings: Settings) -> dict[str, object]:
+    if len(request.scope) > settings.max_scope:
+        raise InputProblem(f"A scope holds at most {settings.max_scope} tools.", "input-too-large")
+    if request.claims and len(encode(request.claims)) > MAX_CLAIMS_BYTES:
+        raise InputProblem(f"The claims are over {MAX_CLAIMS_BYTES:,} bytes.", "input-too-large")
+    if request.unsendable is not None:
+        raise InputProblem(request.unsendable, "input-too-large" if request.too_large else "invalid-input")
+    return parse_input(bytes(request.input), settings.max_input_bytes, settings.max_depth)

@@ -1,0 +1,221 @@
+"""One running copy of a worker.
+
+It stops in this order: take no more work, finish what runs, see the results stored, say goodbye.
+"""
+
+import asyncio
+import logging
+import socket
+import time
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+
+import anyio
+from anyio.abc import TaskGroup, TaskStatus
+
+from toolbus_actors.runtime.link import Link
+from toolbus_actors.runtime.tasks import Signal, task_group
+from toolbus_actors.worker.definition import Tool
+from toolbus_actors.worker.heartbeat import BEATS_PER_LEASE, Heartbeat
+from toolbus_actors.worker.reporter import Reporter
+from toolbus_actors.worker.run import Run
+from toolbus_actors.worker.subscriber import EventHandler, Subscriber
+from toolbus_contracts import subjects
+from toolbus_contracts.calls import Done, Rejected, Retry
+from toolbus_contracts.errors import BusUnavailable, ConfigError, Forbidden, RequestRejected
+from toolbus_contracts.settings import Settings
+from toolbus_contracts.subjects import ALL_TOOLS, Peer
+from toolbus_contracts.wire import BadMessage, Decoder
+from toolbus_contracts.work import Goodbye, Hello, Orders, Register, RunResult, Welcome
+
+log = logging.getLogger("toolbus.worker")
+
+_decode_orders: Decoder[Orders] = Decoder(Orders)
+_decode_welcome: Decoder[Welcome] = Decoder(Welcome | Rejected)
+_decode_done: Decoder[Done] = Decoder(Done | Rejected | Retry)
+
+_FOREVER = float("inf")
+
+
+class WorkerActor:
+    _tasks: TaskGroup
+
+    def __init__(
+        self,
+        link: Link,
+        name: str,
+        concurrency: int,
+        tools: Mapping[str, Tool],
+        handlers: Sequence[EventHandler],
+        settings: Settings,
+    ) -> None:
+        self._link = link
+        self._peer = peer = Peer("worker", name)
+        self._concurrency = concurrency
+        self._tools = tools
+        self._settings = settings
+        self._runs: dict[str, Run] = {}
+        self._threads = anyio.CapacityLimiter(concurrency)
+        self._reporter = Reporter(link, name, link.id, self._runs.keys)
+        loop = asyncio.get_running_loop()
+        self._heartbeat = Heartbeat(
+            link.credentials, peer, link.id, settings.lease, self._flag, lambda: loop.call_soon_threadsafe(self._resync)
+        )
+        # A worker with no tools of its own can only mean those of others.
+        self._subscribers = [
+            Subscriber(link, peer, link.id, handler, handler.tool or (None if tools else ALL_TOOLS), settings)
+            for handler in handlers
+        ]
+        self._introduce_again = Signal()
+        self._drain = anyio.Event()
+        self._drained = anyio.Event()
+
+    async def drain(self) -> None:
+        """Stop in good order. `run` then returns."""
+        self._drain.set()
+        await self._drained.wait()
+
+    async def run(self, *, task_status: TaskStatus[None] = anyio.TASK_STATUS_IGNORED) -> None:
+        link = self._link
+        try:
+            async with (
+                task_group() as self._tasks,
+                link.listen(subjects.orders(self._peer.name, link.id), self._on_orders),
+            ):
+                await self._hello()
+                await self._tasks.start(self._heartbeat.run)
+                for subscriber in self._subscribers:
+                    await subscriber.subscribe(_FOREVER)
+                await self._register_all(again=False)
+                link.on_connect.append(self._resync)
+                self._tasks.start_soon(self._keep_reporting)
+                self._tasks.start_soon(self._stay_introduced)
+                async with task_group() as subscribers:
+                    for subscriber in self._subscribers:
+                        subscribers.start_soon(subscriber.run)
+                    task_status.started()
+                    await self._drain.wait()
+                    for subscriber in self._subscribers:
+                        subscriber.drain()
+                    await self._finish_runs()
+                self._tasks.cancel_scope.cancel()
+        finally:
+            await self._say_goodbye()
+            self._drained.set()
+
+    async def _hello(self) -> None:
+        hello = Hello(instance=self._link.id, concurrency=self._concurrency, host=socket.gethostname()[:256])
+        while True:
+            try:
+                welcome = await self._link.ask(self._peer, subjects.work(self._peer.name), hello, _decode_welcome, 5)
+            except BusUnavailable:
+                log.warning("Worker %s is waiting for an executor.", self._peer.name)
+            except Forbidden:
+                raise ConfigError(f"These credentials are not those of the worker {self._peer.name!r}.") from None
+            else:
+                self._heartbeat.lease = welcome.lease
+                return
+
+    async def _register_all(self, *, again: bool) -> None:
+        async def register(tools: Iterable[Tool]) -> None:
+            for tool in tools:
+                try:
+                    await self._register(tool, again)
+                except ConfigError as error:
+                    if not again:
+                        raise
+                    log.error("%s", error)
+
+        remaining = iter(self._tools.values())
+        async with task_group() as tasks:
+            for _ in range(16):
+                tasks.start_soon(register, remaining)
+
+    async def _register(self, tool: Tool, again: bool) -> None:
+        worker, name = self._peer.name, tool.spec.name
+        request = Register(instance=self._link.id, spec=tool.spec, again=again)
+        try:
+            await self._link.ask(self._peer, subjects.register(worker, name), request, _decode_done, _FOREVER)
+        except Forbidden:
+            raise ConfigError(
+                f"The credentials of {worker!r} do not list the tool {name!r}. Add it with `toolbus init --worker {worker}={name}`."
+            ) from None
+        except RequestRejected as error:
+            raise ConfigError(str(error)) from None
+
+    async def _stay_introduced(self) -> None:
+        while True:
+            await self._introduce_again.wait()
+            await self._hello()
+            await self._register_all(again=True)
+            self._resync()
+
+    async def _keep_reporting(self) -> None:
+        while True:
+            self._reporter.report_fully()
+            await anyio.sleep(min(self._heartbeat.lease / BEATS_PER_LEASE, 1))
+
+    def _resync(self) -> None:
+        self._reporter.report_fully(resend_all=True)
+
+    def _on_orders(self, _subject: str, _reply: str, data: bytes | None) -> None:
+        reporter = self._reporter
+        try:
+            orders = _decode_orders(data or b"")
+        except BadMessage as error:
+            log.warning("Dropped bad orders: %r", str(error))
+            return
+        # The executor takes back a job that did not arrive in order, so running it late would run it twice.
+        if orders.mark <= reporter.obeyed:
+            return
+        new_leader = 0 < reporter.obeyed[0] < orders.mark[0]
+        reporter.obeyed = orders.mark
+        for run in orders.acknowledged:
+            reporter.unacknowledged.pop(run, None)
+        for job in orders.jobs:
+            tool = self._tools.get(job.tool)
+            if tool is None or reporter.draining:
+                reporter.add_result(RunResult(run=job.run, ended="unstarted", detail="The worker was stopping."))
+            else:
+                self._runs[job.run] = Run(job, tool, orders.start_by, reporter.add_progress)
+                self._tasks.start_soon(self._perform, job.run)
+        for run in orders.stop:
+            if run in self._runs:
+                self._runs[run].stop()
+        if orders.stranger or new_leader:
+            self._introduce_again.set()
+        if orders.probe:
+            reporter.report_soon()
+
+    async def _perform(self, run: str) -> None:
+        result = await self._runs[run].perform(self._threads)
+        del self._runs[run]
+        self._reporter.add_result(result)
+
+    def _flag(self, names: Iterable[str] | None) -> None:
+        """Called by the heartbeat's thread, for tools that watch `ctx.cancelled` while they block the loop."""
+        runs = self._runs.copy()
+        for name in runs if names is None else names:
+            if name in runs:
+                runs[name].context.stop()
+
+    async def _finish_runs(self) -> None:
+        reporter = self._reporter
+        reporter.draining = True
+        reporter.report_fully()
+        # A plain function that outlasts this can only be left behind.
+        while any(time.time() < run.context.deadline + self._settings.overrun + 1 for run in self._runs.values()):
+            await anyio.sleep(0.02)
+        with anyio.move_on_after(self._settings.unavailable_after):
+            while reporter.unacknowledged:
+                await anyio.sleep(0.02)
+
+    async def _say_goodbye(self) -> None:
+        # Threads may be running on, and then the lanes that they hold must wait out the lease.
+        if any(not self._tools[run.tool].is_async for run in self._runs.values()):
+            return
+        self._reporter.draining = True
+        self._resync()
+        goodbye = Goodbye(instance=self._link.id, held=self._reporter.held)
+        with anyio.CancelScope(shield=True), suppress(BusUnavailable, RequestRejected):
+            await self._link.ask(self._peer, subjects.work(self._peer.name), goodbye, _decode_done, 0.5)

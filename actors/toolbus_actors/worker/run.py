@@ -1,0 +1,131 @@
+"""One run of a tool, from its job to the result that is reported."""
+
+import asyncio
+import inspect
+import itertools
+import logging
+import time
+import traceback
+from collections.abc import Callable
+from typing import Any
+
+import anyio
+import anyio.to_thread
+import msgspec
+
+from toolbus_actors.worker.context import Context
+from toolbus_actors.worker.definition import Tool
+from toolbus_contracts.errors import MAX_DETAIL_CHARS, MAX_MESSAGE_CHARS, OutcomeUnknown, ToolError
+from toolbus_contracts.inputs import InputProblem, parse_json, to_json
+from toolbus_contracts.wire import MAX_LIST_BYTES, NULL
+from toolbus_contracts.work import Job, RunProgress, RunResult
+
+log = logging.getLogger("toolbus.worker")
+
+# Far past what the executor takes, and still shallow enough for a report to be decoded.
+_SENDABLE_DEPTH = 200
+
+
+def _sendable(text: str) -> str:
+    return text.encode(errors="backslashreplace").decode()
+
+
+def describe(error: BaseException) -> str:
+    """The traceback, for operators. Its end is what matters."""
+    return _sendable("".join(traceback.format_exception(error)))[-MAX_DETAIL_CHARS:]
+
+
+def _encoded(value: Any) -> msgspec.Raw:
+    data = to_json(value)
+    if data.count(b"[") + data.count(b"{") > _SENDABLE_DEPTH and len(data) <= MAX_LIST_BYTES:
+        parse_json(data, _SENDABLE_DEPTH)
+    return msgspec.Raw(data)
+
+
+class Run:
+    def __init__(self, job: Job, tool: Tool, start_by: float, on_progress: Callable[[RunProgress], None]) -> None:
+        self._job = job
+        self.tool = job.tool
+        self._tool = tool
+        self._start_by = start_by
+        self._interrupt_at = time.monotonic() + job.interrupt_after
+        self._alarm: asyncio.Timeout | None = None
+        indexes = itertools.count()
+        self.context = Context(
+            job, lambda data: on_progress(RunProgress(run=job.run, index=next(indexes), data=msgspec.Raw(data)))
+        )
+
+    def stop(self) -> None:
+        self.context.stop()
+        if self._tool.spec.repeatable and self._alarm and not self._alarm.expired():
+            self._alarm.reschedule(0)
+
+    async def perform(self, threads: anyio.CapacityLimiter) -> RunResult:
+        run = self._job.run
+        # The last check before the tool's code: by now the executor may have given the call up.
+        if self.context.cancelled or time.monotonic() > self._start_by:
+            return RunResult(run=run, ended="unstarted", detail="The worker could not start it in time.")
+        try:
+            call = self._tool.bind(bytes(self._job.input), self.context)
+        except Exception as error:
+            message = str(error) if isinstance(error, InputProblem) else ""
+            return RunResult(
+                run=run, ended="bad-input", message=_sendable(message)[:MAX_MESSAGE_CHARS], detail=describe(error)
+            )
+        alarm = None
+        try:
+            # A thread cannot be interrupted, so it is waited for and keeps its slot.
+            value = (
+                call()
+                if self._tool.is_async
+                else await anyio.to_thread.run_sync(call, abandon_on_cancel=True, limiter=threads)
+            )
+            if inspect.isawaitable(value):
+                # asyncio's timeout cancels once, so a tool's `finally` may still await. anyio's would cancel that too.
+                async with asyncio.timeout(self._interrupt_at - time.monotonic()) as alarm:
+                    self._alarm = alarm
+                    value = await value
+        except BaseException as error:
+            if (task := asyncio.current_task()) and task.cancelling():
+                raise
+            return self._failed(error, interrupted=bool(alarm and alarm.expired()))
+        finally:
+            self._alarm = None
+        return self._returned(value)
+
+    def _failed(self, error: BaseException, *, interrupted: bool) -> RunResult:
+        run = self._job.run
+        if interrupted:
+            return RunResult(run=run, ended="interrupted", detail=describe(error))
+        if isinstance(error, ToolError):
+            return RunResult(
+                run=run,
+                ended="error",
+                code=_sendable(error.code)[:64],
+                message=_sendable(str(error.message))[:MAX_MESSAGE_CHARS],
+                retryable=bool(error.retryable),
+                detail=describe(error.__cause__) if error.__cause__ else None,
+            )
+        # The text may hold input or secrets, so it goes to the call's history and not to the log.
+        log.warning(
+            "Tool %s raised %s. See: toolbus calls %s",
+            self._job.tool,
+            type(error).__name__,
+            self._job.call_id,
+            extra={"call_id": self._job.call_id},
+        )
+        return RunResult(
+            run=run, ended="unknown" if isinstance(error, OutcomeUnknown) else "raised", detail=describe(error)
+        )
+
+    def _returned(self, value: Any) -> RunResult:
+        job, project = self._job, self._tool.model_output
+        try:
+            output = _encoded(value)
+            for_model = _encoded(project(value)) if project else NULL
+        except Exception as error:
+            return RunResult(run=job.run, ended="invalid-output", detail=describe(error))
+        sizes = (len(output), len(for_model) if project else 0)
+        if max(sizes) > job.max_output_bytes or sum(sizes) > MAX_LIST_BYTES:
+            return RunResult(run=job.run, ended="too-large", detail=f"The output has {max(sizes):,} bytes.")
+        return RunResult(run=job.run, ended="returned", output=output, projected=bool(project), model_output=for_model)

@@ -1,0 +1,187 @@
+"""The `Worker` that users put their tools and handlers on."""
+
+import fnmatch
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
+from pathlib import Path
+from typing import Any, TypeVar
+
+import anyio
+
+from toolbus_actors.client.event import Event
+from toolbus_actors.runtime.credentials import Credentials, load_credentials
+from toolbus_actors.runtime.link import open_link
+from toolbus_actors.runtime.settings import load_settings
+from toolbus_actors.runtime.tasks import running
+from toolbus_actors.worker import signatures
+from toolbus_actors.worker.actor import WorkerActor
+from toolbus_actors.worker.definition import (
+    DEFAULT_LANE,
+    DefaultLane,
+    ModelOutput,
+    Tool,
+    tool_from_function,
+    tool_from_schema,
+)
+from toolbus_actors.worker.subscriber import EventHandler
+from toolbus_contracts.errors import ConfigError
+from toolbus_contracts.events import EVENT_TYPES
+from toolbus_contracts.schemas import check_spec
+from toolbus_contracts.settings import Settings
+from toolbus_contracts.subjects import ALL_TOOLS, NAME, NAME_RULE, Peer
+from toolbus_contracts.tools import Effect
+from toolbus_contracts.work import MAX_CONCURRENCY
+
+F = TypeVar("F", bound=Callable[..., Any])
+H = TypeVar("H", bound=Callable[[Event], object])
+
+
+class Worker:
+    """A named set of tools and event handlers. Run any number of copies; each runs `concurrency` calls at a time."""
+
+    def __init__(self, name: str, *, concurrency: int = 32) -> None:
+        if not isinstance(name, str) or not NAME.fullmatch(name):
+            raise ConfigError(f"{name!r} cannot name a worker. Use {NAME_RULE}.")
+        if not isinstance(concurrency, int) or not 1 <= concurrency <= MAX_CONCURRENCY:
+            raise ConfigError(f"Worker {name!r}: concurrency must be a whole number from 1 to {MAX_CONCURRENCY:,}.")
+        self.name = name
+        self.concurrency = concurrency
+        self.tools: dict[str, Tool] = {}
+        self.handlers: dict[str, EventHandler] = {}
+
+    def tool(
+        self,
+        function: None = None,
+        /,
+        *,
+        effect: Effect | None = None,
+        name: str | None = None,
+        description: str | None = None,
+        timeout: float | None = None,
+        idempotent: bool = False,
+        lane: str | DefaultLane | None = DEFAULT_LANE,
+        once: str | None = None,
+        model_output: ModelOutput | None = None,
+    ) -> Callable[[F], F]:
+        """Make a function a tool. Its annotations give the schemas, and its docstring the descriptions."""
+        if function is not None:
+            raise ConfigError(
+                'A tool must state its effect: write @worker.tool(effect="read"), "write" or "destructive".'
+            )
+
+        def add(fn: F) -> F:
+            self._add(
+                tool_from_function(
+                    fn,
+                    effect=effect,
+                    name=name,
+                    description=description,
+                    timeout=timeout,
+                    idempotent=idempotent,
+                    lane=lane,
+                    once=once,
+                    model_output=model_output,
+                )
+            )
+            return fn
+
+        return add
+
+    def add_tool(
+        self,
+        fn: Callable[..., Any],
+        *,
+        name: str,
+        input_schema: dict[str, Any],
+        description: str = "",
+        effect: Effect | None = None,
+        output_schema: dict[str, Any] | None = None,
+        timeout: float | None = None,
+        idempotent: bool = False,
+        lane: str | DefaultLane | None = DEFAULT_LANE,
+        once: str | None = None,
+        model_output: ModelOutput | None = None,
+    ) -> None:
+        """Add a tool from raw JSON Schemas. It is called as `fn(input, ctx)`."""
+        self._add(
+            tool_from_schema(
+                fn,
+                name=name,
+                description=description,
+                effect=effect,
+                input_schema=input_schema,
+                output_schema=output_schema,
+                timeout=timeout,
+                idempotent=idempotent,
+                lane=lane,
+                once=once,
+                model_output=model_output,
+            )
+        )
+
+    def _add(self, tool: Tool) -> None:
+        check_spec(tool.spec, load_settings())
+        if tool.spec.name in self.tools:
+            raise ConfigError(
+                f"Worker {self.name!r} already has a tool named {tool.spec.name!r}. Give one another name=."
+            )
+        self.tools[tool.spec.name] = tool
+
+    def on(
+        self, *types: str, tool: str | None = None, name: str | None = None, timeout: float = 60
+    ) -> Callable[[H], H]:
+        """Handle events at least once, also those that come while no copy is up.
+
+        `types` may hold patterns such as "call.*". `tool` is by default this worker's tools; "*" is all tools.
+        The handler's place among the events is kept under `name`, by default that of the function.
+        """
+        if not types or not all(isinstance(each, str) and fnmatch.filter(EVENT_TYPES, each) for each in types):
+            raise ConfigError(f"@worker.on needs event types. They are: {', '.join(EVENT_TYPES)}.")
+        if tool not in (None, "*") and not NAME.fullmatch(tool or ""):
+            raise ConfigError(f"{tool!r} cannot name a tool. Use {NAME_RULE}.")
+        wanted = [each for each in EVENT_TYPES if any(fnmatch.fnmatchcase(each, pattern) for pattern in types)]
+
+        def add(fn: H) -> H:
+            handler = EventHandler(
+                name or signatures.name_of(fn), wanted, ALL_TOOLS if tool == "*" else tool, fn, timeout
+            )
+            if self.handlers.setdefault(handler.name, handler) is not handler:
+                raise ConfigError(
+                    f"Worker {self.name!r} already has a handler named {handler.name!r}. Give one another name=, or list all its types in one @worker.on."
+                )
+            return fn
+
+        return add
+
+    @asynccontextmanager
+    async def serve(
+        self,
+        url: str | None = None,
+        creds: Credentials | str | Path | None = None,
+        *,
+        settings: Settings | None = None,
+        drain: float | None = None,
+    ) -> AsyncIterator[None]:
+        """Run a copy for the length of the block, which starts once the tools can be called.
+
+        Leaving the block waits for running calls, for at most `drain` seconds if given. Cancelling it does not wait.
+        """
+        if not self.tools and not self.handlers:
+            raise ConfigError(f"Worker {self.name!r} has no tools and no handlers.")
+        credentials, settings = load_credentials("worker", url, creds), settings or load_settings()
+        if credentials.worker not in (self.name, "*"):
+            raise ConfigError(f"The credentials of {credentials.user!r} are not those of the worker {self.name!r}.")
+        peer = Peer("worker", self.name)
+        async with open_link(credentials, f"worker {self.name}", [peer]) as link:
+            actor = WorkerActor(
+                link, self.name, self.concurrency, dict(self.tools), list(self.handlers.values()), settings
+            )
+            async with running(actor.run):
+                try:
+                    yield
+                except Exception:
+                    with anyio.move_on_after(drain):
+                        await actor.drain()
+                    raise
+                with anyio.move_on_after(drain):
+                    await actor.drain()

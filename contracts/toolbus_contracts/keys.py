@@ -1,0 +1,33 @@
+"""The names that a call is found by."""
+
+import hashlib
+import os
+import re
+
+from toolbus_contracts.wire import encode
+
+KEY_BYTES = 16
+_CALL_ID = re.compile(r"([0-9a-f]{13,15})[0-9a-f]{8}")
+
+
+def _digest(*parts: str) -> bytes:
+    # A JSON list keeps the parts apart whatever they hold.
+    return hashlib.sha256(encode(parts)).digest()[:KEY_BYTES]
+
+
+def identity(app: str, principal: str, session: str, tool: str, key: str) -> bytes:
+    return _digest(app, principal, session, tool, key)
+
+
+def business_id(app: str, once: str) -> bytes:
+    return _digest(app, once)
+
+
+def new_call_id(position: int) -> str:
+    """An id holds the position of the call's first record, so finding a call needs no index of ids."""
+    return f"{position:013x}{os.urandom(4).hex()}"
+
+
+def position_of(call_id: str) -> int | None:
+    found = _CALL_ID.fullmatch(call_id)
+    return int(found[1], 16) if found else None

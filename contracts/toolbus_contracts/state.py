@@ -1,0 +1,172 @@
+"""A call's state, as a function of its records.
+
+                 ┌─► awaiting-approval ─► denied | cancelled
+    accepted ────┤          │
+                 └──────► queued ─► running ─► succeeded | failed | cancelled | unknown ─► succeeded | failed
+
+Apart from its state, a call is `held` from the moment a worker may start it until that worker is known to be done with
+it. A held call keeps its lane, even if it already has an outcome.
+"""
+
+import msgspec
+
+from toolbus_contracts.calls import Approver, CallResult
+from toolbus_contracts.errors import State
+from toolbus_contracts.records import (
+    Accepted,
+    CallRecord,
+    CancelRequested,
+    Decided,
+    Finished,
+    LateResult,
+    Progressed,
+    Rechecked,
+    Refused,
+    Released,
+    Started,
+)
+from toolbus_contracts.tools import SESSION
+from toolbus_contracts.wire import NULL
+
+# What a progress record counts for beyond its data, so that tiny ones are bounded too.
+_PROGRESS_OVERHEAD = 100
+
+
+class Call(msgspec.Struct, eq=False):
+    accepted: Accepted
+    position: int
+    state: State = "queued"
+    approver: Approver | None = None
+    # When the present wait, for approval or for a start, runs out.
+    wait_ends: float = 0
+    decision: Decided | None = None
+    # The position at which it became runnable, which orders it in its lane. 0 until then.
+    runnable: int = 0
+    started: Started | None = None
+    held: bool = False
+    runs: int = 0
+    attempts: int = 0
+    cancel_requested: bool = False
+    outcome: Finished | None = None
+    heard_late: bool = False
+    progress_bytes: int = 0
+
+    @property
+    def id(self) -> str:
+        return self.accepted.call_id
+
+    @property
+    def run(self) -> str:
+        """The name of the latest run."""
+        return f"{self.accepted.call_id}.{self.runs}"
+
+    @property
+    def active(self) -> bool:
+        return self.outcome is None or self.held
+
+    @property
+    def rechecking(self) -> bool:
+        """Approved, and waiting for policy to be asked again."""
+        return self.state == "queued" and not self.runnable
+
+    @property
+    def deadline(self) -> float:
+        assert self.started is not None
+        return self.started.at + self.accepted.timeout
+
+    @property
+    def done_at(self) -> float | None:
+        """When retention starts to count. It never does for an unfinished or `unknown` call."""
+        return None if self.outcome is None or self.held or self.state == "unknown" else self.outcome.at
+
+    @property
+    def lane(self) -> tuple[str, ...] | None:
+        accepted = self.accepted
+        if accepted.lane == SESSION:
+            return (accepted.app, accepted.principal, accepted.session)
+        return None if accepted.lane is None else (accepted.app, accepted.lane)
+
+    @property
+    def frees_business_id(self) -> bool:
+        outcome = self.outcome
+        return outcome is not None and outcome.error is not None and (outcome.error.ran == "no" or outcome.declined)
+
+    def apply(self, position: int, record: CallRecord) -> tuple[str, ...]:
+        """Take in the next record. Returns the types of the events that it causes."""
+        match record:
+            case Started():
+                self.state, self.started, self.held = "running", record, True
+                self.runs += 1
+                self.attempts += 1
+                return ("call.running",)
+            case Finished():
+                self.state, self.outcome, self.held, self.approver = record.state, record, record.held, None
+                return (f"call.{record.state}",)
+            case Accepted():
+                return ("call.accepted", self._queue_or_park(position, record))
+            case Progressed():
+                self.progress_bytes += len(record.data) + _PROGRESS_OVERHEAD
+                return ("call.progress",)
+            case Decided():
+                self.decision = record
+                if record.approved:
+                    self.state, self.approver = "queued", None
+                    self.wait_ends = record.at + self.accepted.start_within
+            case Rechecked():
+                return (self._queue_or_park(position, record),)
+            case CancelRequested():
+                self.cancel_requested = True
+            case Released():
+                return self._release(record)
+            case LateResult():
+                self.heard_late, self.held = True, False
+                return ("call.contradicted",) if record.contradicts else ()
+        return ()
+
+    def _queue_or_park(self, position: int, record: Accepted | Rechecked) -> str:
+        if record.approver:
+            self.state, self.approver, self.decision = "awaiting-approval", record.approver, None
+            self.wait_ends = record.expires_at
+        else:
+            self.runnable = position
+            self.wait_ends = record.at + self.accepted.start_within
+        return f"call.{self.state}"
+
+    def _release(self, record: Released) -> tuple[str, ...]:
+        self.held = False
+        if record.why == "unstarted":
+            self.attempts -= 1
+        else:
+            self.wait_ends = record.at + self.accepted.start_within
+        if self.outcome is not None:
+            return ()
+        self.state = "queued"
+        return ("call.queued",)
+
+    def result(self, *, replayed: bool = False) -> CallResult:
+        accepted, outcome = self.accepted, self.outcome
+        return CallResult(
+            call_id=accepted.call_id,
+            tool=accepted.tool,
+            key=accepted.key,
+            state=self.state,
+            output=outcome.output if outcome else NULL,
+            projected=outcome.projected if outcome else False,
+            model_output=outcome.model_output if outcome else NULL,
+            error=outcome.error if outcome else None,
+            replayed=replayed,
+            repeatable=accepted.repeatable,
+            attempts=self.attempts,
+            approver=self.approver,
+        )
+
+
+def refusal_result(refused: Refused, *, provisional: bool = False) -> CallResult:
+    return CallResult(
+        call_id=refused.call_id,
+        tool=refused.tool,
+        key=refused.key,
+        state=refused.state,
+        error=refused.error,
+        provisional=provisional,
+    )

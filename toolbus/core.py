@@ -1,0 +1,77 @@
+"""Running core actors in this process."""
+
+import logging
+from collections.abc import AsyncIterator, Callable, Iterable
+from contextlib import asynccontextmanager
+from pathlib import Path
+from typing import Any, Protocol
+
+import anyio
+from anyio.abc import TaskStatus
+
+from toolbus_actors.authorizer.actor import Authorizer
+from toolbus_actors.authorizer.policy import load_policy
+from toolbus_actors.deploy.checks import flush_problem
+from toolbus_actors.executor.actor import Executor
+from toolbus_actors.router.actor import Router
+from toolbus_actors.runtime.credentials import Credentials
+from toolbus_actors.runtime.link import Link, open_link
+from toolbus_actors.runtime.tasks import running, task_group
+from toolbus_contracts.errors import ConfigError
+from toolbus_contracts.settings import Settings
+
+log = logging.getLogger("toolbus")
+
+ACTORS = ("router", "authorizer", "executor")
+
+# A TOML file, `file.py:function`, `module:function`, a function, or None for the default policy.
+PolicySource = str | Path | Callable[..., Any] | None
+
+
+class Actor(Protocol):
+    async def run(self, *, task_status: TaskStatus[None]) -> None: ...
+
+
+class Core:
+    """The actors that one process runs, on one link."""
+
+    def __init__(
+        self,
+        credentials: Credentials,
+        settings: Settings,
+        folder: Path,
+        actors: Iterable[str] = ACTORS,
+        policy: PolicySource = None,
+        *,
+        must_flush: bool = False,
+    ) -> None:
+        names = list(dict.fromkeys(actors))
+        if unknown := [name for name in names if name not in ACTORS]:
+            raise ConfigError(f"There is no actor {unknown[0]!r}. They are: {', '.join(ACTORS)}.")
+        if not credentials.core:
+            raise ConfigError(f"The credentials of {credentials.user!r} are not the core's.")
+        self._credentials = credentials
+        self._must_flush = must_flush
+        # Before connecting, so that a broken policy stops the start at once.
+        rules = load_policy(policy, settings) if "authorizer" in names else None
+        makers: dict[str, Callable[[Link], Actor]] = {
+            "router": lambda link: Router(link, settings),
+            "executor": lambda link: Executor(link, settings, folder / "index"),
+        }
+        if rules is not None:
+            makers["authorizer"] = lambda link: Authorizer(link, rules)
+        self._makers = {name: makers[name] for name in names}
+
+    async def run(self, *, task_status: TaskStatus[None] = anyio.TASK_STATUS_IGNORED) -> None:
+        async with open_link(self._credentials, "+".join(self._makers)) as link, task_group() as tasks:
+            if self._must_flush and (problem := await flush_problem(link.connection)):
+                raise ConfigError(problem)
+            for make in self._makers.values():
+                await tasks.start(make(link).run)
+            task_status.started()
+            await anyio.sleep_forever()
+
+    @asynccontextmanager
+    async def serve(self) -> AsyncIterator[None]:
+        async with running(self.run):
+            yield

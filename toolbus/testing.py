@@ -1,0 +1,91 @@
+"""A real bus for tests. The pytest plugin hands one out as the fixture `testbed`."""
+
+from collections.abc import AsyncIterator, Iterable
+from contextlib import AsyncExitStack, asynccontextmanager
+from pathlib import Path
+from typing import Any
+
+import anyio.to_thread
+from msgspec import structs
+
+from toolbus.core import ACTORS, Core, PolicySource
+from toolbus_actors.client.bus import Bus, connect
+from toolbus_actors.deploy.local import LocalServer
+from toolbus_actors.runtime.credentials import Credentials
+from toolbus_actors.runtime.settings import load_settings
+from toolbus_actors.worker.worker import Worker
+from toolbus_contracts.settings import Settings
+
+
+class Part:
+    """Something that a testbed started, and that a test may stop early."""
+
+    def __init__(self) -> None:
+        self.stack = AsyncExitStack()
+
+    async def stop(self) -> None:
+        await self.stack.aclose()
+
+
+class Testbed:
+    """A nats-server of its own, on which a test starts actors, workers and connections. All end with the test."""
+
+    __test__ = False
+
+    def __init__(self, server: LocalServer, stack: AsyncExitStack) -> None:
+        self.server = server
+        self.folder = server.folder
+        self.settings: Settings = load_settings()
+        self.core: Part | None = None
+        self._stack = stack
+
+    @property
+    def env(self) -> dict[str, str]:
+        """Variables with which `toolbus` commands and `toolbus.connect()` in another process find this bus."""
+        defaults = structs.asdict(Settings())
+        changed = {name: value for name, value in structs.asdict(self.settings).items() if value != defaults[name]}
+        own = {"TOOLBUS_DIR": str(self.folder), "TOOLBUS_URL": "", "TOOLBUS_CREDS": ""}
+        return own | {f"TOOLBUS_{name.upper()}": str(value) for name, value in changed.items()}
+
+    def configure(self, **settings: Any) -> None:
+        """Change settings for whatever is started from now on."""
+        self.settings = load_settings(**structs.asdict(self.settings) | settings)
+
+    async def start(self, *workers: Worker, policy: PolicySource = None, **settings: Any) -> Bus:
+        """Start the core actors and the workers, and connect as an app with an operator's rights."""
+        self.configure(**settings)
+        self.core = await self.add_core(policy=policy)
+        for worker in workers:
+            await self.add_worker(worker)
+        return await self.connect()
+
+    async def add_core(self, actors: Iterable[str] = ACTORS, *, policy: PolicySource = None) -> Part:
+        part = self._part()
+        core = Core(self.server.credentials("core"), self.settings, self.folder, actors, policy)
+        await part.stack.enter_async_context(core.serve())
+        return part
+
+    async def add_worker(self, worker: Worker, creds: Credentials | None = None, *, drain: float = 1) -> Part:
+        """Stopping it waits `drain` seconds for running calls."""
+        part = self._part()
+        serving = worker.serve(
+            self.server.url, creds or self.server.credentials("worker"), settings=self.settings, drain=drain
+        )
+        await part.stack.enter_async_context(serving)
+        return part
+
+    async def connect(self, creds: Credentials | None = None) -> Bus:
+        connection = connect(self.server.url, creds or self.server.credentials("app"), settings=self.settings)
+        return await self._stack.enter_async_context(connection)
+
+    def _part(self) -> Part:
+        part = Part()
+        self._stack.push_async_callback(part.stop)
+        return part
+
+
+@asynccontextmanager
+async def open_testbed(folder: Path) -> AsyncIterator[Testbed]:
+    async with AsyncExitStack() as stack:
+        server = await anyio.to_thread.run_sync(lambda: stack.enter_context(LocalServer(folder)))
+        yield Testbed(server, stack)
