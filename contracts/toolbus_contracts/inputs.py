@@ -50,7 +50,24 @@ def _other_type(value: Any) -> Any:
         return value.model_dump(mode="json", by_alias=True)
     if hasattr(value, "keys"):
         return dict(value)
+    for plain in (float, int):
+        if isinstance(value, plain):
+            return plain(value)
+    if isinstance(value, str):
+        return str.__str__(value)
     raise TypeError(f"a value of type {type(value).__name__} is not JSON")
+
+
+def _unconverted(value: Any) -> Any:
+    # In JSON mode pydantic has already turned some NaNs into None.
+    if hasattr(value, "model_dump"):
+        return value.model_dump()
+    return _other_type(value) if hasattr(value, "keys") or isinstance(value, float) else None
+
+
+def _check_finite(number: Decimal) -> None:
+    if not number.is_finite():
+        raise ValueError(f"{number} is not a number")
 
 
 _parse = json.JSONDecoder(object_pairs_hook=_object, parse_float=_number, parse_constant=_constant).decode
@@ -117,9 +134,10 @@ def to_json(value: Any) -> bytes:
     """Encode a Python value, or raise InputProblem."""
     try:
         data = _encode(value)
-        # msgspec writes NaN as null, so only then is a second look needed.
-        if b"null" in data:
-            json.dumps(msgspec.to_builtins(value, enc_hook=_other_type), allow_nan=False)
+        # msgspec writes NaN as null, or as a string if it is a Decimal. Only then is a second look needed.
+        if b"null" in data or b'NaN"' in data or b'Infinity"' in data:
+            plain = msgspec.to_builtins(value, enc_hook=_unconverted, builtin_types=[Decimal])
+            json.dumps(plain, allow_nan=False, skipkeys=True, default=_check_finite)
     except RecursionError:
         raise InputProblem("The value is nested too deeply.", "input-too-large") from None
     except UnicodeEncodeError:

@@ -1,4 +1,4 @@
-"""Making an input what its tool will get: defaults filled in, and each decimal in one spelling."""
+"""Making an input what its tool will get: defaults filled in, and each decimal and UUID in one spelling."""
 
 import re
 from collections import defaultdict
@@ -9,23 +9,27 @@ from typing import Any
 import msgspec
 
 from toolbus_contracts.inputs import InputProblem, parse_json, to_json
-from toolbus_contracts.schema_errors import json_path
+from toolbus_contracts.schema_errors import Path, json_path
 from toolbus_contracts.schema_graph import Place, SchemaGraph
 from toolbus_contracts.wire import MAX_MESSAGE_BYTES
 
 DECIMAL_PATTERN = r"^-?[0-9]{1,40}(\.[0-9]{1,40})?([eE][-+]?[0-9]{1,2})?$"
 # Models write an amount as a number, and Python callers send a Decimal as a string.
 DECIMAL_SCHEMA = {"type": ["number", "string"], "format": "decimal", "pattern": DECIMAL_PATTERN}
+# The tool gets one UUID for either letter case, so policy, lanes and business ids must see one too.
+UUID_SCHEMA = {"type": "string", "format": "uuid", "pattern": "^[0-9a-fA-F-]{36}$"}
 # Any decimal of this many digits comes back from a double as it went in.
 _EXACT_DIGITS = 15
 _DECIMAL = re.compile(DECIMAL_PATTERN)
 _JSON_TYPES = {dict: "object", list: "array", str: "string", float: "number"}
 
-Path = tuple[str | int, ...]
-
 
 def _is_decimal(place: Place) -> bool:
     return place.keywords.get("format") == "decimal" and {"number", "string"} <= set(place.types)
+
+
+def _is_uuid(place: Place) -> bool:
+    return all(place.keywords.get(keyword) == rule for keyword, rule in UUID_SCHEMA.items())
 
 
 def _fits_a_double(number: Decimal) -> bool:
@@ -37,6 +41,7 @@ class _Step:
     """What one subschema does to a value. Subschemas that do nothing are left out."""
 
     decimal: bool = False
+    uuid: bool = False
     defaults: dict[str, bytes] = field(default_factory=dict)
     also: list[str] = field(default_factory=list)
     # For each anyOf and oneOf: its alternatives, with the types that each allows.
@@ -59,7 +64,7 @@ class Filler:
         self.steps = {place.pointer: self._plan(place, busy) for place in places if place.pointer in busy}
 
     def _leading_to_work(self, places: list[Place]) -> set[str]:
-        pending = [place.pointer for place in places if "default" in place.keywords or _is_decimal(place)]
+        pending = [each.pointer for each in places if "default" in each.keywords or _is_decimal(each) or _is_uuid(each)]
         if not pending:
             return set()
         parents = defaultdict(list)
@@ -74,11 +79,11 @@ class Filler:
         return busy
 
     def _plan(self, place: Place, busy: set[str]) -> _Step:
-        def if_busy(keyword: str) -> str | None:
-            return pointer if (pointer := place.at(keyword).pointer) in busy else None
+        def if_busy(child: Place | None) -> str | None:
+            return child.pointer if child and child.pointer in busy else None
 
         names = place.keywords.get("properties", {})
-        step = _Step(decimal=_is_decimal(place), declared=frozenset(names))
+        step = _Step(decimal=_is_decimal(place), uuid=_is_uuid(place), declared=frozenset(names))
         for name in names:
             child = place.at("properties", name)
             if child.pointer not in busy:
@@ -94,15 +99,14 @@ class Filler:
             if any(branch.pointer in busy for branch in branches):
                 step.choices.append([(branch.pointer, self._types(branch)) for branch in branches])
         if "patternProperties" not in place.keywords:
-            step.other_properties = if_busy("additionalProperties")
-        before_2020 = isinstance(place.keywords.get("items"), list)
-        step.first_items = [each.pointer for each in place.each("items" if before_2020 else "prefixItems")]
-        step.other_items = if_busy("additionalItems" if before_2020 else "items")
+            step.other_properties = if_busy(place.at("additionalProperties"))
+        first, rest = place.items()
+        step.first_items = [each.pointer for each in first]
+        step.other_items = if_busy(rest)
         return step
 
     def _types(self, place: Place) -> set[str]:
-        stated = (each.types for each in self.graph.along(place, "allOf") if each.types)
-        return set(next(stated, _JSON_TYPES.values()))
+        return set(self.graph.types(place) or _JSON_TYPES.values())
 
     def filled(self, value: Any, *, defaults: bool = True, pointer: str = "") -> Any:
         return _Walk(self, defaults=defaults, exact=False).visit(pointer, value, ())
@@ -136,6 +140,8 @@ class _Walk:
             return self._object(step, value, path)
         if isinstance(value, list):
             return self._array(step, value, path)
+        if step.uuid and isinstance(value, str) and value != value.lower():
+            return value.lower()
         return self._decimal(value, path) if step.decimal else value
 
     def _choose(self, branches: list[tuple[str, set[str]]], value: Any) -> str:

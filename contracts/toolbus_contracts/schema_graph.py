@@ -54,6 +54,12 @@ class Place(NamedTuple):
         holders = (keyword for keyword in self.keywords if keyword in _HOLDS or keyword in _HOLDS_BY_NAME)
         return [child for keyword in holders for child in self.each(keyword)]
 
+    def items(self) -> tuple[list["Place"], "Place | None"]:
+        """The subschemas of an array's first items, and that of the rest."""
+        before_2020 = isinstance(self.keywords.get("items"), list)
+        first, rest = ("items", "additionalItems") if before_2020 else ("prefixItems", "items")
+        return self.each(first), self.at(rest) if rest in self.keywords else None
+
     @property
     def types(self) -> list[str]:
         stated = self.keywords.get("type", [])
@@ -66,6 +72,7 @@ class SchemaGraph:
     def __init__(self, schema: dict[str, Any]) -> None:
         self.root = Place("", schema)
         self._validators: dict[str, jsonschema_rs.Validator] = {}
+        self._own_rules: dict[str, jsonschema_rs.Validator] = {}
 
     def target(self, place: Place) -> Place | None:
         """Where a subschema's `$ref` leads, if it has one that is a pointer into this document."""
@@ -73,7 +80,8 @@ class SchemaGraph:
         if not isinstance(reference, str) or not (reference == "#" or reference.startswith("#/")):
             return None
         steps = unquote(reference).split("/")[1:]
-        return self.root.at(*(step.replace("~1", "/").replace("~0", "~") for step in steps))
+        found = self.root.at(*(step.replace("~1", "/").replace("~0", "~") for step in steps))
+        return found if found.keywords else None
 
     def along(self, place: Place, *keywords: str) -> list[Place]:
         """A subschema, and all that it leads to through `$ref` and these keywords."""
@@ -87,6 +95,10 @@ class SchemaGraph:
                 if target := self.target(current):
                     pending.append(target)
         return list(found.values())
+
+    def types(self, place: Place) -> list[str]:
+        """The types that a subschema allows; empty if it does not say."""
+        return next((each.types for each in self.along(place, "allOf") if each.types), [])
 
     def places(self) -> Iterator[Place]:
         seen: set[str] = set()
@@ -109,6 +121,23 @@ class SchemaGraph:
                 else jsonschema_rs.validator_for(self.root.keywords, **_OPTIONS)
             )
         return self._validators[pointer]
+
+    def allows(self, place: Place, value: Any) -> bool:
+        return self.validator(place.pointer).is_valid(value)
+
+    def own_rules(self, place: Place) -> jsonschema_rs.Validator:
+        """Checks what a subschema says by itself, leaving out the subschemas that it holds or refers to."""
+        if place.pointer not in self._own_rules:
+            keywords = place.keywords
+            own = {name: rule for name, rule in keywords.items() if name not in _HOLDS and not name.startswith("$")}
+            own |= {name: {key: {} for key in keywords[name]} for name in _HOLDS_BY_NAME if name in own}
+            own.pop("dependencies", None)
+            if keywords.get("additionalProperties") is False:
+                own["additionalProperties"] = False
+            if "$schema" in self.root.keywords:
+                own["$schema"] = self.root.keywords["$schema"]
+            self._own_rules[place.pointer] = jsonschema_rs.validator_for(own, **_OPTIONS)
+        return self._own_rules[place.pointer]
 
     @cached_property
     def _registry(self) -> jsonschema_rs.Registry:

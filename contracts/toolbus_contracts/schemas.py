@@ -34,11 +34,10 @@ class Schema:
         """The path and the rule that a value from `parse_json` breaks, or None if it is valid."""
         try:
             if not self._validator.is_valid(value):
-                self._validator.validate(value)
-            if self._filler.has_decimals and (exact := self._filler.with_exact_decimals(value)) is not value:
-                self._validator.validate(exact)
-        except jsonschema_rs.ValidationError as error:
-            return describe(error, self._graph)
+                return describe(self._graph, self._graph.root, value)
+            exact = self._filler.with_exact_decimals(value) if self._filler.has_decimals else value
+            if exact is not value and not self._validator.is_valid(exact):
+                return describe(self._graph, self._graph.root, exact)
         except InputProblem as error:
             return str(error)
         except UnicodeEncodeError:
@@ -48,7 +47,8 @@ class Schema:
     def with_defaults(self, value: dict[str, Any]) -> dict[str, Any]:
         """A valid input as its tool will get it; the very same object if that changes nothing.
 
-        Defaults are filled in and decimal strings become numbers. Raises InputProblem if the result fits no message.
+        Defaults are filled in, decimal strings become numbers and UUIDs lower case. Raises InputProblem if the
+        defaults would fit no message.
         """
         if not self._filler.steps:
             return value
@@ -147,17 +147,13 @@ def _why_invalid(graph: SchemaGraph, error: Exception) -> str:
 
 
 def _check_defaults(graph: SchemaGraph) -> None:
-    stated = [place for place in graph.places() if "default" in place.keywords]
-    for place in stated:
-        try:
-            graph.validator(place.pointer).validate(place.keywords["default"])
-        except jsonschema_rs.ValidationError as error:
-            default = clipped(to_json(place.keywords["default"]).decode(), 60)
-            hint = " To allow it, annotate the type as `... | None`." if default == "null" else ""
+    for place in graph.places():
+        if "default" in place.keywords and not graph.allows(place, default := place.keywords["default"]):
+            hint = " To allow it, annotate the type as `... | None`." if default is None else ""
             raise ConfigError(
-                f"the default {default} at #{clipped(place.pointer, 200)} breaks its own schema: "
-                f"{describe(error, graph).removeprefix('$: ')}{hint}"
-            ) from None
+                f"the default {clipped(to_json(default).decode(), 60)} at #{clipped(place.pointer, 200)} "
+                f"breaks its own schema: {describe(graph, place, default).removeprefix('$: ')}{hint}"
+            )
 
 
 def _check_template(option: str, template: Any, graph: SchemaGraph) -> None:

@@ -75,12 +75,10 @@ class FunctionPolicy:
         try:
             with anyio.move_on_after(self._timeout):
                 return self._verdict(question, await self._answer(question))
-        except (Exception, SystemExit, asyncio.CancelledError):
+        except (Exception, SystemExit, asyncio.CancelledError) as error:
             # The function may let out the cancellation of a task of its own. Only ours may pass.
-            if (task := asyncio.current_task()) and task.cancelling():
-                await anyio.lowlevel.checkpoint_if_cancelled()
-                if isinstance(sys.exception(), asyncio.CancelledError):
-                    raise
+            if isinstance(error, asyncio.CancelledError) and (task := asyncio.current_task()) and task.cancelling():
+                raise
             return error_verdict(self._label, traceback.format_exc()[-MAX_DETAIL_CHARS:])
         return error_verdict(self._label, f"It did not answer within {self._timeout:g} s.")
 

@@ -10,10 +10,10 @@ from typing import Annotated, Any, Literal, Union, get_args, get_origin, get_typ
 import msgspec
 from msgspec import inspect as types
 
-from toolbus_actors.worker.defaults import is_constant
+from toolbus_actors.worker.defaults import MASKED_SECRET, is_constant
 from toolbus_contracts.inputs import InputProblem, parse_json, to_json
 from toolbus_contracts.schema_errors import clipped
-from toolbus_contracts.schema_filling import DECIMAL_SCHEMA
+from toolbus_contracts.schema_filling import DECIMAL_SCHEMA, UUID_SCHEMA
 
 JsonSchema = dict[str, Any]
 Decode = Callable[[Any], Any]
@@ -49,6 +49,8 @@ def _parts(annotation: Any, seen: set[int]) -> Iterator[Any]:
         seen.add(id(kind))
         if type(kind).__name__ == "TypeAliasType":
             inner.append(kind.__value__)
+        elif hasattr(kind, "__supertype__"):
+            inner.append(kind.__supertype__)
         elif isinstance(kind, type) and not is_pydantic(kind) and _has_fields(kind):
             inner.extend(get_type_hints(kind, include_extras=True).values())
     for part in inner:
@@ -67,11 +69,13 @@ def _needs_pydantic(annotation: Any) -> bool:
         return False
     if "pydantic" not in sys.modules:
         raise TypeError(f"{foreign[0]!r} would not be enforced; use msgspec.Meta")
-    if not any(isinstance(part, msgspec.Meta | msgspec.StructMeta) for part in parts):
-        return True
-    if any(not isinstance(part, type) or dataclasses.is_dataclass(part) for part in foreign):
-        raise TypeError("it mixes pydantic's constraints with msgspec's; use one kind")
-    return False
+    constrained = any(not isinstance(part, type) or dataclasses.is_dataclass(part) for part in foreign)
+    if any(isinstance(part, msgspec.Meta | msgspec.StructMeta) for part in parts):
+        if constrained:
+            raise TypeError("it mixes pydantic's constraints with msgspec's; use one kind")
+        return False
+    # Before Python 3.12, pydantic refuses the standard TypedDict.
+    return constrained or not any(map(is_typeddict, parts))
 
 
 def decoder_of(annotation: Any, parameter: str) -> Decode:
@@ -109,7 +113,7 @@ def json_default(value: Any) -> Any:
         data = to_json(sorted(value, key=to_json) if isinstance(value, set | frozenset) else value)
     except InputProblem:
         return msgspec.NODEFAULT
-    return parse_json(data, 100)
+    return msgspec.NODEFAULT if MASKED_SECRET in data else parse_json(data, 100)
 
 
 class SchemaBuilder:
@@ -129,6 +133,8 @@ class SchemaBuilder:
                 return {"anyOf": [self.schema_of(member) for member in get_args(annotation)]}
             if get_origin(annotation) is list and get_args(annotation):
                 return {"type": "array", "items": self.schema_of(get_args(annotation)[0])}
+            if get_origin(annotation) is dict and get_args(annotation)[:1] == (str,):
+                return {"type": "object", "additionalProperties": self.schema_of(get_args(annotation)[1])}
             return self._from_msgspec(annotation)
         return self._from_pydantic(annotation) if _needs_pydantic(annotation) else self._from_msgspec(annotation)
 
@@ -146,7 +152,12 @@ class SchemaBuilder:
         return self._from_pydantic(kind)
 
     def _from_msgspec(self, annotation: Any) -> JsonSchema:
-        info = types.type_info(annotation)
+        try:
+            info = types.type_info(annotation)
+        except TypeError as error:
+            if "numeric type" in str(error) and "Decimal" in str(error):
+                raise TypeError('bound a Decimal with Meta(extra_json_schema={"minimum": 0})') from None
+            raise
         records: dict[Any, _Record] = {}
         _collect_records(info, records)
         (schema, *references), definitions = msgspec.json.schema_components(
@@ -176,6 +187,8 @@ class SchemaBuilder:
                 schema["pattern"] = r"^-?[0-9]"
             case types.DecimalType():
                 schema.update(DECIMAL_SCHEMA)
+            case types.UUIDType() if not self._output:
+                schema.update(UUID_SCHEMA)
             case types.DateTimeType(tz=tz) if not tz and not self._output:
                 schema["pattern"] = f"^{_DATE}[Tt ]{_TIME}{_OFFSET if tz is None else ''}$"
                 schema.setdefault("examples", ["2030-01-31T09:30:00" + ("Z" if tz is None else "")])
@@ -219,6 +232,12 @@ class SchemaBuilder:
             schema["maxItems"] = len(schema.get("prefixItems", ()))
         else:
             schema["additionalProperties"] = False
+        # msgspec would let the model set a field that the class keeps for itself.
+        for own in dataclasses.fields(record.cls) if dataclasses.is_dataclass(record.cls) else ():
+            if not own.init:
+                if own.name in schema["required"]:
+                    raise TypeError(f"give the field {own.name!r} a default, since it has init=False")
+                del schema["properties"][own.name]
 
 
 def _default_of(field: types.Field) -> Any:

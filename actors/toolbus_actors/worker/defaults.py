@@ -1,9 +1,12 @@
-"""Which default factories may be written into a schema."""
+"""Which defaults may be written into a schema."""
 
 import enum
 from decimal import Decimal
 from types import CodeType, FunctionType
 from typing import Any
+
+# How pydantic writes a secret. As a default, the tool would get these stars in its place.
+MASKED_SECRET = b'"**********"'
 
 _EMPTY_VALUES = (list, dict, set, frozenset, tuple, str, bytes, bytearray, int, float, bool, Decimal)
 

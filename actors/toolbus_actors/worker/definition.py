@@ -240,6 +240,7 @@ class _Parameters:
             annotation, field, default = Annotated[annotation, default], default, _EMPTY
             if not field.is_required():
                 self._fallbacks[name] = functools.partial(field.get_default, call_default_factory=True)
+                default = _EMPTY if field.default_factory else field.default
         elif default is not _EMPTY and name in self._positional:
             self._fallbacks[name] = lambda: default
 

@@ -5,12 +5,12 @@ from typing import Any
 
 import pydantic
 from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue, NoDefault
-from pydantic_core import core_schema
+from pydantic_core import core_schema, to_json
 
-from toolbus_actors.worker.defaults import is_constant
+from toolbus_actors.worker.defaults import MASKED_SECRET, is_constant
 from toolbus_contracts.inputs import InputProblem
 from toolbus_contracts.schema_errors import clipped, json_path
-from toolbus_contracts.schema_filling import DECIMAL_SCHEMA
+from toolbus_contracts.schema_filling import DECIMAL_SCHEMA, UUID_SCHEMA
 
 
 class _InputSchema(GenerateJsonSchema):
@@ -22,6 +22,9 @@ class _InputSchema(GenerateJsonSchema):
     def decimal_schema(self, schema: core_schema.DecimalSchema) -> JsonSchemaValue:
         as_number: JsonSchemaValue = super().decimal_schema(schema)["anyOf"][0]
         return as_number | DECIMAL_SCHEMA
+
+    def uuid_schema(self, schema: core_schema.UuidSchema) -> JsonSchemaValue:
+        return dict(UUID_SCHEMA)
 
     def model_schema(self, schema: core_schema.ModelSchema) -> JsonSchemaValue:
         return _closed(super().model_schema(schema))
@@ -39,8 +42,8 @@ class _InputSchema(GenerateJsonSchema):
             same_model = inner.get("cls") is factory or inner.get("schema_ref", "") == own.get("ref")
             return {} if same_model else NoDefault
         default = factory() if is_constant(factory) else schema.get("default")
-        # A filled-in None would count as set, and `exclude_unset` would then erase data. A secret prints as stars.
-        return NoDefault if default is None or hasattr(default, "get_secret_value") else default
+        # A filled-in None would count as set, and `exclude_unset` would then erase data.
+        return NoDefault if default is None or MASKED_SECRET in to_json(default, serialize_unknown=True) else default
 
 
 def _closed(schema: JsonSchemaValue) -> JsonSchemaValue:

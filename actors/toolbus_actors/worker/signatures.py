@@ -2,11 +2,20 @@
 
 import functools
 import inspect
+import re
 from collections.abc import Callable, Iterator
 from types import SimpleNamespace
 from typing import Any, NamedTuple, get_type_hints
 
 import docstring_parser
+
+# docstring-parser drops text that it has no section for, such as a closing warning. So the list is cut out instead.
+_ARGUMENT_LIST = re.compile(
+    r"""^(?:Args|Arguments|Parameters|Params):[ ]*\n (?:[ ]+.*\n|\n)*
+      | ^:(?:param|parameter|arg|argument|type)[ ].*\n (?:[ ]+.*\n)*
+      | ^Parameters\n-+\n (?:[ ]+.*\n|\n|\w+(?:,[ ]\w+)*(?:[ ]?:.*)?\n(?!-))*""",
+    re.MULTILINE | re.VERBOSE,
+)
 
 
 def layers(fn: Any) -> Iterator[Any]:
@@ -66,22 +75,15 @@ class Docstring(NamedTuple):
 
 def docstring_of(fn: Callable[..., Any]) -> Docstring:
     """The text without its list of arguments, and what that list says of each. Google, NumPy and Sphinx styles."""
-    # The docstring of a partial is that of its class, unless one was set on it.
-    own = (layer for layer in layers(fn) if layer.__doc__ != functools.partial.__doc__)
-    texts = [inspect.cleandoc(layer.__doc__) for layer in own if layer.__doc__]
-    text = texts[0] if texts else ""
-    parsed = docstring_parser.parse(text)
+    *outer, written = layers(fn)
+    # The class of a callable object may only say how to build one, and a partial has the docstring of its class.
+    candidates = [written, *outer] if getattr(written, "__name__", "") == "__call__" else [*outer, written]
+    texts = (each.__doc__ for each in candidates if each.__doc__ and each.__doc__ != functools.partial.__doc__)
+    text = inspect.cleandoc(next(texts, ""))
     arguments = {
         name.strip(): " ".join(param.description.split())
-        for param in parsed.params
+        for param in docstring_parser.parse(text).params
         if param.description
         for name in param.arg_name.split(",")
     }
-    if not arguments:
-        return Docstring(text, {})
-    sections = [
-        f"{section.args[0].capitalize()}: {section.description}"
-        for section in parsed.meta
-        if section.description and section not in parsed.params and section.args[0] not in ("type", "rtype")
-    ]
-    return Docstring("\n\n".join([(parsed.description or "").strip(), *sections]).strip(), arguments)
+    return Docstring(_ARGUMENT_LIST.sub("", text + "\n").strip() if arguments else text, arguments)
