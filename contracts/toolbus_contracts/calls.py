@@ -74,6 +74,9 @@ class CallResult(Message, frozen=True, kw_only=True):
     repeatable: bool = False
     attempts: int = 0
     approver: Approver | None = None
+    session: str = ""
+    component: Component | None = None
+    provenance: Provenance | None = None
     # True for a refusal of the first send only. A caller that has sent again must wait for the next answer.
     provisional: bool = False
 
@@ -119,6 +122,16 @@ class Wait(AboutCall, frozen=True, kw_only=True):
 
     until: Until = "outcome"
     progress: bool = False
+
+
+class ReadInput(AboutCall, frozen=True, kw_only=True):
+    """Read the input that a call was accepted with. The answer is `CallInput`."""
+
+
+class CallInput(Message, frozen=True, kw_only=True):
+    """Exactly what the tool gets."""
+
+    input: msgspec.Raw
 
 
 class Decide(AboutCall, frozen=True, kw_only=True):

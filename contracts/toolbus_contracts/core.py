@@ -82,6 +82,32 @@ class CatalogChanged(Message, frozen=True, kw_only=True):
     tool: str
 
 
+class WhoRuns(Message, frozen=True, kw_only=True):
+    """The artifact store asks whose call a worker is running. The answer is `RunOwner` or `Rejected`."""
+
+    worker: str
+    run: str
+
+
+class RunOwner(Message, frozen=True, kw_only=True):
+    """The run may reach the artifacts of this app and principal."""
+
+    app: str
+    principal: str
+
+
+class WhichNamed(Message, frozen=True, kw_only=True):
+    """Which of these artifacts, each as (id, app, principal), does a kept call of its owner name?"""
+
+    artifacts: list[tuple[str, str, str]]
+
+
+class Named(Message, frozen=True, kw_only=True):
+    """These artifacts must stay."""
+
+    ids: list[str]
+
+
 class Alive(Message, frozen=True, kw_only=True):
     """A core actor's answer to a ping."""
 

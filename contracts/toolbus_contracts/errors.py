@@ -21,6 +21,8 @@ class Failure(Part, frozen=True, kw_only=True):
     message: Annotated[str, Meta(max_length=MAX_MESSAGE_CHARS)]
     retryable: bool
     ran: Ran
+    # Where an output that was over its budget has been kept.
+    artifact: str | None = None
 
 
 class Meaning(NamedTuple):
@@ -124,3 +126,11 @@ class ToolError(Exception):
 
 class OutcomeUnknown(Exception):
     """Raise this in a tool that cannot tell whether its effect happened. Only operators see the text."""
+
+
+class RunLost(Exception):
+    """Raise this in a tool that handed its call to something that vanished. The rules for a lost worker apply."""
+
+
+class RunNotStarted(Exception):
+    """Raise this in a tool that has done nothing at all. The call is queued again, until its time to start ends."""

@@ -6,7 +6,7 @@ from typing import Annotated
 import msgspec
 from msgspec import Meta
 
-from toolbus_contracts.records import CallRecord, Finished, LateResult, Progressed, Refused
+from toolbus_contracts.records import CallRecord, Finished, LateResult, Produced, Progressed, Refused
 from toolbus_contracts.wire import NULL, Message, Part, Text
 
 EVENT_TYPES = (
@@ -45,6 +45,7 @@ class CallEvent(Message, frozen=True, kw_only=True, tag="Event"):
     code: str | None = None
     message: str | None = None
     data: msgspec.Raw = NULL
+    artifact: str | None = None
 
 
 class EventNote(Part, frozen=True, kw_only=True):
@@ -53,11 +54,14 @@ class EventNote(Part, frozen=True, kw_only=True):
     code: str | None = None
     message: str | None = None
     data: msgspec.Raw = NULL
+    artifact: str | None = None
 
 
 def note_of(record: CallRecord) -> EventNote | None:
     if isinstance(record, Progressed):
         return EventNote(data=record.data)
+    if isinstance(record, Produced):
+        return EventNote(artifact=record.artifact)
     if isinstance(record, Finished | Refused | LateResult) and record.error:
         return EventNote(code=record.error.code, message=record.error.message)
     return None
@@ -82,6 +86,7 @@ def events_of(
             code=note.code if note else None,
             message=note.message if note else None,
             data=note.data if note else NULL,
+            artifact=note.artifact if note else None,
         )
         for number, event_type in enumerate(types, position * EVENTS_PER_RECORD)
     ]

@@ -4,7 +4,7 @@ from typing import Annotated
 
 from msgspec import Meta
 
-from toolbus_contracts.calls import Abandon, Approver, Cancel, Decide, Resolve, Wait
+from toolbus_contracts.calls import Abandon, Approver, Cancel, Decide, ReadInput, Resolve, Wait
 from toolbus_contracts.errors import State
 from toolbus_contracts.events import Cursor, ReadEvents
 from toolbus_contracts.records import AnyCallRecord
@@ -131,4 +131,16 @@ class Status(Message, frozen=True, kw_only=True):
     accepting: bool
 
 
-Request = Wait | Decide | Cancel | Resolve | Abandon | ReadEvents | ListTools | ListCalls | ReadHistory | ReadStatus
+Request = (
+    Wait
+    | ReadInput
+    | Decide
+    | Cancel
+    | Resolve
+    | Abandon
+    | ReadEvents
+    | ListTools
+    | ListCalls
+    | ReadHistory
+    | ReadStatus
+)

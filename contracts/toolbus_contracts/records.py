@@ -103,6 +103,12 @@ class Progressed(CallRecord, frozen=True, kw_only=True):
     data: msgspec.Raw
 
 
+class Produced(CallRecord, frozen=True, kw_only=True):
+    """The run stored a file, in the artifact store or in its host's own."""
+
+    artifact: str
+
+
 class CancelRequested(CallRecord, frozen=True, kw_only=True):
     by: str
 
@@ -158,6 +164,7 @@ AnyCallRecord = (
     | Rechecked
     | Started
     | Progressed
+    | Produced
     | CancelRequested
     | Released
     | Finished

@@ -13,6 +13,7 @@ from toolbus_contracts.records import (
     Decided,
     Finished,
     LateResult,
+    Produced,
     Rechecked,
     Released,
 )
@@ -121,6 +122,13 @@ def lose(call: Call, now: float, settings: Settings, detail: str = _NO_WORD) -> 
 
 def report(call: Call, now: float, result: RunResult, settings: Settings) -> Records:
     """The worker of the latest run says how it ended. Hearing the same again adds nothing."""
+    records = _report(call, now, result, settings)
+    if records and result.produced:
+        return [*(Produced(call_id=call.id, at=now, artifact=each) for each in result.produced), *records]
+    return records
+
+
+def _report(call: Call, now: float, result: RunResult, settings: Settings) -> Records:
     outcome = call.outcome
     if outcome is None:
         return _report_in_time(call, now, result, settings) if call.held else []
@@ -166,8 +174,10 @@ def _outcome_of(call: Call, now: float, result: RunResult) -> Finished:
         case "invalid-output":
             error = failure("invalid-output")
         case "too-large":
-            budget = call.accepted.max_output_bytes
-            error = failure("output-too-large", f"The tool ran, but its output is over the budget of {budget:,} bytes.")
+            message = f"The tool ran, but its output is over the budget of {call.accepted.max_output_bytes:,} bytes."
+            if result.kept:
+                message += f" It is kept as the artifact {result.kept}."
+            error = replace(failure("output-too-large", message), artifact=result.kept)
         case "unstarted":
             error = failure("timeout", _NOT_STARTED)
         case _:

@@ -19,6 +19,7 @@ from toolbus_contracts.records import (
     Decided,
     Finished,
     LateResult,
+    Produced,
     Progressed,
     Rechecked,
     Refused,
@@ -107,6 +108,8 @@ class Call(msgspec.Struct, eq=False):
             case Progressed():
                 self.progress_bytes += len(record.data) + _PROGRESS_OVERHEAD
                 return ("call.progress",)
+            case Produced():
+                return ("artifact.created",)
             case Decided():
                 self.decision = record
                 if record.approved:
@@ -158,6 +161,9 @@ class Call(msgspec.Struct, eq=False):
             repeatable=accepted.repeatable,
             attempts=self.attempts,
             approver=self.approver,
+            session=accepted.session,
+            component=accepted.component,
+            provenance=accepted.provenance,
         )
 
 
@@ -168,5 +174,8 @@ def refusal_result(refused: Refused, *, provisional: bool = False) -> CallResult
         key=refused.key,
         state=refused.state,
         error=refused.error,
+        session=refused.session,
+        component=refused.component,
+        provenance=refused.provenance,
         provisional=provisional,
     )

@@ -25,6 +25,7 @@ COMMAND = "toolbus.core.command"
 LOOKUP = "toolbus.core.lookup"
 CATALOG_CHANGED = "toolbus.core.catalog-changed"
 LEADER = "toolbus.core.leader"
+ARTIFACT_FACTS = "toolbus.core.artifact-facts"
 JOURNAL = "toolbus.core.journal"
 
 _REPLY_TAIL = re.compile(r"[A-Za-z0-9_-]{1,64}(\.[A-Za-z0-9_-]{1,64}){0,3}")
@@ -84,8 +85,13 @@ def orders(worker: str, instance: str) -> str:
 
 
 def presence(worker: str) -> str:
-    """Every live copy of a worker subscribes here, so 'no responders' means that none is up. A message asks for a report."""
+    """A message here asks each live copy of a worker for a report, so 'no responders' means that none is up."""
     return f"toolbus.inbox.worker.{worker}.presence"
+
+
+def bridge(worker: str) -> str:
+    """The copies of a bridge talk to each other under this prefix."""
+    return f"toolbus.bridge.{worker}"
 
 
 def ping(actor: str) -> str:

@@ -21,6 +21,9 @@ Mark = tuple[int, int]
 
 MAX_PROGRESS_BYTES = 16 * 1024
 MAX_CONCURRENCY = 10_000
+MAX_PRODUCED = 200
+
+ArtifactId = Annotated[str, Meta(min_length=1, max_length=128)]
 
 
 class Register(Message, frozen=True, kw_only=True):
@@ -97,6 +100,9 @@ class RunResult(Part, frozen=True, kw_only=True):
     message: Annotated[str, Meta(max_length=MAX_MESSAGE_CHARS)] = ""
     retryable: bool = False
     detail: Detail | None = None
+    # Files that the run stored; each gets an event. With `too-large`, `kept` is the one that holds the output.
+    produced: Annotated[list[ArtifactId], Meta(max_length=MAX_PRODUCED)] = []
+    kept: ArtifactId | None = None
 
 
 class RunProgress(Part, frozen=True, kw_only=True):

@@ -28,6 +28,8 @@ class Event:
         self.code = sent.code
         self.message = sent.message
         self.data: Any = msgspec.json.decode(sent.data)
+        # The id of the file, for `artifact.created`.
+        self.artifact = sent.artifact
         self._fetch_result = fetch_result
 
     async def result(self) -> Result:

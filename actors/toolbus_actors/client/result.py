@@ -5,7 +5,7 @@ from typing import Any, Self
 
 import msgspec
 
-from toolbus_contracts.calls import Approver, CallResult
+from toolbus_contracts.calls import Approver, CallResult, Component, Provenance
 from toolbus_contracts.errors import Failure, State, ToolbusError
 
 _UNFINISHED = {
@@ -53,6 +53,19 @@ class Result:
     @property
     def ok(self) -> bool:
         return self.state == "succeeded"
+
+    @property
+    def session(self) -> str:
+        """Of the request that made the call. Through a business id, that may be another session than the caller's."""
+        return self._sent.session
+
+    @property
+    def component(self) -> Component | None:
+        return self._sent.component
+
+    @property
+    def provenance(self) -> Provenance | None:
+        return self._sent.provenance
 
     @property
     def finished(self) -> bool:

@@ -10,11 +10,13 @@ from toolbus_actors.client.caller import Caller, OnProgress
 from toolbus_actors.client.result import Result
 from toolbus_contracts.calls import (
     MAX_CLAIMS_BYTES,
+    CallInput,
     CallRequest,
     Cancel,
     Component,
     Decide,
     Provenance,
+    ReadInput,
     Rejected,
     Retry,
     Until,
@@ -28,6 +30,7 @@ from toolbus_contracts.tools import ToolSpec
 from toolbus_contracts.wire import NULL, Decoder
 
 _decode_tools: Decoder[ToolPage] = Decoder(ToolPage | Rejected | Retry)
+_decode_input: Decoder[CallInput] = Decoder(CallInput | Rejected)
 
 # The most that any router can be set to take. Its own limits are usually lower.
 _SENDABLE_BYTES = 768 * KIB
@@ -139,6 +142,11 @@ class Session:
         """As `Bus.cancel`, for this principal's calls."""
         return await self._caller.act(Cancel(call_id=call_id, principal=self.principal))
 
+    async def input(self, call_id: str) -> Any:
+        """The input that one of this principal's calls was accepted with, defaults filled in."""
+        answer = await self._caller.ask(ReadInput(call_id=call_id, principal=self.principal), _decode_input)
+        return msgspec.json.decode(answer.input)
+
     def _request(self, tool: str, input: Input, until: Until, options: CallOptions) -> CallRequest:
         if unknown := options.keys() - CallOptions.__optional_keys__:
             raise TypeError(f"A call has no option {min(unknown)!r}.")
@@ -159,7 +167,7 @@ class Session:
             tool=tool[:512].encode(errors="replace").decode(),
             key=request_id if key is None else checked_text("A key", key),
             input=data,
-            unsendable=problem and problem.message[:1000],
+            unsendable=problem.message[:1000] if problem else None,
             too_large=problem is not None and problem.code == "input-too-large",
             claims=self.claims,
             provenance=msgspec.convert(provenance, Provenance) if isinstance(provenance, Mapping) else provenance,

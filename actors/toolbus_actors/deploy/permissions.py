@@ -40,6 +40,9 @@ def permissions(user: User) -> Permissions:
         publish += [subjects.listen(user.worker, tool) for tool in heard]
         subscribe.append(f"{worker.inbox}.>")
         subscribe += [f"toolbus.events.*.{tool}.>" for tool in heard]
+        if user.kind == "bridge" or user.worker == ANY:
+            publish.append(f"{subjects.bridge(user.worker)}.>")
+            subscribe.append(f"{subjects.bridge(user.worker)}.>")
     if not (publish and subscribe):
         # nats-server reads an empty list as "everything".
         raise ValueError(f"The user {user.name!r} is no app, operator or worker.")

@@ -15,7 +15,18 @@ from toolbus_actors.executor.search import Search
 from toolbus_actors.executor.waiters import Waiters
 from toolbus_actors.executor.writer import Writer
 from toolbus_contracts import rules
-from toolbus_contracts.calls import Abandon, AboutCall, Approver, Cancel, Decide, Done, Resolve, Wait
+from toolbus_contracts.calls import (
+    Abandon,
+    AboutCall,
+    Approver,
+    CallInput,
+    Cancel,
+    Decide,
+    Done,
+    ReadInput,
+    Resolve,
+    Wait,
+)
 from toolbus_contracts.errors import CallNotFound, Forbidden, RequestRejected
 from toolbus_contracts.events import ReadEvents
 from toolbus_contracts.queries import ListCalls, ListTools, ReadHistory, ReadStatus
@@ -26,7 +37,7 @@ from toolbus_contracts.subjects import Peer
 from toolbus_contracts.wire import Message
 from toolbus_contracts.work import RunResult
 
-Action = Wait | Decide | Cancel | Resolve | Abandon
+Action = Wait | ReadInput | Decide | Cancel | Resolve | Abandon
 Query = ReadEvents | ListTools | ListCalls | ReadHistory | ReadStatus
 
 
@@ -72,6 +83,8 @@ class Commands:
             refused = None if call else self._ledger.find_refusal(request.call_id)
             if refused is None or not _may_see(peer, request, refused):
                 raise CallNotFound(f"No call has the id {request.call_id!r}.")
+            if isinstance(request, ReadInput):
+                raise CallNotFound("That call was refused, so its input was not kept.")
             if isinstance(request, Decide | Resolve):
                 raise RequestRejected(
                     f"That call was refused with {refused.error.code}, so there is nothing to decide."
@@ -80,6 +93,9 @@ class Commands:
             return
         if isinstance(request, Wait):
             self._waiters.add(call, reply, request.until, progress=request.progress)
+            return
+        if isinstance(request, ReadInput):
+            self._writer.send(reply, CallInput(input=self._ledger.input_of(call)))
             return
         records = self._records(peer, request, call)
         self._writer.add_all(records)

@@ -21,7 +21,7 @@ from toolbus_contracts.keys import KEY_BYTES
 log = logging.getLogger("toolbus.executor")
 
 # An index of another layout is thrown away, so changing the tables needs only a new number.
-_LAYOUT = 1
+_LAYOUT = 2
 _TABLES = """
 CREATE TABLE calls (
     position INTEGER PRIMARY KEY, call_id TEXT, app TEXT, principal TEXT, session TEXT, tool TEXT, key TEXT,
@@ -37,6 +37,8 @@ CREATE TABLE records (position INTEGER PRIMARY KEY, call INTEGER, at REAL, event
 CREATE INDEX records_by_call ON records (call);
 CREATE INDEX records_set_aside ON records (note) WHERE events = 'set-aside';
 CREATE TABLE keys (key BLOB PRIMARY KEY, call INTEGER, position INTEGER) WITHOUT ROWID;
+CREATE TABLE named (artifact TEXT, call INTEGER, PRIMARY KEY (artifact, call)) WITHOUT ROWID;
+CREATE INDEX named_by_call ON named (call);
 CREATE TABLE facts (name TEXT PRIMARY KEY, position INTEGER, at REAL, body BLOB) WITHOUT ROWID;
 CREATE TABLE marks (position INTEGER PRIMARY KEY, sequence INTEGER, at REAL);
 CREATE TABLE bookmark (sequence INTEGER, digest BLOB, position INTEGER);
@@ -54,6 +56,7 @@ class Changes:
     calls: dict[int, Row] = field(default_factory=dict)
     records: list[Row] = field(default_factory=list)
     keys: list[Row] = field(default_factory=list)
+    named: list[Row] = field(default_factory=list)
     facts: list[Row] = field(default_factory=list)
     marks: list[Row] = field(default_factory=list)
     position: int = 0
@@ -62,6 +65,7 @@ class Changes:
         self.calls.update(later.calls)
         self.records += later.records
         self.keys += later.keys
+        self.named += later.named
         self.facts += later.facts
         self.marks += later.marks
         self.position = later.position
@@ -109,6 +113,7 @@ class Index:
                 " SET call=excluded.call, position=excluded.position WHERE excluded.position > position",
                 changes.keys,
             )
+            db.executemany("INSERT OR IGNORE INTO named VALUES (?,?)", changes.named)
             db.executemany("INSERT OR REPLACE INTO facts VALUES (?,?,?,?)", changes.facts)
             db.executemany("INSERT OR REPLACE INTO marks VALUES (?,?,?)", changes.marks)
             db.execute("UPDATE bookmark SET sequence=?, digest=?, position=?", (*bookmark, changes.position))
@@ -122,6 +127,7 @@ class Index:
                 (position, before, _SWEEP_ROWS),
             ).fetchall()
             db.executemany("DELETE FROM calls WHERE position=?", [(call,) for call, _ in gone])
+            db.executemany("DELETE FROM named WHERE call=?", [(call,) for call, _ in gone])
             db.executemany("DELETE FROM records WHERE call=?", [(call,) for call, _ in gone])
             db.executemany(
                 "DELETE FROM keys WHERE key=? AND call=?",

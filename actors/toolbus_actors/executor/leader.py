@@ -10,6 +10,7 @@ from functools import partial
 import anyio
 from anyio.abc import TaskGroup
 
+from toolbus_actors.executor import artifact_facts
 from toolbus_actors.executor.admission import Admission
 from toolbus_actors.executor.approvals import Rechecks
 from toolbus_actors.executor.commands import Action, Commands
@@ -32,12 +33,12 @@ from toolbus_actors.runtime.actor import from_core, from_peers, rejected
 from toolbus_actors.runtime.link import Link
 from toolbus_contracts import rules, subjects
 from toolbus_contracts.calls import Done, Retry
-from toolbus_contracts.core import Command, Lookup, Routed
+from toolbus_contracts.core import Command, Lookup, Routed, WhichNamed, WhoRuns
 from toolbus_contracts.errors import CallNotFound, RequestRejected
 from toolbus_contracts.queries import Request
 from toolbus_contracts.settings import Settings
 from toolbus_contracts.state import refusal_result
-from toolbus_contracts.subjects import Peer
+from toolbus_contracts.subjects import CORE, Peer
 from toolbus_contracts.wire import Decoder, Message
 from toolbus_contracts.work import Beat, FetchResult, Goodbye, Hello, Register, Report, Subscribe, TakeEvents, Welcome
 
@@ -49,6 +50,7 @@ _decode_routed: Decoder[Routed] = Decoder(Routed)
 _decode_command: Decoder[Command] = Decoder(Command)
 _decode_request: Decoder[Request] = Decoder(Request)
 _decode_lookup: Decoder[Lookup] = Decoder(Lookup)
+_decode_artifact_question: Decoder[WhoRuns | WhichNamed] = Decoder(WhoRuns | WhichNamed)
 _decode_work: Decoder[Work] = Decoder(Work)
 _decode_register: Decoder[Register] = Decoder(Register)
 _decode_listen: Decoder[Subscribe | FetchResult] = Decoder(Subscribe | FetchResult)
@@ -71,7 +73,7 @@ class Leader:
         self._registration = Registration(link, facts, writer, roster, dispatch, room, tasks, settings)
         self._admission = Admission(link, ledger, writer, schedule, roster, waiters, room, tasks, settings)
         self._retention = Retention(journal, ledger, writer, roster, room, settings)
-        search = Search(ledger)
+        self._search = search = Search(ledger)
         feed = Feed(search)
         overview = Overview(link.id, journal, facts, schedule, roster, room, search)
         self._handlers = Handlers(facts, writer, roster, feed, room, settings)
@@ -95,6 +97,7 @@ class Leader:
             subjects.ACCEPT: from_core(lambda _, data: self._admission.admit(_decode_routed(data))),
             subjects.COMMAND: from_core(self._on_command),
             subjects.LOOKUP: from_core(self._on_lookup),
+            subjects.ARTIFACT_FACTS: from_core(self._on_artifact_question),
             subjects.LEADER: from_core(self._on_ping),
             subjects.work("*"): from_peers(link, self._on_work),
             subjects.register("*", "*"): from_peers(link, self._on_register),
@@ -161,6 +164,11 @@ class Leader:
     def _on_lookup(self, reply: str, data: bytes) -> None:
         if reply:
             self._link.send(reply, self._roster.entry(_decode_lookup(data).tool))
+
+    def _on_artifact_question(self, reply: str, data: bytes) -> None:
+        if reply:
+            question = _decode_artifact_question(data)
+            self._answer_later(CORE, reply, partial(artifact_facts.answer, self._ledger, self._search, question))
 
     def _on_command(self, _reply: str, data: bytes) -> None:
         command = _decode_command(data)

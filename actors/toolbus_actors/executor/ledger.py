@@ -5,6 +5,7 @@ index, so a deposed leader just drops its ledger and opens a new one.
 """
 
 import logging
+import re
 import sqlite3
 from collections.abc import Iterator
 
@@ -43,6 +44,7 @@ _decode_fact: Decoder[Fact] = Decoder(Fact)
 # Larger inputs wait in the index, so that a long queue costs little memory.
 _KEPT_INPUT_BYTES = 512
 _MARK_EVERY = 0.5
+_ARTIFACT_ID = re.compile(rb"art_[0-9a-f]{32}")
 
 
 class Entry(Call, eq=False):
@@ -150,7 +152,8 @@ class Ledger:
         if row is None or row[0] in self.calls:
             return row and self.calls[row[0]]
         records = list(self.records_of(position))
-        assert isinstance(accepted := records[0][1], Accepted)
+        accepted = records[0][1]
+        assert isinstance(accepted, Accepted)
         entry = self.calls[row[0]] = Entry(accepted, position, base=row[1], last=row[2], keys=row[3])
         for at, record in records:
             entry.apply(at, record)
@@ -217,6 +220,8 @@ class Ledger:
         self._changed.add(entry)
         self._cached.add(entry)
         rows.records.append((position, entry.position, record.at, " ".join(events), _stored(note_of(record)), body))
+        if b"art_" in body:
+            rows.named += [(name.decode(), entry.position) for name in set(_ARTIFACT_ID.findall(body))]
         return entry, events
 
     def _apply_carried(self, position: int, carried: Carried) -> None:

@@ -1,5 +1,7 @@
 """The executor's check of what a tool returned. A worker is not trusted to have made it."""
 
+from msgspec.structs import replace
+
 from toolbus_actors.executor.facts import Facts
 from toolbus_contracts.inputs import InputProblem, canonical, parse_json
 from toolbus_contracts.settings import Settings
@@ -12,7 +14,7 @@ def checked(result: RunResult, call: Call, facts: Facts, settings: Settings) -> 
     """The result itself if it may be stored, else the failure that takes its place."""
     sizes = [len(result.output), len(result.model_output) if result.projected else 0]
     if max(sizes) > call.accepted.max_output_bytes or sum(sizes) > MAX_LIST_BYTES:
-        return RunResult(run=result.run, ended="too-large", detail=f"The output has {max(sizes):,} bytes.")
+        return replace(result, ended="too-large", detail=f"The output has {max(sizes):,} bytes.")
     assert call.started is not None
     tool = facts.tools[call.accepted.tool]
     schema = tool.versions.get(call.started.version, tool.newest).output
@@ -24,4 +26,4 @@ def checked(result: RunResult, call: Call, facts: Facts, settings: Settings) -> 
         problem = schema.problem(output) if schema else None
     except InputProblem as error:
         problem = str(error)
-    return result if problem is None else RunResult(run=result.run, ended="invalid-output", detail=problem)
+    return result if problem is None else replace(result, ended="invalid-output", detail=problem)

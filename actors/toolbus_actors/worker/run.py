@@ -15,7 +15,14 @@ import msgspec
 
 from toolbus_actors.worker.context import Context
 from toolbus_actors.worker.definition import Tool
-from toolbus_contracts.errors import MAX_DETAIL_CHARS, MAX_MESSAGE_CHARS, OutcomeUnknown, ToolError
+from toolbus_contracts.errors import (
+    MAX_DETAIL_CHARS,
+    MAX_MESSAGE_CHARS,
+    OutcomeUnknown,
+    RunLost,
+    RunNotStarted,
+    ToolError,
+)
 from toolbus_contracts.inputs import InputProblem, parse_json, to_json
 from toolbus_contracts.wire import MAX_LIST_BYTES, NULL
 from toolbus_contracts.work import Job, RunProgress, RunResult
@@ -95,7 +102,9 @@ class Run:
 
     def _failed(self, error: BaseException, *, interrupted: bool) -> RunResult:
         run = self._job.run
-        if interrupted:
+        if isinstance(error, RunNotStarted):
+            return RunResult(run=run, ended="unstarted", detail=describe(error))
+        if interrupted or isinstance(error, RunLost):
             return RunResult(run=run, ended="interrupted", detail=describe(error))
         if isinstance(error, ToolError):
             return RunResult(

@@ -147,7 +147,8 @@ class Worker:
             )
             if self.handlers.setdefault(handler.name, handler) is not handler:
                 raise ConfigError(
-                    f"Worker {self.name!r} already has a handler named {handler.name!r}. Give one another name=, or list all its types in one @worker.on."
+                    f"Worker {self.name!r} already has a handler named {handler.name!r}. "
+                    "Give one another name=, or list all its types in one @worker.on."
                 )
             return fn
 
