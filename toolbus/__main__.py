@@ -1,0 +1,4 @@
+from toolbus.cli import main
+
+if __name__ == "__main__":
+    main()

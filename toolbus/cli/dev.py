@@ -1,0 +1,40 @@
+"""`toolbus dev`: a whole bus on this machine."""
+
+import anyio
+import anyio.to_thread
+import typer
+
+from toolbus.cli.options import Policy
+from toolbus.cli.service import Service, run_service
+from toolbus.core import Core
+from toolbus_actors.deploy.local import LocalServer
+from toolbus_actors.deploy.process import NatsProcess
+from toolbus_actors.runtime.credentials import data_dir
+from toolbus_actors.runtime.settings import load_settings
+from toolbus_contracts.errors import ToolbusError
+
+app = typer.Typer()
+
+
+@app.command()
+def dev(policy: Policy = None) -> None:
+    """Run nats-server and every core actor, on loopback and a free port.
+
+    Data, port and credentials are kept in TOOLBUS_DIR (default ./.toolbus), where other commands find them.
+    """
+
+    async def start(service: Service) -> str:
+        settings, folder = load_settings(), data_dir()
+        server = await anyio.to_thread.run_sync(lambda: service.stack.enter_context(LocalServer(folder)))
+        tasks = await service.tasks()
+        tasks.start_soon(_watch, server.process)
+        await tasks.start(Core(server.credentials("core"), settings, folder, policy=policy).run)
+        return f"{server.url} with data in {folder}"
+
+    run_service(start)
+
+
+async def _watch(server: NatsProcess) -> None:
+    while server.running:
+        await anyio.sleep(0.25)
+    raise ToolbusError(f"nats-server has stopped. Its log is {server.log}.")

@@ -1,0 +1,34 @@
+"""Options that several commands share."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+_PANEL = "Which bus"
+
+Url = Annotated[
+    str | None,
+    typer.Option(
+        "--url", metavar="URL", help="Default: TOOLBUS_URL, else the one in the credentials.", rich_help_panel=_PANEL
+    ),
+]
+Creds = Annotated[
+    Path | None,
+    typer.Option(
+        "--creds",
+        metavar="FILE",
+        help="Default: TOOLBUS_CREDS, else those that `toolbus dev` left in TOOLBUS_DIR.",
+        rich_help_panel=_PANEL,
+    ),
+]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON, for scripts.")]
+Policy = Annotated[
+    str | None,
+    typer.Option(
+        "--policy",
+        metavar="FILE",
+        envvar="TOOLBUS_POLICY",
+        help="A TOML file of rules, or FILE.py:function. Without one, only destructive tools ask for approval.",
+    ),
+]

@@ -1,0 +1,37 @@
+"""`toolbus serve`: core actors against an existing NATS."""
+
+from typing import Annotated
+
+import typer
+
+from toolbus.cli.options import Creds, Policy, Url
+from toolbus.cli.service import Service, run_service
+from toolbus.core import ACTORS, Core
+from toolbus_actors.runtime.credentials import data_dir, load_credentials
+from toolbus_actors.runtime.settings import load_settings
+
+app = typer.Typer()
+
+
+@app.command()
+def serve(
+    actors: Annotated[
+        list[str] | None, typer.Argument(metavar="[ACTOR]...", help=f"Any of {', '.join(ACTORS)}. Default: all.")
+    ] = None,
+    policy: Policy = None,
+    url: Url = None,
+    creds: Creds = None,
+) -> None:
+    """Run core actors against an existing NATS, which must flush each write to disk.
+
+    Run any number of copies, in any order. An executor keeps its index, a cache, in TOOLBUS_DIR (default ./.toolbus).
+    """
+    names = list(dict.fromkeys(actors or ACTORS))
+
+    async def start(service: Service) -> str:
+        credentials = load_credentials("core", url, creds)
+        core = Core(credentials, load_settings(), data_dir(), names, policy, must_flush=True)
+        await (await service.tasks()).start(core.run)
+        return ", ".join(names)
+
+    run_service(start)

@@ -1,0 +1,76 @@
+"""Finding the Worker in a user's file or module."""
+
+import importlib
+import importlib.util
+import operator
+import re
+import sys
+import traceback
+from importlib.machinery import SourceFileLoader
+from pathlib import Path
+from types import ModuleType
+
+from toolbus_actors.worker.worker import Worker
+from toolbus_contracts.errors import ConfigError, ToolbusError
+
+_NAMED = re.compile(r"(.+):([A-Za-z_][\w.]*)")
+_MODULE = re.compile(r"\w+(\.\w+)*")
+_LIBRARIES = {"site-packages", "toolbus_actors", "toolbus_contracts"}
+
+
+def load_worker(source: str) -> Worker:
+    """`source` is FILE.py or a module, with `:name` unless it holds just one Worker."""
+    where, name = named.groups() if (named := _NAMED.fullmatch(source)) else (source, "")
+    module = _import(where)
+    workers = {value: key for key, value in reversed(vars(module).items()) if isinstance(value, Worker)}
+    choices = " or ".join(f"{where}:{key}" for key in sorted(workers.values()))
+    if name:
+        try:
+            found = operator.attrgetter(name)(module)
+        except AttributeError:
+            found = None
+        if not isinstance(found, Worker):
+            raise ConfigError(f"{where} has no toolbus.Worker called {name}." + (f" Try {choices}." if choices else ""))
+        return found
+    if not workers:
+        raise ConfigError(f'{where} defines no worker. Add `worker = toolbus.Worker("name")` at its top level.')
+    if len(workers) > 1:
+        raise ConfigError(f"{where} holds several workers. Name one: {choices}.")
+    return next(iter(workers))
+
+
+def _import(where: str) -> ModuleType:
+    is_file = where.lower().endswith(".py") or not _MODULE.fullmatch(where)
+    path = Path(where).absolute()
+    if is_file and not (path.is_file() and path.suffix.lower() == ".py"):
+        raise ConfigError(f"There is no Python file {where}.")
+    # As under `python FILE` and `python -m`, it may import its neighbours.
+    home = path.parent if is_file else Path.cwd()
+    sys.path.insert(0, str(home))
+    try:
+        return _run_file(path) if is_file else importlib.import_module(where)
+    except Exception as error:
+        raise ConfigError(_explain(error, where, home)) from error
+
+
+def _run_file(path: Path) -> ModuleType:
+    # Under its own name, so that a neighbour that imports it gets the same Worker.
+    name = f"toolbus_worker_{path.stem}" if path.stem in sys.modules else path.stem
+    spec = importlib.util.spec_from_file_location(name, path, loader=SourceFileLoader(name, str(path)))
+    assert spec and spec.loader
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+def _explain(error: Exception, where: str, home: Path) -> str:
+    """The error, at the last line of the user's own code that led to it."""
+    places = [(Path(frame.filename), frame.lineno) for frame in traceback.extract_tb(error.__traceback__)]
+    cause = str(error) if isinstance(error, ToolbusError) else f"{type(error).__name__}: {error}"
+    if isinstance(error, SyntaxError) and error.filename:
+        places.append((Path(error.filename), error.lineno))
+        cause = f"{type(error).__name__}: {error.msg}"
+    for path, line in reversed(places):
+        if path.is_relative_to(home) and path != Path(__file__) and _LIBRARIES.isdisjoint(path.relative_to(home).parts):
+            return f"{path.relative_to(home)}, line {line}: {cause}"
+    return f"Cannot load {where}: {cause}"
