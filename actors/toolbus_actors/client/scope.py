@@ -1,0 +1,272 @@
+"""The tool scope: what a model may call in one turn, and how its calls become calls on the bus."""
+
+import hashlib
+import inspect
+from collections.abc import Awaitable, Callable, Iterable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, Literal, TypedDict, TypeVar, Unpack
+from urllib.parse import quote
+
+import anyio
+import msgspec
+
+from toolbus_actors.client.caller import ProgressUpdate
+from toolbus_actors.client.result import CallFailed, Result
+from toolbus_actors.client.session import CallOptions, Input, Session, checked_text
+from toolbus_actors.runtime.tasks import task_group
+from toolbus_contracts.calls import Component, Provenance, Until
+from toolbus_contracts.errors import AlreadyDecided, ToolbusError, WrongState
+from toolbus_contracts.inputs import InputProblem, parse_json, to_json
+from toolbus_contracts.schemas import Schema
+from toolbus_contracts.settings import KIB
+from toolbus_contracts.tools import ToolSpec
+
+T = TypeVar("T")
+
+_MAX_TEXT = 512
+_MAX_DEPTH = 100
+# How long a cancelled task stays to tell a bus that does not answer.
+_CANCEL_PATIENCE = 10
+
+
+@dataclass(frozen=True, slots=True)
+class ToolCall:
+    """One tool call as a model made it. Providers may reuse an `id`, or send none."""
+
+    name: str
+    input: Input = None
+    id: str | None = None
+    provider: str | None = None
+    model: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class ToolRoute:
+    """The tool behind a name that a model sees. What is left out here is taken from the tool."""
+
+    tool: str
+    description: str | None = None
+    input_schema: dict[str, Any] | None = None
+    component: Component | None = None
+    needs_approval: bool = False
+    # What the model gets for a success, in place of the output.
+    for_model: Callable[[Result], Any] | None = None
+
+
+# A function of a tool's definition and a call's input. It may be async.
+OfCall = Callable[[ToolSpec, dict[str, Any]], T | Awaitable[T]]
+
+
+class ScopeOptions(TypedDict, total=False):
+    # Offer only these of the session's tools. A mapping gives them other names.
+    tools: Iterable[str] | Mapping[str, str | ToolRoute]
+    # A business id to use as the key, or None for the default.
+    key: OfCall[str | None]
+    # True parks the call, even if policy would allow it.
+    needs_approval: OfCall[bool]
+    # Asks the end user about a parked call that they may approve. None leaves it parked.
+    approve: Callable[[ToolSpec, dict[str, Any]], bool | Awaitable[bool | None] | None]
+    # Wait for a parked call's outcome, instead of telling the model that it is parked.
+    wait_for_approval: bool
+    errors: Literal["return", "raise"]
+    timeout: float | None
+    start_within: float | None
+    max_output_bytes: int
+    on_progress: Callable[[ToolCall, ProgressUpdate], object]
+
+
+def default_key(turn: str, step: int | str, position: int, call_id: str | None) -> str:
+    """Stored calls are found by it, so it must never change. The JavaScript scope makes the same one."""
+    parts = (turn, str(step), str(position), call_id or "")
+    key = "/".join(quote(part, safe="!*'()", errors="replace") for part in parts)
+    return key if len(key) <= _MAX_TEXT else hashlib.sha256(key.encode()).hexdigest()
+
+
+class ToolScope:
+    """The session's tools for one turn. `turn` names the turn, and must be the same after a restart."""
+
+    def __init__(self, session: Session, *, turn: str, **options: Unpack[ScopeOptions]) -> None:
+        if unknown := options.keys() - ScopeOptions.__optional_keys__:
+            raise TypeError(f"A tool scope has no option {min(unknown)!r}.")
+        if options.get("errors", "return") not in ("return", "raise"):
+            raise ValueError('errors must be "return" or "raise".')
+        self.turn = checked_text("A turn", turn)
+        self.routes = _routes(options.get("tools", session.tools))
+        self.session = session.narrowed(route.tool for route in self.routes.values())
+        self._options = options
+        self._definitions: dict[str, ToolSpec] = {}
+        # Calls that are sent at the same moment can overtake each other, so one is accepted before the next is sent.
+        self._order = anyio.Lock(fast_acquire=True)
+        self._asking = anyio.Lock()
+        self._running: set[anyio.CancelScope] = set()
+        self._cancelled = False
+
+    async def definitions(self) -> list[ToolSpec]:
+        """The tools under the names that the model sees. One that no worker has ever registered is left out."""
+        if len(self._definitions) < len(self.routes):
+            specs = {spec.name: spec for spec in await self.session.definitions()}
+            self._definitions = {
+                name: msgspec.structs.replace(
+                    spec,
+                    name=name,
+                    description=route.description or spec.description,
+                    input_schema=route.input_schema or spec.input_schema,
+                )
+                for name, route in self.routes.items()
+                if (spec := specs.get(route.tool))
+            }
+        return list(self._definitions.values())
+
+    async def run(self, calls: Iterable[ToolCall], *, step: int | str) -> list[Result]:
+        """Run the calls of one model response together, and give one result for each, in their order.
+
+        `step` tells the turn's responses apart. The same response under the same step is a replay.
+        Cancelling this cancels the calls that it created.
+        """
+        # The user's functions come first, so that one that raises does not leave half a response run.
+        prepared = [(call, await self._prepare(call, step, position)) for position, call in enumerate(calls)]
+        results: dict[int, Result] = {}
+
+        async def run_one(position: int) -> None:
+            results[position] = await self._run(*prepared[position], last=position == len(prepared) - 1)
+
+        async with task_group() as group:
+            for position in range(len(prepared)):
+                group.start_soon(run_one, position)
+        return [self._checked(results[position]) for position in range(len(prepared))]
+
+    async def call(self, call: ToolCall, *, step: int | str, position: int) -> Result:
+        """Run one call, for a framework that starts a task for each. They are accepted in the order of starting."""
+        async with self._order:
+            options = await self._prepare(call, step, position)
+        return self._checked(await self._run(call, options, last=False))
+
+    def cancel(self) -> None:
+        """Stop the turn. `run` starts nothing more, and still gives every call its true result."""
+        self._cancelled = True
+        for running in self._running:
+            running.cancel()
+
+    def for_model(self, call: ToolCall, result: Result) -> Any:
+        """The JSON value that answers `call` in a transcript."""
+        route = self.routes.get(call.name)
+        return route.for_model(result) if result.ok and route and route.for_model else result.for_model()
+
+    def text_for_model(self, call: ToolCall, result: Result) -> str:
+        value = self.for_model(call, result)
+        return value if isinstance(value, str) and value.strip() else to_json(value).decode()
+
+    async def _prepare(self, call: ToolCall, step: int | str, position: int) -> CallOptions:
+        own, route = self._options, self.routes.get(call.name)
+        key = await self._consult(own["key"], call, None) if "key" in own else None
+        asks = await self._consult(own["needs_approval"], call, True) if "needs_approval" in own else False
+        return CallOptions(
+            key=default_key(self.turn, step, position, call.id) if key is None else checked_text("A key", key),
+            needs_approval=bool(asks or (route and route.needs_approval)),
+            component=route.component if route else None,
+            provenance=Provenance(provider=_fit(call.provider), model=_fit(call.model), tool_call_id=_fit(call.id)),
+            timeout=own.get("timeout"),
+            start_within=own.get("start_within"),
+            max_output_bytes=own.get("max_output_bytes", 32 * KIB),
+            on_progress=partial(own["on_progress"], call) if "on_progress" in own else None,
+        )
+
+    async def _consult(self, function: OfCall[T], call: ToolCall, otherwise: T) -> T:
+        """Ask one of the user's functions. It need not cope with a call that the bus is going to refuse."""
+        if call.name in self.routes and call.name not in self._definitions:
+            await self.definitions()
+        spec, arguments = self._definitions.get(call.name), _parsed(call.input)
+        if spec is None or arguments is None:
+            return otherwise
+        schema = Schema(spec.input_schema)
+        valid = not schema.problem(arguments)
+        try:
+            answer = function(spec, schema.with_defaults(arguments) if valid else arguments)
+            return await answer if inspect.isawaitable(answer) else answer
+        except Exception:
+            if valid:
+                raise
+            return otherwise
+
+    async def _run(self, call: ToolCall, options: CallOptions, *, last: bool) -> Result:
+        route = self.routes.get(call.name)
+        # A name that was not offered is refused, even if the session has a tool of that name.
+        session, sent = (self.session, replace(call, name=route.tool)) if route else (self.session.narrowed([]), call)
+        if not self._cancelled:
+            with anyio.CancelScope() as running:
+                self._running.add(running)
+                try:
+                    return await self._follow(call, await self._send(session, sent, options, last=last), options)
+                finally:
+                    self._running.discard(running)
+        return await self._withdraw(session, sent, options)
+
+    async def _send(self, session: Session, call: ToolCall, options: CallOptions, *, last: bool) -> Result:
+        async with self._order:
+            if not last:
+                return await session.submit(call.name, call.input, **options)
+        # Nothing can overtake the last call, so one exchange serves for all of it.
+        return await session.call(call.name, call.input, **options)
+
+    async def _follow(self, call: ToolCall, first: Result, options: CallOptions) -> Result:
+        result = first
+        wait = partial(self.session.wait, first.call_id, on_progress=options["on_progress"])
+        try:
+            if result.state in ("queued", "running"):
+                result = await wait(until="parked")
+            if result.state == "awaiting-approval" and result.approver == "principal" and "approve" in self._options:
+                async with self._asking:
+                    approved = await self._consult(self._options["approve"], call, None)
+                if approved is not None:
+                    result = await self.decide(result, approved)
+            until: Until = "outcome" if self._options.get("wait_for_approval") else "parked"
+            if not result.finished and (until == "outcome" or result.state != "awaiting-approval"):
+                result = await wait(until=until)
+        except anyio.get_cancelled_exc_class():
+            if not first.replayed:
+                with anyio.move_on_after(_CANCEL_PATIENCE, shield=True), suppress(ToolbusError):
+                    await self.session.cancel(first.call_id)
+            raise
+        return replace(result, replayed=first.replayed)
+
+    async def decide(self, parked: Result, approved: bool) -> Result:
+        """Give the end user's answer, and return where the call then stands. An earlier decision wins."""
+        try:
+            return await (self.session.approve if approved else self.session.deny)(parked.call_id)
+        except (AlreadyDecided, WrongState):
+            return await self.session.wait(parked.call_id, 0)
+
+    async def _withdraw(self, session: Session, call: ToolCall, options: CallOptions) -> Result:
+        """Only the bus knows whether the call was made before. Parked, it cannot start if it was not."""
+        first = await session.submit(call.name, call.input, **options | {"needs_approval": True})
+        if first.finished or first.key != options["key"]:
+            return first
+        await session.cancel(first.call_id)
+        return replace(await session.wait(first.call_id), replayed=first.replayed)
+
+    def _checked(self, result: Result) -> Result:
+        if self._options.get("errors") == "raise" and result.error and not self._cancelled:
+            raise CallFailed(result)
+        return result
+
+
+def _routes(tools: Iterable[str] | Mapping[str, str | ToolRoute]) -> dict[str, ToolRoute]:
+    if isinstance(tools, str):
+        raise TypeError("tools must be a list of names, not one text.")
+    named = tools if isinstance(tools, Mapping) else {name: name for name in tools}
+    return {name: ToolRoute(route) if isinstance(route, str) else route for name, route in named.items()}
+
+
+def _parsed(input: Input) -> dict[str, Any] | None:
+    try:
+        data = input.encode(errors="surrogatepass") if isinstance(input, str) else input
+        value = parse_json((data.strip() or b"{}") if isinstance(data, bytes) else to_json(data or {}), _MAX_DEPTH)
+    except InputProblem:
+        return None
+    return value if isinstance(value, dict) else None
+
+
+def _fit(text: str | None) -> str | None:
+    return text[:_MAX_TEXT].encode(errors="replace").decode() if text else None

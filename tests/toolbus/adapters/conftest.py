@@ -1,0 +1,101 @@
+import uuid
+
+import anyio
+import pytest
+
+import toolbus
+from toolbus.testing import open_testbed
+
+
+class Shop:
+    """One bus and one worker for a whole module. What the tools did is kept by session."""
+
+    def __init__(self):
+        self.done = {}
+        self.gates = {}
+        self.lock = anyio.Lock()
+        self.worker = worker = toolbus.Worker("shop")
+
+        @worker.tool(effect="read")
+        async def get_order(order_id: str, ctx: toolbus.Context, verbose: bool = False) -> dict[str, str]:
+            """Look up an order."""
+            self.note(ctx, f"get {order_id}")
+            return {"order_id": order_id, "status": "shipped"}
+
+        @worker.tool(effect="write")
+        async def refund(order_id: str, cents: int, ctx: toolbus.Context) -> str:
+            """Refund an order."""
+            if cents < 0:
+                raise RuntimeError("password=hunter2")
+            if cents == 0:
+                raise toolbus.OutcomeUnknown("the bank hung up")
+            self.note(ctx, f"refund {order_id} {cents}")
+            return f"refunded {cents}"
+
+        @worker.tool(effect="destructive")
+        async def delete_order(order_id: str, ctx: toolbus.Context) -> str:
+            """Delete an order."""
+            self.note(ctx, f"delete {order_id}")
+            return "deleted"
+
+        @worker.tool(effect="write")
+        async def slow_write(ctx: toolbus.Context) -> str:
+            """Write, once the test allows it."""
+            self.note(ctx, "slow_write")
+            await self.gate(ctx.session).wait()
+            return "written"
+
+        @worker.tool(effect="read")
+        async def slow_read(ctx: toolbus.Context, hold: bool = True) -> str:
+            """Read under a lock, and hold it until the test allows."""
+            async with self.lock:
+                self.note(ctx, "slow_read")
+                if hold:
+                    await self.gate(ctx.session).wait()
+            return "read"
+
+        @worker.tool(effect="read")
+        async def repeat(times: int) -> str:
+            """A long text."""
+            return "x" * times
+
+    def note(self, ctx, what):
+        self.done.setdefault(ctx.session, []).append(what)
+
+    def gate(self, session_id):
+        return self.gates.setdefault(session_id, anyio.Event())
+
+    def session(self, *tools):
+        return self.bus.session(uuid.uuid4().hex, principal="ann", tools=tools)
+
+    def did(self, session):
+        return self.done.get(session.id, [])
+
+    async def until(self, condition):
+        with anyio.fail_after(60):
+            while not await condition():
+                await anyio.sleep(0.02)
+
+    async def until_did(self, session, what):
+        async def did():
+            return what in self.did(session)
+
+        await self.until(did)
+
+    async def states(self, session):
+        return [call.state for call in reversed(await self.bus.calls(session=session.id, limit=200))]
+
+    async def until_states(self, session, *states):
+        async def reached():
+            return await self.states(session) == list(states)
+
+        await self.until(reached)
+
+
+@pytest.fixture(scope="module")
+async def shop(tmp_path_factory):
+    async with open_testbed(tmp_path_factory.mktemp("shop")) as testbed:
+        shop = Shop()
+        shop.testbed = testbed
+        shop.bus = await testbed.start(shop.worker)
+        yield shop
