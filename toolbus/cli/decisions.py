@@ -1,0 +1,109 @@
+"""`toolbus approve`, `deny`, `cancel` and `resolve`: what a person decides about one call."""
+
+import getpass
+import os
+from typing import Annotated, Literal
+
+import typer
+
+from toolbus.cli.exits import Exit
+from toolbus.cli.json_argument import FORMS, json_value
+from toolbus.cli.options import Creds, Json, Url
+from toolbus.cli.results import exit_for, print_result, with_bus
+from toolbus.cli.terminal import note
+from toolbus_actors.client.bus import Bus
+from toolbus_actors.client.result import Result
+from toolbus_contracts.errors import ConfigError
+
+app = typer.Typer()
+
+CallId = Annotated[str, typer.Argument(metavar="CALL_ID", help="As `toolbus calls` lists it.")]
+By = Annotated[str | None, typer.Option(metavar="NAME", help="Who decides, for the record. Default: your login name.")]
+Reason = Annotated[str, typer.Option(metavar="TEXT", help="For the record. Only operators see it.")]
+
+
+@app.command()
+def approve(
+    call_id: CallId,
+    by: By = None,
+    reason: Reason = "",
+    wait: Annotated[
+        bool, typer.Option("--wait", help="Wait for the outcome, and exit as `toolbus call` does.")
+    ] = False,
+    json: Json = False,
+    url: Url = None,
+    creds: Creds = None,
+) -> None:
+    """Let a call that waits for approval run, if policy still agrees. `toolbus calls CALL_ID` shows its input."""
+
+    async def work(bus: Bus) -> Result:
+        result = await bus.approve(call_id, by=_name(by), reason=reason)
+        return await bus.wait(call_id, until="parked") if wait else result
+
+    result = with_bus(url, creds, work)
+    print_result(result, json=json)
+    if wait or result.state in ("denied", "awaiting-approval"):
+        raise typer.Exit(exit_for(result))
+
+
+@app.command()
+def deny(
+    call_id: CallId, by: By = None, reason: Reason = "", json: Json = False, url: Url = None, creds: Creds = None
+) -> None:
+    """End a call that waits for approval. It never runs."""
+    print_result(with_bus(url, creds, lambda bus: bus.deny(call_id, by=_name(by), reason=reason)), json=json)
+
+
+@app.command()
+def cancel(call_id: CallId, by: By = None, json: Json = False, url: Url = None, creds: Creds = None) -> None:
+    """Stop a call, as far as that is safe. The exit code is 0 only if the call is now cancelled.
+
+    A running call that is not repeatable is only told to stop, and ends with its real outcome.
+    """
+    result = with_bus(url, creds, lambda bus: bus.cancel(call_id, by=_name(by)))
+    print_result(result, json=json)
+    if not result.finished:
+        note("The tool has been told to stop, but is not interrupted. Its real outcome will be recorded.")
+        raise typer.Exit(Exit.UNFINISHED)
+    if result.state != "cancelled":
+        note("The call had already ended, so nothing was cancelled.")
+        raise typer.Exit(Exit.REJECTED)
+
+
+@app.command()
+def resolve(
+    call_id: CallId,
+    state: Annotated[Literal["succeeded", "failed"], typer.Argument(metavar="STATE", help="succeeded or failed.")],
+    output: Annotated[str | None, typer.Option(metavar="JSON", help=f"What a success returned: {FORMS}.")] = None,
+    ran: Annotated[
+        Literal["no", "yes", "maybe"] | None,
+        typer.Option(help="Whether the tool of a failure ran. Default: maybe. `no` frees the call's business id."),
+    ] = None,
+    force: Annotated[bool, typer.Option("--force", help="Even though its worker is still running it.")] = False,
+    by: By = None,
+    reason: Reason = "",
+    json: Json = False,
+    url: Url = None,
+    creds: Creds = None,
+) -> None:
+    """Record how an `unknown` call really ended, once you have looked at what its tool acts on."""
+    if state == "failed" and output is not None:
+        raise ConfigError("A failure has no --output.")
+    if state == "succeeded" and ran not in (None, "yes"):
+        raise ConfigError("A call that succeeded has run. Leave --ran out.")
+    value = None if output is None else json_value(output, "--output")
+
+    async def work(bus: Bus) -> Result:
+        return await bus.resolve(
+            call_id, state=state, by=_name(by), output=value, ran=ran or "maybe", reason=reason, force=force
+        )
+
+    print_result(with_bus(url, creds, work), json=json)
+
+
+def _name(given: str | None) -> str:
+    try:
+        return given or getpass.getuser()
+    except (KeyError, OSError):
+        # A container's user may have no name.
+        return f"uid {os.getuid()}"
