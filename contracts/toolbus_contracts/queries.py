@@ -1,6 +1,6 @@
 """Reading the bus: tools for any caller, an app's own calls, and everything for operators."""
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 from msgspec import Meta
 
@@ -20,7 +20,7 @@ class ListTools(Message, frozen=True, kw_only=True):
 
 
 class ToolInfo(Part, frozen=True, kw_only=True):
-    """A tool and its queue. `copies` counts live instances of its worker; `oldest` is when that call was accepted."""
+    """A tool and its queue. `copies` counts live instances of its worker; `oldest` is as in `QueueInfo`."""
 
     spec: ToolSpec
     worker: str
@@ -119,6 +119,16 @@ class HandlerInfo(Part, frozen=True, kw_only=True):
     set_aside_calls: list[str]
 
 
+class QueueInfo(Part, frozen=True, kw_only=True):
+    """The unfinished calls of one tool or capability. `oldest` is when its oldest queued call began to wait."""
+
+    tool: str
+    parked: int
+    queued: int
+    running: int
+    oldest: float | None
+
+
 class Status(Message, frozen=True, kw_only=True):
     """The bus as the leading executor sees it at `at`."""
 
@@ -129,6 +139,60 @@ class Status(Message, frozen=True, kw_only=True):
     store_used_bytes: int
     store_limit_bytes: int
     accepting: bool
+    # Only those that are not empty.
+    queues: list[QueueInfo]
+    unknown_calls: int
+
+
+Period = Literal["15m", "1h", "24h", "7d"]
+# The upper ends, in seconds, of the bands that latencies are counted in. One more band takes the rest.
+LATENCY_BANDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
+
+
+class ReadActivity(Message, frozen=True, kw_only=True):
+    """Outcomes and latencies over the last `period`, of one tool or all. For operators."""
+
+    period: Period = "1h"
+    tool: Text | None = None
+
+
+class OutcomeCount(Part, frozen=True, kw_only=True):
+    """`outcome` is a final state or `refused`. All codes that tools choose themselves count as `tool-error`."""
+
+    outcome: str
+    code: str
+    count: int
+
+
+class Tally(Part, frozen=True, kw_only=True):
+    """Calls that ended. Latency runs from joining the queue to the outcome, for the calls that were started."""
+
+    outcomes: list[OutcomeCount]
+    # One count for each of LATENCY_BANDS and one for the rest, and the sum of these latencies.
+    latencies: list[int]
+    seconds: float
+
+
+class Activity(Message, frozen=True, kw_only=True):
+    """One tally for each `step` seconds from `start`. The last step is still under way at `at`."""
+
+    start: float
+    step: int
+    at: float
+    tallies: list[Tally]
+
+
+class ReadTotals(Message, frozen=True, kw_only=True):
+    """Each tool's tally since the leader's index was built, in order of name. For operators."""
+
+    after: Text | None = None
+
+
+class TotalsPage(Message, frozen=True, kw_only=True):
+    """Refusals for names that are no tool are under `@none`. With `more`, ask again after the last name."""
+
+    tools: list[tuple[str, Tally]]
+    more: bool = False
 
 
 Request = (

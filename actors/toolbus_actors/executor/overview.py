@@ -9,7 +9,7 @@ from toolbus_actors.executor.room import Room
 from toolbus_actors.executor.roster import Roster
 from toolbus_actors.executor.schedule import Schedule
 from toolbus_actors.executor.search import Search
-from toolbus_contracts.queries import HandlerInfo, ListTools, Status, ToolInfo, ToolPage, WorkerInfo
+from toolbus_contracts.queries import HandlerInfo, ListTools, QueueInfo, Status, ToolInfo, ToolPage, WorkerInfo
 from toolbus_contracts.wire import in_batches
 
 
@@ -40,22 +40,34 @@ class Overview:
         return ToolPage(tools=next(pages, []), more=next(pages, None) is not None)
 
     def _tool(self, name: str, with_load: bool) -> ToolInfo:
-        counts = self._schedule.counts
-        active = self._schedule.by_tool.get(name, ()) if with_load else ()
-        queued = counts[name, "queued"] if with_load else 0
+        queue = self._queue(name) if with_load else QueueInfo(tool=name, parked=0, queued=0, running=0, oldest=None)
         return ToolInfo(
             spec=self._roster.live_versions(name)[0].spec,
             worker=self._facts.tools[name].worker,
             copies=sum(not each.draining for each in self._roster.serving(name)),
-            parked=counts[name, "awaiting-approval"] if with_load else 0,
+            parked=queue.parked,
+            queued=queue.queued,
+            running=queue.running,
+            oldest=queue.oldest,
+        )
+
+    def _queue(self, tool: str) -> QueueInfo:
+        counts = self._schedule.counts
+        queued = counts[tool, "queued"]
+        oldest = next(call for call in self._schedule.by_tool[tool] if call.state == "queued") if queued else None
+        return QueueInfo(
+            tool=tool,
+            parked=counts[tool, "awaiting-approval"],
             queued=queued,
-            running=counts[name, "running"] if with_load else 0,
-            oldest=next(call.accepted.at for call in active if call.state == "queued") if queued else None,
+            running=counts[tool, "running"],
+            # The wait for an approver is not one that more workers would shorten.
+            oldest=oldest and (oldest.decision or oldest.accepted).at,
         )
 
     async def status(self) -> Status:
         handlers = list(self._facts.handlers.values())
         set_aside = await self._index.run(search.set_aside, [f"{each.worker} {each.handler}" for each in handlers])
+        unknown_calls = await self._index.run(search.count_unknown)
         now = time.monotonic()
         return Status(
             at=time.time(),
@@ -86,4 +98,6 @@ class Overview:
             store_used_bytes=self._journal.used_bytes,
             store_limit_bytes=self._journal.limit_bytes,
             accepting=self._room.to_accept(0, len(self._schedule)),
+            queues=[self._queue(tool) for tool, active in sorted(self._schedule.by_tool.items()) if active],
+            unknown_calls=unknown_calls,
         )

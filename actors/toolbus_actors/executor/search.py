@@ -18,7 +18,10 @@ from toolbus_contracts.wire import in_batches
 
 T = TypeVar("T")
 
-_SUMMARY = "position, call_id, app, principal, session, tool, key, state, created_at, finished_at, code, approver, attempts, refused"
+_SUMMARY = (
+    "position, call_id, app, principal, session, tool, key, state, created_at, finished_at, code, approver, attempts,"
+    " refused"
+)
 _KEPT = "(done_at IS NULL OR done_at >= ? OR calls.position >= ?)"
 _SCAN_RECORDS = 50_000
 _PAGE_RECORDS = 500
@@ -67,6 +70,11 @@ def list_calls(db: sqlite3.Connection, pruned: Pruned, request: ListCalls) -> Ca
     pages = in_batches(map(_summary, rows))
     calls = next(pages, [])
     return CallPage(calls=calls, more=len(calls) == request.limit or next(pages, None) is not None)
+
+
+def count_unknown(db: sqlite3.Connection, _pruned: Pruned) -> int:
+    (count,) = db.execute("SELECT count(*) FROM calls WHERE state = 'unknown' AND state != 'succeeded'").fetchone()
+    return int(count)
 
 
 def read_history(db: sqlite3.Connection, pruned: Pruned, request: ReadHistory) -> HistoryPage:

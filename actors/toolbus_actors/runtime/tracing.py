@@ -1,0 +1,126 @@
+"""OpenTelemetry spans for a call: one around the caller's wait, and under it one around each run of the tool.
+
+They hold names, ids and codes. Never an input, an output, a message or an exception, any of which may hold a secret.
+"""
+
+import sys
+from collections.abc import Awaitable, Callable
+from contextvars import ContextVar
+from typing import TYPE_CHECKING, Protocol, TypeVar
+
+from msgspec.structs import replace
+
+from toolbus_contracts.calls import CallRequest
+from toolbus_contracts.errors import Failure, State
+from toolbus_contracts.work import Job, RunResult
+
+if TYPE_CHECKING:
+    from opentelemetry.trace import Span, Tracer
+
+# What this task or thread is running, so that a tool's own log lines can name their call.
+current_job: ContextVar[Job | None] = ContextVar("toolbus_job", default=None)
+
+
+class Answer(Protocol):
+    @property
+    def call_id(self) -> str: ...
+    @property
+    def state(self) -> State: ...
+    @property
+    def error(self) -> Failure | None: ...
+    @property
+    def replayed(self) -> bool: ...
+
+
+A = TypeVar("A", bound=Answer)
+
+
+def tracer() -> "Tracer | None":
+    """None unless the program has set up a provider. If it has not even imported OpenTelemetry, neither does this."""
+    trace = sys.modules.get("opentelemetry.trace")
+    if trace is None:
+        return None
+    provider = trace.get_tracer_provider()
+    if isinstance(provider, trace.ProxyTracerProvider | trace.NoOpTracerProvider):
+        return None
+    found: Tracer = provider.get_tracer("toolbus")
+    return found
+
+
+def traced_call(request: CallRequest, send: Callable[[CallRequest], Awaitable[A]]) -> Awaitable[A]:
+    """`send(request)`, in a span whose id travels with the request."""
+    return send(request) if (found := tracer()) is None else _call_in_span(found, request, send)
+
+
+async def _call_in_span(found: "Tracer", request: CallRequest, send: Callable[[CallRequest], Awaitable[A]]) -> A:
+    from opentelemetry.trace import SpanKind
+    from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
+
+    # A name outside the scope is a model's own text.
+    tool = request.tool if request.tool in request.scope else None
+    source = request.provenance
+    attributes = {
+        "gen_ai.tool.name": tool,
+        "gen_ai.conversation.id": request.session,
+        "gen_ai.tool.call.id": source and source.tool_call_id,
+        "gen_ai.provider.name": source and source.provider,
+        "gen_ai.request.model": source and source.model,
+    }
+    with found.start_as_current_span(
+        f"call_tool {tool}" if tool else "call_tool",
+        kind=SpanKind.CLIENT,
+        attributes={name: value for name, value in attributes.items() if isinstance(value, str)},
+        record_exception=False,
+        set_status_on_exception=False,
+    ) as span:
+        carrier: dict[str, str] = {}
+        TraceContextTextMapPropagator().inject(carrier)
+        try:
+            answer = await send(replace(request, traceparent=carrier.get("traceparent")))
+        except Exception as error:
+            _mark_failed(span, type(error).__name__)
+            raise
+        span.set_attributes(
+            {"toolbus.call.id": answer.call_id, "toolbus.state": answer.state, "toolbus.replayed": answer.replayed}
+        )
+        if answer.error:
+            _mark_failed(span, answer.error.code)
+        return answer
+
+
+def traced_run(job: Job, perform: Callable[[], Awaitable[RunResult]]) -> Awaitable[RunResult]:
+    """`perform()`, in a span under the caller's. Call it in the task that belongs to this run alone."""
+    current_job.set(job)
+    return perform() if (found := tracer()) is None else _run_in_span(found, job, perform)
+
+
+async def _run_in_span(found: "Tracer", job: Job, perform: Callable[[], Awaitable[RunResult]]) -> RunResult:
+    from opentelemetry.context import Context
+    from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
+
+    with found.start_as_current_span(
+        f"execute_tool {job.tool}",
+        context=TraceContextTextMapPropagator().extract({"traceparent": job.traceparent or ""}, Context()),
+        attributes={
+            "gen_ai.operation.name": "execute_tool",
+            "gen_ai.tool.name": job.tool,
+            "gen_ai.tool.type": "function",
+            "gen_ai.conversation.id": job.session,
+            "toolbus.call.id": job.call_id,
+            "toolbus.app": job.app,
+            "toolbus.attempt": job.attempt,
+        },
+        record_exception=False,
+        set_status_on_exception=False,
+    ) as span:
+        result = await perform()
+        if result.ended != "returned":
+            _mark_failed(span, result.code if result.ended == "error" else result.ended)
+        return result
+
+
+def _mark_failed(span: "Span", kind: str) -> None:
+    from opentelemetry.trace import StatusCode
+
+    span.set_attribute("error.type", kind)
+    span.set_status(StatusCode.ERROR)
