@@ -207,4 +207,6 @@ Request = (
     | ListCalls
     | ReadHistory
     | ReadStatus
+    | ReadActivity
+    | ReadTotals
 )

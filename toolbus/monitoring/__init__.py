@@ -1,0 +1,1 @@
+"""What a long-running command tells its operators: health, metrics, traces and logs."""

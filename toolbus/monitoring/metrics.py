@@ -1,0 +1,117 @@
+"""Prometheus metrics. They are read from the executor at each scrape, so a call pays nothing for them.
+
+Labels hold only registered names and fixed words.
+"""
+
+import itertools
+from collections.abc import Iterable, Iterator, Mapping
+
+import anyio
+from prometheus_client import CollectorRegistry, Metric, ProcessCollector, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
+from prometheus_client.registry import Collector
+from prometheus_client.utils import floatToGoString
+
+from toolbus_actors.client.bus import Bus
+from toolbus_actors.runtime.link import open_links
+from toolbus_contracts.queries import LATENCY_BANDS, Status, Tally, ToolInfo
+
+_PATIENCE = 3
+_BAND_LABELS = [floatToGoString(limit) for limit in (*LATENCY_BANDS, float("inf"))]  # type: ignore[no-untyped-call]
+
+
+class _Reading(Collector):
+    def __init__(self, metrics: list[Metric]) -> None:
+        self._metrics = metrics
+
+    def collect(self) -> list[Metric]:
+        return self._metrics
+
+
+async def exposition(ready: bool, bus: Bus | None) -> str:
+    metrics: list[Metric] = [GaugeMetricFamily("toolbus_ready", "Whether this process is ready.", ready)]
+    if bus is not None:
+        answered = False
+        with anyio.move_on_after(_PATIENCE):
+            metrics += await _of_the_bus(bus)
+            answered = True
+        metrics.append(GaugeMetricFamily("toolbus_bus_up", "Whether a router and an executor answered.", answered))
+    registry = CollectorRegistry()
+    registry.register(_Reading(metrics))
+    ProcessCollector(registry=registry)
+    return generate_latest(registry).decode()
+
+
+async def _of_the_bus(bus: Bus) -> list[Metric]:
+    """Only the leader reports the bus, so that a sum over all executors counts nothing twice."""
+    status = await bus.status()
+    leads = any(link.id == status.executor for link in list(open_links))
+    metrics: list[Metric] = [GaugeMetricFamily("toolbus_executor_leading", "Whether this executor leads.", leads)]
+    if leads:
+        tools, totals = await bus.tools(), await bus.totals()
+        metrics += [*_calls(tools, totals), *_queues(status, tools, totals), *_workers(status, tools), *_store(status)]
+    return metrics
+
+
+def _gauge(name: str, text: str, labels: str, samples: Mapping[tuple[str, ...], float]) -> Metric:
+    gauge = GaugeMetricFamily(f"toolbus_{name}", text, labels=labels.split())
+    for values, value in samples.items():
+        gauge.add_metric(values, value)
+    return gauge
+
+
+def _calls(tools: list[ToolInfo], totals: dict[str, Tally]) -> Iterator[Metric]:
+    # Zeros from the start, since rate() cannot see the first step of a series that was absent before.
+    counts = {(tool.spec.name, "succeeded", ""): 0 for tool in tools}
+    counts |= {(name, each.outcome, each.code): each.count for name, tally in totals.items() for each in tally.outcomes}
+    ended = CounterMetricFamily("toolbus_calls", "Outcomes and refusals.", labels=["tool", "outcome", "code"])
+    for labels, count in counts.items():
+        ended.add_metric(labels, count)
+    yield ended
+    latency = HistogramMetricFamily(
+        "toolbus_call_duration_seconds", "From joining the queue to the outcome.", labels=["tool"]
+    )
+    for name, tally in totals.items():
+        if any(tally.latencies):
+            buckets = list(zip(_BAND_LABELS, itertools.accumulate(tally.latencies), strict=True))
+            latency.add_metric([name], buckets, tally.seconds)
+    yield latency
+
+
+def _queues(status: Status, tools: list[ToolInfo], ever_called: Iterable[str]) -> Iterator[Metric]:
+    # An autoscaler must read 0 for an empty queue, not a missing series.
+    names = [*(tool.spec.name for tool in tools), *ever_called]
+    empty: dict[tuple[str, ...], float] = {(name,): 0 for name in names if not name.startswith("@")}
+    for name, text, value in (
+        ("queue_depth", "Calls that wait for a worker or their lane.", lambda queue: queue.queued),
+        ("calls_running", "Calls that are running.", lambda queue: queue.running),
+        ("calls_awaiting_approval", "Calls that wait for an approver.", lambda queue: queue.parked),
+        (
+            "oldest_queued_seconds",
+            "How long the oldest queued call has waited.",
+            lambda queue: max(0, status.at - (queue.oldest or status.at)),
+        ),
+    ):
+        yield _gauge(name, text, "tool", empty | {(queue.tool,): value(queue) for queue in status.queues})  # type: ignore[no-untyped-call]
+    yield GaugeMetricFamily("toolbus_calls_unknown", "Calls that wait for an operator.", status.unknown_calls)
+
+
+def _workers(status: Status, tools: list[ToolInfo]) -> Iterator[Metric]:
+    owners = {(tool.spec.name, tool.worker): 1 for tool in tools}
+    yield _gauge("tool_info", "Which worker serves a tool.", "tool worker", dict(owners.items()))
+    names = {tool.worker for tool in tools} | {each.worker for each in status.workers}
+    copies = {name: [each for each in status.workers if each.worker == name] for name in sorted(names)}
+    for name, text, value in (
+        ("worker_copies", "Copies that take work.", lambda copy: not copy.draining),
+        ("worker_slots", "Calls that those copies can run at once.", lambda copy: copy.concurrency * (not copy.draining)),
+        ("worker_slots_used", "Calls that all copies are running.", lambda copy: copy.running),
+    ):
+        yield _gauge(name, text, "worker", {(worker,): sum(map(value, found)) for worker, found in copies.items()})
+    set_aside: dict[tuple[str, ...], float] = {(each.worker, each.handler): each.set_aside for each in status.handlers}
+    yield _gauge("events_set_aside", "Events that a handler has failed on for good.", "worker handler", set_aside)
+
+
+def _store(status: Status) -> Iterator[Metric]:
+    yield GaugeMetricFamily("toolbus_store_used_bytes", "The size of the journal.", status.store_used_bytes)
+    yield GaugeMetricFamily("toolbus_store_limit_bytes", "The most that it may hold.", status.store_limit_bytes)
+    yield GaugeMetricFamily("toolbus_accepting", "Whether there is room for new calls.", status.accepting)
