@@ -6,6 +6,7 @@ import msgspec
 from msgspec import Meta
 
 from toolbus_contracts.errors import Failure, Ran, State
+from toolbus_contracts.models import ModelAttempt, ModelChoice
 from toolbus_contracts.wire import NULL, Message, Part, Seconds, Text, Token
 
 Approver = Literal["operator", "principal"]
@@ -50,6 +51,7 @@ class CallRequest(Message, frozen=True, kw_only=True):
     provenance: Provenance | None = None
     component: Component | None = None
     needs_approval: bool = False
+    choice: ModelChoice | None = None
     timeout: Seconds | None = None
     start_within: Seconds | None = None
     max_output_bytes: Annotated[int, Meta(ge=1)] | None = None
@@ -74,6 +76,7 @@ class CallResult(Message, frozen=True, kw_only=True):
     repeatable: bool = False
     attempts: int = 0
     approver: Approver | None = None
+    tried: list[ModelAttempt] = []
     session: str = ""
     component: Component | None = None
     provenance: Provenance | None = None

@@ -4,6 +4,7 @@ import msgspec
 
 from toolbus_contracts.calls import CallRequest
 from toolbus_contracts.errors import Failure
+from toolbus_contracts.models import ModelOffer
 from toolbus_contracts.policy import Question, Verdict
 from toolbus_contracts.subjects import Role
 from toolbus_contracts.tools import Effect, ToolSpec
@@ -19,6 +20,8 @@ class Route(Part, frozen=True, kw_only=True):
     timeout: float | None = None
     lane: str | None = None
     once: str | None = None
+    # For a capability: the ids of the offers that can honour the call.
+    models: list[str] = []
 
 
 class Routed(Message, frozen=True, kw_only=True):
@@ -74,6 +77,8 @@ class CatalogEntry(Message, frozen=True, kw_only=True):
 
     revision: str
     versions: list[ToolSpec]
+    # For a capability: the live models.
+    models: list[ModelOffer] = []
 
 
 class CatalogChanged(Message, frozen=True, kw_only=True):

@@ -52,6 +52,17 @@ CODES: dict[str, Meaning] = {
     "worker-lost": Meaning("failed", "maybe", True, "The worker was lost on every attempt."),
     "outcome-unknown": Meaning("unknown", "maybe", False, "The tool started, and nobody knows how it ended."),
     "resolved-failed": Meaning("failed", "maybe", False, "An operator recorded this call as failed."),
+    "no-model": Meaning("failed", "no", True, "No live model matches the capability and the selector."),
+    "asset-slot-not-supported": Meaning("failed", "no", False, "No matching model takes media in this slot."),
+    "parameter-not-supported": Meaning("failed", "no", False, "No matching model honours this parameter."),
+    "model-rate-limited": Meaning("failed", "yes", True, "The model's provider is limiting requests."),
+    "model-unavailable": Meaning("failed", "maybe", True, "The model's provider is down or cannot be reached."),
+    "model-timeout": Meaning("failed", "maybe", True, "The model did not answer in time."),
+    "model-failed": Meaning("failed", "yes", True, "The model failed unexpectedly."),
+    "model-rejected-input": Meaning("failed", "yes", False, "The model's provider did not accept the input."),
+    "model-refused": Meaning("failed", "yes", False, "The model or its provider refused this content."),
+    "model-output-invalid": Meaning("failed", "yes", True, "The model's reply is cut off or not what was asked for."),
+    "asset-id-invalid": Meaning("failed", "yes", False, "The host's store gave an empty or over-long artifact id."),
 }
 
 
@@ -72,6 +83,12 @@ class ToolbusError(Exception):
 
 class ConfigError(ToolbusError):
     """A setting, a file, a tool's definition or the server is not usable. The text says what to change."""
+
+
+class ModelSpecUnsupported(ConfigError):
+    """A model's envelope has a version that this toolbus does not know."""
+
+    code = "model-spec-version-unsupported"
 
 
 class BusUnavailable(ToolbusError):

@@ -7,6 +7,7 @@ from msgspec import Meta
 from toolbus_contracts.calls import Abandon, Approver, Cancel, Decide, ReadInput, Resolve, Wait
 from toolbus_contracts.errors import State
 from toolbus_contracts.events import Cursor, ReadEvents
+from toolbus_contracts.models import ModelInfo
 from toolbus_contracts.records import AnyCallRecord
 from toolbus_contracts.tools import ToolSpec
 from toolbus_contracts.wire import Message, Part, Text
@@ -36,6 +37,16 @@ class ToolPage(Message, frozen=True, kw_only=True):
 
     tools: list[ToolInfo]
     more: bool = False
+
+
+class ListModels(Message, frozen=True, kw_only=True):
+    """Describe the live models."""
+
+
+class ModelPage(Message, frozen=True, kw_only=True):
+    """In order of rank."""
+
+    models: list[ModelInfo]
 
 
 class ListCalls(Message, frozen=True, kw_only=True):
@@ -203,7 +214,7 @@ Request = (
     | Resolve
     | Abandon
     | ReadEvents
-    | ListTools
+    | ListTools | ListModels
     | ListCalls
     | ReadHistory
     | ReadStatus

@@ -9,6 +9,7 @@ import msgspec
 
 from toolbus_contracts.calls import Approver, Component, Provenance
 from toolbus_contracts.errors import Failure, State
+from toolbus_contracts.models import ModelChoice, ModelName
 from toolbus_contracts.tools import Effect, ToolSpec
 from toolbus_contracts.wire import NULL, Part
 
@@ -55,6 +56,9 @@ class Accepted(Opening, frozen=True, kw_only=True):
     approver: Approver | None = None
     expires_at: float = 0
     traceparent: str | None = None
+    # For a capability: the ids of the offers that may get it, and what the host asked for.
+    models: list[str] = []
+    choice: ModelChoice | None = None
 
 
 class Refused(Opening, frozen=True, kw_only=True):
@@ -97,6 +101,7 @@ class Started(CallRecord, frozen=True, kw_only=True):
     worker: str
     instance: str
     version: str
+    model: ModelName | None = None
 
 
 class Progressed(CallRecord, frozen=True, kw_only=True):
@@ -107,6 +112,13 @@ class Produced(CallRecord, frozen=True, kw_only=True):
     """The run stored a file, in the artifact store or in its host's own."""
 
     artifact: str
+
+
+class Tried(CallRecord, frozen=True, kw_only=True):
+    """The latest run's model failed. The worker no longer holds the call, which is queued for another model."""
+
+    error: Failure
+    detail: str | None = None
 
 
 class CancelRequested(CallRecord, frozen=True, kw_only=True):
@@ -165,6 +177,7 @@ AnyCallRecord = (
     | Started
     | Progressed
     | Produced
+    | Tried
     | CancelRequested
     | Released
     | Finished

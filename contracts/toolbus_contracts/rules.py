@@ -6,6 +6,7 @@ from msgspec.structs import replace
 
 from toolbus_contracts.calls import Approver, Decide, Resolve
 from toolbus_contracts.errors import CODES, AlreadyDecided, Failure, Forbidden, Ran, WrongState, failure
+from toolbus_contracts.models import FINAL_FAILURES, MAX_REQUESTS, OUTAGES
 from toolbus_contracts.policy import Verdict
 from toolbus_contracts.records import (
     AnyCallRecord,
@@ -16,6 +17,7 @@ from toolbus_contracts.records import (
     Produced,
     Rechecked,
     Released,
+    Tried,
 )
 from toolbus_contracts.settings import Settings
 from toolbus_contracts.state import Call
@@ -57,9 +59,23 @@ def expire(call: Call, now: float, settings: Settings) -> Records:
         return [_end(call, now, failure("timeout", _NOT_STARTED, ran=_ran_while_waiting(call)))]
     if call.state != "running":
         return [Released(call_id=call.id, at=now, why="overrun")]
+    if _may_fall_back(call):
+        return [Tried(call_id=call.id, at=now, error=failure("model-timeout"))]
     if call.accepted.repeatable:
         return [_end(call, now, failure("timeout", _TOO_SLOW, ran="maybe"), held=True)]
     return [_end(call, now, failure("outcome-unknown"), held=True, detail="It was still running at its deadline.")]
+
+
+def _may_fall_back(call: Call) -> bool:
+    choice = call.accepted.choice
+    pinned = choice is not None and choice.model is not None
+    return call.attempts < MAX_REQUESTS and not pinned and bool(call.offers_left - {call.offer})
+
+
+def strand(call: Call, now: float) -> Records:
+    """None of the models that could take this queued call is live any more."""
+    gone = failure("no-model", "The models that could take this call are gone.", ran=_ran_while_waiting(call))
+    return [_end(call, now, call.model_error or gone)] if call.state == "queued" else []
 
 
 def cancel(call: Call, now: float, by: str) -> Records:
@@ -115,7 +131,7 @@ def lose(call: Call, now: float, settings: Settings, detail: str = _NO_WORD) -> 
     if call.outcome is None:
         if not call.accepted.repeatable:
             return [_end(call, now, failure("outcome-unknown"), detail=detail)]
-        if call.attempts >= settings.max_attempts:
+        if call.attempts >= settings.max_attempts or len(call.tried) >= MAX_REQUESTS:
             return [_end(call, now, failure("worker-lost"), detail=detail)]
     return [Released(call_id=call.id, at=now, why="lost", detail=detail)]
 
@@ -148,8 +164,11 @@ def _report_in_time(call: Call, now: float, result: RunResult, settings: Setting
         return [Released(call_id=call.id, at=now, why="unstarted", detail=result.detail)]
     if result.ended == "interrupted":
         if overdue := expire(call, now, settings):
-            return [*overdue, Released(call_id=call.id, at=now, why="ended")]
+            ended = Released(call_id=call.id, at=now, why="ended")
+            return overdue if isinstance(overdue[0], Tried) else [*overdue, ended]
         return lose(call, now, settings, result.detail or "The worker interrupted it.")
+    if result.ended == "model-failed" and result.code in OUTAGES and _may_fall_back(call):
+        return [Tried(call_id=call.id, at=now, error=failure(result.code), detail=result.detail)]
     return [_outcome_of(call, now, result)]
 
 
@@ -169,6 +188,8 @@ def _outcome_of(call: Call, now: float, result: RunResult) -> Finished:
             return Finished(call_id=call.id, at=now, state="failed", error=error, declined=True, detail=result.detail)
         case "raised":
             error = failure("tool-failed", retryable=call.accepted.repeatable)
+        case "model-failed" if call.offer and result.code in OUTAGES + FINAL_FAILURES:
+            error = failure(result.code, result.message)
         case "bad-input":
             error = failure("invalid-input", result.message)
         case "invalid-output":

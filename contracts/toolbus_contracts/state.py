@@ -9,9 +9,11 @@ it. A held call keeps its lane, even if it already has an outcome.
 """
 
 import msgspec
+from msgspec.structs import replace
 
 from toolbus_contracts.calls import Approver, CallResult
-from toolbus_contracts.errors import State
+from toolbus_contracts.errors import Failure, State
+from toolbus_contracts.models import ModelAttempt, offer_id
 from toolbus_contracts.records import (
     Accepted,
     CallRecord,
@@ -25,6 +27,7 @@ from toolbus_contracts.records import (
     Refused,
     Released,
     Started,
+    Tried,
 )
 from toolbus_contracts.tools import SESSION
 from toolbus_contracts.wire import NULL
@@ -51,6 +54,10 @@ class Call(msgspec.Struct, eq=False):
     outcome: Finished | None = None
     heard_late: bool = False
     progress_bytes: int = 0
+    # For a capability: each request to a provider, the offers that have failed it, and the first such failure.
+    tried: tuple[ModelAttempt, ...] = ()
+    failed_offers: frozenset[str] = frozenset()
+    model_error: Failure | None = None
 
     @property
     def id(self) -> str:
@@ -88,6 +95,16 @@ class Call(msgspec.Struct, eq=False):
         return None if accepted.lane is None else (accepted.app, accepted.lane)
 
     @property
+    def offer(self) -> str | None:
+        """The model of the latest run."""
+        started = self.started
+        return offer_id(started.worker, started.model.name) if started and started.model else None
+
+    @property
+    def offers_left(self) -> frozenset[str]:
+        return frozenset(self.accepted.models) - self.failed_offers
+
+    @property
     def frees_business_id(self) -> bool:
         outcome = self.outcome
         return outcome is not None and outcome.error is not None and (outcome.error.ran == "no" or outcome.declined)
@@ -99,8 +116,12 @@ class Call(msgspec.Struct, eq=False):
                 self.state, self.started, self.held = "running", record, True
                 self.runs += 1
                 self.attempts += 1
+                if record.model:
+                    self.tried += (ModelAttempt(provider=record.model.provider, model=record.model.model),)
                 return ("call.running",)
             case Finished():
+                if self.tried and self.held and record.error:
+                    self._end_attempt(record.error.code)
                 self.state, self.outcome, self.held, self.approver = record.state, record, record.held, None
                 return (f"call.{record.state}",)
             case Accepted():
@@ -121,6 +142,11 @@ class Call(msgspec.Struct, eq=False):
                 self.cancel_requested = True
             case Released():
                 return self._release(record)
+            case Tried():
+                self.failed_offers |= {self.offer or ""}
+                self.model_error = self.model_error or record.error
+                self._end_attempt(record.error.code)
+                return self._release(Released(call_id=record.call_id, at=record.at, why="ended"))
             case LateResult():
                 self.heard_late, self.held = True, False
                 return ("call.contradicted",) if record.contradicts else ()
@@ -139,12 +165,18 @@ class Call(msgspec.Struct, eq=False):
         self.held = False
         if record.why == "unstarted":
             self.attempts -= 1
+            self.tried = self.tried[:-1]
         else:
+            if self.tried and record.why == "lost" and self.outcome is None:
+                self._end_attempt("worker-lost")
             self.wait_ends = record.at + self.accepted.start_within
         if self.outcome is not None:
             return ()
         self.state = "queued"
         return ("call.queued",)
+
+    def _end_attempt(self, code: str) -> None:
+        self.tried = (*self.tried[:-1], replace(self.tried[-1], code=code))
 
     def result(self, *, replayed: bool = False) -> CallResult:
         accepted, outcome = self.accepted, self.outcome
@@ -161,6 +193,7 @@ class Call(msgspec.Struct, eq=False):
             repeatable=accepted.repeatable,
             attempts=self.attempts,
             approver=self.approver,
+            tried=list(self.tried),
             session=accepted.session,
             component=accepted.component,
             provenance=accepted.provenance,

@@ -35,6 +35,14 @@ class Register(Message, frozen=True, kw_only=True):
     again: bool = False
 
 
+class RegisterModel(Message, frozen=True, kw_only=True):
+    """Announce a model for the capability in the subject. The answer is `Done` or `Rejected`."""
+
+    instance: Token
+    # A `ModelSpec`. Its `spec_version` is read first, since another version may have other fields.
+    spec: dict[str, Any]
+
+
 class Hello(Message, frozen=True, kw_only=True):
     """Introduce an instance, at its start and whenever `Orders.stranger` is set."""
 
@@ -67,6 +75,9 @@ class Job(Part, frozen=True, kw_only=True):
     max_output_bytes: int
     claims: dict[str, Any] = {}
     traceparent: str | None = None
+    # For a capability: which model to use, as `provider/model`, and the host's options by provider key.
+    model: str | None = None
+    provider_options: dict[str, dict[str, Any]] = {}
 
 
 class Orders(Message, frozen=True, kw_only=True):
@@ -91,7 +102,7 @@ class RunResult(Part, frozen=True, kw_only=True):
 
     run: Text
     ended: Literal[
-        "returned", "error", "raised", "unknown", "invalid-output", "too-large", "interrupted", "unstarted", "bad-input"
+        "returned", "error", "raised", "unknown", "invalid-output", "too-large", "interrupted", "unstarted", "bad-input", "model-failed"
     ]
     output: msgspec.Raw = NULL
     projected: bool = False
@@ -103,6 +114,8 @@ class RunResult(Part, frozen=True, kw_only=True):
     # Files that the run stored; each gets an event. With `too-large`, `kept` is the one that holds the output.
     produced: Annotated[list[ArtifactId], Meta(max_length=MAX_PRODUCED)] = []
     kept: ArtifactId | None = None
+    # With `model-failed`, whose `code` is one of the model codes: the seconds that the provider asked to be left alone.
+    retry_after: Annotated[float, Meta(ge=0)] | None = None
 
 
 class RunProgress(Part, frozen=True, kw_only=True):

@@ -7,12 +7,14 @@ import anyio
 import msgspec
 from anyio.abc import TaskStatus
 
-from toolbus_actors.router.checks import KnownTool, route
+from toolbus_actors.router.checks import Known, KnownTool, route
+from toolbus_actors.router.models import KnownCapability
 from toolbus_actors.runtime.actor import answering_pings, from_core, from_peers
 from toolbus_actors.runtime.link import Link
 from toolbus_actors.runtime.tasks import Signal
 from toolbus_contracts import subjects
 from toolbus_contracts.calls import CallRequest
+from toolbus_contracts.capabilities import CAPABILITIES
 from toolbus_contracts.core import CatalogChanged, CatalogEntry, Command, Lookup
 from toolbus_contracts.errors import BusUnavailable
 from toolbus_contracts.queries import Request
@@ -34,7 +36,7 @@ class Router:
         self._link = link
         self._settings = settings
         # Only a cache: the executor turns back a call that was judged by an outdated entry.
-        self._tools: dict[str, KnownTool] = {}
+        self._tools: dict[str, Known] = {}
         # Calls that wait for a lookup, and those behind them: a caller's calls keep their order.
         self._held: deque[tuple[str, str, CallRequest]] = deque()
         self._lookup_wanted = Signal()
@@ -87,7 +89,8 @@ class Router:
                 return
             if len(self._tools) >= _MAX_KNOWN_TOOLS:
                 del self._tools[next(iter(self._tools))]
-            self._tools[request.tool] = KnownTool(entry)
+            name = request.tool
+            self._tools[name] = KnownCapability(name, entry, self._settings) if name in CAPABILITIES else KnownTool(entry)
 
     def _on_request(self, peer: Peer, _subject: str, reply: str, data: bytes) -> None:
         # Decoded here so that only one whole, valid value is ever placed inside a Command.

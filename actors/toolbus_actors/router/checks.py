@@ -3,10 +3,12 @@
 import msgspec
 from msgspec.structs import replace
 
+from toolbus_actors.router.models import KnownCapability
 from toolbus_contracts.calls import MAX_CLAIMS_BYTES, CallRequest
 from toolbus_contracts.core import CatalogEntry, Route, Routed
 from toolbus_contracts.errors import failure
-from toolbus_contracts.inputs import InputProblem, canonical, check_size, fingerprint, parse_input
+from toolbus_contracts.inputs import InputProblem, canonical, check_size, fingerprint, parse_input, parse_json
+from toolbus_contracts.models import MAX_OPTIONS_BYTES, ModelChoice
 from toolbus_contracts.schemas import Schema
 from toolbus_contracts.settings import Settings
 from toolbus_contracts.tools import ToolSpec, fill_template, lane_of, version_of
@@ -34,9 +36,12 @@ class KnownTool:
     def __init__(self, entry: CatalogEntry) -> None:
         self.revision = entry.revision
         self.versions = [ToolVersion(spec) for spec in entry.versions]
+        self.registered = bool(self.versions)
 
-    def fit(self, arguments: dict[str, object]) -> tuple[Route, dict[str, object]]:
+    def fit(self, arguments: dict[str, object], choice: ModelChoice | None) -> tuple[Route, dict[str, object]]:
         """During a rolling deploy the newest version that takes the input gets it."""
+        if choice is not None:
+            raise InputProblem("Only a call to a model capability can choose a model or pass provider options.")
         problems = []
         for version in self.versions:
             try:
@@ -46,17 +51,21 @@ class KnownTool:
         raise problems[0]
 
 
-def route(app: str, reply: str, request: CallRequest, tool: KnownTool | None, settings: Settings) -> Routed:
+Known = KnownTool | KnownCapability
+
+
+def route(app: str, reply: str, request: CallRequest, tool: Known | None, settings: Settings) -> Routed:
     """`tool` is None when the call is out of scope, or names something that no tool can be called."""
     digest = found = None
     final_input = NULL
     try:
         arguments = _read(request, settings)
         as_sent = canonical(arguments)
-        digest = fingerprint(as_sent)
+        # Another model or other options give another result, so they count as other input.
+        digest = fingerprint(as_sent + _choice_as_sent(request.choice, settings) if request.choice else as_sent)
         refusal = None
-        if tool is not None and tool.versions:
-            fitting, filled = tool.fit(arguments)
+        if tool is not None and tool.registered:
+            fitting, filled = tool.fit(arguments, request.choice)
             data = as_sent if filled is arguments else canonical(filled)
             check_size(data, settings.max_input_bytes)
             found, final_input = fitting, msgspec.Raw(data)
@@ -64,17 +73,23 @@ def route(app: str, reply: str, request: CallRequest, tool: KnownTool | None, se
         refusal = problem.failure
     if request.tool not in request.scope:
         refusal = failure("out-of-scope")
-    elif tool is None or not tool.versions:
+    elif tool is None or not tool.registered:
         refusal = failure("unknown-tool")
     return Routed(
         app=app,
         reply=reply,
-        request=replace(request, input=final_input, scope=[], claims=request.claims if digest else {}),
+        request=replace(request, input=final_input, scope=[], claims=request.claims if digest else {}, choice=request.choice if digest else None),
         fingerprint=digest,
         revision=tool.revision if tool else None,
         route=found,
         refusal=refusal,
     )
+
+
+def _choice_as_sent(choice: ModelChoice, settings: Settings) -> bytes:
+    if len(encode(choice.provider_options)) > MAX_OPTIONS_BYTES:
+        raise InputProblem(f"The provider options are over {MAX_OPTIONS_BYTES:,} bytes.", "input-too-large")
+    return canonical(parse_json(encode(choice), settings.max_depth))
 
 
 def _read(request: CallRequest, settings: Settings) -> dict[str, object]:

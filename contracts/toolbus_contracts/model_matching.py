@@ -1,0 +1,109 @@
+"""Which models can honour the whole of a call. Nothing that a call asks for is ever dropped to make one fit."""
+
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import jsonschema_rs
+
+from toolbus_contracts.capabilities import CAPABILITIES
+from toolbus_contracts.inputs import InputProblem, to_json
+from toolbus_contracts.models import MAX_OPTIONS_BYTES, ModelChoice, ModelOffer, ModelSpec
+from toolbus_contracts.schema_errors import clipped
+from toolbus_contracts.schemas import Schema
+
+Input = dict[str, Any]
+
+NO_MATCH_CODES = ("no-model", "asset-slot-not-supported", "parameter-not-supported")
+
+# Values that ask for what a model does anyway.
+_PLAIN = {"response_format": "text", "n": 1, "speed": 1, "timestamps": "none", "format": "text"}
+# Matched against an option's name in lower case without its separators, so that `baseURL` and `base_url` are one.
+_HOST_ONLY = re.compile(
+    r".*(url|urls|uri|endpoint|headers?|apikey|secret|secretkey|accesskey|password|credentials?|token|proxy|client)"
+    r"|(api|aws|azure|vertex).*|auth.*|extra.*|models?|modelid|modelname|deployment.*|engine|fallbacks|route|provider"
+    r"|host|port|address|region.*|key|organi[sz]ation|project.*|timeout|maxretries"
+)
+
+
+def wants_json(input: Input) -> bool:
+    return input.get("response_format") == "json" or "json_schema" in input
+
+
+def check_input(input: Input, max_schema_bytes: int) -> None:
+    """What a capability's schema cannot say. Raises InputProblem."""
+    options = input.get("provider_options", {})
+    if len(to_json(options)) > MAX_OPTIONS_BYTES:
+        raise InputProblem(f"$.provider_options: over {MAX_OPTIONS_BYTES:,} bytes.", "input-too-large")
+    for name in options:
+        if _HOST_ONLY.fullmatch(re.sub(r"[\W_]", "", name[:200].lower())):
+            raise InputProblem(
+                f"$.provider_options: {clipped(repr(name), 80)} is not allowed. "
+                "An input cannot set the address, credentials, headers or model."
+            )
+    if "size" in input and "aspect_ratio" in input:
+        (width, height), (across, down) = map(int, input["size"].split("x")), map(int, input["aspect_ratio"].split(":"))
+        if width * down != height * across:
+            raise InputProblem("$.aspect_ratio: it disagrees with size. Give one of them.")
+    if "json_schema" not in input:
+        return
+    if input.get("response_format") == "text":
+        raise InputProblem('$.json_schema: it needs response_format "json".')
+    if len(to_json(input["json_schema"])) > max_schema_bytes:
+        raise InputProblem(f"$.json_schema: over {max_schema_bytes:,} bytes.", "input-too-large")
+    try:
+        Schema(input["json_schema"])
+    except (ValueError, jsonschema_rs.ReferencingError) as error:
+        cause = clipped(str(error).partition("\n")[0], 300)
+        raise InputProblem(f"$.json_schema: not a valid JSON Schema: {cause}") from None
+
+
+def parameters_of(capability: str, input: Input) -> Input:
+    """The inputs that only some models honour."""
+    basic = CAPABILITIES[capability].basic
+    asked = {
+        name: value
+        for name, value in input.items()
+        if name not in basic and value != _PLAIN.get(name) and (value not in ([], {}) or name == "json_schema")
+    }
+    return asked | {"response_format": "json"} if wants_json(input) else asked
+
+
+def _lacks(spec: ModelSpec, capability: str, input: Input) -> Iterator[tuple[str, str]]:
+    """Each thing that the model cannot honour, as a code and its name."""
+    for slot, ids in input.get("references", {}).items():
+        if ids and not (slot in spec.slots and slot in CAPABILITIES[capability].slots):
+            yield "asset-slot-not-supported", f"the slot {clipped(repr(slot), 80)}"
+    for name, value in parameters_of(capability, input).items():
+        if name not in spec.parameters:
+            yield "parameter-not-supported", f"the parameter {name!r}"
+        elif (values := spec.parameters[name]) is not None and value not in values:
+            yield "parameter-not-supported", f"the parameter {name!r} with the value {clipped(repr(value), 80)}"
+
+
+def require_support(specs: Iterable[ModelSpec], capability: str, input: Input) -> None:
+    """Raises InputProblem unless one of the models can honour the input. It names what the nearest one lacks."""
+    if lacking := min((list(_lacks(spec, capability, input)) for spec in specs), key=len):
+        names = " or ".join(name for _, name in lacking[:10])
+        raise InputProblem(f"No matching model honours all of this input. The nearest lacks {names}.", lacking[0][0])
+
+
+def candidates(offers: Sequence[ModelOffer], capability: str, input: Input, choice: ModelChoice) -> list[ModelOffer]:
+    """The models that may get the call, best rank first. Raises InputProblem if there is none."""
+    asked = f"No live model serves {capability}"
+    wishes: list[tuple[str, str | None]] = [("model", choice.model), ("provider", choice.provider)]
+    wishes += [("tier", choice.tier), *(("tag", tag) for tag in choice.tags)]
+    joint = "with"
+    for kind, wish in wishes:
+        if wish is not None and offers:
+            offers = [offer for offer in offers if wish in _labels(offer.spec)[kind]]
+            asked, joint = f"{asked} {joint} the {kind} {wish!r}", "and"
+    if not offers:
+        raise InputProblem(f"{asked}.", "no-model")
+    require_support((offer.spec for offer in offers), capability, input)
+    able = [offer for offer in offers if not any(_lacks(offer.spec, capability, input))]
+    return sorted(able, key=lambda offer: offer.spec.rank)
+
+
+def _labels(spec: ModelSpec) -> dict[str, Sequence[str | None]]:
+    return {"model": (spec.model, spec.name), "provider": (spec.provider,), "tier": (spec.tier,), "tag": spec.tags}
