@@ -13,6 +13,9 @@ if TYPE_CHECKING:
     from toolbus_actors.client.event import Event as Event
     from toolbus_actors.client.result import CallFailed as CallFailed
     from toolbus_actors.client.result import Result as Result
+    from toolbus_actors.client.scope import ToolCall as ToolCall
+    from toolbus_actors.client.scope import ToolRoute as ToolRoute
+    from toolbus_actors.client.scope import ToolScope as ToolScope
     from toolbus_actors.client.session import Session as Session
     from toolbus_actors.worker.context import Context as Context
     from toolbus_actors.worker.worker import Worker as Worker
@@ -40,6 +43,7 @@ _HOMES = {
     "toolbus_actors.client.caller": "ProgressUpdate",
     "toolbus_actors.client.event": "Event",
     "toolbus_actors.client.result": "CallFailed Result",
+    "toolbus_actors.client.scope": "ToolCall ToolRoute ToolScope",
     "toolbus_actors.client.session": "Session",
     "toolbus_actors.worker.context": "Context",
     "toolbus_actors.worker.worker": "Worker",

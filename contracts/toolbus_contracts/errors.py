@@ -104,6 +104,10 @@ class RequestRejected(ToolbusError):
 
     code = "bad-request"
 
+    def __init__(self, message: str, *, code: str | None = None) -> None:
+        super().__init__(message)
+        self.code = code or self.code
+
 
 class CallNotFound(RequestRejected):
     """No call has this id, or it is not the caller's."""

@@ -2,8 +2,10 @@
 
 from typing import Annotated, Any, Literal
 
+import msgspec
 from msgspec import Meta
 
+from toolbus_contracts.errors import ModelSpecUnsupported
 from toolbus_contracts.wire import Part, Seconds
 
 SPEC_VERSION = 1
@@ -58,6 +60,16 @@ class ModelSpec(Part, frozen=True, kw_only=True):
     @property
     def name(self) -> str:
         return f"{self.provider}/{self.model}"
+
+
+def read_spec(envelope: dict[str, Any]) -> ModelSpec:
+    """Raises ModelSpecUnsupported, or msgspec's ValidationError."""
+    if (version := envelope.get("spec_version")) != SPEC_VERSION:
+        raise ModelSpecUnsupported(
+            f"{ModelSpecUnsupported.code}: the model's spec version is {str(version)[:40]}, and this toolbus knows "
+            f"{SPEC_VERSION}. Upgrade toolbus or the model's adapter."
+        )
+    return msgspec.convert(envelope, ModelSpec)
 
 
 class ModelOffer(Part, frozen=True, kw_only=True):

@@ -214,7 +214,8 @@ Request = (
     | Resolve
     | Abandon
     | ReadEvents
-    | ListTools | ListModels
+    | ListTools
+    | ListModels
     | ListCalls
     | ReadHistory
     | ReadStatus

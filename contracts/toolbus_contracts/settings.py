@@ -27,6 +27,8 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
     max_description_chars: Annotated[int, Meta(ge=1, le=32_000, description="Longest tool description.")] = 4000
     max_schema_bytes: Annotated[int, Meta(ge=2, le=128 * KIB, description="Largest input or output schema.")] = 64 * KIB
     policy_timeout: Annotated[float, Meta(gt=0, description="How long a policy function may take.")] = 5.0
+    model_cooldown: Annotated[float, Meta(gt=0, description="First rest of a failing model; up to 12 times it.")] = 5.0
+    max_reference_bytes: Annotated[int, Meta(ge=1, description="Input media of one model call.")] = 100 * KIB * KIB
     handler_attempts: Annotated[int, Meta(ge=1, description="Tries of an event before it is set aside.")] = 5
     handler_backoff: Annotated[float, Meta(gt=0, description="First pause between those tries; it doubles.")] = 0.5
     unavailable_after: Annotated[float, Meta(gt=0, description="How long a client waits for a silent bus.")] = 60.0

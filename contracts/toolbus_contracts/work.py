@@ -102,7 +102,16 @@ class RunResult(Part, frozen=True, kw_only=True):
 
     run: Text
     ended: Literal[
-        "returned", "error", "raised", "unknown", "invalid-output", "too-large", "interrupted", "unstarted", "bad-input", "model-failed"
+        "returned",
+        "error",
+        "raised",
+        "unknown",
+        "invalid-output",
+        "too-large",
+        "interrupted",
+        "unstarted",
+        "bad-input",
+        "model-failed",
     ]
     output: msgspec.Raw = NULL
     projected: bool = False

@@ -20,11 +20,14 @@ from toolbus_contracts.calls import Cancel, Decide, Rejected, Resolve, Retry, Un
 from toolbus_contracts.errors import Ran, State
 from toolbus_contracts.events import EVENT_TYPES, EventPage, ReadEvents
 from toolbus_contracts.inputs import to_json
+from toolbus_contracts.models import ModelInfo
 from toolbus_contracts.queries import (
     CallPage,
     CallSummary,
     HistoryPage,
     ListCalls,
+    ListModels,
+    ModelPage,
     ReadHistory,
     ReadStatus,
     Status,
@@ -37,6 +40,7 @@ from toolbus_contracts.wire import Decoder
 _decode_events: Decoder[EventPage] = Decoder(EventPage | Rejected | Retry)
 _decode_calls: Decoder[CallPage] = Decoder(CallPage | Rejected | Retry)
 _decode_history: Decoder[HistoryPage] = Decoder(HistoryPage | Rejected | Retry)
+_decode_models: Decoder[ModelPage] = Decoder(ModelPage | Rejected | Retry)
 _decode_status: Decoder[Status] = Decoder(Status | Rejected | Retry)
 
 _CONNECT_PATIENCE = 10
@@ -132,6 +136,10 @@ class Bus:
     async def tools(self, names: Iterable[str] | None = None) -> list[ToolInfo]:
         """Registered tools, by name. Only operators see the size of their queues."""
         return await list_tools(self._caller, names)
+
+    async def models(self) -> list[ModelInfo]:
+        """Live models with their health, in order of rank."""
+        return (await self._caller.ask(ListModels(), _decode_models)).models
 
     async def calls(
         self,

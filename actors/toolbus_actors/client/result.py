@@ -7,6 +7,7 @@ import msgspec
 
 from toolbus_contracts.calls import Approver, CallResult, Component, Provenance
 from toolbus_contracts.errors import Failure, State, ToolbusError
+from toolbus_contracts.models import ModelAttempt
 
 _UNFINISHED = {
     "awaiting-approval": "This call waits for a person's approval and has not run. Do not call it again.",
@@ -53,6 +54,11 @@ class Result:
     @property
     def ok(self) -> bool:
         return self.state == "succeeded"
+
+    @property
+    def tried(self) -> list[ModelAttempt]:
+        """For a capability: each request to a provider, in order."""
+        return self._sent.tried
 
     @property
     def session(self) -> str:

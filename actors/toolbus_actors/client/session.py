@@ -23,6 +23,7 @@ from toolbus_contracts.calls import (
     Wait,
 )
 from toolbus_contracts.inputs import InputProblem, canonical, parse_json, to_json
+from toolbus_contracts.models import MAX_OPTIONS_BYTES, ModelChoice
 from toolbus_contracts.queries import ListTools, ToolInfo, ToolPage
 from toolbus_contracts.settings import KIB
 from toolbus_contracts.subjects import NAME, NAME_RULE
@@ -36,6 +37,7 @@ _decode_input: Decoder[CallInput] = Decoder(CallInput | Rejected)
 _SENDABLE_BYTES = 768 * KIB
 _SENDABLE_DEPTH = 100
 _SENDABLE_SCOPE = 2048
+_CHOICES = frozenset(ModelChoice.__struct_fields__)
 
 Input = Mapping[str, Any] | str | bytes | None
 
@@ -53,6 +55,13 @@ class CallOptions(TypedDict, total=False):
     needs_approval: bool
     component: Component | None
     on_progress: OnProgress | None
+    # For a capability: pin a model, or narrow the choice. Every tag must be present.
+    model: str | None
+    provider: str | None
+    tier: str | None
+    tags: Iterable[str] | None
+    # For a capability: options by provider key, such as {"openai": {"seed": 1}}.
+    provider_options: Mapping[str, Mapping[str, Any]] | None
 
 
 def checked_text(what: str, text: str) -> str:
@@ -173,12 +182,24 @@ class Session:
             provenance=msgspec.convert(provenance, Provenance) if isinstance(provenance, Mapping) else provenance,
             component=options.get("component"),
             needs_approval=bool(options.get("needs_approval")),
+            choice=None if options.keys().isdisjoint(_CHOICES) else _choice(options),
             timeout=options.get("timeout"),
             start_within=options.get("start_within"),
             max_output_bytes=options.get("max_output_bytes"),
             until=until,
             progress=options.get("on_progress") is not None,
         )
+
+
+def _choice(options: Mapping[str, Any]) -> ModelChoice | None:
+    given = {name: options[name] for name in _CHOICES if options.get(name) not in (None, [], (), {})}
+    if isinstance(given.get("tags"), str):
+        raise TypeError("tags must be a list, not one text.")
+    if "tags" in given:
+        given["tags"] = sorted(given["tags"])
+    if len(to_json(given.get("provider_options"))) > MAX_OPTIONS_BYTES:
+        raise ValueError(f"The provider options are over {MAX_OPTIONS_BYTES:,} bytes.")
+    return msgspec.json.decode(to_json(given), type=ModelChoice) if given else None
 
 
 def _encoded(input: Input) -> msgspec.Raw:

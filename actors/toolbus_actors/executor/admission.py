@@ -18,6 +18,7 @@ from toolbus_contracts import keys, rules, subjects
 from toolbus_contracts.calls import Abandon, Retry
 from toolbus_contracts.core import CatalogChanged, Route, Routed
 from toolbus_contracts.errors import CODES, Failure, failure
+from toolbus_contracts.model_matching import NO_MATCH_CODES
 from toolbus_contracts.policy import Verdict
 from toolbus_contracts.records import Accepted, Aliased, Refused, Withdrawn
 from toolbus_contracts.settings import KIB, Settings
@@ -68,6 +69,8 @@ class Admission:
             self._link.send(routed.reply, Retry())
         elif earlier:
             self._replay(routed, earlier, alias=False)
+        elif routed.refusal and routed.refusal.code in NO_MATCH_CODES and not self._roster.complete:
+            self._link.send(routed.reply, Retry())
         elif route is None or routed.verdict is None:
             self._refuse(routed, routed.refusal or failure("policy-error"))
         elif route.once and (holder := self._holder_of(routed.app, route.once)):
@@ -128,6 +131,8 @@ class Admission:
                 approver=verdict.approver if parked else None,
                 expires_at=now + settings.approval_wait if parked else 0,
                 traceparent=request.traceparent,
+                models=route.models,
+                choice=request.choice,
             )
         )
         assert call is not None

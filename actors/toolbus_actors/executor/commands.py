@@ -29,7 +29,7 @@ from toolbus_contracts.calls import (
 )
 from toolbus_contracts.errors import CallNotFound, Forbidden, RequestRejected
 from toolbus_contracts.events import ReadEvents
-from toolbus_contracts.queries import ListCalls, ListTools, ReadHistory, ReadStatus
+from toolbus_contracts.queries import ListCalls, ListModels, ListTools, ReadHistory, ReadStatus
 from toolbus_contracts.records import Opening
 from toolbus_contracts.settings import Settings
 from toolbus_contracts.state import refusal_result
@@ -38,7 +38,7 @@ from toolbus_contracts.wire import Message
 from toolbus_contracts.work import RunResult
 
 Action = Wait | ReadInput | Decide | Cancel | Resolve | Abandon
-Query = ReadEvents | ListTools | ListCalls | ReadHistory | ReadStatus
+Query = ReadEvents | ListTools | ListModels | ListCalls | ReadHistory | ReadStatus
 
 
 def _may_see(peer: Peer, request: AboutCall, first: Opening) -> bool:
@@ -131,6 +131,8 @@ class Commands:
                 return await self._index.run(search.list_calls, request)
             case ListTools():
                 return self._overview.tools(request, with_load=peer.role == "operator")
+            case ListModels():
+                return self._overview.models()
             case ReadHistory():
                 _require_operator(peer)
                 return await self._index.run(search.read_history, request)

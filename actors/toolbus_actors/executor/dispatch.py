@@ -12,13 +12,16 @@ import msgspec
 
 from toolbus_actors.executor.facts import Version
 from toolbus_actors.executor.ledger import Entry, Ledger
+from toolbus_actors.executor.models import Models
 from toolbus_actors.executor.room import Room
 from toolbus_actors.executor.roster import Instance, Roster
 from toolbus_actors.executor.schedule import QueueKey, Schedule
 from toolbus_actors.executor.writer import Writer
 from toolbus_actors.runtime.link import Link
 from toolbus_contracts import subjects
+from toolbus_contracts.capabilities import CAPABILITIES
 from toolbus_contracts.inputs import InputProblem
+from toolbus_contracts.models import ModelName, ModelOffer
 from toolbus_contracts.records import Started
 from toolbus_contracts.settings import Settings
 from toolbus_contracts.tools import fill_template, lane_of
@@ -40,6 +43,7 @@ class Dispatch:
         writer: Writer,
         schedule: Schedule,
         roster: Roster,
+        models: Models,
         room: Room,
         settings: Settings,
     ) -> None:
@@ -48,6 +52,7 @@ class Dispatch:
         self._writer = writer
         self._schedule = schedule
         self._roster = roster
+        self._models = models
         self._room = room
         self._settings = settings
         self._turns = itertools.count(1)
@@ -93,6 +98,8 @@ class Dispatch:
 
     def _place_one(self, key: QueueKey, now: float) -> bool:
         tool, misfits = key
+        if tool in CAPABILITIES:
+            return self._place_with_model(key, now)
         able = [each for each in self._roster.serving(tool) if each.room > 0 and each.versions[tool] not in misfits]
         if not able or not (queue := self._schedule.queues.get(key)) or not self._may_start(call := next(iter(queue))):
             return False
@@ -101,16 +108,26 @@ class Dispatch:
         if version != call.accepted.version and not self._fits(call, self._ledger.facts.tools[tool].versions[version]):
             self._schedule.mark_misfit(call, version)
             self._writer.wake()
-            return True
+        else:
+            self._give(call, instance, now)
+        return True
+
+    def _place_with_model(self, key: QueueKey, now: float) -> bool:
+        picked, queue = self._models.pick(*key), self._schedule.queues.get(key)
+        if not picked or not queue or not self._may_start(call := next(iter(queue))):
+            return False
+        self._give(call, picked[0], now, picked[1])
+        return True
+
+    def _give(self, call: Entry, instance: Instance, now: float, offer: ModelOffer | None = None) -> None:
         instance.given_at = next(self._turns)
         if instance in self.reported or (call.accepted.repeatable and now - instance.reported_at < _RECENT):
-            self._start(call, instance)
+            self._start(call, instance, offer)
         else:
             self._schedule.offer(call)
             instance.offered.append(call)
             if not instance.probed_at:
                 self.to_probe.add(instance)
-        return True
 
     def _fits(self, call: Entry, version: Version) -> bool:
         """Whether another version of the tool agrees with all that acceptance fixed."""
@@ -124,11 +141,19 @@ class Dispatch:
         except InputProblem:
             return False
 
-    def _start(self, call: Entry, instance: Instance) -> None:
+    def _start(self, call: Entry, instance: Instance, offer: ModelOffer | None = None) -> None:
         accepted = call.accepted
-        version = instance.versions[accepted.tool]
+        version = accepted.version if offer else instance.versions[accepted.tool]
+        model = ModelName(provider=offer.spec.provider, model=offer.spec.model) if offer else None
         self._writer.add(
-            Started(call_id=call.id, at=time.time(), worker=instance.worker, instance=instance.id, version=version)
+            Started(
+                call_id=call.id,
+                at=time.time(),
+                worker=instance.worker,
+                instance=instance.id,
+                version=version,
+                model=model,
+            )
         )
         job = Job(
             run=call.run,
@@ -145,6 +170,8 @@ class Dispatch:
             max_output_bytes=accepted.max_output_bytes,
             claims=accepted.claims,
             traceparent=accepted.traceparent,
+            model=model.name if model else None,
+            provider_options=accepted.choice.provider_options if accepted.choice else {},
         )
         self._round_bytes += len(job.input)
         instance.runs[job.run] = self._number + 1

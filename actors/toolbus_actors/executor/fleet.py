@@ -5,6 +5,7 @@ import time
 
 from toolbus_actors.executor.dispatch import Dispatch
 from toolbus_actors.executor.ledger import Entry, Ledger
+from toolbus_actors.executor.models import Models
 from toolbus_actors.executor.outputs import checked
 from toolbus_actors.executor.room import Room
 from toolbus_actors.executor.roster import Instance, Roster
@@ -30,6 +31,7 @@ class Fleet:
         writer: Writer,
         roster: Roster,
         dispatch: Dispatch,
+        models: Models,
         waiters: Waiters,
         room: Room,
         settings: Settings,
@@ -38,6 +40,7 @@ class Fleet:
         self._writer = writer
         self._roster = roster
         self._dispatch = dispatch
+        self._models = models
         self._waiters = waiters
         self._room = room
         self._settings = settings
@@ -146,6 +149,8 @@ class Fleet:
     def _result(self, instance: Instance, result: RunResult) -> None:
         instance.runs.pop(result.run, None)
         if call := self._call_of(instance, result.run):
+            if result.retry_after:
+                self._models.bar(call, result.retry_after)
             if result.ended == "returned":
                 result = checked(result, call, self._ledger.facts, self._settings)
             self._writer.add_all(rules.report(call, time.time(), result, self._settings))

@@ -20,6 +20,7 @@ from toolbus_actors.executor.fleet import Fleet
 from toolbus_actors.executor.handlers import Handlers
 from toolbus_actors.executor.journal import Journal
 from toolbus_actors.executor.ledger import Ledger
+from toolbus_actors.executor.models import Models
 from toolbus_actors.executor.overview import Overview
 from toolbus_actors.executor.registration import Registration
 from toolbus_actors.executor.retention import Retention
@@ -40,7 +41,18 @@ from toolbus_contracts.settings import Settings
 from toolbus_contracts.state import refusal_result
 from toolbus_contracts.subjects import CORE, Peer
 from toolbus_contracts.wire import Decoder, Message
-from toolbus_contracts.work import Beat, FetchResult, Goodbye, Hello, Register, Report, Subscribe, TakeEvents, Welcome
+from toolbus_contracts.work import (
+    Beat,
+    FetchResult,
+    Goodbye,
+    Hello,
+    Register,
+    RegisterModel,
+    Report,
+    Subscribe,
+    TakeEvents,
+    Welcome,
+)
 
 log = logging.getLogger("toolbus.executor")
 
@@ -52,7 +64,7 @@ _decode_request: Decoder[Request] = Decoder(Request)
 _decode_lookup: Decoder[Lookup] = Decoder(Lookup)
 _decode_artifact_question: Decoder[WhoRuns | WhichNamed] = Decoder(WhoRuns | WhichNamed)
 _decode_work: Decoder[Work] = Decoder(Work)
-_decode_register: Decoder[Register] = Decoder(Register)
+_decode_register: Decoder[Register | RegisterModel] = Decoder(Register | RegisterModel)
 _decode_listen: Decoder[Subscribe | FetchResult] = Decoder(Subscribe | FetchResult)
 
 _MAX_OPEN_QUERIES_PER_PEER = 4096
@@ -68,18 +80,19 @@ class Leader:
         self._roster = roster = Roster(link, facts)
         self._room = room = Room(journal, ledger, writer, settings)
         self._waiters = waiters = Waiters(writer)
-        self._dispatch = dispatch = Dispatch(link, ledger, writer, schedule, roster, room, settings)
-        self._fleet = fleet = Fleet(ledger, writer, roster, dispatch, waiters, room, settings)
+        self._models = models = Models(writer, schedule, roster, settings)
+        self._dispatch = dispatch = Dispatch(link, ledger, writer, schedule, roster, models, room, settings)
+        self._fleet = fleet = Fleet(ledger, writer, roster, dispatch, models, waiters, room, settings)
         self._registration = Registration(link, facts, writer, roster, dispatch, room, tasks, settings)
         self._admission = Admission(link, ledger, writer, schedule, roster, waiters, room, tasks, settings)
         self._retention = Retention(journal, ledger, writer, roster, room, settings)
         self._search = search = Search(ledger)
         feed = Feed(search)
-        overview = Overview(link.id, journal, facts, schedule, roster, room, search)
+        overview = Overview(link.id, journal, facts, schedule, roster, models, room, search)
         self._handlers = Handlers(facts, writer, roster, feed, room, settings)
         self._commands = Commands(ledger, writer, self._admission, waiters, fleet, search, feed, overview, settings)
         rechecks = Rechecks(link, ledger, writer, tasks, settings)
-        writer.observers = [schedule.update, room.update, waiters.update, fleet.update, rechecks.update]
+        writer.observers = [schedule.update, room.update, waiters.update, fleet.update, models.update, rechecks.update]
         writer.before_commit, writer.on_events = dispatch.run_round, feed.ring
         self._open_queries: dict[Peer, set[str]] = {}
         self._listening_since = 0.0
@@ -110,6 +123,7 @@ class Leader:
             for chore in (self._keep_time, self._keep_watch, self._retention.run):
                 self._tasks.start_soon(chore)
             await link.settle()
+            self._roster.open(first_term=journal_end == 0)
             for worker in {tool.worker for tool in self._ledger.facts.tools.values()}:
                 link.connection.post(subjects.presence(worker), b"")
             on_ready()
@@ -127,6 +141,7 @@ class Leader:
             last_tick = now
             self._fleet.check_leases(self._listening_since)
             self._dispatch.check_probes()
+            self._models.end_stranded()
             self._waiters.tell_slow()
             self._fire_timers(results_may_be_waiting=now - self._listening_since < settings.lease / 4)
 
@@ -206,8 +221,14 @@ class Leader:
                 self._answer_later(peer, reply, partial(self._handlers.take, peer.name, message))
 
     def _on_register(self, peer: Peer, subject: str, reply: str, data: bytes) -> None:
-        if reply:
-            self._registration.register(peer.name, subject.rpartition(".")[2], _decode_register(data), reply)
+        name, message = subject.rpartition(".")[2], _decode_register(data)
+        if not reply:
+            return
+        if isinstance(message, Register):
+            self._registration.register(peer.name, name, message, reply)
+        else:
+            self._models.register(peer.name, name, message)
+            self.writer.send(reply, Done())
 
     def _on_listen(self, peer: Peer, subject: str, reply: str, data: bytes) -> None:
         tool, message = subject.rpartition(".")[2], _decode_listen(data)

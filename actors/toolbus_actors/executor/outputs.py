@@ -1,9 +1,13 @@
 """The executor's check of what a tool returned. A worker is not trusted to have made it."""
 
+from functools import cache
+
 from msgspec.structs import replace
 
 from toolbus_actors.executor.facts import Facts
+from toolbus_contracts.capabilities import CAPABILITIES
 from toolbus_contracts.inputs import InputProblem, canonical, parse_json
+from toolbus_contracts.schemas import Schema
 from toolbus_contracts.settings import Settings
 from toolbus_contracts.state import Call
 from toolbus_contracts.wire import MAX_LIST_BYTES
@@ -15,9 +19,7 @@ def checked(result: RunResult, call: Call, facts: Facts, settings: Settings) -> 
     sizes = [len(result.output), len(result.model_output) if result.projected else 0]
     if max(sizes) > call.accepted.max_output_bytes or sum(sizes) > MAX_LIST_BYTES:
         return replace(result, ended="too-large", detail=f"The output has {max(sizes):,} bytes.")
-    assert call.started is not None
-    tool = facts.tools[call.accepted.tool]
-    schema = tool.versions.get(call.started.version, tool.newest).output
+    schema = _schema_of(call, facts)
     try:
         output = parse_json(bytes(result.output), settings.max_depth)
         canonical(output)
@@ -27,3 +29,16 @@ def checked(result: RunResult, call: Call, facts: Facts, settings: Settings) -> 
     except InputProblem as error:
         problem = str(error)
     return result if problem is None else replace(result, ended="invalid-output", detail=problem)
+
+
+def _schema_of(call: Call, facts: Facts) -> Schema | None:
+    if call.accepted.models:
+        return _capability_schema(call.accepted.tool)
+    assert call.started is not None
+    tool = facts.tools[call.accepted.tool]
+    return tool.versions.get(call.started.version, tool.newest).output
+
+
+@cache
+def _capability_schema(name: str) -> Schema:
+    return Schema(CAPABILITIES[name].spec.output_schema or {})

@@ -5,10 +5,12 @@ import time
 from toolbus_actors.executor import search
 from toolbus_actors.executor.facts import Facts
 from toolbus_actors.executor.journal import Journal
+from toolbus_actors.executor.models import Models
 from toolbus_actors.executor.room import Room
 from toolbus_actors.executor.roster import Roster
 from toolbus_actors.executor.schedule import Schedule
 from toolbus_actors.executor.search import Search
+from toolbus_contracts.capabilities import CAPABILITIES
 from toolbus_contracts.queries import HandlerInfo, ListTools, QueueInfo, Status, ToolInfo, ToolPage, WorkerInfo
 from toolbus_contracts.wire import in_batches
 
@@ -21,6 +23,7 @@ class Overview:
         facts: Facts,
         schedule: Schedule,
         roster: Roster,
+        models: Models,
         room: Room,
         index: Search,
     ) -> None:
@@ -29,22 +32,30 @@ class Overview:
         self._facts = facts
         self._schedule = schedule
         self._roster = roster
+        self.models = models.page
         self._room = room
         self._index = index
 
     def tools(self, request: ListTools, *, with_load: bool) -> ToolPage:
         """Queues hold the calls of all apps, so only operators see their size."""
-        known = self._facts.tools.keys()
+        served = [name for name in CAPABILITIES if self._roster.entry(name).models or self._schedule.by_tool.get(name)]
+        known = self._facts.tools.keys() | served
         names = sorted(known if request.names is None else known & set(request.names))
         pages = in_batches(self._tool(name, with_load) for name in names if name > request.after)
         return ToolPage(tools=next(pages, []), more=next(pages, None) is not None)
 
     def _tool(self, name: str, with_load: bool) -> ToolInfo:
         queue = self._queue(name) if with_load else QueueInfo(tool=name, parked=0, queued=0, running=0, oldest=None)
+        if name in CAPABILITIES:
+            copies = {instance for instance, _ in self._roster.offering(name)}
+            spec, worker = CAPABILITIES[name].spec, ",".join(sorted({each.worker for each in copies}))
+        else:
+            copies = {each for each in self._roster.serving(name) if not each.draining}
+            spec, worker = self._roster.live_versions(name)[0].spec, self._facts.tools[name].worker
         return ToolInfo(
-            spec=self._roster.live_versions(name)[0].spec,
-            worker=self._facts.tools[name].worker,
-            copies=sum(not each.draining for each in self._roster.serving(name)),
+            spec=spec,
+            worker=worker,
+            copies=len(copies),
             parked=queue.parked,
             queued=queue.queued,
             running=queue.running,

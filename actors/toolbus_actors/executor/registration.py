@@ -12,6 +12,7 @@ from toolbus_actors.executor.writer import Writer
 from toolbus_actors.runtime.link import Link
 from toolbus_contracts import subjects
 from toolbus_contracts.calls import Done, Rejected, Retry
+from toolbus_contracts.capabilities import CAPABILITIES
 from toolbus_contracts.errors import ConfigError, RequestRejected
 from toolbus_contracts.records import Registered
 from toolbus_contracts.schemas import check_spec
@@ -48,6 +49,8 @@ class Registration:
         """`tool` comes from the subject, which the worker's credentials had to allow."""
         if request.spec.name != tool:
             raise RequestRejected("The tool's name differs from the one in the subject.")
+        if tool in CAPABILITIES:
+            raise RequestRejected(f"{tool!r} is a model capability. Serve it with add_model, or rename the tool.")
         known = self._facts.tools.get(tool)
         if known is None and len(self._facts.tools) >= _MAX_TOOLS:
             raise RequestRejected(f"A bus holds at most {_MAX_TOOLS:,} tools.")

@@ -1,5 +1,6 @@
 """The instances of workers that the leader has heard from, and the tools that they make live."""
 
+import hashlib
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -8,13 +9,18 @@ from toolbus_actors.executor.facts import Facts, Version
 from toolbus_actors.executor.ledger import Entry
 from toolbus_actors.runtime.link import Link
 from toolbus_contracts import subjects
+from toolbus_contracts.capabilities import CAPABILITIES
 from toolbus_contracts.core import CatalogChanged, CatalogEntry
 from toolbus_contracts.errors import RequestRejected
+from toolbus_contracts.models import ModelOffer
+from toolbus_contracts.wire import encode
 from toolbus_contracts.work import Job
 
 _MAX_INSTANCES_PER_WORKER = 10_000
 # With larger tools a catalog entry would not fit one message.
 _LIVE_VERSIONS = 3
+# Every live worker reports within a second, and then introduces itself to a new leader.
+_INTRODUCTIONS = 2.5
 
 
 @dataclass(eq=False, slots=True)
@@ -30,6 +36,8 @@ class Instance:
     # 0 until it has said hello.
     concurrency: int = 0
     versions: dict[str, str] = field(default_factory=dict)
+    # By capability, then by id.
+    models: dict[str, dict[str, ModelOffer]] = field(default_factory=dict)
     registered_at: float = 0
     draining: bool = False
     # It failed to answer a probe, or is not connected. It gets no work until it reports.
@@ -55,6 +63,16 @@ class Roster:
         self._facts = facts
         self._workers: dict[str, dict[str, Instance]] = {}
         self._entries: dict[str, CatalogEntry] = {}
+        self._complete_at = float("inf")
+
+    def open(self, *, first_term: bool) -> None:
+        """The leader has begun to listen. Before the first term there can have been no workers."""
+        self._complete_at = time.monotonic() + (0 if first_term else _INTRODUCTIONS)
+
+    @property
+    def complete(self) -> bool:
+        """Whether a model that is not known by now is not live. Unlike tools, models are not in the journal."""
+        return time.monotonic() >= self._complete_at
 
     def __iter__(self) -> Iterator[Instance]:
         return iter([instance for instances in self._workers.values() for instance in instances.values()])
@@ -83,6 +101,11 @@ class Roster:
         instances = self._workers.get(known.worker, {}).values() if known else ()
         return [instance for instance in instances if tool in instance.versions]
 
+    def offering(self, capability: str) -> list[tuple[Instance, ModelOffer]]:
+        return [
+            (each, offer) for each in self if not each.draining for offer in each.models.get(capability, {}).values()
+        ]
+
     def settled(self, worker: str, seconds: float) -> bool:
         """Whether the worker has copies, and none has been registering tools for this long."""
         instances = self._workers.get(worker, {}).values()
@@ -99,6 +122,11 @@ class Roster:
     def entry(self, tool: str) -> CatalogEntry:
         if entry := self._entries.get(tool):
             return entry
+        if tool in CAPABILITIES:
+            offers = {encode(offer): offer for _, offer in self.offering(tool)}
+            revision = hashlib.sha256(b"".join(sorted(offers))).hexdigest()[:16]
+            entry = self._entries[tool] = CatalogEntry(revision=revision, versions=[], models=list(offers.values()))
+            return entry
         versions = self.live_versions(tool)[:_LIVE_VERSIONS]
         entry = CatalogEntry(revision=" ".join(each.id for each in versions), versions=[each.spec for each in versions])
         if versions:
@@ -107,7 +135,7 @@ class Roster:
 
     def review(self, instance: Instance) -> None:
         """The instance has come, gone or changed."""
-        for tool in instance.versions:
+        for tool in (*instance.versions, *instance.models):
             self.review_tool(tool)
 
     def review_tool(self, tool: str) -> None:

@@ -9,7 +9,7 @@ from toolbus_actors.executor.ledger import Entry
 from toolbus_contracts import rules
 from toolbus_contracts.settings import Settings
 
-# A tool, and the versions of it that cannot take the calls in this queue.
+# A tool and the versions of it that cannot take the calls in this queue, or a capability and the models that can.
 QueueKey = tuple[str, frozenset[str]]
 
 TICKS_PER_SECOND = 20
@@ -120,7 +120,7 @@ class Schedule:
             return
         if place.lane is not None and next(iter(self._lanes[place.lane])) is not call:
             return
-        place.queue = (call.accepted.tool, place.misfits)
+        place.queue = (call.accepted.tool, call.offers_left if call.accepted.models else place.misfits)
         queue = self.queues.get(place.queue)
         if queue is None:
             queue = self.queues[place.queue] = OrderedDict()

@@ -90,7 +90,9 @@ class Router:
             if len(self._tools) >= _MAX_KNOWN_TOOLS:
                 del self._tools[next(iter(self._tools))]
             name = request.tool
-            self._tools[name] = KnownCapability(name, entry, self._settings) if name in CAPABILITIES else KnownTool(entry)
+            self._tools[name] = (
+                KnownCapability(name, entry, self._settings) if name in CAPABILITIES else KnownTool(entry)
+            )
 
     def _on_request(self, peer: Peer, _subject: str, reply: str, data: bytes) -> None:
         # Decoded here so that only one whole, valid value is ever placed inside a Command.

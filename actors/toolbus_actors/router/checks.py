@@ -78,7 +78,13 @@ def route(app: str, reply: str, request: CallRequest, tool: Known | None, settin
     return Routed(
         app=app,
         reply=reply,
-        request=replace(request, input=final_input, scope=[], claims=request.claims if digest else {}, choice=request.choice if digest else None),
+        request=replace(
+            request,
+            input=final_input,
+            scope=[],
+            claims=request.claims if digest else {},
+            choice=request.choice if digest else None,
+        ),
         fingerprint=digest,
         revision=tool.revision if tool else None,
         route=found,
