@@ -25,7 +25,7 @@ _SLOW_SECONDS = 1.5
 @app.command()
 def call(
     tool: Annotated[str, typer.Argument(metavar="TOOL", help="The tool's name.")],
-    input: Annotated[str, typer.Argument(metavar="[INPUT]", help=f"{FORMS}.")] = "{}",
+    input: Annotated[str, typer.Argument(metavar="INPUT", help=f"{FORMS}.")] = "{}",
     key: Annotated[
         str | None, typer.Option(help="The same key and input give one run. Without a key, each call is a new one.")
     ] = None,

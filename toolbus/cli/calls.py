@@ -32,7 +32,7 @@ def _filter(text: str) -> Any:
 @app.command()
 def calls(
     call_id: Annotated[
-        str | None, typer.Argument(metavar="[CALL_ID]", help="Show this call's history, with input and raw errors.")
+        str | None, typer.Argument(metavar="CALL_ID", help="Show this call's history, with input and raw errors.")
     ] = None,
     app: Annotated[str | None, _filter("Only this app's.")] = None,
     principal: Annotated[str | None, _filter("Only this end user's.")] = None,
@@ -52,7 +52,7 @@ def calls(
 ) -> None:
     """List calls and refusals, newest first, or show one call's history.
 
-    --json exports the audit trail: a line for each call, with all its records. They hold inputs, outputs and raw errors.
+    --json exports the audit trail: a line for each call with its records, which hold inputs, outputs and raw errors.
     """
     filters: dict[str, Any] = {"app": app, "principal": principal, "session": session, "tool": tool, "state": state}
     if call_id is not None:

@@ -16,7 +16,7 @@ app = typer.Typer()
 @app.command()
 def serve(
     actors: Annotated[
-        list[str] | None, typer.Argument(metavar="[ACTOR]...", help=f"Any of {', '.join(ACTORS)}. Default: all.")
+        list[str] | None, typer.Argument(metavar="ACTOR", help=f"Any of {', '.join(ACTORS)}. Default: all.")
     ] = None,
     policy: Policy = None,
     url: Url = None,

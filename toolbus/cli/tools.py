@@ -17,7 +17,7 @@ app = typer.Typer()
 
 @app.command()
 def tools(
-    name: Annotated[str | None, typer.Argument(metavar="[NAME]", help="Show this tool, with its schemas.")] = None,
+    name: Annotated[str | None, typer.Argument(metavar="NAME", help="Show this tool, with its schemas.")] = None,
     json: Json = False,
     url: Url = None,
     creds: Creds = None,

@@ -1,0 +1,67 @@
+"""What the demo runs on: a bus, the shop's database and two worker processes, all in a temporary folder."""
+
+import os
+import sys
+import tempfile
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import anyio
+from anyio.abc import Process
+from msgspec import structs
+
+import toolbus
+from toolbus.demo.shop import POLICY, Shop
+
+# Short, so that a killed worker is missed quickly.
+LEASE = 2.0
+_WORKERS = 2
+
+
+@dataclass
+class Stage:
+    bus: toolbus.Bus
+    shop: Shop
+    workers: list[Process]
+    # The bus's TOOLBUS_DIR.
+    folder: Path
+
+
+@asynccontextmanager
+async def open_stage() -> AsyncIterator[Stage]:
+    """Variables that are meant for another bus have no effect here."""
+    async with AsyncExitStack() as stack:
+        home = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="toolbus-demo-")))
+        shop, folder, log = Shop(home / "shop.db"), home / "bus", home / "workers.log"
+        shop.create()
+        settings = structs.asdict(toolbus.Settings(lease=LEASE))
+        bus = await stack.enter_async_context(toolbus.local(policy=POLICY, dir=folder, **settings))
+        workers = [await stack.enter_async_context(_worker(shop, folder, log)) for _ in range(_WORKERS)]
+        for worker in workers:
+            assert worker.stdout is not None
+            try:
+                await worker.stdout.receive()
+            except anyio.EndOfStream:
+                cause = log.read_text(errors="replace").strip().rpartition("\n")[2]
+                raise toolbus.ToolbusError(f"The shop's worker did not start: {cause}") from None
+        yield Stage(bus, shop, workers, folder)
+
+
+@asynccontextmanager
+async def _worker(shop: Shop, folder: Path, log: Path) -> AsyncIterator[Process]:
+    env = {name: value for name, value in os.environ.items() if not name.startswith("TOOLBUS_")}
+    # -P keeps the user's files, such as a `queue.py` in the current folder, from being imported.
+    command = [sys.executable, "-P", "-m", "toolbus.demo.worker_process", str(shop.path)]
+    with log.open("ab") as errors:
+        process = await anyio.open_process(
+            command, stderr=errors, env=env | {"TOOLBUS_DIR": str(folder)}, start_new_session=True
+        )
+    try:
+        yield process
+    finally:
+        with suppress(ProcessLookupError):
+            process.kill()
+        with anyio.CancelScope(shield=True):
+            await process.aclose()
