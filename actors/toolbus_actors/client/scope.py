@@ -143,6 +143,21 @@ class ToolScope:
             options = await self._prepare(call, step, position)
         return self._checked(await self._run(call, options, last=False))
 
+    async def resume(self, call: ToolCall, *, step: int | str, position: int, approved: bool) -> Result:
+        """Carry the end user's answer to a call that was parked. One that never was is cancelled, not run."""
+        async with self._order:
+            options = await self._prepare(call, step, position)
+            first = await self._find(call, options)
+            if first.finished or (first.replayed and first.state != "awaiting-approval"):
+                answered = first
+            elif first.replayed and first.approver == "principal":
+                answered = await self.decide(first, approved)
+            else:
+                answered = first if first.replayed and approved else await self.session.cancel(first.call_id)
+        # The approval set it going, so cancelling this cancels it.
+        result = await self._follow(call, replace(answered, replayed=answered is first), options)
+        return self._checked(result) if approved else result
+
     def cancel(self) -> None:
         """Stop the turn. `run` starts nothing more, and still gives every call its true result."""
         self._cancelled = True
@@ -177,7 +192,7 @@ class ToolScope:
         """Ask one of the user's functions. It need not cope with a call that the bus is going to refuse."""
         if call.name in self.routes and call.name not in self._definitions:
             await self.definitions()
-        spec, arguments = self._definitions.get(call.name), _parsed(call.input)
+        spec, arguments = self._definitions.get(call.name), parsed_input(call.input)
         if spec is None or arguments is None:
             return otherwise
         schema = Schema(spec.input_schema)
@@ -191,24 +206,27 @@ class ToolScope:
             return otherwise
 
     async def _run(self, call: ToolCall, options: CallOptions, *, last: bool) -> Result:
-        route = self.routes.get(call.name)
-        # A name that was not offered is refused, even if the session has a tool of that name.
-        session, sent = (self.session, replace(call, name=route.tool)) if route else (self.session.narrowed([]), call)
         if not self._cancelled:
             with anyio.CancelScope() as running:
                 self._running.add(running)
                 try:
-                    return await self._follow(call, await self._send(session, sent, options, last=last), options)
+                    return await self._follow(call, await self._send(call, options, last=last), options)
                 finally:
                     self._running.discard(running)
-        return await self._withdraw(session, sent, options)
+        return await self._withdraw(call, options)
 
-    async def _send(self, session: Session, call: ToolCall, options: CallOptions, *, last: bool) -> Result:
+    def _target(self, call: ToolCall) -> tuple[Session, str]:
+        # A name that was not offered is refused, even if the session has a tool of that name.
+        route = self.routes.get(call.name)
+        return (self.session, route.tool) if route else (self.session.narrowed([]), call.name)
+
+    async def _send(self, call: ToolCall, options: CallOptions, *, last: bool) -> Result:
+        session, tool = self._target(call)
         async with self._order:
             if not last:
-                return await session.submit(call.name, call.input, **options)
+                return await session.submit(tool, call.input, **options)
         # Nothing can overtake the last call, so one exchange serves for all of it.
-        return await session.call(call.name, call.input, **options)
+        return await session.call(tool, call.input, **options)
 
     async def _follow(self, call: ToolCall, first: Result, options: CallOptions) -> Result:
         result = first
@@ -238,13 +256,17 @@ class ToolScope:
         except (AlreadyDecided, WrongState):
             return await self.session.wait(parked.call_id, 0)
 
-    async def _withdraw(self, session: Session, call: ToolCall, options: CallOptions) -> Result:
-        """Only the bus knows whether the call was made before. Parked, it cannot start if it was not."""
-        first = await session.submit(call.name, call.input, **options | {"needs_approval": True})
+    async def _find(self, call: ToolCall, options: CallOptions) -> Result:
+        """Only the bus knows whether a call was made before. If it was not, this parks it, so that it cannot start."""
+        session, tool = self._target(call)
+        return await session.submit(tool, call.input, **options | {"needs_approval": True})
+
+    async def _withdraw(self, call: ToolCall, options: CallOptions) -> Result:
+        first = await self._find(call, options)
         if first.finished or first.key != options["key"]:
             return first
-        await session.cancel(first.call_id)
-        return replace(await session.wait(first.call_id), replayed=first.replayed)
+        await self.session.cancel(first.call_id)
+        return replace(await self.session.wait(first.call_id), replayed=first.replayed)
 
     def _checked(self, result: Result) -> Result:
         if self._options.get("errors") == "raise" and result.error and not self._cancelled:
@@ -259,7 +281,7 @@ def _routes(tools: Iterable[str] | Mapping[str, str | ToolRoute]) -> dict[str, T
     return {name: ToolRoute(route) if isinstance(route, str) else route for name, route in named.items()}
 
 
-def _parsed(input: Input) -> dict[str, Any] | None:
+def parsed_input(input: Input) -> dict[str, Any] | None:
     try:
         data = input.encode(errors="surrogatepass") if isinstance(input, str) else input
         value = parse_json((data.strip() or b"{}") if isinstance(data, bytes) else to_json(data or {}), _MAX_DEPTH)

@@ -1,0 +1,11 @@
+"""toolbus for the OpenAI SDK, and for servers that speak its protocols."""
+
+# ruff: noqa: E402
+from toolbus.adapters.extras import require
+
+require("openai", extra="openai")
+
+from toolbus.adapters.openai.streams import collect_completion, collect_response
+from toolbus.adapters.openai.tools import ChatTools, ResponsesTools
+
+__all__ = ["ChatTools", "ResponsesTools", "collect_completion", "collect_response"]

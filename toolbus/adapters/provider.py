@@ -1,0 +1,59 @@
+"""What the adapters for providers' own SDKs share."""
+
+from collections.abc import Container, Iterable, Mapping
+from typing import Any, NamedTuple, Unpack
+
+from toolbus_actors.client.result import Result
+from toolbus_actors.client.scope import ScopeOptions, ToolCall, ToolScope
+from toolbus_actors.client.session import Session
+from toolbus_contracts.inputs import to_json
+
+# Providers refuse a whole request if one tool has any of these at its schema's root.
+_NOT_AT_THE_ROOT = ("allOf", "anyOf", "oneOf", "not", "enum", "const")
+# Sent in place of the input of a call that the model did not finish writing, so that the bus refuses it.
+CUT_OFF = "{"
+
+
+class Answer(NamedTuple):
+    id: str
+    text: str
+    failed: bool
+
+
+class ProviderTools:
+    """The session's tools for one turn. The options are those of `toolbus.ToolScope`."""
+
+    def __init__(self, session: Session, *, turn: str, **options: Unpack[ScopeOptions]) -> None:
+        self.scope = ToolScope(session, turn=turn, **options)
+        # The results behind the messages that `run` last gave.
+        self.results: list[Result] = []
+
+    async def _answer(self, calls: Iterable[ToolCall], step: int | str, leave: Container[str]) -> list[Answer]:
+        ours = [call for call in calls if call.name not in leave]
+        results = self.results = await self.scope.run(ours, step=step)
+        return [
+            Answer(call.id or "", self.scope.text_for_model(call, result), result.error is not None)
+            for call, result in zip(ours, results, strict=True)
+        ]
+
+
+def as_data(value: Any) -> Any:
+    """An SDK's object, or one that was saved as JSON, as plain dicts and lists."""
+    if hasattr(value, "model_dump"):
+        # Compatible servers send values that the SDK's types do not expect.
+        return value.model_dump(warnings=False)
+    if isinstance(value, Mapping):
+        return {name: as_data(item) for name, item in value.items()}
+    return [as_data(item) for item in value] if isinstance(value, list) else value
+
+
+def offered_schema(schema: dict[str, Any]) -> dict[str, Any]:
+    """The schema in a form that providers take. The bus still checks each call against the whole of it."""
+    offered = {"properties": {}} | {name: rule for name, rule in schema.items() if name not in _NOT_AT_THE_ROOT}
+    if moved := {name: schema[name] for name in _NOT_AT_THE_ROOT if name in schema}:
+        return with_note(offered, f"The input must also match: {to_json(moved).decode()}")
+    return offered
+
+
+def with_note(schema: dict[str, Any], note: str) -> dict[str, Any]:
+    return schema | {"description": f"{schema.get('description', '')} {note}".strip()}

@@ -1,0 +1,10 @@
+"""toolbus for pydantic-ai."""
+
+# ruff: noqa: E402
+from toolbus.adapters.extras import require
+
+require("pydantic_ai", extra="pydantic-ai", package="pydantic-ai-slim")
+
+from toolbus.adapters.pydantic_ai.tools import ToolbusToolset
+
+__all__ = ["ToolbusToolset"]

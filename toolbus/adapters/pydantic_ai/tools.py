@@ -1,0 +1,124 @@
+"""A pydantic-ai toolset whose tools run on the bus."""
+
+from typing import Any, Unpack
+
+from pydantic_ai import ApprovalRequired, RunContext, ToolDefinition, ToolFailed
+from pydantic_ai.messages import ModelMessage, ModelResponse, ToolReturnPart
+from pydantic_ai.tools import ToolAnnotations
+from pydantic_ai.toolsets import AbstractToolset, ToolsetTool
+
+from toolbus.adapters.provider import offered_schema
+from toolbus_actors.client.scope import ScopeOptions, ToolCall, ToolScope, parsed_input
+from toolbus_actors.client.session import Input, Session
+from toolbus_contracts.errors import ToolbusError
+from toolbus_contracts.tools import ToolSpec
+
+_STEP = "toolbus_step"
+_UNPARSED = "<not a JSON object>"
+
+
+class _LeaveItToTheBus:
+    """The bus judges each input and words the refusal. pydantic would let the last of two equal keys win."""
+
+    def validate_json(self, input: str | bytes | bytearray, **_: Any) -> dict[str, Any]:
+        text = input if isinstance(input, str) else input.decode(errors="replace")
+        arguments = parsed_input(text)
+        return {_UNPARSED: text} if arguments is None else arguments
+
+    def validate_python(self, input: Any, **_: Any) -> Any:
+        return input
+
+
+class ToolbusToolset(AbstractToolset[Any]):
+    """The session's tools for one turn: `agent.run(..., toolsets=[ToolbusToolset(session, turn=...)])`.
+
+    The options are those of `toolbus.ToolScope`.
+    """
+
+    def __init__(self, session: Session, *, turn: str, **options: Unpack[ScopeOptions]) -> None:
+        self.scope = ToolScope(session, turn=turn, **options)
+        self._next_step: dict[str | None, int] = {}
+
+    @property
+    def id(self) -> str | None:
+        return None
+
+    async def get_tools(self, ctx: RunContext[Any]) -> dict[str, ToolsetTool[Any]]:
+        await self._pass_on_denials(ctx)
+        return {
+            spec.name: ToolsetTool(
+                toolset=self, tool_def=_definition(spec), max_retries=ctx.max_retries, args_validator=_LeaveItToTheBus()
+            )
+            for spec in await self.scope.definitions()
+        }
+
+    async def call_tool(
+        self, name: str, tool_args: dict[str, Any], ctx: RunContext[Any], tool: ToolsetTool[Any]
+    ) -> Any:
+        call, step, position = self._locate(ctx, ctx.tool_call_id, name, tool_args.get(_UNPARSED, tool_args))
+        if ctx.tool_call_approved:
+            result = await self.scope.resume(call, step=step, position=position, approved=True)
+        else:
+            result = await self.scope.call(call, step=step, position=position)
+        if result.state == "awaiting-approval" and result.approver == "principal":
+            raise ApprovalRequired(metadata={"call_id": result.call_id})
+        if result.error:
+            raise ToolFailed(self.scope.text_for_model(call, result))
+        return self.scope.for_model(call, result)
+
+    def step_of(self, ctx: RunContext[Any], response: ModelResponse, earlier: list[ModelMessage]) -> int:
+        """The number of responses before this one. `run_step` would not do: it starts again when a run resumes."""
+        response.metadata = response.metadata or {}
+        if _STEP not in response.metadata:
+            # A history that is being shortened gives one count twice, so each response keeps the step that it got.
+            responses = [message for message in earlier if isinstance(message, ModelResponse)]
+            taken = ((message.metadata or {}).get(_STEP, -1) for message in responses)
+            step = max(len(responses), max(taken, default=-1) + 1, self._next_step.get(ctx.run_id, 0))
+            response.metadata[_STEP], self._next_step = step, {ctx.run_id: step + 1}
+        return int(response.metadata[_STEP])
+
+    def _locate(self, ctx: RunContext[Any], id: str | None, name: str, input: Input) -> tuple[ToolCall, int, int]:
+        if (index := _last_response(ctx.messages)) is None:
+            raise ToolbusError("A toolbus tool can be called only for a model's response.")
+        response = ctx.messages[index]
+        assert isinstance(response, ModelResponse)
+        ids = [part.tool_call_id for part in response.tool_calls]
+        call = ToolCall(name, input, id, response.provider_name, response.model_name)
+        # A call that another tool makes is in no response, and has only its id to tell it apart.
+        return call, self.step_of(ctx, response, ctx.messages[:index]), ids.index(id) if id in ids else len(ids)
+
+    async def _pass_on_denials(self, ctx: RunContext[Any]) -> None:
+        """pydantic-ai does not tell a toolset of a denial. Left parked, the call could still be approved elsewhere."""
+        if (index := _last_response(ctx.messages)) is None:
+            return
+        response, *requests = ctx.messages[index:]
+        assert isinstance(response, ModelResponse)
+        denials = {
+            part.tool_call_id: part
+            for request in requests
+            for part in request.parts
+            if isinstance(part, ToolReturnPart) and part.outcome == "denied" and part.tool_name in self.scope.routes
+        }
+        for made in response.tool_calls:
+            if denial := denials.get(made.tool_call_id):
+                call, step, position = self._locate(ctx, made.tool_call_id, made.tool_name, made.args)
+                result = await self.scope.resume(call, step=step, position=position, approved=False)
+                if result.error is None or result.error.ran != "no":
+                    # Someone else approved it first.
+                    denial.content = self.scope.for_model(call, result)
+                    denial.outcome = "failed" if result.error else "success"
+
+
+def _last_response(messages: list[ModelMessage]) -> int | None:
+    return next((index for index in reversed(range(len(messages))) if isinstance(messages[index], ModelResponse)), None)
+
+
+def _definition(spec: ToolSpec) -> ToolDefinition:
+    return ToolDefinition(
+        name=spec.name,
+        description=spec.description,
+        parameters_json_schema=offered_schema(spec.input_schema),
+        annotations=ToolAnnotations(
+            read_only=spec.effect == "read", destructive=spec.effect == "destructive", idempotent=spec.repeatable
+        ),
+    )
