@@ -88,10 +88,12 @@ class Executor:
         """Returns when it is time to lead, with the journal's last sequence."""
         while True:
             await self._catch_up(ledger)
-            if not await self._someone_leads():
+            if not await self._someone_leads(self._settings.failover_after):
                 end = await self._catch_up(ledger, verify=True)
-                ledger.flush()
-                return end
+                # That may have taken long, if it was this executor that was cut off.
+                if not await self._someone_leads(patience=0.1):
+                    ledger.flush()
+                    return end
             self._ready.set()
             await anyio.sleep(_FOLLOW_EVERY * random.uniform(0.5, 1.5))
 
@@ -110,11 +112,11 @@ class Executor:
                 ledger.flush()
         return extent.last
 
-    async def _someone_leads(self) -> bool:
+    async def _someone_leads(self, patience: float) -> bool:
         """A killed leader has no subscription, which NATS says at once. A frozen one has to be waited for."""
         with self._link.exchange() as exchange:
             # In short steps, so that time for which this process was itself frozen counts as one.
-            for _ in range(round(self._settings.failover_after / 0.1)):
+            for _ in range(round(patience / 0.1)):
                 exchange.send(subjects.LEADER, b"")
                 if await exchange.receive(0.1) is not None:
                     return True

@@ -35,6 +35,10 @@ _PROBE_PATIENCE = 0.5
 _ROUND_BYTES = 16 * 1024 * 1024
 
 
+def _take(runs: set[str], most: int) -> list[str]:
+    return [runs.pop() for _ in range(min(most, len(runs)))]
+
+
 class Dispatch:
     def __init__(
         self,
@@ -205,12 +209,11 @@ class Dispatch:
             mark=(self._writer.epoch, self._number),
             jobs=jobs or [],
             start_by=start_by,
-            stop=instance.stop[:count],
-            acknowledged=instance.acknowledged[:count],
+            stop=_take(instance.stop, count),
+            acknowledged=_take(instance.acknowledged, count),
             probe=probe,
             stranger=not instance.concurrency,
         )
-        del instance.stop[:count], instance.acknowledged[:count]
         bounce = f"{self.bounces}.{instance.worker}.{instance.id}.{self._number}"
         return subjects.orders(instance.worker, instance.id), orders, bounce
 

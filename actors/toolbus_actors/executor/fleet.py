@@ -52,7 +52,7 @@ class Fleet:
 
     def update(self, call: Entry) -> None:
         if call.held and _should_stop(call) and (instance := self.holder(call)):
-            instance.stop.append(call.run)
+            instance.stop.add(call.run)
             self._dispatch.to_order.add(instance)
 
     def holder(self, call: Entry) -> Instance | None:
@@ -82,12 +82,12 @@ class Fleet:
             self._progress(instance, progress)
         for result in report.results:
             self._result(instance, result)
-            instance.acknowledged.append(result.run)
+            instance.acknowledged.add(result.run)
         if report.obeyed is not None:
             epoch, number = report.obeyed
             if epoch == self._writer.epoch:
                 self._take_back(instance, set(report.held), number, "Its orders never reached the worker.")
-            instance.stop += self._unwanted(instance)
+            instance.stop.update(self._unwanted(instance))
         if instance.acknowledged or instance.stop or not instance.concurrency:
             self._dispatch.to_order.add(instance)
         self._dispatch.reported.add(instance)

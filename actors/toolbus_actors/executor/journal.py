@@ -33,6 +33,7 @@ _FRAME_HEAD = re.compile(rb"toolbus/(\d+) (?:(\d+)/(\d+)\n)?")
 _STORED_OVERHEAD = 128
 _READ_AHEAD = 48
 _PATIENCE = 1.0
+_CATCH_UP_TRIES = 10
 
 _NO_MESSAGE, _NO_STREAM, _NO_ROOM, _NO_PEERS = 10037, 10059, 10047, 10005
 _WRONG_SEQUENCE = (10071, 10164)
@@ -124,8 +125,16 @@ class Journal:
             await anyio.sleep(0.1)
 
     async def confirm(self, end: int) -> None:
-        if (await self.extent()).last != end:
+        if await self._last(at_least=end) != end:
             raise Diverged
+
+    async def _last(self, at_least: int) -> int:
+        """A node that has just become the stream's leader may be a moment behind."""
+        for _ in range(_CATCH_UP_TRIES):
+            if (last := (await self.extent()).last) >= at_least:
+                break
+            await anyio.sleep(0.1)
+        return last
 
     async def holds(self, at: Bookmark) -> bool:
         frame = await self._get(at.sequence)
@@ -149,7 +158,7 @@ class Journal:
                     raise Diverged
                 return
             # A write that timed out may have been stored all the same, so look before trying again.
-            if (await self.extent()).last != last:
+            if await self._last(at_least=last) != last:
                 if await self._get(last + 1) == frame:
                     return
                 raise Diverged
@@ -169,7 +178,8 @@ class Journal:
                 head = _FRAME_HEAD.match(frame)
                 if head and int(head[1]) > FORMAT:
                     raise ConfigError(
-                        f"The stored data has format {int(head[1])}, and this toolbus reads up to {FORMAT}. Upgrade toolbus."
+                        f"The stored data has format {int(head[1])}, and this toolbus reads up to {FORMAT}. "
+                        "Upgrade toolbus."
                     )
                 if not head or not head[2]:
                     log.error("Message %d of the journal was not written by toolbus, and is ignored.", sequence)
@@ -185,7 +195,7 @@ class Journal:
             log.warning("Could not prune the journal: %s.", answer["error"].get("description"))
 
     async def _get_many(self, sequences: range) -> list[bytes | None]:
-        frames = []
+        frames: list[bytes | None] = []
         with ExitStack() as stack:
             exchanges = [stack.enter_context(self._link.exchange()) for _ in sequences]
             for sequence, exchange in zip(sequences, exchanges, strict=True):

@@ -75,7 +75,7 @@ class Leader:
     def __init__(self, link: Link, journal: Journal, ledger: Ledger, tasks: TaskGroup, settings: Settings) -> None:
         self._link, self._journal, self._ledger, self._tasks, self._settings = link, journal, ledger, tasks, settings
         facts = ledger.facts
-        self.writer = writer = Writer(link, journal, ledger)
+        self.writer = writer = Writer(link, journal, ledger, settings)
         self._schedule = schedule = Schedule(settings)
         self._roster = roster = Roster(link, facts)
         self._room = room = Room(journal, ledger, writer, settings)
@@ -99,7 +99,12 @@ class Leader:
 
     async def lead(self, journal_end: int, on_ready: Callable[[], None]) -> None:
         """Returns only by cancellation, or by raising Diverged."""
-        await self.writer.take_lead(journal_end)
+        # From before it leads, so that no follower deposes it while it reads itself into a long queue.
+        async with self._link.listen(subjects.LEADER, from_core(self._on_ping)):
+            await self.writer.take_lead(journal_end)
+            await self._serve(journal_end, on_ready)
+
+    async def _serve(self, journal_end: int, on_ready: Callable[[], None]) -> None:
         for call in sorted(self._ledger.calls.values(), key=lambda each: each.runnable or each.position):
             self._fleet.inherit(call)
             for observer in self.writer.observers:
@@ -111,7 +116,6 @@ class Leader:
             subjects.COMMAND: from_core(self._on_command),
             subjects.LOOKUP: from_core(self._on_lookup),
             subjects.ARTIFACT_FACTS: from_core(self._on_artifact_question),
-            subjects.LEADER: from_core(self._on_ping),
             subjects.work("*"): from_peers(link, self._on_work),
             subjects.register("*", "*"): from_peers(link, self._on_register),
             subjects.listen("*", "*"): from_peers(link, self._on_listen),
@@ -240,7 +244,7 @@ class Leader:
             return
         call = self._ledger.find(message.call_id)
         refused = None if call else self._ledger.find_refusal(message.call_id)
-        result = call.result() if call else refused and refusal_result(refused)
+        result = call.result() if call else refusal_result(refused) if refused else None
         if result is None or tool not in (result.tool, subjects.ALL_TOOLS):
             raise CallNotFound(f"No call has the id {message.call_id!r}.")
         self.writer.send(reply, result)

@@ -49,8 +49,8 @@ class Instance:
     given_at: int = 0
     # Its next orders.
     jobs: list[Job] = field(default_factory=list)
-    stop: list[str] = field(default_factory=list)
-    acknowledged: list[str] = field(default_factory=list)
+    stop: set[str] = field(default_factory=set)
+    acknowledged: set[str] = field(default_factory=set)
 
     @property
     def room(self) -> int:

@@ -15,19 +15,27 @@ from toolbus_actors.runtime.tasks import Signal
 from toolbus_contracts import subjects
 from toolbus_contracts.events import events_of, note_of
 from toolbus_contracts.records import AnyRecord, CallRecord, Elected, Opening, Refused
+from toolbus_contracts.settings import Settings
 from toolbus_contracts.wire import Message, encode
+
+# While the journal is away, peers keep asking. Answers past this are dropped, and asked for again.
+_MAX_HELD_BYTES = 64 * 1024 * 1024
+_MESSAGE_OVERHEAD = 300
 
 
 class Writer:
-    def __init__(self, link: Link, journal: Journal, ledger: Ledger) -> None:
+    def __init__(self, link: Link, journal: Journal, ledger: Ledger, settings: Settings) -> None:
         self._link = link
         self._journal = journal
         self._ledger = ledger
         self._bodies: list[bytes] = []
         self._messages: list[tuple[str, bytes, str]] = []
+        self._held_bytes = 0
         self._callbacks: list[Callable[[], None]] = []
         self._work = Signal()
         self._end = 0
+        self._failover_after = settings.failover_after
+        self._last_began = time.monotonic()
         # Positions follow the clock from one leader to the next, so they rise even across a restored backup.
         self.epoch = self.next_position = max(ledger.position + 1, time.time_ns() // 1000)
         self.unstored_bytes = 0
@@ -74,7 +82,10 @@ class Writer:
 
     def send(self, subject: str, message: Message, reply: str = "") -> None:
         """Send once all records so far are stored, and this executor is known to lead still."""
-        self._messages.append((subject, encode(message), reply))
+        if self._held_bytes < _MAX_HELD_BYTES:
+            data = encode(message)
+            self._messages.append((subject, data, reply))
+            self._held_bytes += len(data) + _MESSAGE_OVERHEAD
         self._work.set()
 
     async def stored(self) -> None:
@@ -98,7 +109,11 @@ class Writer:
         ledger = self._ledger
         bodies, messages, callbacks, sources = self._bodies, self._messages, self._callbacks, self._event_sources
         self._bodies, self._messages, self._callbacks, self._event_sources = [], [], [], set()
-        if bodies:
+        self._held_bytes, now = 0, time.monotonic()
+        # After a gap another executor may lead, and a NATS node that was frozen along with this one would not know.
+        # Only a write needs the other nodes' word.
+        in_doubt, self._last_began = now - self._last_began > max(self._failover_after / 2, 1), now
+        if bodies or in_doubt:
             size, changes = self.unstored_bytes, ledger.seal()
             commit = b'{"position":%d,"records":[%b]}' % (self.next_position - len(bodies), b",".join(bodies))
             ledger.stored(changes, await self._journal.append(commit, self._end))

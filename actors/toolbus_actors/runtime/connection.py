@@ -26,18 +26,20 @@ class Connection(Client):
     def clustered(self) -> bool:
         return "cluster" in self._server_info
 
-    async def route(self, subject: str, queue: str, handler: Handler) -> int:
-        subscription = await self.subscribe(subject, queue)
-        self._handlers[subscription._id] = handler
-        return subscription._id
+    def route(self, subject: str, queue: str, handler: Handler) -> int:
+        self._sid += 1
+        self._handlers[self._sid] = handler
+        self._write(b"SUB %b %b %d\r\n" % (subject.encode(), queue.encode(), self._sid))
+        return self._sid
 
     def unroute(self, route: int) -> None:
         del self._handlers[route]
-        self._remove_sub(route)
         self._write(b"UNSUB %d\r\n" % route)
 
     def post(self, subject: str, data: bytes, reply: str = "", headers: Mapping[str, str] | None = None) -> None:
         """Send, or drop the message if the connection is down or choked: every protocol here sends again."""
+        if self._pending_data_size > _MAX_UNSENT_BYTES:
+            return
         head = b""
         if headers:
             head = "".join(
@@ -55,7 +57,7 @@ class Connection(Client):
             self._write(b"PUB %b %b %d\r\n%b\r\n" % (subject.encode(), reply.encode(), size, data))
 
     def _write(self, command: bytes) -> None:
-        if self._status != Client.CONNECTED or self._pending_data_size > _MAX_UNSENT_BYTES:
+        if self._status != Client.CONNECTED:
             return
         self._pending.append(command)
         self._pending_data_size += len(command)
@@ -64,6 +66,8 @@ class Connection(Client):
             self._flush_queue.put_nowait(asyncio.Future())
 
     async def _process_msg(self, sid: int, subject: bytes, reply: bytes, data: bytes, headers: bytes) -> None:
+        # The answer to a ping may be far back in a long line of messages, each of which shows that the server lives.
+        self._pings_outstanding = 0
         # An exception here, such as from a reply address that is not UTF-8, would end nats-py's read loop for good.
         try:
             if handler := self._handlers.get(sid):
@@ -82,5 +86,11 @@ class Connection(Client):
 
     async def _process_op_err(self, e: Exception) -> None:
         self.abort()
-        self.on_lost()
+        # nats-py would write these to the closed socket, and fail half-way through its clean-up.
+        self._pending, self._pending_data_size = [], 0
         await super()._process_op_err(e)
+
+    async def _close(self, status: int, do_cbs: bool = True) -> None:
+        # Every way to lose the connection ends here. nats-py's own callback comes after a flush that may never end.
+        self.on_lost()
+        await super()._close(status, do_cbs)

@@ -30,6 +30,9 @@ T = TypeVar("T")
 RESEND_AFTER = 1.0
 _UNHEARD_PAUSE = 0.1
 
+# The links of this process, for its readiness check.
+open_links: set["Link"] = set()
+
 
 class Exchange:
     """A reply address that takes any number of answers. Use it in a `with` block."""
@@ -113,6 +116,8 @@ class Link:
         self._name = name
         self._numbers = itertools.count()
         self._lost = anyio.Event()
+        # It goes on from one reconnection to the next, so the node that has just failed is the last to be tried.
+        self._urls = itertools.cycle(random.sample(credentials.urls, len(credentials.urls)))
         self._listeners: dict[_Listener, int | None] = {
             _Listener(f"{peer.inbox}.{self.id}.*", "", self._on_answer): None for peer in peers
         }
@@ -154,10 +159,8 @@ class Link:
     @asynccontextmanager
     async def listen(self, subject: str, handler: Handler, *, queue: str = "") -> AsyncIterator[None]:
         listener = _Listener(subject, queue, handler)
-        self._listeners[listener] = None
+        self._listeners[listener] = self.connection.route(*listener)
         try:
-            with suppress(nats.errors.Error):
-                await self._subscribe()
             yield
         finally:
             if (route := self._listeners.pop(listener)) is not None:
@@ -165,7 +168,7 @@ class Link:
 
     async def settle(self) -> None:
         """Return once the server has what was sent so far, subscriptions included, or cannot be reached."""
-        with suppress(nats.errors.Error, TimeoutError):
+        with suppress(nats.errors.Error, OSError, RuntimeError):
             await self.connection.flush(2)
 
     async def run(self, patience: float, *, task_status: TaskStatus[None]) -> None:
@@ -178,13 +181,14 @@ class Link:
                 await self._connect(float("inf"), first=False)
                 log.info("%s is connected again.", self._name)
         finally:
-            with anyio.move_on_after(1, shield=True), suppress(OSError, nats.errors.Error):
+            # uvloop raises RuntimeError for a write to a socket that has just been closed.
+            with anyio.move_on_after(1, shield=True), suppress(OSError, RuntimeError, nats.errors.Error):
                 await self.connection.close()
+            self.connection.abort()
 
     async def _connect(self, patience: float, *, first: bool) -> None:
         give_up = time.monotonic() + patience
-        urls = random.sample(self.credentials.urls, len(self.credentials.urls))
-        for tries, url in enumerate(itertools.cycle(urls)):
+        for tries, url in enumerate(self._urls):
             try:
                 await self._dial(url)
                 break
@@ -211,10 +215,6 @@ class Link:
         # nats-py's own reconnection gives up on some errors, so each connection is a new client that never reconnects.
         lost = anyio.Event()
         connection = Connection(lost.set)
-
-        async def closed() -> None:
-            lost.set()
-
         authority = self.credentials.tls_ca
         try:
             await connection.connect(
@@ -227,22 +227,19 @@ class Link:
                 allow_reconnect=False,
                 max_reconnect_attempts=1,
                 reconnect_time_wait=0,
-                ping_interval=2,
-                max_outstanding_pings=2,
+                # A frozen node is left within 4 s, which is in time for a worker to keep its lease.
+                ping_interval=1,
+                max_outstanding_pings=3,
                 error_cb=self._on_error,
-                closed_cb=closed,
             )
+            # nats-py returns as if all were well when the handshake ends with anything but a pong or an error.
+            if not connection.is_connected:
+                raise ConnectionResetError("the server did not finish the handshake")
         except BaseException:
             connection.abort()
             raise
         self.connection, self._lost = connection, lost
-        self._listeners = dict.fromkeys(self._listeners)
-        await self._subscribe()
-
-    async def _subscribe(self) -> None:
-        for listener, route in list(self._listeners.items()):
-            if route is None and self.connected:
-                self._listeners[listener] = await self.connection.route(*listener)
+        self._listeners = {listener: connection.route(*listener) for listener in self._listeners}
 
     def _on_answer(self, subject: str, _reply: str, data: bytes | None) -> None:
         if exchange := self.exchanges.get(subject):
@@ -268,4 +265,8 @@ async def open_link(
     """Connect, waiting up to `patience` seconds for the server. `peers` are the identities that will get answers."""
     link = Link(credentials, name, peers)
     async with running(link.run, patience):
-        yield link
+        open_links.add(link)
+        try:
+            yield link
+        finally:
+            open_links.remove(link)

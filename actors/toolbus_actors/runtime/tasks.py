@@ -4,12 +4,16 @@ import asyncio
 import logging
 from collections.abc import AsyncIterator, Callable, Coroutine
 from contextlib import asynccontextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import anyio
 from anyio.abc import TaskGroup
 
 log = logging.getLogger("toolbus")
+
+# Set by a process that should stop when one of its background services fails.
+on_service_failure: ContextVar[Callable[[], None]] = ContextVar("on_service_failure", default=lambda: None)
 
 
 @asynccontextmanager
@@ -60,6 +64,7 @@ def _log_failure(task: asyncio.Task[None]) -> None:
     # The block hears of it only at its end, which may be far off.
     if not task.cancelled() and (error := task.exception()):
         log.error("A background service stopped: %r", error)
+        on_service_failure.get()()
 
 
 class Signal:

@@ -35,6 +35,7 @@ _decode_welcome: Decoder[Welcome] = Decoder(Welcome | Rejected)
 _decode_done: Decoder[Done] = Decoder(Done | Rejected | Retry)
 
 _FOREVER = float("inf")
+_HURRIED_GOODBYE = 0.5
 
 
 class WorkerActor:
@@ -99,8 +100,13 @@ class WorkerActor:
                         subscriber.drain()
                     await self._finish_runs()
                 self._tasks.cancel_scope.cancel()
+            # Long enough for a change of leader. Without a goodbye, a job that was on its way would end `unknown`.
+            await self._say_goodbye(self._settings.failover_after + 1 if link.connected else 0)
+        except BaseException:
+            with anyio.CancelScope(shield=True):
+                await self._say_goodbye(_HURRIED_GOODBYE)
+            raise
         finally:
-            await self._say_goodbye()
             self._drained.set()
 
     async def _hello(self) -> None:
@@ -138,7 +144,8 @@ class WorkerActor:
             await self._link.ask(self._peer, subjects.register(worker, name), request, _decode_done, _FOREVER)
         except Forbidden:
             raise ConfigError(
-                f"The credentials of {worker!r} do not list the tool {name!r}. Add it with `toolbus init --worker {worker}={name}`."
+                f"The credentials of {worker!r} do not list the tool {name!r}. "
+                f"Add it with `toolbus init --worker {worker}={name}`."
             ) from None
         except RequestRejected as error:
             raise ConfigError(str(error)) from None
@@ -172,11 +179,14 @@ class WorkerActor:
         reporter.obeyed = orders.mark
         for run in orders.acknowledged:
             reporter.unacknowledged.pop(run, None)
+        if orders.jobs:
+            self._heartbeat.note_claim(orders.start_by - self._heartbeat.lease / 2)
         for job in orders.jobs:
             tool = self._tools.get(job.tool)
             if tool is None or reporter.draining:
                 reporter.add_result(RunResult(run=job.run, ended="unstarted", detail="The worker was stopping."))
-            else:
+            # A journal that was restored from a backup can hand out a run again.
+            elif job.run not in self._runs and job.run not in reporter.unacknowledged:
                 self._runs[job.run] = Run(job, tool, orders.start_by, reporter.add_progress)
                 self._tasks.start_soon(self._perform, job.run)
         for run in orders.stop:
@@ -210,12 +220,12 @@ class WorkerActor:
             while reporter.unacknowledged:
                 await anyio.sleep(0.02)
 
-    async def _say_goodbye(self) -> None:
+    async def _say_goodbye(self, patience: float) -> None:
+        self._reporter.draining = True
+        self._resync()
         # Threads may be running on, and then the lanes that they hold must wait out the lease.
         if any(not self._tools[run.tool].is_async for run in self._runs.values()):
             return
-        self._reporter.draining = True
-        self._resync()
         goodbye = Goodbye(instance=self._link.id, held=self._reporter.held)
-        with anyio.CancelScope(shield=True), suppress(BusUnavailable, RequestRejected):
-            await self._link.ask(self._peer, subjects.work(self._peer.name), goodbye, _decode_done, 0.5)
+        with suppress(BusUnavailable, RequestRejected):
+            await self._link.ask(self._peer, subjects.work(self._peer.name), goodbye, _decode_done, patience)

@@ -41,6 +41,11 @@ class Heartbeat:
         self._stop_runs = stop_runs
         self._on_nudge = on_nudge
         self.lease = lease
+        self._claimed_at = time.monotonic()
+
+    def note_claim(self, at: float) -> None:
+        """The executor has shown that it heard from this instance at that time, on either connection."""
+        self._claimed_at = max(self._claimed_at, at)
 
     async def run(self, *, task_status: TaskStatus[None]) -> None:
         loop, started = asyncio.get_running_loop(), anyio.Event()
@@ -58,21 +63,20 @@ class Heartbeat:
             link.listen(subjects.presence(name), self._on_presence),
         ):
             await link.settle()
+            self.note_claim(time.monotonic())
             on_started()
-            renewed_at = time.monotonic()
             while True:
-                await anyio.sleep(max(0, renewed_at + self.lease / BEATS_PER_LEASE - time.monotonic()))
                 asked_at, pause = time.monotonic(), self.lease / BEATS_PER_LEASE
-                if asked_at - renewed_at > self.lease:
+                left = self._claimed_at + self.lease - asked_at
+                if left <= 0:
                     self._stop_runs(None)
-                with suppress(BusUnavailable):
-                    try:
-                        renewed = await link.ask(self._peer, subjects.work(name), beat, _decode, pause, pause)
-                    except (RequestRejected, BadMessage):
-                        await anyio.sleep(pause)
-                        continue
-                    renewed_at = asked_at
+                # An answer counts however slow it is, for as long as the lease lasts.
+                patience = left if left > 0 else self.lease
+                with suppress(BusUnavailable, RequestRejected, BadMessage):
+                    renewed = await link.ask(self._peer, subjects.work(name), beat, _decode, patience, pause)
+                    self.note_claim(asked_at)
                     self._stop_runs(renewed.stop)
+                await anyio.sleep(max(0, asked_at + pause - time.monotonic()))
 
     def _on_presence(self, _subject: str, _reply: str, _data: bytes | None) -> None:
         self._on_nudge()
