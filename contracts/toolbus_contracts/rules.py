@@ -90,6 +90,11 @@ def cancel(call: Call, now: float, by: str) -> Records:
 
 
 def decide(call: Call, now: float, request: Decide, authority: Approver, via: str) -> Records:
+    if call.state == "awaiting-approval" and now >= call.wait_ends:
+        # Its timer has yet to fire, as after a restart.
+        if request.approve:
+            raise AlreadyDecided("The time to approve this call has run out.")
+        return [_end(call, now, failure("approval-expired"))]
     if call.state != "awaiting-approval":
         allowed = call.decision.approved if call.decision else bool(call.runnable)
         if allowed == request.approve:
@@ -191,7 +196,7 @@ def _outcome_of(call: Call, now: float, result: RunResult) -> Finished:
         case "model-failed" if call.offer and result.code in OUTAGES + FINAL_FAILURES:
             error = failure(result.code, result.message)
         case "bad-input":
-            error = failure("invalid-input", result.message)
+            error = failure("invalid-input", result.message, ran="maybe" if call.attempts > 1 else "no")
         case "invalid-output":
             error = failure("invalid-output")
         case "too-large":

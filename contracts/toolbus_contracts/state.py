@@ -16,6 +16,7 @@ from toolbus_contracts.errors import Failure, State
 from toolbus_contracts.models import ModelAttempt, offer_id
 from toolbus_contracts.records import (
     Accepted,
+    Aliased,
     CallRecord,
     CancelRequested,
     Decided,
@@ -54,6 +55,8 @@ class Call(msgspec.Struct, eq=False):
     outcome: Finished | None = None
     heard_late: bool = False
     progress_bytes: int = 0
+    # The other keys that met it through its business id.
+    aliases: tuple[Aliased, ...] = ()
     # For a capability: each request to a provider, the offers that have failed it, and the first such failure.
     tried: tuple[ModelAttempt, ...] = ()
     failed_offers: frozenset[str] = frozenset()
@@ -138,6 +141,8 @@ class Call(msgspec.Struct, eq=False):
                     self.wait_ends = record.at + self.accepted.start_within
             case Rechecked():
                 return (self._queue_or_park(position, record),)
+            case Aliased():
+                self.aliases += (record,)
             case CancelRequested():
                 self.cancel_requested = True
             case Released():
@@ -178,12 +183,13 @@ class Call(msgspec.Struct, eq=False):
     def _end_attempt(self, code: str) -> None:
         self.tried = (*self.tried[:-1], replace(self.tried[-1], code=code))
 
-    def result(self, *, replayed: bool = False) -> CallResult:
+    def result(self, *, replayed: bool = False, alias: Aliased | None = None) -> CallResult:
+        """Whoever met the call through an `alias` may be another user, and learns nothing of the first one."""
         accepted, outcome = self.accepted, self.outcome
         return CallResult(
             call_id=accepted.call_id,
             tool=accepted.tool,
-            key=accepted.key,
+            key=(alias or accepted).key,
             state=self.state,
             output=outcome.output if outcome else NULL,
             projected=outcome.projected if outcome else False,
@@ -194,9 +200,9 @@ class Call(msgspec.Struct, eq=False):
             attempts=self.attempts,
             approver=self.approver,
             tried=list(self.tried),
-            session=accepted.session,
-            component=accepted.component,
-            provenance=accepted.provenance,
+            session=(alias or accepted).session,
+            component=None if alias else accepted.component,
+            provenance=None if alias else accepted.provenance,
         )
 
 

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from toolbus_actors.executor.approvals import ask_policy
 from toolbus_actors.executor.ledger import Entry, Ledger
-from toolbus_actors.executor.room import Room
+from toolbus_actors.executor.room import ENDING_BYTES, Room
 from toolbus_actors.executor.roster import Roster
 from toolbus_actors.executor.schedule import Schedule
 from toolbus_actors.executor.waiters import Waiters
@@ -19,15 +19,16 @@ from toolbus_contracts.calls import Abandon, Retry
 from toolbus_contracts.core import CatalogChanged, Route, Routed
 from toolbus_contracts.errors import CODES, Failure, failure
 from toolbus_contracts.model_matching import NO_MATCH_CODES
-from toolbus_contracts.policy import Verdict
+from toolbus_contracts.policy import Question, Verdict
 from toolbus_contracts.records import Accepted, Aliased, Refused, Withdrawn
-from toolbus_contracts.settings import KIB, Settings
+from toolbus_contracts.settings import Settings
 from toolbus_contracts.state import refusal_result
 from toolbus_contracts.wire import encode
 
 log = logging.getLogger("toolbus.executor")
 
-_MAX_KEYS_PER_CALL = 1000
+_MAX_ALIASES = 1000
+_MAX_JUDGED_REPLAYS = 4096
 _OTHER_INPUT = "This business id was already used with other input."
 
 
@@ -53,6 +54,8 @@ class Admission:
         self._room = room
         self._tasks = tasks
         self._settings = settings
+        # The reply addresses of replays that policy is being asked about.
+        self._judging: set[str] = set()
 
     def admit(self, routed: Routed) -> None:
         if self._room.choked:
@@ -68,13 +71,13 @@ class Admission:
             self._link.send(subjects.CATALOG_CHANGED, CatalogChanged(tool=request.tool))
             self._link.send(routed.reply, Retry())
         elif earlier:
-            self._replay(routed, earlier, alias=False)
+            self._replay(routed, earlier, by_business_id=False)
         elif routed.refusal and routed.refusal.code in NO_MATCH_CODES and not self._roster.complete:
             self._link.send(routed.reply, Retry())
         elif route is None or routed.verdict is None:
             self._refuse(routed, routed.refusal or failure("policy-error"))
         elif route.once and (holder := self._holder_of(routed.app, route.once)):
-            self._replay(routed, holder, alias=True)
+            self._replay(routed, holder, by_business_id=True)
         elif routed.verdict.decision in ("deny", "error"):
             self._refuse(routed, failure("policy-denied" if routed.verdict.decision == "deny" else "policy-error"))
         elif not self._has_room(routed):
@@ -84,10 +87,15 @@ class Admission:
 
     def abandon(self, app: str, request: Abandon) -> None:
         call = self._ledger.find_key(keys.identity(app, request.principal, request.session, request.tool, request.key))
-        if call is None:
+        if call is None and not self._ledger.find_withdrawn(app, request.request_id):
             self._withdraw(app, request.request_id, keys.new_call_id(self._writer.next_position), failure("cancelled"))
-        elif call.accepted.request_id == request.request_id:
+        elif call and call.accepted.request_id == request.request_id:
             self._writer.add_all(rules.cancel(call, time.time(), "its caller"))
+
+    def has_room_for(self, records: rules.Records) -> bool:
+        """Room is always kept for a plain ending. A long reason or an operator's output needs more."""
+        size = sum(len(encode(record)) for record in records)
+        return size <= ENDING_BYTES or self._room.to_work(size)
 
     def _holder_of(self, app: str, once: str) -> Entry | None:
         holder = self._ledger.find_key(keys.business_id(app, once))
@@ -138,7 +146,7 @@ class Admission:
         assert call is not None
         self._waiters.add(call, routed.reply, request.until, progress=request.progress, quiet=request.send == 1)
 
-    def _replay(self, routed: Routed, earlier: Entry, *, alias: bool) -> None:
+    def _replay(self, routed: Routed, earlier: Entry, *, by_business_id: bool) -> None:
         """Today's schema and a full queue do not matter here. Scope and policy decide only who may see the result."""
         request, accepted = routed.request, earlier.accepted
         same = (routed.fingerprint, request.tool) == (accepted.fingerprint, accepted.tool)
@@ -147,32 +155,44 @@ class Admission:
         elif routed.refusal and routed.fingerprint is None:
             self._refuse(routed, routed.refusal)
         elif not same:
-            self._refuse(routed, failure("key-conflict", _OTHER_INPUT if alias else ""))
+            self._refuse(routed, failure("key-conflict", _OTHER_INPUT if by_business_id else ""))
         elif routed.verdict is None:
-            self._tasks.start_soon(self._judge_replay, routed, earlier)
+            # The router turned the input down, so policy has not seen it. Show it the input that was accepted.
+            if routed.reply not in self._judging and len(self._judging) < _MAX_JUDGED_REPLAYS:
+                self._judging.add(routed.reply)
+                question = routed.question(accepted.effect, self._ledger.input_of(earlier))
+                self._tasks.start_soon(self._judge_replay, routed, question)
         elif routed.verdict.decision in ("deny", "error"):
             self._refuse(routed, failure("replay-denied"))
-        elif earlier.done_at is not None and earlier.last <= self._ledger.stored_position and not alias:
-            # Stored and final, so even a leader that has been deposed is right about it.
-            self._link.send(routed.reply, earlier.result(replayed=True))
         else:
-            if alias and len(earlier.keys) < _MAX_KEYS_PER_CALL * keys.KEY_BYTES and self._room.to_work(KIB):
-                self._writer.add(
-                    Aliased(
-                        call_id=earlier.id,
-                        at=time.time(),
-                        principal=request.principal,
-                        session=request.session,
-                        key=request.key,
-                    )
-                )
-            self._waiters.add(earlier, routed.reply, request.until, replayed=True, progress=request.progress)
+            self._show(routed, earlier, new_key=by_business_id)
 
-    async def _judge_replay(self, routed: Routed, earlier: Entry) -> None:
-        """The router turned the input down, so policy has not seen it. Show it the input that was accepted."""
-        question = routed.question(earlier.accepted.effect, self._ledger.input_of(earlier))
-        if verdict := await ask_policy(self._link, question, self._settings):
+    def _show(self, routed: Routed, earlier: Entry, *, new_key: bool) -> None:
+        request, accepted, alias = routed.request, earlier.accepted, None
+        if (request.principal, request.session, request.key) != (accepted.principal, accepted.session, accepted.key):
+            alias = Aliased(
+                call_id=earlier.id,
+                at=time.time(),
+                principal=request.principal,
+                session=request.session,
+                key=request.key,
+            )
+        if not new_key and earlier.done_at is not None and earlier.last <= self._ledger.stored_position:
+            # Stored and final, so even a leader that has been deposed is right about it.
+            self._link.send(routed.reply, earlier.result(replayed=True, alias=alias))
+            return
+        if alias and new_key and len(earlier.aliases) < _MAX_ALIASES and self._may_note(alias):
+            self._writer.add(alias)
+        self._waiters.add(earlier, routed.reply, request.until, replayed=True, progress=request.progress, alias=alias)
+
+    async def _judge_replay(self, routed: Routed, question: Question) -> None:
+        verdict = await ask_policy(self._link, question, self._settings)
+        self._judging.remove(routed.reply)
+        if verdict:
             self.admit(replace(routed, verdict=verdict))
+
+    def _may_note(self, record: Aliased | Withdrawn) -> bool:
+        return self._room.to_note(len(encode(record)), len(self._schedule))
 
     def _refuse(self, routed: Routed, error: Failure) -> None:
         request, writer = routed.request, self._writer
@@ -186,9 +206,10 @@ class Admission:
             writer.send(routed.reply, refusal_result(refused, provisional=request.send == 1))
 
     def _withdraw(self, app: str, request_id: str, call_id: str, error: Failure) -> bool:
-        if not self._room.to_work(KIB * (1 + len(self._schedule))):
+        withdrawn = Withdrawn(at=time.time(), app=app, request_id=request_id, call_id=call_id, error=error)
+        if not self._may_note(withdrawn):
             return False
-        self._writer.add(Withdrawn(at=time.time(), app=app, request_id=request_id, call_id=call_id, error=error))
+        self._writer.add(withdrawn)
         return True
 
     @staticmethod

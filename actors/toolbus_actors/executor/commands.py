@@ -30,7 +30,7 @@ from toolbus_contracts.calls import (
 from toolbus_contracts.errors import CallNotFound, Forbidden, RequestRejected
 from toolbus_contracts.events import ReadEvents
 from toolbus_contracts.queries import ListCalls, ListModels, ListTools, ReadHistory, ReadStatus
-from toolbus_contracts.records import Opening
+from toolbus_contracts.records import Aliased, Opening
 from toolbus_contracts.settings import Settings
 from toolbus_contracts.state import refusal_result
 from toolbus_contracts.subjects import Peer
@@ -43,6 +43,13 @@ Query = ReadEvents | ListTools | ListModels | ListCalls | ReadHistory | ReadStat
 
 def _may_see(peer: Peer, request: AboutCall, first: Opening) -> bool:
     return (peer.role == "operator" or first.app == peer.name) and request.principal in (None, first.principal)
+
+
+def _alias_of(request: AboutCall, call: Entry) -> Aliased | None:
+    """Another user who met the call through its business id may read it, though not act on it."""
+    if not isinstance(request, Wait | ReadInput) or request.principal == call.accepted.principal:
+        return None
+    return next((alias for alias in reversed(call.aliases) if alias.principal == request.principal), None)
 
 
 def _require_operator(peer: Peer, principal: str | None = None) -> None:
@@ -79,7 +86,8 @@ class Commands:
             self._writer.send(reply, Done())
             return
         call = self._ledger.find(request.call_id)
-        if call is None or not _may_see(peer, request, call.accepted):
+        alias = call and _alias_of(request, call)
+        if call is None or not _may_see(peer, replace(request, principal=None) if alias else request, call.accepted):
             refused = None if call else self._ledger.find_refusal(request.call_id)
             if refused is None or not _may_see(peer, request, refused):
                 raise CallNotFound(f"No call has the id {request.call_id!r}.")
@@ -92,12 +100,14 @@ class Commands:
             self._writer.send(reply, refusal_result(refused))
             return
         if isinstance(request, Wait):
-            self._waiters.add(call, reply, request.until, progress=request.progress)
+            self._waiters.add(call, reply, request.until, progress=request.progress, alias=alias)
             return
         if isinstance(request, ReadInput):
             self._writer.send(reply, CallInput(input=self._ledger.input_of(call)))
             return
         records = self._records(peer, request, call)
+        if not self._admission.has_room_for(records):
+            raise RequestRejected("The store is too full to record this. Raise TOOLBUS_STORE_BYTES on the executor.")
         self._writer.add_all(records)
         # Whoever approves hears what policy then said, unless they have had to ask twice.
         self._waiters.add(call, reply, "rechecked" if records else "accepted", quiet=True)

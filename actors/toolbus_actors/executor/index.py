@@ -17,11 +17,14 @@ from typing import Any
 from toolbus_actors.executor.journal import Bookmark
 from toolbus_contracts.errors import ConfigError
 from toolbus_contracts.keys import KEY_BYTES
+from toolbus_contracts.records import FORMAT
 
 log = logging.getLogger("toolbus.executor")
 
 # An index of another layout is thrown away, so changing the tables needs only a new number.
 _LAYOUT = 2
+# So is one of another stored format: with it, an older toolbus would never read the commits that it must refuse.
+_VERSION = FORMAT * 1000 + _LAYOUT
 _TABLES = """
 CREATE TABLE calls (
     position INTEGER PRIMARY KEY, call_id TEXT, app TEXT, principal TEXT, session TEXT, tool TEXT, key TEXT,
@@ -85,7 +88,7 @@ class Index:
         self.path.touch(0o600)
         self.db = sqlite3.connect(self.path)
         layout = self.db.execute("PRAGMA user_version").fetchone()[0]
-        if layout not in (0, _LAYOUT):
+        if layout not in (0, _VERSION):
             raise sqlite3.DatabaseError("another version of toolbus made it")
         # NORMAL may lose the latest writes in a power cut, but never keeps a part of one.
         self.db.executescript(
@@ -93,7 +96,7 @@ class Index:
             "PRAGMA wal_autocheckpoint=30000; PRAGMA journal_size_limit=67108864;"
         )
         if not layout:
-            self.db.executescript(f"BEGIN; {_TABLES} PRAGMA user_version={_LAYOUT}; COMMIT;")
+            self.db.executescript(f"BEGIN; {_TABLES} PRAGMA user_version={_VERSION}; COMMIT;")
         sequence, digest, self.position = self.db.execute("SELECT * FROM bookmark").fetchone()
         self.bookmark = Bookmark(sequence, digest)
 
@@ -132,6 +135,12 @@ class Index:
             db.executemany(
                 "DELETE FROM keys WHERE key=? AND call=?",
                 [(keys[at : at + KEY_BYTES], call) for call, keys in gone for at in range(0, len(keys), KEY_BYTES)],
+            )
+            # Those of a call that was gone before they were written, or before the index was rebuilt.
+            db.execute(
+                "DELETE FROM records INDEXED BY records_set_aside WHERE events = 'set-aside' AND position < ?"
+                " AND NOT EXISTS (SELECT 1 FROM calls WHERE calls.position = call)",
+                (position,),
             )
             db.execute("DELETE FROM marks WHERE position < ?", (position,))
             db.execute("DELETE FROM facts WHERE name GLOB 'withdrawn *' AND at < ?", (before,))

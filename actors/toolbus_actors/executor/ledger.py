@@ -43,7 +43,9 @@ _decode_fact: Decoder[Fact] = Decoder(Fact)
 
 # Larger inputs wait in the index, so that a long queue costs little memory.
 _KEPT_INPUT_BYTES = 512
+# A mark is a place at which pruning can cut the journal.
 _MARK_EVERY = 0.5
+_MARK_BYTES = 128 * 1024
 _ARTIFACT_ID = re.compile(rb"art_[0-9a-f]{32}")
 
 
@@ -97,6 +99,7 @@ class Ledger:
         self._unsealed = Changes()
         self._unflushed = Changes()
         self._marked_at = 0.0
+        self._unmarked_bytes = 0
         for (body,) in index.db.execute("SELECT body FROM facts WHERE name NOT GLOB 'withdrawn *' ORDER BY position"):
             self.facts.apply(_decode_fact(body))
         for (position,) in index.db.execute("SELECT position FROM calls WHERE active").fetchall():
@@ -171,9 +174,12 @@ class Ledger:
     def apply(self, position: int, record: AnyRecord, body: bytes) -> tuple[Entry | None, tuple[str, ...]]:
         """Returns the call that the record is about, and the types of the events that it causes."""
         self.position = position
-        if not self._unsealed.marks and record.at > self._marked_at + _MARK_EVERY:
+        if not self._unsealed.marks and (
+            record.at > self._marked_at + _MARK_EVERY or self._unmarked_bytes > _MARK_BYTES
+        ):
             self._unsealed.marks.append((position, record.at))
-            self._marked_at = record.at
+            self._marked_at, self._unmarked_bytes = record.at, 0
+        self._unmarked_bytes += len(body)
         if isinstance(record, CallRecord):
             return self._apply_to_call(position, record, body, base=position)
         if isinstance(record, Carried):

@@ -1,9 +1,15 @@
-"""Pruning. The journal can lose only its oldest part, so what is still kept from there is first written again."""
+"""Pruning. The journal can lose only its oldest part, so what is still kept from there is first written again.
+
+That goes in steps, each of which frees what it copied. So even a store full of old, unfinished calls is pruned.
+"""
 
 import logging
+import sqlite3
 import time
+from typing import NamedTuple
 
 import anyio
+import anyio.to_thread
 from msgspec.structs import replace
 
 from toolbus_actors.executor.journal import Journal
@@ -12,12 +18,55 @@ from toolbus_actors.executor.room import Room
 from toolbus_actors.executor.roster import Roster
 from toolbus_actors.executor.writer import Writer
 from toolbus_contracts.records import Carried, Pruned, Registered
-from toolbus_contracts.settings import Settings
+from toolbus_contracts.settings import KIB, Settings
 from toolbus_contracts.wire import encode
 
 log = logging.getLogger("toolbus.executor")
 
-_SCAN_CALLS = 5000
+# What one step copies: this share of the store, up to these many bytes.
+_STEP_SHARE = 0.01
+_STEP_BYTES = 32 * KIB * KIB
+# A step ends only between commits, so copies go into small ones.
+_COMMIT_BYTES = 256 * KIB
+_KEPT_CALLS = (
+    "SELECT call_id, base, (SELECT sum(length(body)) FROM records WHERE call = calls.position)"
+    " FROM calls WHERE position < :cut AND base < :cut AND NOT refused AND (done_at IS NULL OR done_at >= :before)"
+    " ORDER BY base"
+)
+
+
+class _Step(NamedTuple):
+    """Cut the journal before the record at `position`, in the commit at `sequence`."""
+
+    position: int
+    sequence: int
+    carried: list[str]
+    carried_bytes: int
+    last: bool
+
+
+def _plan(db: sqlite3.Connection, before: float, budget: float) -> _Step | None:
+    """None if nothing is old enough to go."""
+    # The first commit that may be too young to go. If there is none, everything so far can.
+    position, sequence = (
+        db.execute("SELECT position, sequence FROM marks WHERE at >= ? LIMIT 1", (before - 1,)).fetchone()
+        or db.execute("SELECT position + 1, sequence + 1 FROM bookmark").fetchone()
+    )
+    stale = "SELECT 1 FROM calls WHERE position < :cut AND (base < :cut OR done_at < :before)"
+    bounds = {"cut": position, "before": before}
+    if not db.execute(f"SELECT 1 FROM marks WHERE position < :cut UNION ALL {stale} LIMIT 1", bounds).fetchone():
+        return None
+    carried, size, last = [], 0, True
+    for call_id, base, call_bytes in db.execute(_KEPT_CALLS, bounds):
+        if base >= position:
+            break
+        carried.append(call_id)
+        size += call_bytes
+        if last and size > budget:
+            nearer = "SELECT position, sequence FROM marks WHERE position > ? AND position < ? LIMIT 1"
+            if mark := db.execute(nearer, (base, position)).fetchone():
+                (position, sequence), last = mark, False
+    return _Step(position, sequence, carried, size, last)
 
 
 class Retention:
@@ -30,55 +79,56 @@ class Retention:
         self._roster = roster
         self._room = room
         self._settings = settings
+        # Its own thread, which tools that fill the shared pool cannot hold up.
+        self._thread = anyio.CapacityLimiter(1)
 
     async def run(self) -> None:
+        pause = min(max(self._settings.retention / 10, 0.5), 300)
+        # Soon after taking the lead too, or executors that restart often would never prune.
+        await anyio.sleep(min(pause, 5))
         while True:
-            await anyio.sleep(min(max(self._settings.retention / 10, 0.5), 300))
-            await self._prune()
+            before = time.time() - self._settings.retention
+            while (step := await self._next_step(before)) and await self._take(step, before) and not step.last:
+                pass
+            await anyio.sleep(pause)
 
-    async def _prune(self) -> None:
-        ledger, before = self._ledger, time.time() - self._settings.retention
+    async def _next_step(self, before: float) -> _Step | None:
         await self._stored()
-        # The first commit that may be too young to go. If there is none, everything so far can.
-        young = ledger.index.db.execute(
-            "SELECT position, sequence FROM marks WHERE at >= ? LIMIT 1", (before - 1,)
-        ).fetchone()
-        position, sequence = young or (ledger.index.position + 1, ledger.index.bookmark.sequence + 1)
-        stale = ledger.index.db.execute(
-            "SELECT 1 FROM calls WHERE position < ? AND (base < ? OR done_at < ?) LIMIT 1", (position, position, before)
-        ).fetchone()
-        old = ledger.index.db.execute("SELECT 1 FROM marks WHERE position < ? LIMIT 1", (position,)).fetchone()
-        if not stale and not old:
-            return
-        self._writer.add(
-            Pruned(
-                at=time.time(),
-                before=max(before, ledger.facts.pruned.before),
-                position=max(position, ledger.facts.pruned.position),
-            )
-        )
-        if await self._carry_calls(position, before):
-            self._carry_facts(position)
-            await self._stored()
-            await self._journal.purge(sequence)
+        limit = self._journal.limit_bytes
 
-    async def _carry_calls(self, before_position: int, before: float) -> bool:
-        ledger, after = self._ledger, 0
-        while rows := ledger.index.db.execute(
-            "SELECT position, call_id, base < ? AND NOT refused AND (done_at IS NULL OR done_at >= ?)"
-            " FROM calls WHERE position > ? AND position < ? ORDER BY position LIMIT ?",
-            (before_position, before, after, before_position, _SCAN_CALLS),
-        ).fetchall():
-            after = rows[-1][0]
-            for call_id in [call_id for _, call_id, kept in rows if kept]:
-                if not await self._carry(call_id):
-                    return False
-            await self._stored()
+        def plan() -> _Step | None:
+            with self._ledger.index.snapshot() as db:
+                return _plan(db, before, min(limit * _STEP_SHARE, _STEP_BYTES) if limit > 0 else _STEP_BYTES)
+
+        return None if self._ledger.index_failing else await anyio.to_thread.run_sync(plan, limiter=self._thread)
+
+    async def _take(self, step: _Step, before: float) -> bool:
+        if not self._has_room(step.carried_bytes):
+            return False
+        earlier = self._ledger.facts.pruned
+        self._writer.add(
+            Pruned(at=time.time(), before=max(before, earlier.before), position=max(step.position, earlier.position))
+        )
+        for call_id in step.carried:
+            if not await self._carry(call_id):
+                return False
+        self._carry_facts(step.position)
+        await self._stored()
+        # nats-server takes "before 1" to mean everything. An index that was rebuilt has that as its first mark.
+        if step.sequence > 1:
+            await self._journal.purge(step.sequence)
+            await self._journal.extent()
+        return True
+
+    def _has_room(self, size: int) -> bool:
+        if size and not self._room.to_work(size):
+            log.error("The store is too full to be pruned. If this lasts, raise TOOLBUS_STORE_BYTES.")
+            return False
         return True
 
     async def _carry(self, call_id: str) -> bool:
         ledger = self._ledger
-        if self._writer.unstored_bytes > 1024 * 1024:
+        if self._writer.unstored_bytes > _COMMIT_BYTES:
             await self._stored()
         # The copy is made from the index, which must have the call's latest record.
         while (call := ledger.find(call_id)) and call.last > ledger.index.position:
@@ -87,20 +137,17 @@ class Retention:
             await self._stored()
         if call is not None:
             carried = Carried(at=time.time(), records=list(ledger.records_of(call.position)))
-            if not self._room.to_work(len(encode(carried))):
-                log.error("The store is too full of unfinished calls to be pruned. Raise TOOLBUS_STORE_BYTES.")
+            if not self._has_room(len(encode(carried))):
                 return False
             self._writer.add(carried)
         return True
 
     def _carry_facts(self, before_position: int) -> None:
         facts, now = self._ledger.facts, time.time()
-        old = {
-            name
-            for (name,) in self._ledger.index.db.execute(
-                "SELECT name FROM facts WHERE position < ?", (before_position,)
-            )
-        }
+        rows = self._ledger.index.db.execute(
+            "SELECT name FROM facts WHERE position < ? AND name NOT GLOB 'withdrawn *'", (before_position,)
+        )
+        old = {name for (name,) in rows}
         for name, tool in facts.tools.items():
             needed = {tool.newest.id, *(instance.versions[name] for instance in self._roster.serving(name))}
             if any(f"tool {name} {version}" in old for version in needed):

@@ -1,4 +1,8 @@
-"""Whether the store has room. New calls stop at a mark that leaves enough for accepted ones to finish."""
+"""Whether the store has room. New calls stop at a mark that leaves enough for accepted ones to finish.
+
+A stream that is full refuses every commit, outcomes and pruning included. So each kind of record has a mark, and the
+less it matters, the lower its mark. What lies above the last one is for outcomes.
+"""
 
 import shutil
 import time
@@ -10,20 +14,23 @@ from toolbus_contracts.settings import KIB, Settings
 from toolbus_contracts.wire import MAX_LIST_BYTES
 
 _ADMIT_BELOW = 0.8
+_NOTE_BELOW = 0.85
+_START_BELOW = 0.9
 _WORK_BELOW = 0.95
 # Set aside for each active call: its later records and a usual output.
 _CALL_BYTES = 20 * KIB
 # The least that a call needs to be given an outcome.
-_ENDING_BYTES = KIB
+ENDING_BYTES = KIB
 # A raw error, all in escapes.
 _ERROR_BYTES = 64 * KIB
+_LARGEST_ENDING = MAX_LIST_BYTES + _ERROR_BYTES
 _MAX_UNSTORED_BYTES = 64 * KIB * KIB
 # The log of refusals gets a burst of this share of the store, and the same again in each retention period.
 _REFUSAL_SHARE = 0.02
 
 
 def _largest_ending(call: Entry) -> int:
-    return min(2 * call.accepted.max_output_bytes, MAX_LIST_BYTES) + _ERROR_BYTES
+    return min(2 * call.accepted.max_output_bytes + _ERROR_BYTES, _LARGEST_ENDING)
 
 
 class Room:
@@ -46,20 +53,28 @@ class Room:
     def to_accept(self, size: int, active: int) -> bool:
         if self._disk_low or self._ledger.index_failing:
             return False
-        return self._fits(size + (active + 1) * _CALL_BYTES, _ADMIT_BELOW)
+        return self._spares(size, active + 1, _ADMIT_BELOW)
+
+    def to_note(self, size: int, active: int) -> bool:
+        """For a record that callers can cause without end, and that no accepted call needs."""
+        return self._spares(size, active, _NOTE_BELOW)
 
     def to_start(self, call: Entry, active: int) -> bool:
         """A call starts only if the largest result that it may give can be stored."""
-        return self.to_work(_largest_ending(call) + active * _ENDING_BYTES)
+        return self._fits(self._running_bytes + _largest_ending(call) + active * ENDING_BYTES, _START_BELOW)
 
     def to_work(self, size: int) -> bool:
-        return self._fits(size + self._running_bytes, _WORK_BELOW)
+        return self._fits(self._running_bytes + size, _WORK_BELOW)
 
     def to_log_refusal(self, size: int, active: int) -> bool:
-        if self._refusal_debt > self._journal.limit_bytes * _REFUSAL_SHARE:
+        if self._refusal_debt > self._journal.limit_bytes * _REFUSAL_SHARE > 0 or not self.to_note(size, active):
             return False
         self._refusal_debt += size
-        return self.to_work(size + active * _CALL_BYTES)
+        return True
+
+    def _spares(self, size: int, active: int, share: float) -> bool:
+        """Whether waiting calls could still start, and running ones finish."""
+        return self._fits(size + active * _CALL_BYTES + _LARGEST_ENDING, share) and self.to_work(size)
 
     def _fits(self, size: int, share: float) -> bool:
         journal = self._journal

@@ -6,7 +6,8 @@ from typing import Literal
 
 from toolbus_actors.executor.ledger import Entry
 from toolbus_actors.executor.writer import Writer
-from toolbus_contracts.calls import Pending, Progress, Until
+from toolbus_contracts.calls import CallResult, Pending, Progress, Until
+from toolbus_contracts.records import Aliased
 
 _FORGET_AFTER = 10.0
 # A call that ends sooner than this is answered with one message.
@@ -19,7 +20,11 @@ class _Waiter:
     until: Until | Literal["rechecked"]
     replayed: bool
     progress: bool
+    alias: Aliased | None
     since: float
+
+    def result(self, call: Entry) -> CallResult:
+        return call.result(replayed=self.replayed, alias=self.alias)
 
     def satisfied_by(self, call: Entry) -> bool:
         if call.outcome is not None or self.until == "accepted":
@@ -43,18 +48,21 @@ class Waiters:
         *,
         replayed: bool = False,
         progress: bool = False,
+        alias: Aliased | None = None,
         quiet: bool = False,
     ) -> None:
         """Unless `quiet`, a caller that has to wait is told so now."""
-        waiter = _Waiter(until, replayed, progress, time.monotonic())
+        if alias is None and (before := self._waiting.get(call, {}).get(reply)):
+            alias = before.alias
+        waiter = _Waiter(until, replayed, progress, alias, time.monotonic())
         if waiter.satisfied_by(call):
-            self._writer.send(reply, call.result(replayed=replayed))
+            self._writer.send(reply, waiter.result(call))
             return
         waiting = self._waiting.setdefault(call, {})
         if len(waiting) < _MAX_WAITERS_PER_CALL:
             waiting[reply] = waiter
         if not quiet:
-            self._writer.send(reply, Pending(result=call.result(replayed=replayed)))
+            self._writer.send(reply, Pending(result=waiter.result(call)))
         elif until != "rechecked":
             self._untold[reply] = call
 
@@ -62,7 +70,7 @@ class Waiters:
         if waiting := self._waiting.get(call):
             for reply, waiter in list(waiting.items()):
                 if waiter.satisfied_by(call):
-                    self._writer.send(reply, call.result(replayed=waiter.replayed))
+                    self._writer.send(reply, waiter.result(call))
                     self._drop(call, reply)
 
     def tell_progress(self, call: Entry, progress: Progress) -> None:
@@ -78,7 +86,7 @@ class Waiters:
                 break
             del self._untold[reply]
             if waiter:
-                self._writer.send(reply, Pending(result=call.result(replayed=waiter.replayed)))
+                self._writer.send(reply, Pending(result=waiter.result(call)))
 
     def forget_silent(self) -> None:
         silent = time.monotonic() - _FORGET_AFTER
