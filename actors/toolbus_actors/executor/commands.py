@@ -4,7 +4,7 @@ import time
 
 from msgspec.structs import replace
 
-from toolbus_actors.executor import search
+from toolbus_actors.executor import activity, search
 from toolbus_actors.executor.admission import Admission
 from toolbus_actors.executor.feed import Feed
 from toolbus_actors.executor.fleet import Fleet
@@ -29,7 +29,15 @@ from toolbus_contracts.calls import (
 )
 from toolbus_contracts.errors import CallNotFound, Forbidden, RequestRejected
 from toolbus_contracts.events import ReadEvents
-from toolbus_contracts.queries import ListCalls, ListModels, ListTools, ReadHistory, ReadStatus
+from toolbus_contracts.queries import (
+    ListCalls,
+    ListModels,
+    ListTools,
+    ReadActivity,
+    ReadHistory,
+    ReadStatus,
+    ReadTotals,
+)
 from toolbus_contracts.records import Aliased, Opening
 from toolbus_contracts.settings import Settings
 from toolbus_contracts.state import refusal_result
@@ -38,7 +46,7 @@ from toolbus_contracts.wire import Message
 from toolbus_contracts.work import RunResult
 
 Action = Wait | ReadInput | Decide | Cancel | Resolve | Abandon
-Query = ReadEvents | ListTools | ListModels | ListCalls | ReadHistory | ReadStatus
+Query = ReadEvents | ListTools | ListModels | ListCalls | ReadHistory | ReadStatus | ReadActivity | ReadTotals
 
 
 def _may_see(peer: Peer, request: AboutCall, first: Opening) -> bool:
@@ -146,6 +154,12 @@ class Commands:
             case ReadHistory():
                 _require_operator(peer)
                 return await self._index.run(search.read_history, request)
+            case ReadActivity():
+                _require_operator(peer)
+                return await self._index.run(activity.read_activity, request)
+            case ReadTotals():
+                _require_operator(peer)
+                return await self._index.run(activity.read_totals, request)
             case ReadStatus():
                 _require_operator(peer)
                 return await self._overview.status()

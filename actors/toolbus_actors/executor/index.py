@@ -14,6 +14,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from toolbus_actors.executor import activity
 from toolbus_actors.executor.journal import Bookmark
 from toolbus_contracts.errors import ConfigError
 from toolbus_contracts.keys import KEY_BYTES
@@ -22,7 +23,7 @@ from toolbus_contracts.records import FORMAT
 log = logging.getLogger("toolbus.executor")
 
 # An index of another layout is thrown away, so changing the tables needs only a new number.
-_LAYOUT = 2
+_LAYOUT = 3
 # So is one of another stored format: with it, an older toolbus would never read the commits that it must refuse.
 _VERSION = FORMAT * 1000 + _LAYOUT
 _TABLES = """
@@ -32,6 +33,7 @@ CREATE TABLE calls (
     active INTEGER, done_at REAL, base INTEGER, last INTEGER, keys BLOB
 );
 CREATE INDEX calls_by_app ON calls (app);
+CREATE INDEX calls_by_principal ON calls (principal);
 CREATE INDEX calls_by_session ON calls (session);
 CREATE INDEX calls_by_tool ON calls (tool);
 CREATE INDEX calls_by_state ON calls (state) WHERE state != 'succeeded';
@@ -96,7 +98,7 @@ class Index:
             "PRAGMA wal_autocheckpoint=30000; PRAGMA journal_size_limit=67108864;"
         )
         if not layout:
-            self.db.executescript(f"BEGIN; {_TABLES} PRAGMA user_version={_VERSION}; COMMIT;")
+            self.db.executescript(f"BEGIN; {_TABLES} {activity.TABLE} PRAGMA user_version={_VERSION}; COMMIT;")
         sequence, digest, self.position = self.db.execute("SELECT * FROM bookmark").fetchone()
         self.bookmark = Bookmark(sequence, digest)
 
@@ -119,6 +121,7 @@ class Index:
             db.executemany("INSERT OR IGNORE INTO named VALUES (?,?)", changes.named)
             db.executemany("INSERT OR REPLACE INTO facts VALUES (?,?,?,?)", changes.facts)
             db.executemany("INSERT OR REPLACE INTO marks VALUES (?,?,?)", changes.marks)
+            activity.count_new(db, self.position)
             db.execute("UPDATE bookmark SET sequence=?, digest=?, position=?", (*bookmark, changes.position))
         self.bookmark, self.position = bookmark, changes.position
 
