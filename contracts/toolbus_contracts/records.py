@@ -208,6 +208,8 @@ class Subscribed(Record, frozen=True, kw_only=True):
     # None stands for the worker's own tools.
     tool: str | None
     cursor: int
+    # For each type that was added later, the cursor from which it counts.
+    since: dict[str, int] = {}
 
 
 class Withdrawn(Record, frozen=True, kw_only=True):

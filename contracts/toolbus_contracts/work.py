@@ -197,6 +197,9 @@ class TakeEvents(Message, frozen=True, kw_only=True):
     room: Annotated[int, Meta(ge=0, le=256)]
     handled: list[Handled] = []
     held: list[Cursor] = []
+    # What this copy's code expects, if it is to be given nothing else: copies differ during a deploy.
+    types: Annotated[list[Text], Meta(max_length=32)] = []
+    tool: Text | None = None
 
 
 class EventBatch(Message, frozen=True, kw_only=True):
