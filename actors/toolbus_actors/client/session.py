@@ -2,12 +2,14 @@
 
 import os
 from collections.abc import Iterable, Mapping
+from functools import partial
 from typing import Any, TypedDict, Unpack
 
 import msgspec
 
 from toolbus_actors.client.caller import Caller, OnProgress
 from toolbus_actors.client.result import Result
+from toolbus_actors.runtime.tracing import traced_call
 from toolbus_contracts.calls import (
     MAX_CLAIMS_BYTES,
     CallInput,
@@ -117,11 +119,13 @@ class Session:
 
         `input` is a mapping, or the JSON text that a model wrote. Cancelling this cancels the call, if it made it.
         """
-        return await self._caller.call(self._request(tool, input, "parked", options), options.get("on_progress"))
+        send = partial(self._caller.call, on_progress=options.get("on_progress"))
+        return await traced_call(self._request(tool, input, "parked", options), send)
 
     async def submit(self, tool: str, input: Input = None, **options: Unpack[CallOptions]) -> Result:
         """Like `call`, but return once the call is accepted or refused."""
-        return await self._caller.call(self._request(tool, input, "accepted", options), None)
+        send = partial(self._caller.call, on_progress=None)
+        return await traced_call(self._request(tool, input, "accepted", options), send)
 
     async def wait(
         self,

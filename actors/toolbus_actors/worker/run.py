@@ -13,6 +13,7 @@ import anyio
 import anyio.to_thread
 import msgspec
 
+from toolbus_actors.runtime.tracing import traced_run
 from toolbus_actors.worker.context import Context
 from toolbus_actors.worker.definition import Tool
 from toolbus_contracts.errors import (
@@ -68,6 +69,9 @@ class Run:
             self._alarm.reschedule(0)
 
     async def perform(self, threads: anyio.CapacityLimiter) -> RunResult:
+        return await traced_run(self._job, lambda: self._perform(threads))
+
+    async def _perform(self, threads: anyio.CapacityLimiter) -> RunResult:
         run = self._job.run
         # The last check before the tool's code: by now the executor may have given the call up.
         if self.context.cancelled or time.monotonic() > self._start_by:
