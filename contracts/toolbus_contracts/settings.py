@@ -40,3 +40,21 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
     min_free_disk_bytes: Annotated[
         int, Meta(ge=0, description="New calls are refused when the executor's disk has less room.")
     ] = 256 * KIB * KIB
+    max_artifact_bytes: Annotated[int, Meta(ge=1, le=16 * GIB, description="Largest artifact.")] = GIB
+    artifact_store_bytes: Annotated[
+        int, Meta(ge=0, description="Size of the artifact store; 0 keeps its size, at first 8 GiB or what fits.")
+    ] = 0
+    artifact_app_bytes: Annotated[int, Meta(ge=1, description="What one app's artifacts may add up to.")] = 6 * GIB
+    artifact_principal_bytes: Annotated[
+        int, Meta(ge=1, description="What one principal's artifacts may add up to.")
+    ] = 2 * GIB
+    artifact_retention: Annotated[
+        float, Meta(gt=0, description="How long an artifact is kept, unless a kept call names it.")
+    ] = 604_800.0
+    upload_timeout: Annotated[float, Meta(gt=0, description="How long an upload may be silent.")] = 600.0
+    import_max_bytes: Annotated[int, Meta(ge=1, description="Largest import from a URL.")] = 100 * KIB * KIB
+    import_timeout: Annotated[float, Meta(gt=0, description="How long a whole import may take.")] = 60.0
+    import_redirects: Annotated[int, Meta(ge=0, le=20, description="Redirects that an import follows.")] = 5
+    import_networks: Annotated[
+        str, Meta(description="Private networks that imports may reach, such as `10.1.0.0/16,10.2.0.7`.")
+    ] = ""
