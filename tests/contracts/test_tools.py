@@ -12,9 +12,10 @@ def spec(**changes):
     return msgspec.structs.replace(plain, **changes)
 
 
-def test_a_version_survives_the_wire_and_key_order():
-    sent = spec(timeout=30)
-    assert version_of(msgspec.json.decode(msgspec.json.encode(sent), type=ToolSpec)) == version_of(sent)
+def test_a_version_does_not_depend_on_how_a_worker_spells_its_spec():
+    sent = [msgspec.json.encode(spec(timeout=timeout)) for timeout in (30, 30.0)]
+    assert sent[0] != sent[1]
+    assert len({version_of(msgspec.json.decode(data, type=ToolSpec)) for data in sent}) == 1
     assert version_of(spec(input_schema={"title": "T", "type": "object"})) == version_of(spec())
 
 

@@ -22,16 +22,25 @@ from toolbus_contracts.events import EVENT_TYPES, EventPage, ReadEvents
 from toolbus_contracts.inputs import to_json
 from toolbus_contracts.models import ModelInfo
 from toolbus_contracts.queries import (
+    Activity,
     CallPage,
     CallSummary,
     HistoryPage,
     ListCalls,
+<<<<<<< ours
     ListModels,
     ModelPage,
+=======
+    Period,
+    ReadActivity,
+>>>>>>> theirs
     ReadHistory,
     ReadStatus,
+    ReadTotals,
     Status,
+    Tally,
     ToolInfo,
+    TotalsPage,
 )
 from toolbus_contracts.records import AnyCallRecord
 from toolbus_contracts.settings import Settings
@@ -40,7 +49,12 @@ from toolbus_contracts.wire import Decoder
 _decode_events: Decoder[EventPage] = Decoder(EventPage | Rejected | Retry)
 _decode_calls: Decoder[CallPage] = Decoder(CallPage | Rejected | Retry)
 _decode_history: Decoder[HistoryPage] = Decoder(HistoryPage | Rejected | Retry)
+<<<<<<< ours
 _decode_models: Decoder[ModelPage] = Decoder(ModelPage | Rejected | Retry)
+=======
+_decode_activity: Decoder[Activity] = Decoder(Activity | Rejected | Retry)
+_decode_totals: Decoder[TotalsPage] = Decoder(TotalsPage | Rejected | Retry)
+>>>>>>> theirs
 _decode_status: Decoder[Status] = Decoder(Status | Rejected | Retry)
 
 _CONNECT_PATIENCE = 10
@@ -171,6 +185,19 @@ class Bus:
             records += page.records
             if not page.more:
                 return History(page.call, records)
+
+    async def activity(self, period: Period = "1h", *, tool: str | None = None) -> Activity:
+        """Outcomes and latencies over the last 15m, 1h, 24h or 7d, in steps. For operators."""
+        return await self._caller.ask(ReadActivity(period=period, tool=tool), _decode_activity)
+
+    async def totals(self) -> dict[str, Tally]:
+        """Each tool's outcomes and latencies so far. For operators."""
+        found: dict[str, Tally] = {}
+        while True:
+            page = await self._caller.ask(ReadTotals(after=next(reversed(found), None)), _decode_totals)
+            found.update(page.tools)
+            if not page.more:
+                return found
 
     async def status(self) -> Status:
         """Workers, handlers and the store. For operators."""

@@ -87,8 +87,8 @@ class Handlers:
         self._roster.hear(worker, request.instance)
         window = self._windows.setdefault(name, _Window(self._facts.handlers[name].cursor))
         self._settle(name, window, request)
-        # An instance that is busy comes back soon, to report.
-        give_up = time.monotonic() + (0.05 if request.held else _LONGEST_WAIT)
+        # An instance that is busy comes back soon, to report. One that is idle and wants nothing is stopping.
+        give_up = time.monotonic() + (0.05 if request.held else _LONGEST_WAIT if request.room else 0)
         while not (ready := self._ready(window, request.room)) and (left := give_up - time.monotonic()) > 0:
             if not request.room or len(window.events) >= _MAX_OPEN_EVENTS or window.reading.locked():
                 await anyio.sleep(0.05)
