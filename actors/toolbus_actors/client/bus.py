@@ -27,13 +27,10 @@ from toolbus_contracts.queries import (
     CallSummary,
     HistoryPage,
     ListCalls,
-<<<<<<< ours
     ListModels,
     ModelPage,
-=======
     Period,
     ReadActivity,
->>>>>>> theirs
     ReadHistory,
     ReadStatus,
     ReadTotals,
@@ -49,12 +46,9 @@ from toolbus_contracts.wire import Decoder
 _decode_events: Decoder[EventPage] = Decoder(EventPage | Rejected | Retry)
 _decode_calls: Decoder[CallPage] = Decoder(CallPage | Rejected | Retry)
 _decode_history: Decoder[HistoryPage] = Decoder(HistoryPage | Rejected | Retry)
-<<<<<<< ours
 _decode_models: Decoder[ModelPage] = Decoder(ModelPage | Rejected | Retry)
-=======
 _decode_activity: Decoder[Activity] = Decoder(Activity | Rejected | Retry)
 _decode_totals: Decoder[TotalsPage] = Decoder(TotalsPage | Rejected | Retry)
->>>>>>> theirs
 _decode_status: Decoder[Status] = Decoder(Status | Rejected | Retry)
 
 _CONNECT_PATIENCE = 10
