@@ -40,6 +40,8 @@ class ToolCall:
     id: str | None = None
     provider: str | None = None
     model: str | None = None
+    # A key that the caller chose, in place of the scope's.
+    key: str | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -143,6 +145,10 @@ class ToolScope:
             options = await self._prepare(call, step, position)
         return self._checked(await self._run(call, options, last=False))
 
+    async def submit(self, call: ToolCall, *, step: int | str, position: int) -> Result:
+        """Return once the call is accepted or refused. Nothing cancels it after that."""
+        return await self._send(call, await self._prepare(call, step, position), last=False)
+
     async def resume(self, call: ToolCall, *, step: int | str, position: int, approved: bool) -> Result:
         """Carry the end user's answer to a call that was parked. One that never was is cancelled, not run."""
         async with self._order:
@@ -175,7 +181,7 @@ class ToolScope:
 
     async def _prepare(self, call: ToolCall, step: int | str, position: int) -> CallOptions:
         own, route = self._options, self.routes.get(call.name)
-        key = await self._consult(own["key"], call, None) if "key" in own else None
+        key = await self._consult(own["key"], call, None) if "key" in own and call.key is None else call.key
         asks = await self._consult(own["needs_approval"], call, True) if "needs_approval" in own else False
         return CallOptions(
             key=default_key(self.turn, step, position, call.id) if key is None else checked_text("A key", key),
