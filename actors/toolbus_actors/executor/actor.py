@@ -58,6 +58,12 @@ class Executor:
                 log.info("The journal has moved on; this executor follows it.")
                 # So that two executors that cannot hear each other do not take turns at full speed.
                 await anyio.sleep(random.uniform(0.1, 0.5))
+            except sqlite3.DatabaseError as error:
+                # The subclasses stand for a full disk or a mistake in a query, which a rebuild would not cure.
+                if type(error) is not sqlite3.DatabaseError:
+                    raise
+                log.warning("The index is damaged (%s), and is being rebuilt.", error)
+                index.wipe()
 
     async def _one_term(self, ledger: Ledger) -> None:
         try:

@@ -16,6 +16,7 @@ from toolbus_contracts.calls import Progress
 from toolbus_contracts.inputs import InputProblem, parse_json
 from toolbus_contracts.records import Progressed
 from toolbus_contracts.settings import Settings
+from toolbus_contracts.wire import encode
 from toolbus_contracts.work import MAX_PROGRESS_BYTES, Goodbye, Hello, Renewed, Report, RunProgress, RunResult
 
 log = logging.getLogger("toolbus.executor")
@@ -81,6 +82,10 @@ class Fleet:
         for progress in report.progress:
             self._progress(instance, progress)
         for result in report.results:
+            # No room is kept for a call that was given up. Unacknowledged, its result comes again.
+            call = self._call_of(instance, result.run)
+            if call and not call.held and call.outcome and not self._room.to_work(len(encode(result))):
+                continue
             self._result(instance, result)
             instance.acknowledged.add(result.run)
         if report.obeyed is not None:

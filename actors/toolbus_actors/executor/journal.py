@@ -31,6 +31,7 @@ _DEFAULT_STORE_BYTES = 8 * GIB
 _FRAME_BYTES = 512 * 1024
 _FRAME_HEAD = re.compile(rb"toolbus/(\d+) (?:(\d+)/(\d+)\n)?")
 _STORED_OVERHEAD = 128
+_SHRINK_TO, _FULL = 0.8, 0.95
 _READ_AHEAD = 48
 _PATIENCE = 1.0
 _CATCH_UP_TRIES = 10
@@ -66,8 +67,9 @@ def _error_code(answer: dict[str, Any]) -> int | None:
 class Journal:
     """Every method waits for as long as JetStream is away."""
 
-    def __init__(self, link: Link, settings: Settings) -> None:
+    def __init__(self, link: Link, settings: Settings, subject: str = subjects.JOURNAL) -> None:
         self._link = link
+        self._subject = subject
         self._settings = settings
         self.used_bytes = 0
         self.limit_bytes = 0
@@ -82,11 +84,13 @@ class Journal:
             answer = await self._api(f"STREAM.INFO.{STREAM}")
             if _error_code(answer) == _NO_STREAM:
                 answer = await self._api(f"STREAM.CREATE.{STREAM}", self._config(size))
-            elif "config" in answer:
-                wanted = {"max_bytes": settings.store_bytes, "num_replicas": settings.replicas}
-                changed = answer["config"] | {name: value for name, value in wanted.items() if value}
-                if changed != answer["config"]:
-                    answer = await self._api(f"STREAM.UPDATE.{STREAM}", changed)
+                # NATS does not load a stream that no longer fits its limit, and a new one takes over the files.
+                if "state" in answer and answer["state"]["bytes"] > size * _FULL:
+                    raise ConfigError(
+                        "NATS has too little room for the journal that it holds. Free its disk or raise max_file_store."
+                    )
+            elif "config" in answer and (changed := self._changed_config(answer)) != answer["config"]:
+                answer = await self._api(f"STREAM.UPDATE.{STREAM}", changed)
             if "error" not in answer:
                 return
             cause = answer["error"].get("description", "")
@@ -100,6 +104,20 @@ class Journal:
             else:
                 log.info("Waiting for JetStream: %s.", cause)
                 await anyio.sleep(0.3)
+
+    def _changed_config(self, info: dict[str, Any]) -> dict[str, Any]:
+        config: dict[str, Any] = info["config"]
+        size, used = self._settings.store_bytes, info["state"]["bytes"]
+        if config["subjects"] != [subjects.JOURNAL]:
+            raise ConfigError("A `toolbus restore` is under way or was cut short. Let it end, or run it again.")
+        # A full journal takes nothing, not even the record that would prune it.
+        if 0 < size < config["max_bytes"] and used > size * _SHRINK_TO:
+            raise ConfigError(
+                f"The journal holds {used:,} bytes, too many for TOOLBUS_STORE_BYTES={size}. "
+                "Lower TOOLBUS_RETENTION first."
+            )
+        wanted = {"max_bytes": size, "num_replicas": self._settings.replicas}
+        return config | {name: value for name, value in wanted.items() if value}
 
     def _config(self, size: int) -> dict[str, Any]:
         return {
@@ -152,7 +170,7 @@ class Journal:
     async def _append_frame(self, frame: bytes, last: int) -> None:
         complained = False
         while True:
-            answer = await self._request(subjects.JOURNAL, frame, {"Nats-Expected-Last-Sequence": str(last)})
+            answer = await self._request(self._subject, frame, {"Nats-Expected-Last-Sequence": str(last)})
             if answer is not None and "error" not in answer:
                 if answer["seq"] != last + 1:
                     raise Diverged

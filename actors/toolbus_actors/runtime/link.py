@@ -8,7 +8,7 @@ import random
 import ssl
 import time
 from collections import deque
-from collections.abc import AsyncIterator, Callable, Iterable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping
 from contextlib import asynccontextmanager, suppress
 from typing import NamedTuple, Self, TypeVar
 
@@ -165,6 +165,20 @@ class Link:
         finally:
             if (route := self._listeners.pop(listener)) is not None:
                 self.connection.unroute(route)
+
+    async def use_connection(self, use: Callable[[Connection], Awaitable[T]]) -> T:
+        """For code that needs nats-py's own client. It is run again until one connection has lasted through it."""
+        while True:
+            connection = self.connection
+            try:
+                result = await use(connection)
+            except (nats.errors.Error, OSError, RuntimeError):
+                if connection.is_connected:
+                    raise
+            else:
+                if connection.is_connected:
+                    return result
+            await anyio.sleep(_UNHEARD_PAUSE)
 
     async def settle(self) -> None:
         """Return once the server has what was sent so far, subscriptions included, or cannot be reached."""
