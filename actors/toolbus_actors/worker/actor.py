@@ -9,14 +9,18 @@ import socket
 import time
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 
 import anyio
+import msgspec
 from anyio.abc import TaskGroup, TaskStatus
 
+from toolbus_actors.client.artifacts import Artifacts
 from toolbus_actors.runtime.link import Link
 from toolbus_actors.runtime.tasks import Signal, task_group
 from toolbus_actors.worker.definition import Tool
 from toolbus_actors.worker.heartbeat import BEATS_PER_LEASE, Heartbeat
+from toolbus_actors.worker.model_tool import ModelTool, tool_key
 from toolbus_actors.worker.reporter import Reporter
 from toolbus_actors.worker.run import Run
 from toolbus_actors.worker.subscriber import EventHandler, Subscriber
@@ -26,7 +30,7 @@ from toolbus_contracts.errors import BusUnavailable, ConfigError, Forbidden, Req
 from toolbus_contracts.settings import Settings
 from toolbus_contracts.subjects import ALL_TOOLS, Peer
 from toolbus_contracts.wire import BadMessage, Decoder
-from toolbus_contracts.work import Goodbye, Hello, Orders, Register, RunResult, Welcome
+from toolbus_contracts.work import Goodbye, Hello, Orders, Register, RegisterModel, RunResult, Welcome
 
 log = logging.getLogger("toolbus.worker")
 
@@ -55,6 +59,7 @@ class WorkerActor:
         self._concurrency = concurrency
         self._tools = tools
         self._settings = settings
+        self._open_artifacts = partial(Artifacts, link, peer, settings)
         self._runs: dict[str, Run] = {}
         self._threads = anyio.CapacityLimiter(concurrency)
         self._reporter = Reporter(link, name, link.id, self._runs.keys)
@@ -139,7 +144,11 @@ class WorkerActor:
 
     async def _register(self, tool: Tool, again: bool) -> None:
         worker, name = self._peer.name, tool.spec.name
-        request = Register(instance=self._link.id, spec=tool.spec, again=again)
+        request = (
+            RegisterModel(instance=self._link.id, spec=msgspec.to_builtins(tool.envelope))
+            if isinstance(tool, ModelTool)
+            else Register(instance=self._link.id, spec=tool.spec, again=again)
+        )
         try:
             await self._link.ask(self._peer, subjects.register(worker, name), request, _decode_done, _FOREVER)
         except Forbidden:
@@ -182,12 +191,14 @@ class WorkerActor:
         if orders.jobs:
             self._heartbeat.note_claim(orders.start_by - self._heartbeat.lease / 2)
         for job in orders.jobs:
-            tool = self._tools.get(job.tool)
+            tool = self._tools.get(tool_key(job.tool, job.model))
             if tool is None or reporter.draining:
                 reporter.add_result(RunResult(run=job.run, ended="unstarted", detail="The worker was stopping."))
             # A journal that was restored from a backup can hand out a run again.
             elif job.run not in self._runs and job.run not in reporter.unacknowledged:
-                self._runs[job.run] = Run(job, tool, orders.start_by, reporter.add_progress)
+                self._runs[job.run] = Run(
+                    job, tool, orders.start_by, reporter.add_progress, self._open_artifacts, self._settings
+                )
                 self._tasks.start_soon(self._perform, job.run)
         for run in orders.stop:
             if run in self._runs:

@@ -2,10 +2,18 @@
 
 import time
 from collections.abc import Callable, Generator
+from functools import cached_property
 from typing import Any
 
+from toolbus_contracts.artifacts import Artifact
+
+from toolbus_actors.client.artifacts import Artifacts
 from toolbus_contracts.inputs import to_json
+from toolbus_contracts.settings import Settings
 from toolbus_contracts.work import MAX_PROGRESS_BYTES, Job
+
+# Called with `run=` and `on_put=`.
+OpenArtifacts = Callable[..., Artifacts]
 
 
 class _Sent:
@@ -18,7 +26,9 @@ class _Sent:
 class Context:
     """Give a tool a parameter of this type to get it. It may be used from any thread."""
 
-    def __init__(self, job: Job, on_progress: Callable[[bytes], None]) -> None:
+    def __init__(
+        self, job: Job, on_progress: Callable[[bytes], None], open_artifacts: OpenArtifacts, settings: Settings
+    ) -> None:
         self.call_id = job.call_id
         self.key = job.key
         self.app = job.app
@@ -32,6 +42,21 @@ class Context:
         self._ends_at = time.monotonic() + job.timeout
         self._stopped = False
         self._on_progress = on_progress
+        self._open_artifacts = open_artifacts
+        self._run = job.run
+        self.settings = settings
+        # For a model: the host's options, by provider key.
+        self.provider_options = job.provider_options
+        # The ids of the files that this run has stored. Each gets an `artifact.created` event.
+        self.produced: list[str] = []
+
+    @cached_property
+    def artifacts(self) -> Artifacts:
+        """The artifacts of the call's app and principal."""
+        return self._open_artifacts(run=self._run, on_put=self._note_put)
+
+    def _note_put(self, artifact: Artifact) -> None:
+        self.produced.append(artifact.id)
 
     @property
     def cancelled(self) -> bool:

@@ -7,12 +7,12 @@ from functools import partial
 from typing import Any
 
 import anyio.to_thread
+from toolbus_contracts.artifacts import ArtifactNotFound
 
 from toolbus_actors.client.media_types import sniff
 from toolbus_actors.worker import signatures
 from toolbus_actors.worker.context import Context
 from toolbus_actors.worker.model import Media
-from toolbus_contracts.artifacts import ArtifactNotFound
 from toolbus_contracts.capabilities import CAPABILITIES
 from toolbus_contracts.inputs import InputProblem
 
@@ -41,11 +41,10 @@ class Assets:
 
     load_hook: LoadAsset | None
     mint_hook: MintAsset | None
-    max_bytes: int
 
     async def load(self, capability: str, slots: Mapping[str, list[str]], ctx: Context) -> dict[str, list[Media]]:
         loaded: dict[str, list[Media]] = {}
-        room = self.max_bytes
+        room = ctx.settings.max_reference_bytes
         for slot, ids in slots.items():
             for index, artifact in enumerate(ids):
                 place = f"$.references.{slot}[{index}]"
@@ -58,7 +57,8 @@ class Assets:
         return loaded
 
     async def _load_one(self, artifact: str, place: str, room: int, ctx: Context) -> Media:
-        too_large = InputProblem(f"{place}: the references are over {self.max_bytes:,} bytes.", "input-too-large")
+        limit = ctx.settings.max_reference_bytes
+        too_large = InputProblem(f"{place}: the references are over {limit:,} bytes.", "input-too-large")
         try:
             if self.load_hook is None:
                 info = await ctx.artifacts.info(artifact)

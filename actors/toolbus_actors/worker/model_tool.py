@@ -17,7 +17,6 @@ from toolbus_actors.worker.model_texts import TextStream, adapter_input, checked
 from toolbus_contracts.capabilities import CAPABILITIES, FINISH_REASONS, MAX_IMAGES
 from toolbus_contracts.model_matching import require_support, wants_json
 from toolbus_contracts.models import Capability, ModelSpec
-from toolbus_contracts.settings import Settings
 
 Json = dict[str, Any]
 
@@ -32,8 +31,8 @@ def tool_key(tool: str, model: str | None) -> str:
     return f"{tool} {model}" if model else tool
 
 
-def model_tool(model: Model, envelope: ModelSpec, capability: Capability, assets: Assets, settings: Settings) -> ModelTool:
-    served = _Served(model, envelope, capability, assets, settings)
+def model_tool(model: Model, envelope: ModelSpec, capability: Capability, assets: Assets) -> ModelTool:
+    served = _Served(model, envelope, capability, assets)
     return ModelTool(
         CAPABILITIES[capability].spec, True, None, lambda data, ctx: partial(served.call, data, ctx), envelope
     )
@@ -45,7 +44,6 @@ class _Served:
     envelope: ModelSpec
     capability: Capability
     assets: Assets
-    settings: Settings
 
     async def call(self, data: bytes, ctx: Context) -> Json:
         input = msgspec.json.decode(data)
@@ -79,7 +77,7 @@ class _Served:
         if reply.finish_reason == "content-filter":
             raise ModelError("model-refused")
         if output["modality"] == "text":
-            output |= self._text_output(input, reply)
+            output |= self._text_output(input, reply, ctx.settings.max_depth)
         else:
             output["assets"] = await self._stored(input, reply, ctx)
         if reply.audio_duration_ms is not None and "speech" in self.capability:
@@ -90,7 +88,7 @@ class _Served:
         if "provider_options" not in self.envelope.parameters and request.provider_options:
             raise ModelError("parameter-not-supported", "The model does not take the parameter 'provider_options'.")
         try:
-            async with asyncio.timeout(self.envelope.timeout or self.settings.default_timeout):
+            async with asyncio.timeout(self.envelope.timeout or request.ctx.settings.default_timeout):
                 reply = await call_either(self.model.run, request)
         except ModelError:
             raise
@@ -102,14 +100,14 @@ class _Served:
             raise ModelError("model-failed") from TypeError(f"The adapter returned {type(reply).__name__}.")
         return reply
 
-    def _text_output(self, input: Json, reply: ModelReply) -> Json:
+    def _text_output(self, input: Json, reply: ModelReply, max_depth: int) -> Json:
         if not isinstance(reply.text, str) or reply.finish_reason == "error":
             raise ModelError("model-failed") from ValueError("The reply has no text, or ended with an error.")
         output: Json = {"text": reply.text}
         if wants_json(input):
             if reply.finish_reason == "length":
                 raise ModelError("model-output-invalid", "The model's reply was cut off before its JSON ended.")
-            output["text"] = checked_json(reply.text, input.get("json_schema"), self.settings.max_depth)
+            output["text"] = checked_json(reply.text, input.get("json_schema"), max_depth)
         if self.capability == "text-generation":
             output["finish_reason"] = reply.finish_reason if reply.finish_reason in FINISH_REASONS else "other"
             if reply.input_tokens is not None and reply.output_tokens is not None:

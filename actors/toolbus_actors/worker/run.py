@@ -7,31 +7,39 @@ import logging
 import time
 import traceback
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import anyio
 import anyio.to_thread
 import msgspec
+from msgspec.structs import replace
 
 from toolbus_actors.runtime.tracing import traced_run
-from toolbus_actors.worker.context import Context
+from toolbus_actors.worker.context import Context, OpenArtifacts
 from toolbus_actors.worker.definition import Tool
+from toolbus_actors.worker.model import ModelError
+from toolbus_actors.worker.model_tool import tool_key
 from toolbus_contracts.errors import (
     MAX_DETAIL_CHARS,
     MAX_MESSAGE_CHARS,
     OutcomeUnknown,
     RunLost,
     RunNotStarted,
+    ToolbusError,
     ToolError,
 )
 from toolbus_contracts.inputs import InputProblem, parse_json, to_json
+from toolbus_contracts.settings import Settings
 from toolbus_contracts.wire import MAX_LIST_BYTES, NULL
-from toolbus_contracts.work import Job, RunProgress, RunResult
+from toolbus_contracts.work import MAX_PRODUCED, Job, RunProgress, RunResult
 
 log = logging.getLogger("toolbus.worker")
 
 # Far past what the executor takes, and still shallow enough for a report to be decoded.
 _SENDABLE_DEPTH = 200
+# The outcome matters more than the output, so a store that is away must not hold it up for long.
+_KEEP_PATIENCE = 10
 
 
 def _sendable(text: str) -> str:
@@ -51,16 +59,27 @@ def _encoded(value: Any) -> msgspec.Raw:
 
 
 class Run:
-    def __init__(self, job: Job, tool: Tool, start_by: float, on_progress: Callable[[RunProgress], None]) -> None:
+    def __init__(
+        self,
+        job: Job,
+        tool: Tool,
+        start_by: float,
+        on_progress: Callable[[RunProgress], None],
+        open_artifacts: OpenArtifacts,
+        settings: Settings,
+    ) -> None:
         self._job = job
-        self.tool = job.tool
+        self.tool = tool_key(job.tool, job.model)
         self._tool = tool
         self._start_by = start_by
         self._interrupt_at = time.monotonic() + job.interrupt_after
         self._alarm: asyncio.Timeout | None = None
         indexes = itertools.count()
         self.context = Context(
-            job, lambda data: on_progress(RunProgress(run=job.run, index=next(indexes), data=msgspec.Raw(data)))
+            job,
+            lambda data: on_progress(RunProgress(run=job.run, index=next(indexes), data=msgspec.Raw(data))),
+            open_artifacts,
+            settings,
         )
 
     def stop(self) -> None:
@@ -69,7 +88,10 @@ class Run:
             self._alarm.reschedule(0)
 
     async def perform(self, threads: anyio.CapacityLimiter) -> RunResult:
-        return await traced_run(self._job, lambda: self._perform(threads))
+        result = await traced_run(self._job, lambda: self._perform(threads))
+        produced = self.context.produced
+        # The last ones, which include an output that was kept.
+        return replace(result, produced=produced[-MAX_PRODUCED:]) if produced else result
 
     async def _perform(self, threads: anyio.CapacityLimiter) -> RunResult:
         run = self._job.run
@@ -102,7 +124,7 @@ class Run:
             return self._failed(error, interrupted=bool(alarm and alarm.expired()))
         finally:
             self._alarm = None
-        return self._returned(value)
+        return await self._returned(value)
 
     def _failed(self, error: BaseException, *, interrupted: bool) -> RunResult:
         run = self._job.run
@@ -110,6 +132,8 @@ class Run:
             return RunResult(run=run, ended="unstarted", detail=describe(error))
         if interrupted or isinstance(error, RunLost):
             return RunResult(run=run, ended="interrupted", detail=describe(error))
+        if self._job.model:
+            return self._model_failed(error)
         if isinstance(error, ToolError):
             return RunResult(
                 run=run,
@@ -131,7 +155,25 @@ class Run:
             run=run, ended="unknown" if isinstance(error, OutcomeUnknown) else "raised", detail=describe(error)
         )
 
-    def _returned(self, value: Any) -> RunResult:
+    def _model_failed(self, error: BaseException) -> RunResult:
+        failed = RunResult(run=self._job.run, ended="model-failed", code="model-failed", detail=describe(error))
+        if isinstance(error, InputProblem):
+            return replace(failed, code=error.failure.code, message=_sendable(error.failure.message))
+        if not isinstance(error, ModelError):
+            # Not the model's fault, but that of a store or a hook, so no other model is tried.
+            return replace(failed, ended="raised")
+        message, retry_after = _sendable(error.message)[:MAX_MESSAGE_CHARS], error.retry_after
+        retry_after = min(retry_after, 86_400) if retry_after and retry_after > 0 else None
+        return replace(failed, code=error.code[:64], message=message, retry_after=retry_after)
+
+    async def _keep(self, output: bytes) -> str | None:
+        """Store an output that is over its budget, so that the work is not lost."""
+        patience = min(_KEEP_PATIENCE + len(output) / 5e6, (self.context.deadline - time.time()) * 0.8)
+        with anyio.move_on_after(max(patience, 1)), suppress(ToolbusError):
+            return (await self.context.artifacts.put(output, media_type="application/json")).id
+        return None
+
+    async def _returned(self, value: Any) -> RunResult:
         job, project = self._job, self._tool.model_output
         try:
             output = _encoded(value)
@@ -140,5 +182,6 @@ class Run:
             return RunResult(run=job.run, ended="invalid-output", detail=describe(error))
         sizes = (len(output), len(for_model) if project else 0)
         if max(sizes) > job.max_output_bytes or sum(sizes) > MAX_LIST_BYTES:
-            return RunResult(run=job.run, ended="too-large", detail=f"The output has {max(sizes):,} bytes.")
+            kept = await self._keep(bytes(output))
+            return RunResult(run=job.run, ended="too-large", kept=kept, detail=f"The output has {max(sizes):,} bytes.")
         return RunResult(run=job.run, ended="returned", output=output, projected=bool(project), model_output=for_model)

@@ -23,7 +23,11 @@ from toolbus_actors.worker.definition import (
     tool_from_function,
     tool_from_schema,
 )
+from toolbus_actors.worker.model import Model
+from toolbus_actors.worker.model_assets import Assets, LoadAsset, MintAsset
+from toolbus_actors.worker.model_tool import model_tool, tool_key
 from toolbus_actors.worker.subscriber import EventHandler
+from toolbus_contracts.capabilities import CAPABILITIES
 from toolbus_contracts.errors import ConfigError
 from toolbus_contracts.events import EVENT_TYPES
 from toolbus_contracts.schemas import check_spec
@@ -119,7 +123,30 @@ class Worker:
             )
         )
 
+    def add_model(
+        self, model: Model, *, load_asset: LoadAsset | None = None, mint_asset: MintAsset | None = None
+    ) -> None:
+        """Serve a model's capabilities.
+
+        To keep media in a store of your own, give `load_asset(id, ctx)`, which returns its bytes or None, and
+        `mint_asset(media, index, ctx)`, which stores a file and returns its id. Both must check `ctx.principal`.
+        """
+        if not isinstance(model, Model):
+            raise ConfigError("add_model takes a toolbus.Model, such as those that toolbus.adapters makes.")
+        envelope, assets = model.envelope(), Assets(load_asset, mint_asset)
+        tools = {
+            tool_key(capability, envelope.name): model_tool(model, envelope, capability, assets)
+            for capability in envelope.capabilities
+        }
+        if not tools.keys().isdisjoint(self.tools):
+            raise ConfigError(
+                f"Worker {self.name!r} already has the model {envelope.name}. Give one another provider= or model=."
+            )
+        self.tools |= tools
+
     def _add(self, tool: Tool) -> None:
+        if tool.spec.name in CAPABILITIES:
+            raise ConfigError(f"{tool.spec.name!r} is a model capability. Serve it with add_model, or rename the tool.")
         check_spec(tool.spec, load_settings())
         if tool.spec.name in self.tools:
             raise ConfigError(
@@ -168,7 +195,7 @@ class Worker:
         Leaving the block waits for running calls, for at most `drain` seconds if given. Cancelling it does not wait.
         """
         if not self.tools and not self.handlers:
-            raise ConfigError(f"Worker {self.name!r} has no tools and no handlers.")
+            raise ConfigError(f"Worker {self.name!r} has no tools, models or handlers.")
         credentials, settings = load_credentials("worker", url, creds), settings or load_settings()
         if credentials.worker not in (self.name, "*"):
             raise ConfigError(f"The credentials of {credentials.user!r} are not those of the worker {self.name!r}.")
