@@ -7,6 +7,7 @@ if TYPE_CHECKING:
     from toolbus.embedded import local as local
     from toolbus_actors.authorizer.function_policy import Ask as Ask
     from toolbus_actors.authorizer.function_policy import PolicyRequest as PolicyRequest
+    from toolbus_actors.client.artifacts import Artifacts as Artifacts
     from toolbus_actors.client.bus import Bus as Bus
     from toolbus_actors.client.bus import connect as connect
     from toolbus_actors.client.caller import ProgressUpdate as ProgressUpdate
@@ -18,7 +19,24 @@ if TYPE_CHECKING:
     from toolbus_actors.client.scope import ToolScope as ToolScope
     from toolbus_actors.client.session import Session as Session
     from toolbus_actors.worker.context import Context as Context
+    from toolbus_actors.worker.model import Media as Media
+    from toolbus_actors.worker.model import Model as Model
+    from toolbus_actors.worker.model import ModelError as ModelError
+    from toolbus_actors.worker.model import ModelOptions as ModelOptions
+    from toolbus_actors.worker.model import ModelReply as ModelReply
+    from toolbus_actors.worker.model import ModelRequest as ModelRequest
+    from toolbus_actors.worker.model import Price as Price
+    from toolbus_actors.worker.model import Span as Span
     from toolbus_actors.worker.worker import Worker as Worker
+    from toolbus_contracts.artifacts import Artifact as Artifact
+    from toolbus_contracts.artifacts import ArtifactDamaged as ArtifactDamaged
+    from toolbus_contracts.artifacts import ArtifactId as ArtifactId
+    from toolbus_contracts.artifacts import ArtifactInUse as ArtifactInUse
+    from toolbus_contracts.artifacts import ArtifactNotFound as ArtifactNotFound
+    from toolbus_contracts.artifacts import ArtifactQuotaExceeded as ArtifactQuotaExceeded
+    from toolbus_contracts.artifacts import ArtifactTooLarge as ArtifactTooLarge
+    from toolbus_contracts.artifacts import ImportFailed as ImportFailed
+    from toolbus_contracts.artifacts import UploadExpired as UploadExpired
     from toolbus_contracts.calls import Provenance as Provenance
     from toolbus_contracts.errors import AlreadyDecided as AlreadyDecided
     from toolbus_contracts.errors import BusUnavailable as BusUnavailable
@@ -26,6 +44,7 @@ if TYPE_CHECKING:
     from toolbus_contracts.errors import ConfigError as ConfigError
     from toolbus_contracts.errors import Failure as Failure
     from toolbus_contracts.errors import Forbidden as Forbidden
+    from toolbus_contracts.errors import ModelSpecUnsupported as ModelSpecUnsupported
     from toolbus_contracts.errors import OutcomeUnknown as OutcomeUnknown
     from toolbus_contracts.errors import RequestRejected as RequestRejected
     from toolbus_contracts.errors import ToolbusError as ToolbusError
@@ -39,6 +58,7 @@ if TYPE_CHECKING:
 _HOMES = {
     "toolbus.embedded": "local",
     "toolbus_actors.authorizer.function_policy": "Ask PolicyRequest",
+    "toolbus_actors.client.artifacts": "Artifacts",
     "toolbus_actors.client.bus": "Bus connect",
     "toolbus_actors.client.caller": "ProgressUpdate",
     "toolbus_actors.client.event": "Event",
@@ -46,10 +66,14 @@ _HOMES = {
     "toolbus_actors.client.scope": "ToolCall ToolRoute ToolScope",
     "toolbus_actors.client.session": "Session",
     "toolbus_actors.worker.context": "Context",
+    "toolbus_actors.worker.model": "Media Model ModelError ModelOptions ModelReply ModelRequest Price Span",
     "toolbus_actors.worker.worker": "Worker",
+    "toolbus_contracts.artifacts": "Artifact ArtifactDamaged ArtifactId ArtifactInUse ArtifactNotFound "
+    "ArtifactQuotaExceeded ArtifactTooLarge ImportFailed UploadExpired",
     "toolbus_contracts.calls": "Provenance",
     "toolbus_contracts.errors": "AlreadyDecided BusUnavailable CallNotFound ConfigError Failure Forbidden "
-    "OutcomeUnknown RequestRejected ToolbusError ToolError WrongState",
+    "ModelSpecUnsupported OutcomeUnknown RequestRejected ToolError ToolbusError "
+    "WrongState",
     "toolbus_contracts.settings": "Settings",
     "toolbus_contracts.tools": "SESSION ToolSpec",
 }

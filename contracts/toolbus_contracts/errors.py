@@ -62,6 +62,7 @@ CODES: dict[str, Meaning] = {
     "model-rejected-input": Meaning("failed", "yes", False, "The model's provider did not accept the input."),
     "model-refused": Meaning("failed", "yes", False, "The model or its provider refused this content."),
     "model-output-invalid": Meaning("failed", "yes", True, "The model's reply is cut off or not what was asked for."),
+    "artifact-not-found": Meaning("failed", "yes", False, "There is no such artifact, or it is someone else's."),
     "asset-id-invalid": Meaning("failed", "yes", False, "The host's store gave an empty or over-long artifact id."),
 }
 

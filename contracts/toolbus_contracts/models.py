@@ -33,7 +33,6 @@ FINAL_FAILURES = (
     "artifact-not-found",
     "invalid-input",
     "input-too-large",
-    "overloaded",
 )
 
 

@@ -9,6 +9,7 @@ from typing import Any, Literal, NamedTuple
 import msgspec
 from msgspec.structs import replace
 
+from toolbus_actors.client.artifacts import Artifacts
 from toolbus_actors.client.caller import Caller, OnProgress, peers_of
 from toolbus_actors.client.event import Event
 from toolbus_actors.client.result import Result
@@ -64,6 +65,13 @@ class Bus:
 
     def __init__(self, caller: Caller) -> None:
         self._caller = caller
+
+    @property
+    def artifacts(self) -> Artifacts:
+        """To read, list and remove all of the app's artifacts, or for an operator those of every app."""
+        caller = self._caller
+        peer = caller.peer if caller.peer.role == "operator" else caller.app or caller.peer
+        return Artifacts(caller.link, peer, caller.settings)
 
     def session(
         self, id: str, *, principal: str, tools: Iterable[str], claims: Mapping[str, Any] | None = None

@@ -57,6 +57,7 @@ class Caller:
     def __init__(self, link: Link, settings: Settings) -> None:
         credentials = link.credentials
         self.link = link
+        self.settings = settings
         self.patience = settings.unavailable_after
         # Calls are made as the app. Everything else is asked with the strongest right that the credentials have.
         self.app, self.peer = peers_of(credentials)

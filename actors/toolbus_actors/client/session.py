@@ -7,6 +7,7 @@ from typing import Any, TypedDict, Unpack
 
 import msgspec
 
+from toolbus_actors.client.artifacts import Artifacts
 from toolbus_actors.client.caller import Caller, OnProgress
 from toolbus_actors.client.result import Result
 from toolbus_actors.runtime.tracing import traced_call
@@ -102,6 +103,12 @@ class Session:
         if len(encoded) > MAX_CLAIMS_BYTES:
             raise ValueError(f"The claims are over {MAX_CLAIMS_BYTES:,} bytes.")
         self.claims: dict[str, Any] = parse_json(encoded, 32)
+
+    @property
+    def artifacts(self) -> Artifacts:
+        """This principal's artifacts. They are not tied to the session."""
+        caller = self._caller
+        return Artifacts(caller.link, caller.app or caller.peer, caller.settings, principal=self.principal)
 
     def narrowed(self, tools: Iterable[str]) -> "Session":
         """The same session, with only those of `tools` that are in its scope."""

@@ -7,16 +7,16 @@ from functools import partial
 from typing import Any
 
 import anyio.to_thread
-from toolbus_contracts.artifacts import ArtifactNotFound
 
-from toolbus_actors.client.media_types import sniff
+from toolbus_actors.client.artifacts_source import sniff
 from toolbus_actors.worker import signatures
 from toolbus_actors.worker.context import Context
 from toolbus_actors.worker.model import Media
+from toolbus_contracts.artifacts import ArtifactNotFound
 from toolbus_contracts.capabilities import CAPABILITIES
 from toolbus_contracts.inputs import InputProblem
 
-LoadAsset = Callable[[str, Context], bytes | Media | None | Awaitable[bytes | Media | None]]
+LoadAsset = Callable[[str, Context], Awaitable[bytes | Media | None] | bytes | Media | None]
 MintAsset = Callable[[Media, int, Context], str | Awaitable[str]]
 
 # Recordings come in many containers, so only what is clearly something else is turned down.

@@ -20,6 +20,7 @@ from toolbus_actors.worker.context import Context, OpenArtifacts
 from toolbus_actors.worker.definition import Tool
 from toolbus_actors.worker.model import ModelError
 from toolbus_actors.worker.model_tool import tool_key
+from toolbus_contracts.artifacts import ArtifactNotFound, ArtifactQuotaExceeded, ArtifactTooLarge
 from toolbus_contracts.errors import (
     MAX_DETAIL_CHARS,
     MAX_MESSAGE_CHARS,
@@ -40,6 +41,7 @@ log = logging.getLogger("toolbus.worker")
 _SENDABLE_DEPTH = 200
 # The outcome matters more than the output, so a store that is away must not hold it up for long.
 _KEEP_PATIENCE = 10
+_ARTIFACT_REFUSALS = (ArtifactNotFound, ArtifactQuotaExceeded, ArtifactTooLarge)
 
 
 def _sendable(text: str) -> str:
@@ -132,7 +134,10 @@ class Run:
             return RunResult(run=run, ended="unstarted", detail=describe(error))
         if interrupted or isinstance(error, RunLost):
             return RunResult(run=run, ended="interrupted", detail=describe(error))
-        if self._job.model:
+        # A ToolError says that nothing changed, which only for a read goes without saying.
+        if isinstance(error, _ARTIFACT_REFUSALS) and self._tool.spec.effect == "read":
+            error = ToolError(str(error), code=error.code)
+        if self._job.model and not isinstance(error, ToolError):
             return self._model_failed(error)
         if isinstance(error, ToolError):
             return RunResult(
