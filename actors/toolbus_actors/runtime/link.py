@@ -101,7 +101,7 @@ class _Listener(NamedTuple):
 
 def rejection(answer: Rejected) -> RequestRejected:
     kinds = {kind.code: kind for kind in RequestRejected.__subclasses__()}
-    return kinds.get(answer.code, RequestRejected)(answer.message)
+    return kinds.get(answer.code, RequestRejected)(answer.message, code=answer.code)
 
 
 class Link:
