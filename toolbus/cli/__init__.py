@@ -32,6 +32,10 @@ SECTIONS: dict[str, dict[str, Entry]] = {
     },
     "Operate": {
         "init": Entry("init", "Write nats-server config and credentials."),
+        "doctor": Entry("doctor", "Check that a bus can serve calls safely."),
+        "policy": Entry("policy", "Check a policy, and explain what it decides for a call."),
+        "backup": Entry("backup", "Copy the journal and the artifacts into one file."),
+        "restore": Entry("backup", "Put a backup on a bus whose core actors are stopped."),
     },
 }
 COMMANDS = {name: entry for section in SECTIONS.values() for name, entry in section.items()}

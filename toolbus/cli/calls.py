@@ -1,9 +1,10 @@
 """`toolbus calls`: the list of calls, one call's history, and the audit trail."""
 
+import re
 import sys
 from contextlib import suppress
 from functools import partial
-from typing import Annotated, Any
+from typing import Annotated, Any, get_args
 
 import typer
 
@@ -26,7 +27,7 @@ _HISTORIES_AT_ONCE = 32
 
 
 def _filter(text: str) -> Any:
-    return typer.Option(help=text, rich_help_panel="Filters")
+    return typer.Option(help=text, metavar="TEXT", rich_help_panel="Filters")
 
 
 @app.command()
@@ -38,7 +39,7 @@ def calls(
     principal: Annotated[str | None, _filter("Only this end user's.")] = None,
     session: Annotated[str | None, _filter("Only this session's.")] = None,
     tool: Annotated[str | None, _filter("Only this tool's.")] = None,
-    state: Annotated[State | None, _filter("Only those now in this state.")] = None,
+    state: Annotated[State | None, _filter(f"Only those now in this state: {', '.join(get_args(State))}.")] = None,
     before: Annotated[str | None, _filter("Only those older than this cursor, which a full list ends with.")] = None,
     limit: Annotated[
         int | None, typer.Option(min=1, metavar="N", help=f"Default: {_TABLE_ROWS}, or with --json all.")
@@ -55,6 +56,8 @@ def calls(
     --json exports the audit trail: a line for each call with its records, which hold inputs, outputs and raw errors.
     """
     filters: dict[str, Any] = {"app": app, "principal": principal, "session": session, "tool": tool, "state": state}
+    if before is not None and not re.fullmatch("[0-9]{1,18}", before):
+        raise ConfigError("--before takes the cursor that a full list ends with, which is a number.")
     if call_id is not None:
         if any([*filters.values(), before, limit]):
             raise ConfigError("Give a call's id or filters, not both.")

@@ -77,7 +77,7 @@ def resolve(
     output: Annotated[str | None, typer.Option(metavar="JSON", help=f"What a success returned: {FORMS}.")] = None,
     ran: Annotated[
         Literal["no", "yes", "maybe"] | None,
-        typer.Option(help="Whether the tool of a failure ran. Default: maybe. `no` frees the call's business id."),
+        typer.Option(help="Whether a failure's tool ran: no, yes or maybe (the default). `no` frees its business id."),
     ] = None,
     force: Annotated[bool, typer.Option("--force", help="Even though its worker is still running it.")] = False,
     by: By = None,

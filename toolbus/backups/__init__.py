@@ -1,0 +1,1 @@
+"""Backing a bus up, and restoring it without running anything twice."""

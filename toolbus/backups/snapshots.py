@@ -1,0 +1,69 @@
+"""Moving one stream out of and into JetStream, by its snapshot protocol."""
+
+from typing import IO
+
+import anyio
+import nats.errors
+
+from toolbus import jetstream
+from toolbus.jetstream import Json
+from toolbus_actors.runtime.link import Link
+from toolbus_contracts.errors import BusUnavailable, ToolbusError
+
+_CHUNK_BYTES = 128 * 1024
+_CHUNK_PATIENCE = 60
+# The server reads the whole stream before it answers.
+_WHOLE_STREAM_PATIENCE = 3600
+_COMPLETE = (None, "204")
+
+
+async def download(link: Link, stream: str, file: IO[bytes]) -> Json:
+    """Returns the stream's config and state. Writes to the stream go on meanwhile."""
+    connection = link.connection
+    subscription = await connection.subscribe(connection.new_inbox())
+    wanted = {"deliver_subject": subscription.subject, "no_consumers": True, "chunk_size": _CHUNK_BYTES, "jsck": True}
+    try:
+        described = await jetstream.request(link, f"STREAM.SNAPSHOT.{stream}", wanted, _WHOLE_STREAM_PATIENCE)
+        while (chunk := await subscription.next_msg(_CHUNK_PATIENCE)).data:
+            file.write(chunk.data)
+            if chunk.reply:
+                await connection.publish(chunk.reply)
+        await subscription.unsubscribe()
+    except nats.errors.Error as error:
+        raise BusUnavailable(f"The snapshot of {stream} broke off ({error}). Try again.") from None
+    status = chunk.headers or {}
+    if status.get("Status") not in _COMPLETE:
+        raise ToolbusError(f"NATS gave up on the snapshot of {stream}: {status.get('Description')}. Try again.")
+    return described
+
+
+async def upload(link: Link, config: Json, state: Json, file: IO[bytes]) -> Json:
+    """Create the stream with this config from a snapshot. Returns its description once all its replicas have it."""
+    stream = config["name"]
+    operation = f"STREAM.RESTORE.{stream}"
+    subject = (await jetstream.request(link, operation, {"config": config, "state": state}))["deliver_subject"]
+    while True:
+        # An empty chunk ends it.
+        chunk = file.read(_CHUNK_BYTES)
+        with link.exchange() as exchange:
+            exchange.send(subject, chunk)
+            answer = await exchange.receive(_CHUNK_PATIENCE if chunk else _WHOLE_STREAM_PATIENCE)
+        if answer is None:
+            raise BusUnavailable(f"NATS stopped taking the snapshot of {stream}.")
+        if answer.startswith(b"-ERR"):
+            raise ToolbusError(f"NATS refused the snapshot of {stream}: {answer[5:].decode(errors='replace')}.")
+        if not chunk:
+            jetstream.answer_of(operation, answer)
+            return await _replicated(link, stream)
+
+
+async def _replicated(link: Link, stream: str) -> Json:
+    with anyio.move_on_after(_WHOLE_STREAM_PATIENCE):
+        while True:
+            info = await jetstream.stream_info(link, stream, _CHUNK_PATIENCE)
+            if info is None:
+                raise ToolbusError(f"NATS dropped {stream} after restoring it. Its log says why.")
+            if info.get("cluster", {"leader": True}).get("leader") and not jetstream.lagging_replicas(info):
+                return info
+            await anyio.sleep(0.2)
+    raise BusUnavailable(f"The replicas of {stream} have not caught up. Are all nodes up?")

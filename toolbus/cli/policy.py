@@ -1,0 +1,140 @@
+"""`toolbus policy check`: whether a policy loads, and why it decides a call as it does."""
+
+from functools import partial
+from pathlib import Path
+from typing import Annotated, Any
+
+import msgspec
+import typer
+
+from toolbus.cli.exits import Exit
+from toolbus.cli.invoke import run_async
+from toolbus.cli.json_argument import FORMS, json_object
+from toolbus.cli.options import Creds, Json, Url
+from toolbus.cli.results import with_bus
+from toolbus.cli.tables import cell, print_table
+from toolbus.cli.terminal import as_json, block, one_line
+from toolbus_actors.authorizer.function_policy import FunctionPolicy
+from toolbus_actors.authorizer.policy import Explanation, load_policy
+from toolbus_actors.client.bus import Bus
+from toolbus_actors.runtime.settings import load_settings
+from toolbus_contracts.calls import Provenance
+from toolbus_contracts.errors import BusUnavailable, ConfigError
+from toolbus_contracts.inputs import InputProblem, canonical
+from toolbus_contracts.policy import Question
+from toolbus_contracts.records import Accepted
+from toolbus_contracts.schemas import Schema
+from toolbus_contracts.tools import Effect
+
+app = typer.Typer()
+
+_EXITS = {"allow": Exit.OK, "ask": Exit.UNFINISHED, "deny": Exit.FAILED, "error": Exit.FAILED}
+
+
+def _about(text: str, *flags: str, metavar: str | None = "TEXT") -> Any:
+    return typer.Option(*flags, help=text, metavar=metavar, rich_help_panel="The call")
+
+
+@app.callback()
+def policy() -> None:
+    """Work with policies."""
+
+
+@app.command()
+def check(
+    source: Annotated[str, typer.Argument(metavar="POLICY", help="A TOML file of rules, or FILE.py:function.")],
+    tool: Annotated[str | None, typer.Argument(metavar="TOOL", help="Explain a call to this tool.")] = None,
+    input: Annotated[str, typer.Argument(metavar="INPUT", help=f"{FORMS}.")] = "{}",
+    effect: Annotated[
+        Effect | None, _about("read, write or destructive. Without it, the bus gives the tool's effect and defaults.")
+    ] = None,
+    app: Annotated[str, _about("The app that calls.")] = "default",
+    principal: Annotated[str, _about("The end user.")] = "cli",
+    session: Annotated[str, _about("The session.")] = "cli",
+    claims: Annotated[str, _about("Facts about the principal.", metavar="JSON")] = "{}",
+    provider: Annotated[str | None, _about("The provider of the model that asked.")] = None,
+    model: Annotated[str | None, _about("The model that asked.")] = None,
+    needs_approval: Annotated[bool, _about("The caller wants approval.", "--needs-approval", metavar=None)] = False,
+    call: Annotated[str | None, _about("Explain this stored call instead.", metavar="CALL_ID")] = None,
+    json: Json = False,
+    url: Url = None,
+    creds: Creds = None,
+) -> None:
+    """Check that a policy loads. Given a call, show each rule that is tried and the decision. No tool runs.
+
+    The exit code is 0 for allow, 4 for ask, 1 for deny or an error in a rule, and 2 for a policy that does not load.
+    """
+    if tool is not None and call is not None:
+        raise ConfigError("Give a tool or --call, not both.")
+    loaded = load_policy(source, load_settings())
+    if call is not None:
+        question = with_bus(url, creds, partial(_stored_question, call_id=call))
+    elif tool is not None:
+        arguments = json_object(input, "The input")
+        if effect is None:
+            effect, arguments = _as_the_bus_would(url, creds, tool, arguments)
+        question = Question(
+            app=app,
+            principal=principal,
+            session=session,
+            tool=tool,
+            effect=effect,
+            input=_encoded(arguments),
+            claims=json_object(claims, "--claims"),
+            provenance=Provenance(provider=provider, model=model) if provider or model else None,
+            needs_approval=needs_approval,
+        )
+    else:
+        print(as_json({"valid": True}) if json else f"{one_line(source)} is a valid policy.")
+        return
+    if isinstance(loaded, FunctionPolicy):
+        explanation = Explanation([], run_async(partial(loaded.decide, question)))
+    else:
+        explanation = loaded.explain(question)
+    _print(explanation, json=json)
+    raise typer.Exit(_EXITS[explanation.verdict.decision])
+
+
+def _encoded(arguments: dict[str, Any]) -> msgspec.Raw:
+    try:
+        return msgspec.Raw(canonical(arguments))
+    except InputProblem as error:
+        raise ConfigError(f"The input: {error}") from None
+
+
+def _as_the_bus_would(
+    url: str | None, creds: Path | None, tool: str, arguments: dict[str, Any]
+) -> tuple[Effect, dict[str, Any]]:
+    offline = "To check without the bus, give --effect."
+    try:
+        found = with_bus(url, creds, lambda bus: bus.tools([tool]))
+    except (ConfigError, BusUnavailable) as error:
+        raise type(error)(f"{error} {offline}") from None
+    if not found:
+        raise ConfigError(f"No worker has registered a tool named {tool!r}. {offline}")
+    schema = Schema(found[0].spec.input_schema)
+    if problem := schema.problem(arguments):
+        raise ConfigError(f"The bus would refuse this input before it asks the policy. {problem}")
+    return found[0].spec.effect, schema.with_defaults(arguments)
+
+
+async def _stored_question(bus: Bus, call_id: str) -> Question:
+    first = (await bus.history(call_id)).records[0]
+    if not isinstance(first, Accepted):
+        raise ConfigError("That call was refused, so its input was not kept. Give its tool and input instead.")
+    return Question(**{name: getattr(first, name) for name in Question.__struct_fields__ if hasattr(first, name)})
+
+
+def _print(explanation: Explanation, *, json: bool) -> None:
+    steps, verdict = explanation
+    approver = verdict.approver if verdict.decision == "ask" else None
+    if json:
+        answer = {"decision": verdict.decision, "approver": approver, "rule": verdict.rule, "detail": verdict.detail}
+        print(as_json(answer | {"steps": [step._asdict() for step in steps]}))
+        return
+    if steps:
+        rows = [[step.rule, cell("yes", "green") if step.matched else "no", step.why] for step in steps]
+        print_table(["RULE", "MATCHES", "WHY"], rows)
+    print(one_line(f"{verdict.decision}{f' the {approver}' if approver else ''}: {verdict.rule}"))
+    if verdict.detail and not steps:
+        print(block(verdict.detail))

@@ -1,0 +1,89 @@
+"""Checks of who can do what on the bus."""
+
+from collections.abc import AsyncIterator, Iterator
+from pathlib import Path
+from urllib.parse import urlsplit
+
+from msgspec.structs import replace
+
+from toolbus.doctor.findings import Finding, listed, ok, problem, warning
+from toolbus.jetstream import Json
+from toolbus_actors.deploy.nodes import is_loopback
+from toolbus_actors.runtime.credentials import Credentials, load_credentials
+from toolbus_actors.runtime.link import Link, open_link
+from toolbus_contracts import subjects
+from toolbus_contracts.errors import BusUnavailable, ConfigError, Forbidden
+from toolbus_contracts.subjects import Peer
+
+_CHECK = "permissions"
+_NOBODY = "toolbus-doctor-nobody"
+# Each is sent an empty message, which changes nothing even where it gets through.
+_CLOSED_DOORS = {
+    "use JetStream": "$JS.API.INFO",
+    "reach the core directly": subjects.LEADER,
+    "pose as another app": subjects.request(Peer("app", _NOBODY)),
+    "pose as another operator": subjects.request(Peer("operator", _NOBODY)),
+}
+
+
+def check_doors(core: Credentials, reports: list[Json], files: list[Path]) -> Iterator[Finding]:
+    if unguarded := [each["server_name"] for each in reports if not each.get("auth_required")]:
+        found = f"Anyone can connect to {listed(unguarded)} without a password."
+        yield problem(_CHECK, found, "Use a config from `toolbus init`.")
+    hosts = [urlsplit(url if "//" in url else f"//{url}").hostname or "" for url in core.urls]
+    if not all(map(is_loopback, hosts)) and not all(each.get("tls_required") for each in reports):
+        found = "Passwords and calls cross the network unencrypted."
+        yield warning(_CHECK, found, "Unless that network is private, make the deployment with `toolbus init --tls`.")
+    if exposed := [str(path) for path in files if _others_can_read(path)]:
+        yield warning(_CHECK, f"Every user of this machine can read {listed(exposed)}.", "Run `chmod 600` on each.")
+
+
+def _others_can_read(path: Path) -> bool:
+    return bool(path.stat().st_mode & 0o004) and all(each.stat().st_mode & 0o001 for each in path.resolve().parents)
+
+
+async def check_users(core: Credentials, files: list[Path]) -> AsyncIterator[Finding]:
+    """Signs in as each user, and tries what only the core may do."""
+    confined: list[str] = []
+    tried = False
+    for path in files:
+        user = replace(load_credentials("app", creds=path), urls=core.urls)
+        if user.core or (peer := _own_peer(user)) is None:
+            continue
+        tried = True
+        try:
+            async with open_link(user, "toolbus doctor", [peer], patience=0) as link:
+                allowed = [what for what, subject in _CLOSED_DOORS.items() if await _may_send(link, peer, subject)]
+        except (ConfigError, BusUnavailable) as error:
+            advice = "If this user is new, give each server its new config and send it SIGHUP."
+            yield warning(_CHECK, f"{path} does not work. {error}", advice)
+            continue
+        if allowed:
+            advice = "Give the servers the permissions that `toolbus init` writes."
+            yield problem(_CHECK, f"The user {user.user} can {', and '.join(allowed)}.", advice)
+        else:
+            confined.append(user.user)
+    if confined:
+        yield ok(_CHECK, f"{listed(confined)} cannot reach JetStream or the core, or pose as another app or operator.")
+    if not tried:
+        advice = "Name their credentials with --user FILE."
+        yield warning(_CHECK, "The rights of apps, workers and operators were not checked.", advice)
+
+
+def _own_peer(user: Credentials) -> Peer | None:
+    if user.app:
+        return Peer("app", user.app)
+    if user.operator:
+        return Peer("operator", user.operator)
+    return Peer("worker", _NOBODY if user.worker == "*" else user.worker) if user.worker else None
+
+
+async def _may_send(link: Link, peer: Peer, subject: str) -> bool:
+    with link.exchange(peer) as exchange:
+        exchange.send(subject, b"")
+        try:
+            await link.settle()
+            await exchange.receive(1)
+        except Forbidden:
+            return False
+    return True

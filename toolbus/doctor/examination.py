@@ -1,0 +1,72 @@
+"""Asking a bus all that the checks need to know."""
+
+import time
+from collections.abc import Collection
+from datetime import datetime
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from toolbus import jetstream
+from toolbus.core import ACTORS
+from toolbus.doctor import access, actors, servers
+from toolbus.doctor.findings import Finding, problem
+from toolbus.presence import find_actors, skew
+from toolbus_actors.client.bus import connect
+from toolbus_actors.deploy.checks import server_reports
+from toolbus_actors.runtime.credentials import Credentials
+from toolbus_actors.runtime.link import Link
+from toolbus_contracts.errors import ToolbusError
+from toolbus_contracts.settings import Settings
+
+_PATIENCE = 5
+
+
+async def examine(link: Link, credential_files: list[Path], retired: Collection[str] = ()) -> list[Finding]:
+    """`link` is the core's. Nothing is changed, and no tool is called."""
+    asked_at = time.time()
+    reports = await server_reports(link.connection)
+    answered_at = time.time()
+    present = await find_actors(link, ACTORS)
+    version = link.connection.connected_server_version
+    skews = {
+        f"the server {each['server_name']}": skew(
+            datetime.fromisoformat(each["now"]).timestamp(), asked_at, answered_at
+        )
+        for each in reports
+    }
+    for presence in present.values():
+        skews |= {f"the {copy.alive.actor} {copy.alive.instance}": copy.skew for copy in presence.copies}
+    findings = [
+        *servers.check_versions(
+            {each["version"] for each in reports} or {f"{version.major}.{version.minor}.{version.patch}"}
+        ),
+        *servers.check_flushing(reports),
+        *await _store(link),
+        *access.check_doors(link.credentials, reports, credential_files),
+        *[each async for each in access.check_users(link.credentials, credential_files)],
+        actors.check_clocks(skews),
+        *actors.check_actors(present),
+    ]
+    if present["router"].copies and any(copy.alive.leading for copy in present["executor"].copies):
+        findings += await _work(link.credentials, retired)
+    return findings
+
+
+async def _store(link: Link) -> list[Finding]:
+    try:
+        names = await jetstream.own_streams(link, _PATIENCE)
+        streams = {name: info for name in names if (info := await jetstream.stream_info(link, name, _PATIENCE))}
+    except ToolbusError as error:
+        return [problem("journal", str(error), "Start the nodes that are down, and see their logs.")]
+    return list(servers.check_streams(streams, clustered=link.connection.clustered))
+
+
+async def _work(core: Credentials, retired: Collection[str]) -> list[Finding]:
+    # The core may use any subject, an operator's included.
+    operator = replace(core, operator="doctor")
+    try:
+        async with connect(",".join(core.urls), operator, settings=Settings(unavailable_after=_PATIENCE)) as bus:
+            return [*actors.check_tools(await bus.tools(), retired), *actors.check_status(await bus.status())]
+    except ToolbusError as error:
+        return [problem("actors", f"The executor gives no status. {error}", "See its log.")]
