@@ -103,7 +103,11 @@ def _workers(status: Status, tools: list[ToolInfo]) -> Iterator[Metric]:
     copies = {name: [each for each in status.workers if each.worker == name] for name in sorted(names)}
     for name, text, value in (
         ("worker_copies", "Copies that take work.", lambda copy: not copy.draining),
-        ("worker_slots", "Calls that those copies can run at once.", lambda copy: copy.concurrency * (not copy.draining)),
+        (
+            "worker_slots",
+            "Calls that those copies can run at once.",
+            lambda copy: copy.concurrency * (not copy.draining),
+        ),
         ("worker_slots_used", "Calls that all copies are running.", lambda copy: copy.running),
     ):
         yield _gauge(name, text, "worker", {(worker,): sum(map(value, found)) for worker, found in copies.items()})

@@ -1,0 +1,3 @@
+"""The web console for operators."""
+
+from toolbus.console.server import serve_console as serve_console

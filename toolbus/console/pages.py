@@ -1,0 +1,113 @@
+"""The pages. None of them changes anything."""
+
+import json
+import os
+from contextlib import suppress
+from typing import Any, get_args
+
+import msgspec
+from starlette.exceptions import HTTPException
+from starlette.responses import Response
+
+from toolbus.console.plots import Plots
+from toolbus.console.story import Story
+from toolbus.console.visit import Visit
+from toolbus_contracts.errors import CallNotFound, State
+from toolbus_contracts.queries import CallSummary, ListCalls, Period, ReadActivity
+
+_LIST_PAGE = 50
+_INBOX_PAGE = 20
+_FILTERS = ("app", "principal", "session", "tool", "state")
+_BLANKS: dict[str, Any] = {"integer": 0, "number": 0, "boolean": False, "array": [], "object": {}}
+
+
+def _checked(kind: type[msgspec.Struct], values: dict[str, str | None]) -> Any:
+    try:
+        return msgspec.convert({name: value for name, value in values.items() if value}, kind)
+    except msgspec.ValidationError as error:
+        raise HTTPException(400, f"This address has a bad argument: {error}.") from None
+
+
+async def _one_page(visit: Visit, size: int, **filters: Any) -> tuple[list[CallSummary], str | None]:
+    """The calls, and the cursor of the next page."""
+    request = _checked(ListCalls, filters | {"before": visit.argument("before")})
+    found = await visit.bus.calls(**filters, before=request.before, limit=size + 1)
+    return found[:size], found[size - 1].cursor if len(found) > size else None
+
+
+async def _plots(visit: Visit, tool: str | None) -> dict[str, Any]:
+    period = _checked(ReadActivity, {"period": visit.argument("period") or "15m"}).period
+    return {"plots": Plots(await visit.bus.activity(period, tool=tool)), "period": period, "periods": get_args(Period)}
+
+
+async def overview(visit: Visit) -> Response:
+    unserved = [info for info in await visit.bus.tools() if info.queued and not info.copies]
+    latest = await visit.bus.calls(limit=8)
+    return await visit.page("overview.html", calls=latest, unserved=unserved, **await _plots(visit, None))
+
+
+async def _inbox(visit: Visit, template: str, state: State) -> Response:
+    listed, older = await _one_page(visit, _INBOX_PAGE, state=state)
+    stories = []
+    for each in listed:
+        with suppress(CallNotFound):
+            stories.append(Story(await visit.bus.history(each.call_id)))
+    return await visit.page(template, stories=[each for each in stories if each.call.state == state], older=older)
+
+
+async def approvals(visit: Visit) -> Response:
+    return await _inbox(visit, "approvals.html", "awaiting-approval")
+
+
+async def unknown(visit: Visit) -> Response:
+    return await _inbox(visit, "unknown.html", "unknown")
+
+
+async def calls(visit: Visit) -> Response:
+    filters = {name: visit.argument(name) for name in _FILTERS}
+    listed, older = await _one_page(visit, _LIST_PAGE, **filters)
+    values = {"filters": filters, "states": get_args(State), "paged": bool(visit.argument("before"))}
+    return await visit.page("calls.html", calls=listed, older=older, **values)
+
+
+async def call(visit: Visit, problem: str = "") -> Response:
+    story = Story(await visit.bus.history(visit.argument("call_id") or ""))
+    return await visit.page("call.html", 409 if problem else 200, story=story, problem=problem, form=visit.form)
+
+
+async def tools(visit: Visit) -> Response:
+    return await visit.page("tools.html", tools=await visit.bus.tools())
+
+
+async def tool(visit: Visit, problem: str = "") -> Response:
+    name = visit.argument("tool") or ""
+    if not (found := await visit.bus.tools([name])):
+        raise HTTPException(404, "No worker has registered a tool of this name.")
+    form = visit.form or {
+        "input": _blank_input(found[0].spec.input_schema),
+        "principal": visit.visitor.name,
+        "key": new_key(),
+    }
+    values = {"tool": found[0], "form": form, "problem": problem, **await _plots(visit, name)}
+    return await visit.page("tool.html", 400 if problem else 200, **values)
+
+
+def new_key() -> str:
+    """Each form has its own, so that sending it twice makes one call."""
+    return os.urandom(12).hex()
+
+
+def _blank_input(schema: dict[str, Any]) -> str:
+    def blank(field: Any) -> Any:
+        if not isinstance(field, dict):
+            return None
+        return field["enum"][0] if field.get("enum") else _BLANKS.get(str(field.get("type")), "")
+
+    fields = schema.get("properties", {})
+    return json.dumps({name: blank(fields.get(name)) for name in schema.get("required", ())}, indent=2)
+
+
+async def workers(visit: Visit) -> Response:
+    status = await visit.bus.status()
+    absent = {info.worker for info in await visit.bus.tools()} - {each.worker for each in status.workers}
+    return await visit.page("workers.html", status=status, absent=sorted(absent))
