@@ -1,0 +1,92 @@
+"""Keeping the passwords of an MCP config out of results, errors and logs."""
+
+import base64
+import itertools
+import logging
+import re
+import traceback
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+from urllib.parse import quote, unquote
+
+from toolbus.adapters.mcp.config import ServerConfig
+
+_MASK = "***"
+_USERINFO = re.compile(r"://([^/@:\s]*)(?::([^/\s]*))?@")
+_ASSIGNMENT = re.compile(r"([\w-]+)=([^&;#\s]+)")
+_SECRET_NAME = re.compile(r"pass|pwd|secret|token|key|auth|credential|cookie|sig|(\b|_)pat\b", re.IGNORECASE)
+_PATH_TOKEN = re.compile(r"/([\w%=~-]{20,})")
+_LIBRARIES = ("mcp", "httpx", "httpcore", "client")
+# A shorter one, such as "postgres", is also an ordinary word, and masking it would falsify outputs.
+_DISTINCT_CHARS = 12
+
+
+class Secrets:
+    def __init__(self, servers: Iterable[ServerConfig]) -> None:
+        found = {secret for server in servers for secret in _secrets_of(server) if secret}
+        forms = {form for secret in found for form in (secret, unquote(secret), quote(unquote(secret), safe=""))}
+        longest_first = sorted(forms, key=len, reverse=True)
+        self._anywhere = _any_of(re.escape(form) for form in longest_first)
+        self._in_outputs = _any_of(
+            re.escape(form) if len(form) >= _DISTINCT_CHARS else f"(?<=:){re.escape(form)}(?=@)"
+            for form in longest_first
+        )
+
+    def mask(self, text: str) -> str:
+        """For errors and logs."""
+        return self._anywhere.sub(_MASK, text)
+
+    def mask_output(self, value: Any) -> Any:
+        if isinstance(value, dict):
+            return {self.mask_output(name): self.mask_output(item) for name, item in value.items()}
+        if isinstance(value, list):
+            return [self.mask_output(item) for item in value]
+        return self._in_outputs.sub(_MASK, value) if isinstance(value, str) else value
+
+    def describe(self, error: BaseException) -> str:
+        while isinstance(error, BaseExceptionGroup):
+            error = error.exceptions[0]
+        return self.mask(f"{type(error).__name__}: {error}".removesuffix(": "))
+
+    @contextmanager
+    def masking_logs(self) -> Iterator[None]:
+        """The MCP and HTTP libraries log URLs. A filter on a logger would miss the records of its children."""
+        make_record = logging.getLogRecordFactory()
+
+        def make_masked(*args: Any, **kwargs: Any) -> logging.LogRecord:
+            record = make_record(*args, **kwargs)
+            if record.name and record.name.startswith(_LIBRARIES):
+                record.msg, record.args = self.mask(record.getMessage()), None
+                if record.exc_info:
+                    record.exc_text = self.mask("".join(traceback.format_exception(*record.exc_info)))
+                    record.exc_info = None
+            return record
+
+        logging.setLogRecordFactory(make_masked)
+        try:
+            yield
+        finally:
+            logging.setLogRecordFactory(make_record)
+
+
+def _any_of(patterns: Iterable[str]) -> re.Pattern[str]:
+    return re.compile("|".join(patterns) or "(?!)")
+
+
+def _secrets_of(server: ServerConfig) -> Iterator[str]:
+    named = [*server.env.items(), *server.headers.items(), *server.variables.items()]
+    named += [(flag, value) for flag, value in itertools.pairwise(server.args) if re.fullmatch(r"--[\w-]+", flag)]
+    # As in `--header "Authorization: Bearer ..."`.
+    named += [(name, value) for name, _, value in (argument.partition(": ") for argument in server.args)]
+    for text in (server.target, *server.args, *server.env.values()):
+        named += _ASSIGNMENT.findall(text)
+        for user, password in _USERINFO.findall(text):
+            yield password or user
+            yield base64.b64encode(unquote(f"{user}:{password}").encode()).decode()
+        if text.startswith(("http://", "https://")):
+            yield from _PATH_TOKEN.findall(text.partition("//")[2])
+    for name, value in named:
+        # A short value is a switch, such as "false".
+        if _SECRET_NAME.search(name) and len(value) > 5 and name != "PWD" and not value.startswith("--"):
+            yield from (value, re.sub(r"^(Bearer|Basic|Token) +", "", value, flags=re.IGNORECASE))
