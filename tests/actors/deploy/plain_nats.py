@@ -9,7 +9,7 @@ import nats
 
 
 @asynccontextmanager
-async def connect(credentials):
+async def connect(credentials, inbox="_INBOX"):
     """The connection's `errors` list collects what the server complains of."""
     errors = []
 
@@ -21,6 +21,7 @@ async def connect(credentials):
         user=credentials.user,
         password=credentials.password,
         tls=ssl.create_default_context(cadata=credentials.tls_ca) if credentials.tls_ca else None,
+        inbox_prefix=inbox,
         allow_reconnect=False,
         max_reconnect_attempts=1,
         reconnect_time_wait=0,
