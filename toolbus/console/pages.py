@@ -1,22 +1,29 @@
 """The pages. None of them changes anything."""
 
 import json
+import mimetypes
 import os
 from contextlib import suppress
 from typing import Any, get_args
 
+import anyio
 import msgspec
 from starlette.exceptions import HTTPException
-from starlette.responses import Response
+from starlette.responses import Response, StreamingResponse
 
 from toolbus.console.plots import Plots
 from toolbus.console.story import Story
 from toolbus.console.visit import Visit
-from toolbus_contracts.errors import CallNotFound, State
+from toolbus_contracts.artifacts import Artifact, ArtifactNotFound
+from toolbus_contracts.capabilities import CAPABILITIES
+from toolbus_contracts.errors import BusUnavailable, CallNotFound, State
 from toolbus_contracts.queries import CallSummary, ListCalls, Period, ReadActivity
 
 _LIST_PAGE = 50
 _INBOX_PAGE = 20
+_MAX_ARTIFACTS = 32
+_PICTURES = ("image/png", "image/jpeg", "image/gif", "image/webp")
+_HARMLESS_EXTENSIONS = (".txt", ".json", ".pdf", ".wav", ".mp3", ".flac", ".opus", ".vtt", ".srt", ".mp4")
 _FILTERS = ("app", "principal", "session", "tool", "state")
 _BLANKS: dict[str, Any] = {"integer": 0, "number": 0, "boolean": False, "array": [], "object": {}}
 
@@ -72,7 +79,36 @@ async def calls(visit: Visit) -> Response:
 
 async def call(visit: Visit, problem: str = "") -> Response:
     story = Story(await visit.bus.history(visit.argument("call_id") or ""))
-    return await visit.page("call.html", 409 if problem else 200, story=story, problem=problem, form=visit.form)
+    values = {"story": story, "pictures": _PICTURES, "artifacts": await _describe(visit, story.artifacts[:_MAX_ARTIFACTS])}
+    return await visit.page("call.html", 409 if problem else 200, problem=problem, form=visit.form, **values)
+
+
+async def _describe(visit: Visit, ids: list[str]) -> dict[str, Artifact | str]:
+    """Each artifact, or why it cannot be shown. The call must be readable while the store is down."""
+    found: dict[str, Artifact | str] = dict.fromkeys(ids, "The artifact store does not answer.")
+    with anyio.move_on_after(2), suppress(BusUnavailable):
+        for each in ids:
+            try:
+                found[each] = await visit.bus.artifacts.info(each)
+            except ArtifactNotFound:
+                found[each] = "It is not in the artifact store."
+    return found
+
+
+async def artifact(visit: Visit) -> Response:
+    """A tool chose its bytes and type, so a browser may show it only if it is a plain picture."""
+    found = await visit.bus.artifacts.info(visit.argument("artifact") or "")
+    picture = found.media_type in _PICTURES
+    extension = mimetypes.guess_extension(found.media_type.partition(";")[0].strip()) or ""
+    # A name that ends in .html or .exe would be one click from running.
+    name = found.id + (extension if picture or extension in _HARMLESS_EXTENSIONS else "")
+    headers = {
+        "Content-Type": found.media_type if picture else "application/octet-stream",
+        "Content-Length": str(found.size),
+        "Content-Disposition": f'attachment; filename="{name}"',
+        "Content-Security-Policy": "default-src 'none'; sandbox",
+    }
+    return StreamingResponse(visit.bus.artifacts.stream(found), headers=headers)
 
 
 async def tools(visit: Visit) -> Response:
@@ -107,7 +143,12 @@ def _blank_input(schema: dict[str, Any]) -> str:
     return json.dumps({name: blank(fields.get(name)) for name in schema.get("required", ())}, indent=2)
 
 
+async def models(visit: Visit) -> Response:
+    return await visit.page("models.html", models=await visit.bus.models())
+
+
 async def workers(visit: Visit) -> Response:
     status = await visit.bus.status()
-    absent = {info.worker for info in await visit.bus.tools()} - {each.worker for each in status.workers}
+    known = {info.worker for info in await visit.bus.tools() if info.spec.name not in CAPABILITIES}
+    absent = known - {each.worker for each in status.workers}
     return await visit.page("workers.html", status=status, absent=sorted(absent))

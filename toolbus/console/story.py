@@ -7,6 +7,7 @@ import msgspec
 
 from toolbus_actors.client.bus import History
 from toolbus_contracts import records
+from toolbus_contracts.artifacts import ARTIFACT_ID
 from toolbus_contracts.records import CallRecord
 
 R = TypeVar("R", bound=CallRecord)
@@ -32,7 +33,9 @@ class Story:
         self.outcome = self._last(records.Finished)
         self.started = self._last(records.Started)
         self.refusal = self._last(records.Refused)
-        self.artifacts = list(dict.fromkeys(each.artifact for each in self._all(records.Produced)))
+        named = ARTIFACT_ID.findall(bytes(self.accepted.input).decode()) if self.accepted else []
+        # What the run stored, and then what its input names.
+        self.artifacts = list(dict.fromkeys([*(each.artifact for each in self._all(records.Produced)), *named]))
         # What holds now: policy may have asked for a higher approver after the first one answered.
         self.ruling = self._last(records.Rechecked) or self.first
         self._skipped = self._all(records.Progressed)[:-_MAX_PROGRESS_STEPS]

@@ -24,6 +24,7 @@ from toolbus.console.access import LIFETIME, Access, Visitor, same_secret
 from toolbus.console.guard import Guard
 from toolbus.console.visit import Visit, html, read_form
 from toolbus_actors.client.bus import Bus
+from toolbus_contracts.artifacts import ArtifactNotFound
 from toolbus_contracts.errors import BusUnavailable, CallNotFound, ToolbusError
 
 log = logging.getLogger("toolbus.console")
@@ -43,6 +44,8 @@ _PAGES: dict[str, Handler] = {
     "/calls/{call_id}": pages.call,
     "/tools": pages.tools,
     "/tools/{tool}": pages.tool,
+    "/models": pages.models,
+    "/artifacts/{artifact}": pages.artifact,
     "/workers": pages.workers,
 }
 _FORMS: dict[str, Handler] = {
@@ -126,7 +129,7 @@ async def _explain(request: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
         code, problem = error.status_code, error.detail
     else:
-        code = 404 if isinstance(error, CallNotFound) else 503 if isinstance(error, BusUnavailable) else 409
+        code = 404 if isinstance(error, CallNotFound | ArtifactNotFound) else 503 if isinstance(error, BusUnavailable) else 409
         problem = str(error)
     if code == 503 and request.method == "POST":
         problem += " What you sent may still take effect. Reload this page to send it again, which is safe."

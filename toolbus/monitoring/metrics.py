@@ -5,6 +5,7 @@ Labels hold only registered names and fixed words.
 
 import itertools
 from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
 
 import anyio
 from prometheus_client import CollectorRegistry, Metric, ProcessCollector, generate_latest
@@ -50,10 +51,12 @@ async def _of_the_bus(bus: Bus) -> list[Metric]:
     if leads:
         tools, totals = await bus.tools(), await bus.totals()
         metrics += [*_calls(tools, totals), *_queues(status, tools, totals), *_workers(status, tools), *_store(status)]
+        health = {(each.envelope.name, each.worker): each.healthy for each in await bus.models()}
+        metrics.append(_gauge("model_healthy", "0 while a model cools down after a failure.", "model worker", health))
     return metrics
 
 
-def _gauge(name: str, text: str, labels: str, samples: Mapping[tuple[str, ...], float]) -> Metric:
+def _gauge(name: str, text: str, labels: str, samples: Mapping[Any, float]) -> Metric:
     gauge = GaugeMetricFamily(f"toolbus_{name}", text, labels=labels.split())
     for values, value in samples.items():
         gauge.add_metric(values, value)
@@ -97,9 +100,10 @@ def _queues(status: Status, tools: list[ToolInfo], ever_called: Iterable[str]) -
 
 
 def _workers(status: Status, tools: list[ToolInfo]) -> Iterator[Metric]:
-    owners = {(tool.spec.name, tool.worker): 1 for tool in tools}
-    yield _gauge("tool_info", "Which worker serves a tool.", "tool worker", dict(owners.items()))
-    names = {tool.worker for tool in tools} | {each.worker for each in status.workers}
+    # A capability has several workers, or none.
+    owners = {(tool.spec.name, worker): 1 for tool in tools for worker in tool.worker.split(",") if worker}
+    yield _gauge("tool_info", "Which worker serves a tool.", "tool worker", owners)
+    names = {worker for _, worker in owners} | {each.worker for each in status.workers}
     copies = {name: [each for each in status.workers if each.worker == name] for name in sorted(names)}
     for name, text, value in (
         ("worker_copies", "Copies that take work.", lambda copy: not copy.draining),

@@ -8,6 +8,7 @@ from collections.abc import Awaitable, Callable
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Protocol, TypeVar
 
+import msgspec
 from msgspec.structs import replace
 
 from toolbus_contracts.calls import CallRequest
@@ -63,8 +64,8 @@ async def _call_in_span(found: "Tracer", request: CallRequest, send: Callable[[C
         "gen_ai.tool.name": tool,
         "gen_ai.conversation.id": request.session,
         "gen_ai.tool.call.id": source and source.tool_call_id,
-        "gen_ai.provider.name": source and source.provider,
-        "gen_ai.request.model": source and source.model,
+        "toolbus.asked_by.provider": source and source.provider,
+        "toolbus.asked_by.model": source and source.model,
     }
     with found.start_as_current_span(
         f"call_tool {tool}" if tool else "call_tool",
@@ -96,27 +97,43 @@ def traced_run(job: Job, perform: Callable[[], Awaitable[RunResult]]) -> Awaitab
 
 async def _run_in_span(found: "Tracer", job: Job, perform: Callable[[], Awaitable[RunResult]]) -> RunResult:
     from opentelemetry.context import Context
+    from opentelemetry.trace import SpanKind
     from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
+    attributes: dict[str, str | int] = {
+        "gen_ai.conversation.id": job.session,
+        "toolbus.call.id": job.call_id,
+        "toolbus.app": job.app,
+        "toolbus.attempt": job.attempt,
+    }
+    if job.model:
+        operation = "chat" if job.tool == "text-generation" else "generate_content"
+        provider, _, target = job.model.partition("/")
+        attributes |= {"gen_ai.provider.name": provider, "gen_ai.request.model": target, "toolbus.capability": job.tool}
+    else:
+        operation, target = "execute_tool", job.tool
+        attributes |= {"gen_ai.tool.name": job.tool, "gen_ai.tool.type": "function"}
     with found.start_as_current_span(
-        f"execute_tool {job.tool}",
+        f"{operation} {target}",
         context=TraceContextTextMapPropagator().extract({"traceparent": job.traceparent or ""}, Context()),
-        attributes={
-            "gen_ai.operation.name": "execute_tool",
-            "gen_ai.tool.name": job.tool,
-            "gen_ai.tool.type": "function",
-            "gen_ai.conversation.id": job.session,
-            "toolbus.call.id": job.call_id,
-            "toolbus.app": job.app,
-            "toolbus.attempt": job.attempt,
-        },
+        kind=SpanKind.CLIENT if job.model else SpanKind.INTERNAL,
+        attributes=attributes | {"gen_ai.operation.name": operation},
         record_exception=False,
         set_status_on_exception=False,
     ) as span:
         result = await perform()
         if result.ended != "returned":
-            _mark_failed(span, result.code if result.ended == "error" else result.ended)
+            _mark_failed(span, result.code if result.ended in ("error", "model-failed") else result.ended)
+        elif job.model:
+            _add_usage(span, result.output)
         return result
+
+
+def _add_usage(span: "Span", output: msgspec.Raw) -> None:
+    reply = msgspec.json.decode(output)
+    span.set_attributes({f"gen_ai.usage.{name}": count for name, count in reply.get("usage", {}).items()})
+    if "finish_reason" in reply:
+        span.set_attribute("gen_ai.response.finish_reasons", [reply["finish_reason"]])
 
 
 def _mark_failed(span: "Span", kind: str) -> None:
