@@ -1,0 +1,182 @@
+"""toolbus as a user gets it: `toolbus dev`, a worker process, and this process as the caller.
+
+Every call passes credentials, validation and a CEL rule, has a key of its own, and is flushed to disk.
+"""
+
+import asyncio
+import itertools
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
+from pathlib import Path
+from typing import NamedTuple
+
+import psutil
+
+import toolbus
+from benchmarks import load
+from benchmarks.stage import ROOT, Stage
+from toolbus_actors.deploy.binary import find_server
+from toolbus_actors.deploy.deployment import Deployment
+from toolbus_actors.deploy.process import NatsProcess
+
+Figures = dict[str, float]
+POLICY = ROOT / "benchmarks" / "policy.toml"
+WORKER = "benchmarks.bench_worker:worker"
+MIB = 1024 * 1024
+
+_keys = itertools.count()
+
+
+class Running(NamedTuple):
+    stage: Stage
+    bus: toolbus.Bus
+    core: psutil.Process
+
+    def caller(self, tools: Sequence[str] = ("read",), note: str = load.NOTE, key: str | None = None) -> load.Call:
+        """Each caller has a session of its own, whose scope is the tool that it calls."""
+        arguments, turns = {"a": 1, "b": 2, "note": note}, itertools.cycle(tools)
+
+        async def call(number: int) -> None:
+            tool = next(turns)
+            session = self.bus.session(f"chat-{number}", principal="user", tools=[tool])
+            result = await session.call(tool, arguments, key=key or f"key-{next(_keys)}")
+            load.expect_sum(result.output if result.ok else result)
+
+        return call
+
+
+@asynccontextmanager
+async def dev_bus(*, workers: int = 1, **worker_env: object) -> AsyncIterator[Running]:
+    with Stage() as stage:
+        core = stage.start_toolbus("dev", "--policy", POLICY)
+        for _ in range(workers):
+            stage.start_toolbus("worker", WORKER, **worker_env)
+        async with toolbus.connect(creds=Path(stage.env["TOOLBUS_DIR"], "creds", "dev-app.json")) as bus:
+            yield Running(stage, bus, psutil.Process(core.pid))
+
+
+async def basics() -> Figures:
+    async with dev_bus() as running:
+        read = running.caller()
+        figures = {
+            "toolbus ms": await load.median_ms(read),
+            "replay ms": await load.median_ms(running.caller(key="again")),
+            "write ms": await load.median_ms(running.caller(["write_in_lane"])),
+            "toolbus rate": await load.calls_per_second(read),
+            "write rate": await load.calls_per_second(running.caller(["write"])),
+            "lane rate": await load.calls_per_second(running.caller(["write_in_lane"])),
+        }
+        median, p99 = await load.open_loop_ms(read, figures["toolbus rate"] / 2)
+        return figures | {"open-loop median ms": median, "open-loop p99 ms": p99}
+
+
+async def sizes() -> Figures:
+    figures = {}
+    for kib in (1, 32, 500):
+        async with dev_bus() as running:
+            call = running.caller(note="n" * (kib * 1024 - 30))
+            figures[f"{kib} KiB ms"] = await load.median_ms(call, 2)
+            figures[f"{kib} KiB rate"] = await load.calls_per_second(call, seconds=3)
+    return figures
+
+
+async def scaling() -> Figures:
+    figures = {}
+    async with dev_bus(workers=0) as running:
+        for copies in range(1, 9):
+            running.stage.start_toolbus("worker", WORKER, BENCH_CONCURRENCY=8)
+            if copies in (1, 2, 4, 8):
+                figures[f"{copies} workers rate"] = await load.calls_per_second(
+                    running.caller(["slow"]), 16 * copies, 8
+                )
+    return figures
+
+
+async def tools() -> Figures:
+    figures = {}
+    for count in (1, 500):
+        async with dev_bus(BENCH_TOOLS=count) as running:
+            call = running.caller([f"read_{number}" for number in range(count)])
+            await load.repeat(call, 1000)
+            figures[f"{count} tools rate"] = await load.calls_per_second(call)
+    return figures
+
+
+async def backlog() -> Figures:
+    async with dev_bus() as running:
+        gone = running.stage.start_toolbus("worker", "benchmarks.bench_worker:absent")
+        gone.terminate()
+        gone.wait()
+        before = await load.median_ms(running.caller())
+        session = running.bus.session("backlog", principal="user", tools=["backlog"])
+        await load.repeat(lambda _: session.submit("backlog", {"a": 1, "b": 2, "note": load.NOTE}), 100_000)
+        (queue,) = await running.bus.tools(["backlog"])
+        if queue.queued != 100_000:
+            raise SystemExit(f"The backlog holds {queue.queued} calls.")
+        return {"no backlog ms": before, "backlog ms": await load.median_ms(running.caller())}
+
+
+async def million() -> Figures:
+    figures = {}
+    async with dev_bus() as running:
+        call, first = running.caller(), next(_keys)
+        for stored in (10_000, 1_000_000):
+            await load.repeat(call, stored - (next(_keys) - first))
+            figures[f"{stored:,} stored rate"] = await load.calls_per_second(call)
+            figures[f"{stored:,} stored core MiB"] = running.core.memory_info().rss / MIB
+            server = next(child for child in running.core.children(True) if "nats" in child.name())
+            figures[f"{stored:,} stored server MiB"] = server.memory_info().rss / MIB
+        began = time.perf_counter()
+        subprocess.run(
+            [sys.executable, "-m", "toolbus", "calls"], env=running.stage.env, check=True, capture_output=True
+        )
+        figures["1,000,000 stored listing s"] = time.perf_counter() - began
+    return figures
+
+
+async def nodes() -> Figures:
+    figures = {}
+    for count in (1, 3):
+        with Stage() as stage:
+            deployment = Deployment.create(stage.folder / "deployment", nodes=count)
+            deployment.add_worker("bench", ["*"])
+            app = deployment.add_app("bench-app")
+            for number, config in enumerate(deployment.config_paths):
+                stage.stack.enter_context(NatsProcess(find_server(), config, stage.folder / f"nats{number}.log"))
+            core = stage.start_toolbus("serve", "--policy", POLICY, "--creds", deployment.credentials_path("core"))
+            stage.start_toolbus("worker", WORKER, "--creds", deployment.credentials_path("bench"))
+            async with toolbus.connect(creds=app) as bus:
+                call = Running(stage, bus, psutil.Process(core.pid)).caller()
+                figures[f"{count} nodes ms"] = await load.median_ms(call)
+                figures[f"{count} nodes rate"] = await load.calls_per_second(call)
+    return figures
+
+
+async def idle() -> Figures:
+    helps = []
+    for _ in range(5):
+        began = time.perf_counter()
+        subprocess.run([sys.executable, "-m", "toolbus", "--help"], check=True, capture_output=True)
+        helps.append(time.perf_counter() - began)
+    with Stage() as stage:
+        began = time.perf_counter()
+        dev = psutil.Process(stage.start_toolbus("dev").pid)
+        ready = time.perf_counter() - began
+        await asyncio.sleep(3)
+        everything = [dev, *dev.children(recursive=True)]
+        for process in everything:
+            process.cpu_percent()
+        await asyncio.sleep(10)
+        return {
+            "help s": statistics.median(helps),
+            "ready s": ready,
+            "idle CPU %": sum(process.cpu_percent() for process in everything),
+            "idle MiB": sum(process.memory_info().rss for process in everything) / MIB,
+        }
+
+
+SCENARIOS = {each.__name__: each for each in (basics, sizes, scaling, tools, backlog, nodes, idle, million)}
