@@ -32,7 +32,7 @@ def doctor(
             metavar="FILE",
             exists=True,
             dir_okay=False,
-            help="Credentials whose rights to test; repeat it. Default: those in the deployment's folder, if it is here.",
+            help="Credentials whose rights to test; repeat it. Default: the rest of the deployment's folder.",
         ),
     ] = None,
     retired: Annotated[
@@ -42,7 +42,7 @@ def doctor(
     url: Url = None,
     creds: Creds = None,
 ) -> None:
-    """Check the servers' version, flushing, replicas, room, permissions and clocks, and find missing actors and workers.
+    """Check version, flushing, replicas, disk, permissions and clocks, and find missing actors and workers.
 
     It needs the core's credentials, and changes nothing. The exit code is 0 only if the bus can serve calls safely.
     """

@@ -15,7 +15,7 @@ from anyio.abc import TaskGroup
 from toolbus.cli.invoke import run_async
 from toolbus.cli.logs import configure_logging
 from toolbus.cli.terminal import one_line
-from toolbus_actors.runtime.tasks import task_group
+from toolbus_actors.runtime.tasks import on_service_failure, task_group
 
 log = logging.getLogger("toolbus.cli")
 T = TypeVar("T")
@@ -73,6 +73,8 @@ def run_service(start: Start) -> None:
     async def main() -> None:
         service = Service()
         _on_stop_signal(service.stop)
+        # Leaving the failed part's block then raises its error.
+        on_service_failure.set(service.stop)
         await service.run(start)
 
     configure_logging(logging.INFO)

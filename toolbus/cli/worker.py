@@ -1,5 +1,6 @@
 """`toolbus worker`: run the worker that a file or module defines."""
 
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -7,13 +8,21 @@ import typer
 from toolbus.cli.options import Creds, Url
 from toolbus.cli.service import Service, run_service
 from toolbus.cli.worker_source import load_worker
+from toolbus_contracts.errors import ConfigError
 
 app = typer.Typer()
 
 
 @app.command()
 def worker(
-    source: Annotated[str, typer.Argument(metavar="SOURCE", help="FILE.py, FILE.py:name, module or module:name.")],
+    source: Annotated[
+        str | None, typer.Argument(metavar="SOURCE", help="FILE.py, FILE.py:name, module or module:name.")
+    ] = None,
+    mcp: Annotated[
+        Path | None,
+        typer.Option(metavar="CONFIG", help="Serve the tools of the MCP servers in this mcpServers JSON file."),
+    ] = None,
+    name: Annotated[str | None, typer.Option(help="The worker's name, with --mcp. Default: mcp.")] = None,
     drain: Annotated[
         float | None,
         typer.Option(min=0, metavar="SECONDS", help="The longest wait for running calls when stopping."),
@@ -25,11 +34,20 @@ def worker(
 
     SIGTERM or Ctrl-C lets running calls finish first. A second signal stops it at once.
     """
-    found = load_worker(source)
+    if (source is None) == (mcp is None):
+        raise ConfigError("Give either SOURCE or --mcp CONFIG. See toolbus worker --help.")
+    if source is not None and name is not None:
+        raise ConfigError(f"--name goes only with --mcp. To pick a worker, write {source}:{name}.")
+    defined = None if source is None else load_worker(source)
 
     async def start(service: Service) -> str:
+        if (found := defined) is None:
+            from toolbus.adapters.mcp import mcp_worker
+
+            assert mcp is not None
+            found = await service.enter(mcp_worker(mcp, name=name or "mcp"))
         await service.enter(found.serve(url, creds, drain=drain))
-        served = [*found.tools, *(f"{name} (handler)" for name in found.handlers)]
+        served = [*found.tools, *(f"{handler} (handler)" for handler in found.handlers)]
         return f"worker {found.name} with {', '.join(served)}"
 
     run_service(start)

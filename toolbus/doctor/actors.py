@@ -44,7 +44,7 @@ def check_tools(tools: list[ToolInfo], retired: Collection[str]) -> Iterator[Fin
         yield problem(
             "tools",
             f"No worker serves {listed(names)}." + (f" Calls in the queue: {queued:,}." if queued else ""),
-            f"Start {f'the worker {worker}' if worker else 'a worker'}. If a tool is gone for good, add --retired TOOL.",
+            f"Start {f'the worker {worker}' if worker else 'a worker'}. For a tool that is gone, add --retired TOOL.",
         )
     if served := [tool.spec.name for tool in tools if tool.copies]:
         yield ok("tools", f"Workers serve {listed(served)}.")
