@@ -1,7 +1,8 @@
 """Stored bytes with an id, and the messages that put them in and get them out.
 
 An upload is `OpenUpload` to any copy of the store, then `PutChunk`s and `FinishUpload` to the copy that answered. A
-download is `DescribeArtifact`, then one `ReadChunk` for each chunk. Every request may be sent again.
+download is `DescribeArtifact`, then one `ReadChunk` for each chunk. Every request is one line of JSON, and may be
+sent again.
 """
 
 import hashlib
@@ -133,6 +134,12 @@ class PutChunk(Message, frozen=True, kw_only=True):
 
     upload: Token
     index: Count
+
+
+class ChunkStored(Message, frozen=True, kw_only=True):
+    """The chunk is on disk. `window` is how many the sender may have on their way at once."""
+
+    window: Annotated[int, Meta(ge=1)]
 
 
 class FinishUpload(ArtifactRequest, frozen=True, kw_only=True):

@@ -1,1 +1,1 @@
-"""The artifact store: keeps bytes and checks who reads them."""
+"""The artifact store: keeps bytes, and checks who reads them."""

@@ -18,6 +18,7 @@ from toolbus_contracts.artifacts import (
     Artifact,
     ArtifactDamaged,
     ArtifactFound,
+    ChunkStored,
     DescribeArtifact,
     FinishUpload,
     OpenUpload,
@@ -38,8 +39,9 @@ OnBytes = Callable[[int], None]
 
 _decode_opened: Decoder[UploadOpened] = Decoder(UploadOpened | Rejected | Retry)
 _decode_found: Decoder[ArtifactFound] = Decoder(ArtifactFound | Rejected | Retry)
+_decode_stored: Decoder[ChunkStored] = Decoder(ChunkStored)
 _decode_done: Decoder[Done] = Decoder(Done | Rejected | Retry)
-_decode_progress: Decoder[Done | ArtifactFound | Rejected | Retry] = Decoder(Done | ArtifactFound | Rejected | Retry)
+_decode_progress: Decoder[Message] = Decoder(ChunkStored | ArtifactFound | Rejected | Retry)
 
 _MAX_WINDOW = 8
 _WINDOWS_PER_LINK = 4
@@ -147,7 +149,8 @@ async def upload(door: Door, source: Source, media_type: str | None, on_progress
                     requests.append(b"%b\n%b" % (encode(PutChunk(upload=token, index=size // CHUNK_BYTES)), chunk))
                     digest.update(chunk)
                     size += len(chunk)
-            await window.exchange(requests, _taken)
+            for answer in await window.exchange(requests, _taken):
+                window.size = min(window.size, _decode_stored(answer).window)
             if on_progress:
                 on_progress(size)
         assert media_type is not None
