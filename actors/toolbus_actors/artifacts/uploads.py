@@ -180,7 +180,7 @@ class Uploads:
     async def _reserve(self, upload: _Upload, size: int) -> None:
         """Write first and check after, so that copies that reserve at the same time see each other."""
         catalog, record = self._catalog, upload.record
-        if size > record.size or not record.sequence:
+        if size != record.size or not record.sequence:
             wanted = replace(record, size=size, sequence=0)
             if catalog.refusal(wanted):
                 await catalog.catch_up()

@@ -146,7 +146,7 @@ async def upload(door: Door, source: Source, media_type: str | None, on_progress
                 ended = len(chunk) < CHUNK_BYTES
                 media_type = media_type or sniff(bytes(chunk), source.name)
                 if chunk:
-                    requests.append(b"%b\n%b" % (encode(PutChunk(upload=token, index=size // CHUNK_BYTES)), chunk))
+                    requests.append(b"\n".join((encode(PutChunk(upload=token, index=size // CHUNK_BYTES)), chunk)))
                     digest.update(chunk)
                     size += len(chunk)
             for answer in await window.exchange(requests, _taken):
