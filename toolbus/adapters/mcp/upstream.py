@@ -113,12 +113,20 @@ class Upstream:
             auth = httpx2.BasicAuth(url.username, url.password) if url.userinfo else None
             address = str(url.copy_with(userinfo=b""))
             if config.transport == "sse":
-                yield await stack.enter_async_context(sse_client(address, config.headers, auth=auth))
+                yield await stack.enter_async_context(sse_client(address, config.headers, auth=auth, httpx_client_factory=self._sse_http))
                 return
             # The bus keeps the time of each call.
             http = httpx2.AsyncClient(headers=config.headers, auth=auth, timeout=httpx2.Timeout(30, read=None))
             await stack.enter_async_context(http)
             yield await stack.enter_async_context(streamable_http_client(address, http_client=http))
+
+    def _sse_http(self, headers: Any = None, timeout: Any = None, auth: Any = None) -> httpx2.AsyncClient:
+        async def check(response: httpx2.Response) -> None:
+            # Over SSE the client only logs a refused request, and its call would wait until its deadline.
+            if response.is_error:
+                self.drop(self._client)
+
+        return httpx2.AsyncClient(headers=headers, timeout=timeout, auth=auth, event_hooks={"response": [check]})
 
     @contextmanager
     def _error_log(self) -> Iterator[TextIO]:

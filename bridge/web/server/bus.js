@@ -1,0 +1,80 @@
+import { readFile } from "node:fs/promises";
+import { join } from "node:path";
+
+import { connect as connectToNats } from "@nats-io/transport-node";
+
+import { ToolbusError } from "./errors.js";
+import { Link } from "./link.js";
+import { Session } from "./session.js";
+
+/** @typedef {{urls: string[], user: string, password: string, app?: string, tls_ca?: string}} Credentials */
+
+/** Made by `connect`. Keep one for the life of the process. */
+export class Bus {
+  #link;
+
+  /** @param {Link} link */
+  constructor(link) {
+    this.#link = link;
+  }
+
+  /**
+   * One chat or agent run. `tools` is the scope: a call to any other tool is refused.
+   * @param {string} id @param {import("./session.js").SessionOptions} options
+   */
+  session(id, options) {
+    return new Session(this.#link, id, options);
+  }
+
+  close() {
+    return this.#link.close();
+  }
+}
+
+/**
+ * Connect by the options, else TOOLBUS_URL and TOOLBUS_CREDS, else to the `toolbus dev` of TOOLBUS_DIR.
+ * @param {object} [options]
+ * @param {string} [options.url]
+ * @param {string | Credentials} [options.creds] An app's credentials, or the path of their file.
+ * @param {number} [options.unavailableAfter] Seconds of silence before BusUnavailable.
+ */
+export async function connect({ url, creds, unavailableAfter } = {}) {
+  const { env } = process;
+  const source = creds || env.TOOLBUS_CREDS || join(env.TOOLBUS_DIR || ".toolbus", "creds", "dev-app.json");
+  const { urls, user, password, app, tls_ca: ca } = typeof source === "string" ? await readCredentials(source) : source;
+  if (!app) throw new ToolbusError(`The credentials of ${user} are not an app's.`);
+  const servers = (url || env.TOOLBUS_URL)?.split(",").map((part) => part.trim()) ?? urls;
+  try {
+    const connection = await connectToNats({
+      servers,
+      user,
+      pass: password,
+      name: user,
+      ...(ca && { tls: { ca } }),
+      maxReconnectAttempts: -1,
+      ignoreAuthErrorAbort: true,
+      reconnectTimeWait: 250,
+      pingInterval: 2000,
+      maxPingOut: 3,
+    });
+    return new Bus(new Link(connection, app, unavailableAfter ?? (Number(env.TOOLBUS_UNAVAILABLE_AFTER) || 60)));
+  } catch (error) {
+    // A URL may hold a password.
+    const places = servers.map((server) => server.split("@").at(-1)).join(", ");
+    throw new ToolbusError(`Cannot connect to NATS at ${places} as ${user}: ${/** @type {Error} */ (error).message}.`);
+  }
+}
+
+/** @param {string} path @returns {Promise<Credentials>} */
+async function readCredentials(path) {
+  const bytes = await readFile(path).catch((error) => {
+    const advice = "Run `toolbus dev` here, or set TOOLBUS_DIR or TOOLBUS_CREDS.";
+    throw new ToolbusError(`Cannot read the credentials in ${path} (${error.code}). ${advice}`);
+  });
+  try {
+    return JSON.parse(new TextDecoder().decode(bytes));
+  } catch {
+    // The parser's own message quotes the file.
+    throw new ToolbusError(`${path} is not a toolbus credentials file in UTF-8.`);
+  }
+}

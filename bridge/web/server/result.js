@@ -1,0 +1,67 @@
+import { CallFailed } from "./errors.js";
+
+/**
+ * @typedef {"awaiting-approval" | "queued" | "running" | "succeeded" | "failed" | "denied" | "cancelled" | "unknown"} State
+ * @typedef {{code: string, message: string, retryable: boolean, ran: "no" | "yes" | "maybe"}} Failure
+ */
+
+/** @type {Partial<Record<State, string>>} */
+const UNFINISHED = {
+  "awaiting-approval": "This call waits for a person's approval and has not run. Do not call it again.",
+  queued: "This call was accepted and has not started yet. Do not call it again.",
+  running: "This call is still running. Do not call it again.",
+};
+const MAY_HAVE_HAPPENED = "Its effect may have happened, and must not be repeated. Do not try again; tell the user.";
+const AFTER_THE_EFFECT = ["tool-failed", "invalid-output", "output-too-large"];
+
+/** Where a call stands. A failure is a result too. */
+export class Result {
+  #sent;
+
+  /** @param {import("./link.js").Message} sent A `CallResult`. */
+  constructor(sent) {
+    this.#sent = sent;
+    /** @type {string} */
+    this.callId = sent.call_id;
+    /** @type {string} */
+    this.tool = sent.tool;
+    /** @type {string} */
+    this.key = sent.key;
+    /** @type {State} */
+    this.state = sent.state;
+    /** @type {unknown} */
+    this.output = sent.output ?? null;
+    /** @type {Failure | null} */
+    this.error = sent.error ?? null;
+    /** An earlier request with this key or business id made the call. */
+    this.replayed = Boolean(sent.replayed);
+    /** @type {"operator" | "principal" | null} Who may answer, while the state is `awaiting-approval`. */
+    this.approver = sent.approver ?? null;
+  }
+
+  get ok() {
+    return this.state === "succeeded";
+  }
+
+  /** It has an outcome, which may be `unknown`. */
+  get finished() {
+    return !(this.state in UNFINISHED);
+  }
+
+  /** The output. Throws CallFailed unless the call has succeeded. */
+  unwrap() {
+    if (!this.ok) throw new CallFailed(this);
+    return this.output;
+  }
+
+  /** @returns {unknown} What may enter a transcript: the output or its projection, else the state and safe error. */
+  forModel() {
+    const { state, error } = this;
+    if (this.ok) return this.#sent.projected ? (this.#sent.model_output ?? null) : this.output;
+    if (!error) return { status: state, message: UNFINISHED[state] };
+    const { code, retryable, ran } = error;
+    const risky = state === "unknown" || (!this.#sent.repeatable && (ran === "maybe" || AFTER_THE_EFFECT.includes(code)));
+    const message = risky ? `${error.message} ${MAY_HAVE_HAPPENED}` : error.message;
+    return { status: state, error: { code, message, retryable, ran } };
+  }
+}

@@ -1,0 +1,191 @@
+import { ToolbusError } from "./errors.js";
+import { MAX_TEXT, checkedText, wellFormed } from "./keys.js";
+import { newId } from "./link.js";
+import { Result } from "./result.js";
+
+/**
+ * @typedef {{principal: string, tools: readonly string[], claims?: Record<string, unknown>}} SessionOptions
+ *
+ * @typedef {object} ToolSpec
+ * @property {string} name
+ * @property {string} description
+ * @property {"read" | "write" | "destructive"} effect
+ * @property {Record<string, any>} input_schema
+ *
+ * @typedef {object} CallOptions
+ * @property {string | undefined} [key] The same key and input give one run. Without one, each call is a new one.
+ * @property {number | undefined} [timeout] Seconds from the start of an attempt. It can only shorten the tool's own.
+ * @property {number | undefined} [startWithin] Seconds that the call may wait in queue and lane.
+ * @property {number | undefined} [maxOutputBytes]
+ * @property {boolean | undefined} [needsApproval] Ask for approval even if policy would allow the call.
+ * @property {{provider?: string | undefined, model?: string | undefined, toolCallId?: string}} [provenance]
+ * @property {AbortSignal | undefined} [signal] Cancels the call, if this request created it.
+ *
+ * @typedef {object} WaitOptions
+ * @property {"accepted" | "parked" | "outcome"} [until] `parked` also returns when the call waits for approval.
+ * @property {((data: unknown) => void) | undefined} [onProgress]
+ * @property {AbortSignal | undefined} [signal] Ends the wait, and cancels nothing.
+ */
+
+const TOOL_NAME = /^[A-Za-z_][A-Za-z0-9_-]{0,62}$/;
+// The most that any router can be set to take.
+const SENDABLE_BYTES = 768 * 1024;
+const SENDABLE_DEPTH = 100;
+
+/** Made by `Bus.session`. It is cheap, and holds no state. */
+export class Session {
+  #link;
+
+  /** @param {import("./link.js").Link} link @param {string} id @param {SessionOptions} options */
+  constructor(link, id, { principal, tools, claims = {} }) {
+    if (!Array.isArray(tools) || !tools.every((name) => typeof name === "string" && TOOL_NAME.test(name))) {
+      throw new TypeError("tools must be a list of tool names.");
+    }
+    this.#link = link;
+    this.id = checkedText("A session id", id);
+    this.principal = checkedText("A principal", principal);
+    /** @type {string[]} */
+    this.tools = [...new Set(tools)];
+    this.claims = claims;
+  }
+
+  /** @returns {Promise<ToolSpec[]>} The tools in scope, in its order. One that was never registered is left out. */
+  async definitions() {
+    /** @type {Map<string, ToolSpec>} */
+    const found = new Map();
+    for (let more = true, after = ""; more; ) {
+      const page = await this.#link.ask({ type: "ListTools", names: this.tools, after }, "ToolPage");
+      for (const { spec } of page.tools) found.set((after = spec.name), spec);
+      more = page.more;
+    }
+    return this.tools.flatMap((name) => found.get(name) ?? []);
+  }
+
+  /**
+   * Run a tool, and return when it has an outcome or is parked for approval.
+   * @param {string} tool @param {unknown} [input] @param {CallOptions & WaitOptions} [options]
+   */
+  async call(tool, input, options = {}) {
+    return this.follow(await this.submit(tool, input, options), options);
+  }
+
+  /**
+   * Like `call`, but return once the call is accepted or refused.
+   * @param {string} tool @param {unknown} [input] @param {CallOptions} [options]
+   */
+  async submit(tool, input = {}, options = {}) {
+    const { signal, provenance } = options;
+    signal?.throwIfAborted();
+    const requestId = newId();
+    const key = checkedText("A key", options.key ?? requestId);
+    const identity = { request_id: requestId, principal: this.principal, session: this.id, tool: fit(tool) ?? "", key };
+    const request = {
+      type: "CallRequest",
+      ...identity,
+      ...sendable(input),
+      scope: this.tools,
+      claims: this.claims,
+      provenance: provenance && {
+        provider: fit(provenance.provider),
+        model: fit(provenance.model),
+        tool_call_id: fit(provenance.toolCallId),
+      },
+      needs_approval: options.needsApproval,
+      timeout: options.timeout,
+      start_within: options.startWithin,
+      max_output_bytes: options.maxOutputBytes,
+      until: "accepted",
+    };
+    try {
+      const answer = await this.#link.converse("call", {
+        message: (send) => ({ ...request, send }),
+        // A refusal of the first copy says nothing about a later one, which may yet be accepted.
+        isLast: (answer, send) => answer.type === "CallResult" && !(answer.provisional && send > 1),
+        signal,
+        key,
+      });
+      return new Result(answer);
+    } catch (error) {
+      if (signal?.aborted) await tell(this.#link.ask({ type: "Abandon", ...identity }, "Done"));
+      throw error;
+    }
+  }
+
+  /**
+   * Wait for a call that was just submitted. The signal cancels it, unless it is a replay.
+   * @param {Result} first @param {WaitOptions} [options]
+   */
+  async follow(first, { until = "parked", ...options } = {}) {
+    if (first.finished || (until === "parked" && first.state === "awaiting-approval")) return first;
+    try {
+      return Object.assign(await this.wait(first.callId, { until, ...options }), { replayed: first.replayed });
+    } catch (error) {
+      if (options.signal?.aborted && !first.replayed) await tell(this.cancel(first.callId));
+      throw error;
+    }
+  }
+
+  /** @param {string} callId @param {WaitOptions} [options] */
+  async wait(callId, { until = "outcome", onProgress, signal } = {}) {
+    const wait = { type: "Wait", call_id: callId, principal: this.principal, until, progress: Boolean(onProgress) };
+    const answer = await this.#link.converse("request", {
+      message: () => wait,
+      isLast(answer) {
+        if (answer.type === "Progress") onProgress?.(answer.data);
+        return answer.type === "CallResult";
+      },
+      signal,
+    });
+    return new Result(answer);
+  }
+
+  /**
+   * Answer as the end user, where policy lets the principal approve. An earlier decision wins.
+   * @param {string} callId @param {boolean} approve
+   */
+  async decide(callId, approve) {
+    const { principal } = this;
+    try {
+      return new Result(await this.#link.ask({ type: "Decide", call_id: callId, principal, approve, by: principal }));
+    } catch (error) {
+      if (!(error instanceof ToolbusError && ["already-decided", "wrong-state"].includes(error.code ?? ""))) throw error;
+      return this.wait(callId, { until: "accepted" });
+    }
+  }
+
+  /** A running call that is not repeatable is only signalled, and ends with its real outcome. @param {string} callId */
+  async cancel(callId) {
+    return new Result(await this.#link.ask({ type: "Cancel", call_id: callId, principal: this.principal }));
+  }
+}
+
+/** It goes on after the aborted caller has left, should the bus be away. @param {Promise<unknown>} request */
+function tell(request) {
+  return Promise.race([request.catch(() => {}), new Promise((resolve) => setTimeout(resolve, 500).unref())]);
+}
+
+/** @param {string | undefined} text */
+function fit(text) {
+  return text ? wellFormed(text.slice(0, MAX_TEXT)) : undefined;
+}
+
+/** The input, or why it is left out. The bus then logs the refusal. @param {unknown} input */
+function sendable(input) {
+  if (deeperThan(input, SENDABLE_DEPTH)) return { unsendable: "The input is nested too deeply.", too_large: true };
+  let finite = true;
+  const text = JSON.stringify(input, (_, value) => {
+    finite &&= typeof value !== "number" || Number.isFinite(value);
+    return value;
+  });
+  // JSON.stringify would turn it into null.
+  if (!finite) return { unsendable: "NaN and Infinity are not JSON numbers." };
+  const size = Buffer.byteLength(text);
+  if (size > SENDABLE_BYTES) return { unsendable: `The input has ${size} bytes, which is over the limit.`, too_large: true };
+  return { input };
+}
+
+/** @param {unknown} value @param {number} levels @returns {boolean} */
+function deeperThan(value, levels) {
+  if (typeof value !== "object" || value === null) return false;
+  return levels === 0 || Object.values(value).some((inner) => deeperThan(inner, levels - 1));
+}

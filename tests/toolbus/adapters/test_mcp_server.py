@@ -1,0 +1,248 @@
+import json
+import os
+import sys
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import anyio
+import httpx2
+import mcp_types as types
+import pytest
+from mcp import Client, MCPError, StdioServerParameters
+from mcp.client.streamable_http import streamable_http_client
+
+import toolbus
+from toolbus.adapters.mcp import mcp_app, mcp_server
+from toolbus_actors.runtime.http import serve_app
+
+TOKEN = "a-token-for-this-test"
+TOOLBUS = str(Path(sys.executable).with_name("toolbus"))
+REFUND = {"order_id": "A", "cents": 5}
+
+both_protocols = pytest.mark.parametrize("mode", ["auto", "legacy"])
+
+
+@dataclass
+class Node:
+    name: str
+    children: list["Node"]
+
+
+@pytest.fixture(scope="module", autouse=True)
+async def more_tools(shop):
+    worker = toolbus.Worker("more")
+
+    @worker.tool(effect="read")
+    async def tree() -> list[Node]:
+        """A recursive output that is no object."""
+        return [Node("a", [Node("b", [])])]
+
+    @worker.tool(effect="read", model_output=lambda rows: {"rows": len(rows)})
+    async def private_rows() -> list[str]:
+        """An output that models must not see."""
+        return ["secret"]
+
+    @worker.tool(effect="read")
+    async def steps(ctx: toolbus.Context) -> None:
+        """Report progress."""
+        ctx.progress({"progress": 1, "total": 3, "message": "one"})
+        ctx.progress("two")
+        await shop.gate(ctx.session).wait()
+
+    part = await shop.testbed.add_worker(worker)
+    yield
+    await part.stop()
+
+
+@asynccontextmanager
+async def client_at(url, mode="auto", **options):
+    async with (
+        httpx2.AsyncClient(headers={"Authorization": f"Bearer {TOKEN}"}, timeout=60) as http,
+        Client(streamable_http_client(url, http_client=http), mode=mode, **options) as client,
+    ):
+        yield client
+
+
+@asynccontextmanager
+async def client_of(session, mode="auto", **options):
+    async with (
+        mcp_app(mcp_server(session), TOKEN) as app,
+        serve_app(app) as address,
+        client_at(f"{address}/mcp", mode, **options) as client,
+    ):
+        yield client
+
+
+def user_who(action, approve=None, asked=None):
+    async def answer(context, params):
+        if asked is not None:
+            asked.append(params.message)
+        return types.ElicitResult(action=action, content=None if approve is None else {"approve": approve})
+
+    return answer
+
+
+def about(result):
+    return result.meta["toolbus/call"]
+
+
+@both_protocols
+async def test_tools_carry_annotations_and_structured_output(shop, mode):
+    session = shop.session("get_order", "refund", "delete_order", "tree", "private_rows")
+    async with client_of(session, mode) as client:
+        hints = [tool.annotations for tool in (await client.list_tools()).tools]
+        assert [(hint.read_only_hint, hint.destructive_hint) for hint in hints[:3]] == [
+            (True, False),
+            (False, False),
+            (False, True),
+        ]
+        # The client checks each of these against the tool's output schema.
+        assert (await client.call_tool("get_order", {"order_id": "A"})).structured_content["status"] == "shipped"
+        assert (await client.call_tool("refund", REFUND)).structured_content == {"result": "refunded 5"}
+        assert (await client.call_tool("tree")).structured_content["result"][0]["children"][0]["name"] == "b"
+        private = await client.call_tool("private_rows")
+        assert private.structured_content == {"rows": 1} and "secret" not in private.model_dump_json()
+
+
+async def test_the_bus_checks_scope_and_input_and_hides_exceptions(shop):
+    async with client_of(shop.session("refund")) as client:
+        for name, arguments, code in [
+            ("delete_order", {"order_id": "A"}, "out-of-scope"),
+            ("no such tool", {}, "out-of-scope"),
+            ("refund", {"order_id": "A"}, "invalid-input"),
+            ("refund", REFUND | {"cents": -1}, "tool-failed"),
+        ]:
+            result = await client.call_tool(name, arguments)
+            assert result.is_error and about(result)["code"] == code
+            assert "hunter2" not in result.model_dump_json()
+        with pytest.raises(MCPError, match="1 to 512"):
+            await client.call_tool("refund", REFUND, meta={"toolbus/key": 7})
+
+
+@both_protocols
+async def test_a_charge_that_is_sent_again_with_its_key_is_made_once(shop, mode):
+    session, meta = shop.session("refund"), {"toolbus/key": "charge-1"}
+    async with client_of(session, mode) as client:
+        await client.call_tool("refund", REFUND, meta=meta)
+    async with client_of(session, mode) as client:
+        again = await client.call_tool("refund", REFUND, meta=meta)
+        other = await client.call_tool("refund", REFUND | {"cents": 1000}, meta=meta)
+    assert (again.content[0].text, about(again)["replayed"]) == ("refunded 5", True)
+    assert about(other)["code"] == "key-conflict"
+    assert shop.did(session) == ["refund A 5"]
+
+
+@both_protocols
+async def test_a_cancelled_read_is_interrupted_and_frees_its_lock(shop, mode):
+    session = shop.session("slow_read")
+    async with client_of(session, mode) as client:
+        async with anyio.create_task_group() as group:
+            group.start_soon(client.call_tool, "slow_read")
+            await shop.until_did(session, "slow_read")
+            group.cancel_scope.cancel()
+        assert (await client.call_tool("slow_read", {"hold": False})).content[0].text == "read"
+    await shop.until_states(session, "cancelled", "succeeded")
+
+
+@both_protocols
+async def test_progress_reaches_the_client(shop, mode):
+    session, seen = shop.session("steps"), []
+
+    async def on_progress(*update):
+        seen.append(update)
+        if len(seen) == 2:
+            shop.gate(session.id).set()
+
+    async with client_of(session, mode) as client:
+        await client.call_tool("steps", progress_callback=on_progress)
+    assert seen == [(1, 3, "one"), (2, None, "two")]
+
+
+@both_protocols
+@pytest.mark.parametrize(
+    ("reply", "state"),
+    [
+        (("accept", True), "succeeded"),
+        (("accept", False), "denied"),
+        (("decline", None), "denied"),
+        (("cancel", None), "awaiting-approval"),
+    ],
+)
+async def test_only_the_users_yes_runs_a_parked_call(shop, mode, reply, state):
+    session, asked = shop.session("delete_order"), []
+    async with client_of(session, mode, elicitation_callback=user_who(*reply, asked)) as client:
+        result = await client.call_tool("delete_order", {"order_id": "A\u202e"})
+    assert len(asked) == 1 and '"order_id": "A\\u202e"' in asked[0]
+    assert about(result)["state"] == state and await shop.states(session) == [state]
+    assert len(shop.did(session)) == (state == "succeeded")
+
+
+@both_protocols
+async def test_a_client_that_cannot_be_asked_hears_that_the_call_is_parked(shop, mode):
+    session = shop.session("delete_order")
+    async with client_of(session, mode) as client:
+        result = await client.call_tool("delete_order", {"order_id": "A"})
+        told = json.loads(result.content[0].text)
+        assert result.is_error and told["status"] == "awaiting-approval" and not shop.did(session)
+        await shop.bus.approve(told["call_id"], by="ops")
+        later = await client.call_tool("delete_order", {"order_id": "A"}, meta={"toolbus/key": about(result)["key"]})
+    assert later.content[0].text == "deleted" and shop.did(session) == ["delete A"]
+
+
+async def test_an_answer_counts_once_and_only_for_the_call_that_was_asked_about(shop):
+    session = shop.session("delete_order")
+    yes = {"approval": types.ElicitResult(action="accept", content={"approve": True})}
+    async with client_of(session, elicitation_callback=user_who("decline")) as client:
+        question = await client.session.call_tool("delete_order", {"order_id": "A"}, allow_input_required=True)
+
+        async def answer(order, state=question.request_state):
+            result = await client.call_tool("delete_order", {"order_id": order}, input_responses=yes, request_state=state)
+            return about(result).get("code", "ok")
+
+        assert [await answer("B"), await answer("A"), await answer("A")] == ["key-conflict", "ok", "ok"]
+        assert await answer("C", "never-asked") == "cancelled"
+    assert shop.did(session) == ["delete A"]
+
+
+async def test_a_client_is_not_asked_what_only_an_operator_may_approve(testbed):
+    worker, asked = toolbus.Worker("bank"), []
+    worker.add_tool(lambda *_: 1, name="pay", description="Pay.", effect="write", input_schema={"type": "object"})
+    bus = await testbed.start(worker, policy=lambda request: "ask")
+    session = bus.session("s", principal="ann", tools=["pay"])
+    yes = {"approval": types.ElicitResult(action="accept", content={"approve": True})}
+    async with client_of(session, elicitation_callback=user_who("accept", True, asked)) as client:
+        parked = await client.call_tool("pay")
+        unasked = await client.call_tool("pay", input_responses=yes, request_state=about(parked)["key"])
+    assert not asked and about(parked)["state"] == about(unasked)["state"] == "awaiting-approval"
+
+
+async def test_the_command_serves_stdio(shop):
+    session = shop.session()
+    arguments = ["mcp", "--tools", "get_order, delete_order", "--session", session.id]
+    command = StdioServerParameters(command=TOOLBUS, args=arguments, env=shop.testbed.env)
+    async with Client(command, elicitation_callback=user_who("accept", True)) as client:
+        assert [tool.name for tool in (await client.list_tools()).tools] == ["get_order", "delete_order"]
+        assert (await client.call_tool("delete_order", {"order_id": "A"})).content[0].text == "deleted"
+    assert shop.did(session) == ["delete A"]
+
+
+async def test_the_command_serves_http_only_with_the_token(shop):
+    command, env = [TOOLBUS, "mcp", "--tools", "get_order", "--http"], os.environ | shop.testbed.env
+    refused = await anyio.run_process(command, env=env | {"TOOLBUS_MCP_TOKEN": ""}, check=False)
+    assert refused.returncode != 0 and b"Set TOOLBUS_MCP_TOKEN" in refused.stderr
+    async with await anyio.open_process(command, env=env | {"TOOLBUS_MCP_TOKEN": TOKEN}, stderr=None) as process:
+        try:
+            url = (await process.stdout.receive()).decode().split()[-1]
+            async with httpx2.AsyncClient() as http:
+                for headers, status in [
+                    ({}, 401),
+                    ({"Authorization": f"Bearer {TOKEN}x"}, 401),
+                    ({"Authorization": f"Bearer {TOKEN}", "Origin": "https://page.example"}, 403),
+                ]:
+                    assert (await http.post(url, json={}, headers=headers)).status_code == status
+            async with client_at(url) as client:
+                assert not (await client.call_tool("get_order", {"order_id": "A"})).is_error
+        finally:
+            process.terminate()
+    assert process.returncode == 0
