@@ -9,6 +9,8 @@ from typing import Any, Protocol
 import anyio
 from anyio.abc import TaskStatus
 
+from toolbus_actors.artifacts.actor import ArtifactStore
+from toolbus_actors.artifacts.space import reserve_space
 from toolbus_actors.authorizer.actor import Authorizer
 from toolbus_actors.authorizer.policy import load_policy
 from toolbus_actors.deploy.checks import flush_problem
@@ -22,7 +24,7 @@ from toolbus_contracts.settings import Settings
 
 log = logging.getLogger("toolbus")
 
-ACTORS = ("router", "authorizer", "executor")
+ACTORS = ("router", "authorizer", "executor", "artifacts")
 
 # A TOML file, `file.py:function`, `module:function`, a function, or None for the default policy.
 PolicySource = str | Path | Callable[..., Any] | None
@@ -51,12 +53,14 @@ class Core:
         if not credentials.core:
             raise ConfigError(f"The credentials of {credentials.user!r} are not the core's.")
         self._credentials = credentials
+        self._settings = settings
         self._must_flush = must_flush
         # Before connecting, so that a broken policy stops the start at once.
         rules = load_policy(policy, settings) if "authorizer" in names else None
         makers: dict[str, Callable[[Link], Actor]] = {
             "router": lambda link: Router(link, settings),
             "executor": lambda link: Executor(link, settings, folder / "index"),
+            "artifacts": lambda link: ArtifactStore(link, settings),
         }
         if rules is not None:
             makers["authorizer"] = lambda link: Authorizer(link, rules)
@@ -66,6 +70,9 @@ class Core:
         async with open_link(self._credentials, "+".join(self._makers)) as link, task_group() as tasks:
             if self._must_flush and (problem := await flush_problem(link.connection)):
                 raise ConfigError(problem)
+            if "executor" in self._makers:
+                # Or a new journal could take all the room of a small server.
+                await reserve_space(link, self._settings)
             for make in self._makers.values():
                 await tasks.start(make(link).run)
             task_status.started()
