@@ -1,4 +1,4 @@
-"""The peers, each set up for its best speed. `python -m benchmarks.peers NAME ROLE PORT PORT` is one of its processes."""
+"""The peers, each set up for its best speed. Run as a module, this is one peer's worker or caller."""
 
 import asyncio
 import collections
@@ -82,7 +82,11 @@ async def _celery(serving: bool, _other: int, redis: int) -> Figures:
     url = f"redis://{HOST}:{redis}"
     app = Celery(broker=url, backend=url)
     app.conf.worker_prefetch_multiplier = 2 * load.CALLERS
-    task = app.task(name="add")(lambda a, b, note: a + b)
+
+    def plain_add(a: int, b: int, note: str) -> int:
+        return a + b
+
+    task = app.task(name="add")(plain_add)
     if serving:
         quiet = ["--without-gossip", "--without-mingle", "--without-heartbeat", "--loglevel=ERROR"]
         app.worker_main(["worker", "--pool=solo", *quiet])
