@@ -1,0 +1,246 @@
+"""The routes that touch a chat. One table serves them and describes them in the OpenAPI file."""
+
+import re
+import time
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import anyio
+from starlette.requests import Request
+
+from toolbus_actors.client.scope import ToolCall
+from toolbus_actors.runtime.tasks import task_group
+from toolbus_bridge.chat import Chat
+from toolbus_bridge.errors import BridgeError
+from toolbus_bridge.limits import Rate
+from toolbus_bridge.messages import (
+    Answer,
+    Call,
+    ChatRequest,
+    Claim,
+    Declined,
+    Ending,
+    Heartbeat,
+    Job,
+    Left,
+    Manifest,
+    NewCall,
+    Orders,
+    Returned,
+    ToolList,
+)
+from toolbus_bridge.streams import Emit, EventStream
+from toolbus_bridge.tabs import FromTab, Tabs
+from toolbus_bridge.turn import Turn
+from toolbus_contracts.inputs import canonical
+
+# Checks a request, and raises BridgeError or returns the stream that answers it.
+ChatEndpoint = Callable[[Chat, ChatRequest], Awaitable[EventStream]]
+
+_CURSOR = re.compile(r"[0-9]{1,18}")
+_HOLDER_PATIENCE = 2.0
+_LONGEST_WAIT = 25
+
+
+@dataclass(frozen=True)
+class Visit:
+    """One request with a valid token."""
+
+    request: Request
+    chat: Chat
+    tabs: Tabs
+    endpoint: ChatEndpoint | None
+    turns: Rate
+    closing: anyio.Event
+
+    @property
+    def call_id(self) -> str:
+        return str(self.request.path_params["call_id"])
+
+    def from_tab(self, call_id: str, claim: str, *, take: bool = False, ending: Ending | None = None) -> FromTab:
+        chat = self.chat
+        return FromTab(call_id=call_id, principal=chat.principal, chat=chat.id, claim=claim, take=take, ending=ending)
+
+
+async def list_tools(visit: Visit, manifest: Manifest) -> ToolList:
+    """Check a manifest, and get the tools that it gives a model."""
+    return ToolList(tools=(await Turn.open(visit.chat, "none", manifest)).tools)
+
+
+async def make_call(visit: Visit, new: NewCall) -> Call:
+    """Make a call, for a model that runs elsewhere.
+
+    It needs a token with `may_call`. The answer comes at an outcome or a wait for approval, or after 25 seconds.
+    A call that failed is an answer too. The same request again is a replay.
+    """
+    if not visit.chat.grant.may_call:
+        raise BridgeError("forbidden", "Only a token minted with may_call can make calls.")
+    turn = await Turn.open(visit.chat, new.turn, new.manifest)
+    call = await turn.submit(ToolCall(new.name, new.input, new.tool_call_id), step=new.step, position=new.position)
+    return await visit.chat.settled(call, _LONGEST_WAIT)
+
+
+async def get_call(visit: Visit) -> Call:
+    """Read where a call stands."""
+    return await visit.chat.get(visit.call_id)
+
+
+async def approve_call(visit: Visit) -> Call:
+    """Approve a parked call as the end user, where policy lets the end user approve."""
+    return await visit.chat.decide(visit.call_id, approve=True)
+
+
+async def deny_call(visit: Visit) -> Call:
+    """Deny a parked call as the end user."""
+    return await visit.chat.decide(visit.call_id, approve=False)
+
+
+async def cancel_call(visit: Visit) -> Call:
+    """Cancel a call, as far as that is safe."""
+    return await visit.chat.cancel(visit.call_id)
+
+
+async def claim_call(visit: Visit, claim: Claim) -> Job:
+    """Take a running call that runs in the browser. Only one tab gets it."""
+    call = await visit.chat.get(visit.call_id)
+    if call.state == "running" and call.runs == "browser":
+        held = await visit.tabs.tell_holder(visit.from_tab(call.id, claim.claim, take=True), _HOLDER_PATIENCE)
+        if held and held.job:
+            return held.job
+    raise BridgeError("not-offered")
+
+
+async def keep_claims(visit: Visit, heartbeat: Heartbeat) -> Orders:
+    """Keep a tab's claims.
+
+    The answer is held back for up to a second. A tab sends the next heartbeat as soon as it has the answer, so it
+    needs no timer, which browsers slow down in hidden tabs.
+    """
+    pause = min(1, visit.chat.services.limits.tab_lease / 4)
+    stop: list[str] = []
+
+    async def keep(call_id: str, claim: str) -> None:
+        held = await visit.tabs.tell_holder(visit.from_tab(call_id, claim), pause)
+        if held and (held.cancelled or not held.yours):
+            stop.append(call_id)
+
+    async with task_group() as tasks:
+        for call_id, claim in heartbeat.claims.items():
+            tasks.start_soon(keep, call_id, claim)
+        await anyio.sleep(pause)
+    return Orders(stop=stop)
+
+
+async def answer_call(visit: Visit, answer: Answer) -> Call:
+    """Say how a claimed call ended. The same answer again changes nothing; another one is `adapter-failed`."""
+    chat = visit.chat
+    call = await chat.get(visit.call_id)
+    if call.runs != "browser":
+        raise BridgeError("not-offered")
+    held = None
+    # Past its deadline a call is `unknown`, and the tab's answer still settles it.
+    if call.state in ("running", "unknown"):
+        held = await visit.tabs.tell_holder(
+            visit.from_tab(call.id, answer.claim, ending=answer.ending), _HOLDER_PATIENCE
+        )
+        if held and not held.yours:
+            raise BridgeError("claim-lost")
+        call = await chat.get(call.id)
+    if isinstance(answer.ending, Left):
+        return call
+    if held:
+        with anyio.move_on_after(_LONGEST_WAIT):
+            while (call := await chat.settled(call)).state == "unknown":
+                await anyio.sleep(0.1)
+                call = await chat.get(call.id)
+    if call.state != "succeeded" and not (call.error and call.error.ran == "yes"):
+        raise BridgeError("claim-lost")
+    if not _agrees(answer.ending, call):
+        raise BridgeError("adapter-failed")
+    return call
+
+
+def _agrees(ending: Ending, call: Call) -> bool:
+    if call.error is None:
+        return isinstance(ending, Returned) and canonical(ending.output) == canonical(call.output)
+    if isinstance(ending, Declined):
+        return (ending.code, ending.message) == (call.error.code, call.error.message)
+    # An output that was turned down is not stored, so there is none to compare.
+    return call.error.code in (
+        ("invalid-output", "output-too-large") if isinstance(ending, Returned) else ("tool-failed",)
+    )
+
+
+async def stream_events(visit: Visit) -> EventStream:
+    """Follow the chat's calls.
+
+    Each `call` event holds a Call as it stands when it is sent. Without `Last-Event-ID` the stream starts with the
+    unfinished calls and the latest of each address. A `ready` event follows. The server ends the stream after some
+    seconds; open it again with the last event id.
+    """
+    chat, after = visit.chat, visit.request.headers.get("last-event-id", "")
+    if after and not _CURSOR.fullmatch(after):
+        raise BridgeError("bad-request", "Last-Event-ID is not the id of an event.")
+    cursor = after or await chat.services.bus.cursor()
+    current = [] if after else await chat.current()
+
+    async def follow(emit: Emit) -> None:
+        async for position, call in chat.changes(cursor):
+            if call:
+                await emit(call, event="call", id=position)
+
+    async def produce(emit: Emit) -> None:
+        for call in current:
+            await emit(call, event="call")
+        await emit({}, event="ready", id=cursor)
+        async with task_group() as tasks:
+            tasks.start_soon(follow, emit)
+            with anyio.move_on_after(min(chat.services.limits.stream_lifetime, chat.grant.expires_at - time.time())):
+                await visit.closing.wait()
+            tasks.cancel_scope.cancel()
+
+    return EventStream(produce)
+
+
+async def chat_turn(visit: Visit, request: ChatRequest) -> EventStream:
+    """Run a turn for the AI SDK's `useChat`. The answer is a UI message stream."""
+    if visit.endpoint is None:
+        raise BridgeError("not-found", "This bridge has no chat endpoint.")
+    visit.turns.spend(visit.chat.principal)
+    return await visit.endpoint(visit.chat, request)
+
+
+class Operation(NamedTuple):
+    method: str
+    path: str
+    handler: Callable[..., Awaitable[Any]]
+    body: type | None
+    answer: type
+    # Besides those that any of these routes can give.
+    refusals: tuple[str, ...] = ()
+
+
+_OF_A_MANIFEST = ("invalid-manifest", "tool-unavailable")
+_OF_A_DECISION = ("call-not-found", "forbidden", "adapter-failed")
+
+OPERATIONS = (
+    Operation("POST", "/v1/chat", chat_turn, ChatRequest, EventStream, (*_OF_A_MANIFEST, "not-found")),
+    Operation("GET", "/v1/events", stream_events, None, EventStream, ("bad-request",)),
+    Operation("POST", "/v1/tools", list_tools, Manifest, ToolList, _OF_A_MANIFEST),
+    Operation("POST", "/v1/calls", make_call, NewCall, Call, (*_OF_A_MANIFEST, "forbidden")),
+    Operation("GET", "/v1/calls/{call_id}", get_call, None, Call, ("call-not-found",)),
+    Operation("POST", "/v1/calls/{call_id}/approve", approve_call, None, Call, _OF_A_DECISION),
+    Operation("POST", "/v1/calls/{call_id}/deny", deny_call, None, Call, _OF_A_DECISION),
+    Operation("POST", "/v1/calls/{call_id}/cancel", cancel_call, None, Call, ("call-not-found",)),
+    Operation("POST", "/v1/calls/{call_id}/claim", claim_call, Claim, Job, ("call-not-found", "not-offered")),
+    Operation(
+        "POST",
+        "/v1/calls/{call_id}/answer",
+        answer_call,
+        Answer,
+        Call,
+        ("call-not-found", "not-offered", "claim-lost", "adapter-failed"),
+    ),
+    Operation("POST", "/v1/heartbeat", keep_claims, Heartbeat, Orders),
+)

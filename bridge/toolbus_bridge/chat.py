@@ -1,0 +1,202 @@
+"""One chat as its end user may see it and act on it. Everything is read from the bus; nothing is kept here."""
+
+from collections import defaultdict
+from collections.abc import AsyncIterator
+from dataclasses import dataclass
+from typing import Any
+
+from msgspec.structs import replace
+
+from toolbus_actors.client.bus import Bus
+from toolbus_actors.client.result import Result
+from toolbus_bridge.catalog import Catalog, Entry, model_name
+from toolbus_bridge.errors import CODES, BridgeError, Incident, Incidents
+from toolbus_bridge.limits import Limits
+from toolbus_bridge.messages import Address, Call
+from toolbus_bridge.tokens import Grant, Tokens
+from toolbus_contracts import keys
+from toolbus_contracts.errors import AlreadyDecided, CallNotFound, Failure, Forbidden, RequestRejected, failure
+from toolbus_contracts.inputs import to_json
+from toolbus_contracts.queries import CallSummary
+
+APPLIED = {"status": "applied"}
+CONFLICT = Failure(code="adapter-failed", message=CODES["adapter-failed"].message, retryable=False, ran="no")
+
+_STATES = ("awaiting-approval", "queued", "running", "succeeded", "failed", "denied", "cancelled", "unknown")
+_EVENTS = [f"call.{state}" for state in (*_STATES, "refused")]
+# These refuse a second request for a call, and say nothing about how the first one went.
+_ABOUT_A_REPLAY = ("key-conflict", "replay-denied")
+_RECENT_CALLS = 1000
+_READS_PER_ADDRESS = 32
+_SPOILED = "The tool ran, but its output could not be used. Do not call it again for this."
+
+
+@dataclass(frozen=True, slots=True)
+class Services:
+    """What a running bridge gives to each chat."""
+
+    bus: Bus
+    catalog: Catalog
+    tokens: Tokens
+    limits: Limits
+    incidents: Incidents
+
+
+def failed(call: Call, error: Failure) -> Call:
+    told = {"code": error.code, "message": error.message, "retryable": error.retryable, "ran": error.ran}
+    return replace(call, state="failed", error=error, output=None, for_model={"status": "failed", "error": told})
+
+
+class Chat:
+    """Made by `Bridge.chat`, or for a request from its token. It never has more than the principal's rights."""
+
+    def __init__(self, services: Services, grant: Grant) -> None:
+        self.id = grant.chat
+        self.principal = grant.principal
+        self.claims = grant.claims
+        self.grant = grant
+        self.services = services
+        self._session = services.bus.session(self.id, principal=self.principal, tools=[], claims=grant.claims)
+
+    async def get(self, call_id: str) -> Call:
+        """Where a call of this chat stands. Raises BridgeError."""
+        return await self.view(await self._own(call_id))
+
+    async def settled(self, call: Call, timeout: float | None = None) -> Call:
+        """Wait until a call has an outcome or is parked for approval. This cancels nothing."""
+        if call.state not in ("queued", "running"):
+            return call
+        try:
+            result = await self._session.wait(call.id, timeout, until="parked")
+        except CallNotFound:
+            # A business id led to another principal's call.
+            return call
+        return replace(await self.view(result), replayed=call.replayed)
+
+    async def input(self, call: Call) -> dict[str, Any] | None:
+        """What a call was accepted with. None for a refusal."""
+        try:
+            accepted: dict[str, Any] = await self._session.input(call.id)
+        except RequestRejected:
+            return None
+        return accepted
+
+    async def decide(self, call_id: str, *, approve: bool) -> Call:
+        """Answer as the end user. The same answer again changes nothing; the opposite one is `adapter-failed`."""
+        await self._own(call_id)
+        try:
+            return await self.view(await (self._session.approve if approve else self._session.deny)(call_id))
+        except Forbidden:
+            raise BridgeError("forbidden", "Only an operator may answer for this call.") from None
+        except CallNotFound:
+            raise BridgeError("call-not-found") from None
+        except (AlreadyDecided, RequestRejected):
+            # The bus's own words name whoever decided.
+            raise BridgeError("adapter-failed", "This call is not waiting for that answer.") from None
+
+    async def cancel(self, call_id: str) -> Call:
+        await self._own(call_id)
+        return await self.view(await self._session.cancel(call_id))
+
+    async def recent(self) -> list[CallSummary]:
+        """The chat's latest calls of the catalog's tools, newest first."""
+        found = await self.services.bus.calls(principal=self.principal, session=self.id, limit=_RECENT_CALLS)
+        tools = self.services.catalog.bus_tools
+        return [call for call in found if call.tool in tools and call.code not in _ABOUT_A_REPLAY]
+
+    async def current(self) -> list[Call]:
+        """What a page that has just loaded needs: unfinished calls, and each address's latest call and success."""
+        unshown: dict[str, set[Address]] = defaultdict(set)
+        for entry in self.services.catalog.entries.values():
+            unshown[entry.bus_tool].add(entry.address)
+        reads = {tool: _READS_PER_ADDRESS * len(addresses) for tool, addresses in unshown.items()}
+        seen: set[Address] = set()
+        calls = []
+        for summary in await self.recent():
+            if summary.state not in _STATES[:3]:
+                if not unshown[summary.tool] or not reads[summary.tool]:
+                    continue
+                reads[summary.tool] -= 1
+            if (call := await self.find(summary.call_id)) is None:
+                continue
+            first_success = call.state == "succeeded" and call.address in unshown[summary.tool]
+            if not call.finished or first_success or (call.address and call.address not in seen):
+                calls.append(call)
+            if call.address:
+                seen.add(call.address)
+                if first_success:
+                    unshown[summary.tool].remove(call.address)
+        return calls[::-1]
+
+    async def changes(self, after: str) -> AsyncIterator[tuple[str, Call | None]]:
+        """For each event after a cursor, without end: its cursor, and its call as it stands by now if that is news."""
+        bus, tools = self.services.bus, self.services.catalog.bus_tools
+        last: Call | None = None
+        async for event in bus.events(after=after, principal=self.principal, session=self.id, types=_EVENTS):
+            shown = event.tool in tools and event.code not in _ABOUT_A_REPLAY
+            call = await self.find(event.call_id) if shown else None
+            # A call that runs again looks the same, but is on offer to the tabs once more.
+            yield event.cursor, call if call != last or event.type == "call.running" else None
+            last = call or last
+
+    async def find(self, call_id: str) -> Call | None:
+        try:
+            return await self.get(call_id)
+        except BridgeError:
+            return None
+
+    def seal(self, data: bytes) -> str:
+        return self.services.tokens.seal(self.grant, data)
+
+    async def report(self, code: str, cause: BaseException, call_id: str | None = None) -> None:
+        await self.services.incidents.report(Incident(code, cause, self.principal, self.id, call_id))
+
+    async def view(self, result: Result, entry: Entry | None = None) -> Call:
+        """`entry` is the address that was called, where that is known: a business id may lead to another's call."""
+        entry = entry or self.services.catalog.entry_of(result.component, result.tool)
+        # A business id may also lead to the call of a component that this catalog does not have.
+        for_a_page = entry is not None or result.component is not None
+        error = result.error
+        call = Call(
+            id=result.call_id,
+            name=model_name(entry.address) if entry else result.tool,
+            order=keys.position_of(result.call_id) or 0,
+            state=result.state,
+            for_model=APPLIED if for_a_page and result.ok else result.for_model(),
+            address=entry.address if entry and not (error and error.code in _ABOUT_A_REPLAY) else None,
+            runs=entry.runs if entry else "worker",
+            error=error and replace(error, artifact=None),
+            approver=result.approver,
+            replayed=result.replayed,
+        )
+        if error and error.code == "key-conflict":
+            return failed(call, CONFLICT)
+        if result.state == "awaiting-approval":
+            return replace(call, input=await self.input(call))
+        return await self._with_output(call, entry, result.output) if entry and result.ok else call
+
+    async def _with_output(self, call: Call, entry: Entry, output: Any) -> Call:
+        try:
+            if entry.output_check and (problem := entry.output_check.problem(output)):
+                raise ValueError(f"The output breaks the catalog's schema: {problem}")
+            for_model = APPLIED if entry.projection is None else entry.projection(output)
+            if (size := len(to_json(for_model))) > self.services.limits.model_output_bytes:
+                raise ValueError(f"The projection has {size:,} bytes, which is over Limits.model_output_bytes.")
+        except Exception as error:
+            await self.report("invalid-output", error, call.id)
+            return failed(call, failure("invalid-output", _SPOILED))
+        return replace(call, output=output, for_model=for_model)
+
+    async def _own(self, call_id: str) -> Result:
+        """The app's other calls, also those under this chat's id, are not the page's business."""
+        if keys.position_of(call_id) is None:
+            raise BridgeError("call-not-found")
+        try:
+            result = await self._session.wait(call_id, 0)
+        except CallNotFound:
+            raise BridgeError("call-not-found") from None
+        catalog = self.services.catalog
+        is_default = result.component is None and result.tool in catalog.default_tools
+        if result.session != self.id or not (is_default or catalog.entry_of(result.component, result.tool)):
+            raise BridgeError("call-not-found")
+        return result

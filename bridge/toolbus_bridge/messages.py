@@ -1,0 +1,176 @@
+"""The bodies of the HTTP API. The OpenAPI file is generated from them."""
+
+from typing import Annotated, Any, Literal
+
+import msgspec
+from msgspec import Meta
+
+from toolbus_contracts.calls import Approver
+from toolbus_contracts.errors import Failure, State
+from toolbus_contracts.tools import Effect
+from toolbus_contracts.wire import Part, Text, Token
+
+MAX_COMPONENTS = 64
+MAX_TOOLS = 256
+MAX_ID_CHARS = 200
+
+Id = Annotated[str, Meta(min_length=1, max_length=MAX_ID_CHARS)]
+Runs = Literal["worker", "browser"]
+
+
+class ManifestComponent(Part, frozen=True, kw_only=True):
+    """A mounted component and the keys of its tools."""
+
+    id: Id
+    tools: Annotated[list[Id], Meta(max_length=MAX_TOOLS)]
+
+
+class Manifest(Part, frozen=True, kw_only=True):
+    """What a page has mounted: addresses only, with at most 256 tools in all."""
+
+    version: Id
+    components: Annotated[list[ManifestComponent], Meta(max_length=MAX_COMPONENTS)]
+
+
+class Address(Part, frozen=True, kw_only=True):
+    """One tool of one component."""
+
+    component: str
+    tool: str
+
+
+class ModelTool(Part, frozen=True, kw_only=True):
+    """A tool as a model sees it. A default tool has no address."""
+
+    name: str
+    description: str
+    effect: Effect
+    input_schema: dict[str, Any]
+    address: Address | None = None
+
+
+class ToolList(Part, frozen=True, kw_only=True):
+    """The tools of a manifest, then the default tools."""
+
+    tools: list[ModelTool]
+
+
+class NewCall(Part, frozen=True, kw_only=True):
+    """A model's tool call. `turn`, `step`, `position` and `tool_call_id` are its identity within the chat."""
+
+    manifest: Manifest | None = None
+    name: Text
+    input: Annotated[dict[str, Any] | str, Meta(description="An object, or the JSON text that the model wrote.")] = {}
+    turn: Text
+    step: Annotated[int, Meta(ge=0, le=2**31)]
+    position: Annotated[int, Meta(ge=0, le=2**31)] = 0
+    tool_call_id: Annotated[str, Meta(max_length=512)] = ""
+
+
+class Call(Part, frozen=True, kw_only=True):
+    """Where a call stands. Only `for_model` may enter a transcript; `output` is for the component at `address`."""
+
+    id: str
+    name: Annotated[str, Meta(description="The tool, as the model knows it.")]
+    order: Annotated[int, Meta(description="A later call has a higher one.")]
+    state: State
+    for_model: Any
+    address: Address | None = None
+    runs: Runs = "worker"
+    output: Any = None
+    error: Failure | None = None
+    approver: Approver | None = None
+    input: Annotated[dict[str, Any] | None, Meta(description="Only while the call awaits approval.")] = None
+    replayed: bool = False
+
+    @property
+    def finished(self) -> bool:
+        return self.state not in ("awaiting-approval", "queued", "running")
+
+
+class Claim(Part, frozen=True, kw_only=True):
+    """`claim` is a random text that the tab makes for this try. Sending it again is safe."""
+
+    claim: Token
+
+
+class Job(Part, frozen=True, kw_only=True):
+    """The tab holds the call for as long as it sends a heartbeat every `lease` seconds."""
+
+    input: dict[str, Any]
+    attempt: int
+    lease: float
+
+
+class Heartbeat(Part, frozen=True, kw_only=True):
+    """The calls that a tab is running, as a map from call id to claim."""
+
+    claims: Annotated[dict[Token, Token], Meta(max_length=MAX_TOOLS)]
+
+
+class Orders(Part, frozen=True, kw_only=True):
+    """The ids of the calls that were cancelled, or are no longer this tab's."""
+
+    stop: list[str]
+
+
+class Returned(Part, frozen=True, kw_only=True, tag="returned"):
+    """The tool returned."""
+
+    output: Any = None
+
+
+class Declined(Part, frozen=True, kw_only=True, tag="declined"):
+    """The tool changed nothing, and says why in words that the model may see."""
+
+    code: Annotated[str, Meta(pattern=r"^[A-Za-z0-9_.-]+$", max_length=64)]
+    message: Annotated[str, Meta(max_length=2000)]
+
+
+class Threw(Part, frozen=True, kw_only=True, tag="threw"):
+    """The tool failed unexpectedly. Only the server's callback and operators see `detail`."""
+
+    detail: Annotated[str, Meta(max_length=4000)] = ""
+
+
+class Left(Part, frozen=True, kw_only=True, tag="left"):
+    """The tab is closing, or has given the call up midway."""
+
+
+Ending = Returned | Declined | Threw | Left
+
+
+class Answer(Part, frozen=True, kw_only=True):
+    """How a claimed call ended in the tab."""
+
+    claim: Token
+    ending: Ending
+
+
+class UIMessage(msgspec.Struct, frozen=True, kw_only=True):
+    """A message of the AI SDK. Only a user's text is taken as it stands."""
+
+    id: Annotated[str, Meta(max_length=512)] = ""
+    role: str
+    parts: list[dict[str, Any]] = []
+
+
+class ChatRequest(msgspec.Struct, frozen=True, kw_only=True, rename="camel"):
+    """What the AI SDK's `useChat` posts, with the page's manifest. The token names the chat, whatever `id` says."""
+
+    messages: Annotated[list[UIMessage], Meta(min_length=1)]
+    message_id: str | None = None
+    manifest: Manifest | None = None
+
+
+class Problem(Part, frozen=True, kw_only=True):
+    """Why a request was refused."""
+
+    code: str
+    message: str
+
+
+class Health(Part, frozen=True, kw_only=True):
+    """This copy is connected to NATS."""
+
+    status: Literal["ok"]
