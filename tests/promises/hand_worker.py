@@ -27,7 +27,7 @@ class HandWorker:
         return msgspec.json.decode((await self.nc.request(subject, encode(message), PATIENCE)).data)
 
     async def offer(self, tool):
-        await self.ask(subjects.work(self.name), Hello(instance=self.instance, concurrency=8))
+        await self.ask(subjects.work(self.name), Hello(instance=self.instance, concurrency=32))
         return await self.ask(subjects.register(self.name, tool.name), Register(instance=self.instance, spec=tool))
 
     async def report(self, **fields):

@@ -14,6 +14,9 @@ from toolbus.core import ACTORS
 from toolbus_actors.executor.journal import STREAM
 
 PATIENCE = 60
+# The smallest store there can be.
+STORE = 8 * 1024 * 1024
+OVERLOADED = ("failed", "overloaded", "no", True)
 
 
 async def until(condition):
@@ -46,6 +49,20 @@ async def is_gone(bus, call):
 def ending(result):
     """A row of the table of outcomes."""
     return result.state, result.error.code, result.error.ran, result.error.retryable
+
+
+async def fill(session, tool, name="fill", size=50_000, **options):
+    """Submit calls until one is refused, and return those that were accepted."""
+    accepted = []
+    while not (call := await session.submit(tool, {"name": name, "note": "x" * size}, **options)).error:
+        accepted.append(call)
+        assert len(accepted) < 2000, "The store never filled."
+    assert ending(call) == OVERLOADED
+    return accepted
+
+
+async def accepting(bus):
+    return (await bus.status()).accepting
 
 
 async def record_types(bus, call):

@@ -44,7 +44,7 @@ _decode_fact: Decoder[Fact] = Decoder(Fact)
 # Larger inputs wait in the index, so that a long queue costs little memory.
 _KEPT_INPUT_BYTES = 512
 # A mark is a place at which pruning can cut the journal.
-_MARK_EVERY = 0.5
+MARK_EVERY = 0.5
 _MARK_BYTES = 128 * 1024
 _ARTIFACT_ID = re.compile(rb"art_[0-9a-f]{32}")
 
@@ -175,7 +175,7 @@ class Ledger:
         """Returns the call that the record is about, and the types of the events that it causes."""
         self.position = position
         if not self._unsealed.marks and (
-            record.at > self._marked_at + _MARK_EVERY or self._unmarked_bytes > _MARK_BYTES
+            record.at > self._marked_at + MARK_EVERY or self._unmarked_bytes > _MARK_BYTES
         ):
             self._unsealed.marks.append((position, record.at))
             self._marked_at, self._unmarked_bytes = record.at, 0

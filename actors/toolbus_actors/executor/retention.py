@@ -13,7 +13,7 @@ import anyio.to_thread
 from msgspec.structs import replace
 
 from toolbus_actors.executor.journal import Journal
-from toolbus_actors.executor.ledger import Ledger
+from toolbus_actors.executor.ledger import MARK_EVERY, Ledger
 from toolbus_actors.executor.room import Room
 from toolbus_actors.executor.roster import Roster
 from toolbus_actors.executor.writer import Writer
@@ -49,7 +49,7 @@ def _plan(db: sqlite3.Connection, before: float, budget: float) -> _Step | None:
     """None if nothing is old enough to go."""
     # The first commit that may be too young to go. If there is none, everything so far can.
     position, sequence = (
-        db.execute("SELECT position, sequence FROM marks WHERE at >= ? LIMIT 1", (before - 1,)).fetchone()
+        db.execute("SELECT position, sequence FROM marks WHERE at >= ? LIMIT 1", (before - MARK_EVERY,)).fetchone()
         or db.execute("SELECT position + 1, sequence + 1 FROM bookmark").fetchone()
     )
     stale = "SELECT 1 FROM calls WHERE position < :cut AND (base < :cut OR done_at < :before)"
@@ -83,7 +83,7 @@ class Retention:
         self._thread = anyio.CapacityLimiter(1)
 
     async def run(self) -> None:
-        pause = min(max(self._settings.retention / 10, 0.5), 300)
+        pause = min(max(self._settings.retention / 10, 0.1), 300)
         # Soon after taking the lead too, or executors that restart often would never prune.
         await anyio.sleep(min(pause, 5))
         while True:
