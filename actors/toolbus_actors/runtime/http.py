@@ -30,6 +30,13 @@ async def serve_app(app: ASGIApp, host: str = "127.0.0.1", port: int = 0, *, gra
         listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
     except (OSError, OverflowError) as error:
         raise ConfigError(f"Cannot listen on {host}, port {port}: {error}. Choose another with --port.") from None
+    async with serve_on(app, listener, grace=grace):
+        yield f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
+
+
+@asynccontextmanager
+async def serve_on(app: ASGIApp, listener: socket.socket, *, grace: int) -> AsyncIterator[None]:
+    """The same on a socket that already listens. It is closed afterwards."""
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     config = uvicorn.Config(
         app,
@@ -54,7 +61,7 @@ async def serve_app(app: ASGIApp, host: str = "127.0.0.1", port: int = 0, *, gra
     with listener:
         async with running(run):
             try:
-                yield f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
+                yield
             finally:
                 server.should_exit = True
                 with anyio.CancelScope(shield=True):
