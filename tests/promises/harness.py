@@ -109,6 +109,20 @@ async def journal_api(credentials):
         yield api
 
 
+async def journal_state(testbed):
+    async with journal_api(testbed.server.credentials("core")) as api:
+        return (await api("INFO"))["state"]
+
+
+async def all_so_far_is_purged(testbed):
+    last = (await journal_state(testbed))["last_seq"]
+
+    async def purged():
+        return (await journal_state(testbed))["first_seq"] > last
+
+    await until(purged)
+
+
 class Shop:
     """Each tool takes a `name` for its run. A name that starts with "hold" runs until the test releases it."""
 

@@ -10,10 +10,11 @@ from tests.promises.hand_worker import hand_worker, spec
 from tests.promises.harness import (
     STORE,
     accepting,
+    all_so_far_is_purged,
     ending,
     fill,
     is_gone,
-    journal_api,
+    journal_state,
     reaches,
     record_types,
     restart_core,
@@ -25,20 +26,6 @@ from toolbus_actors.executor.ledger import MARK_EVERY
 
 SHORT = 0.1
 LONG = 3600
-
-
-async def journal_state(testbed):
-    async with journal_api(testbed.server.credentials("core")) as api:
-        return (await api("INFO"))["state"]
-
-
-async def all_so_far_is_purged(testbed):
-    last = (await journal_state(testbed))["last_seq"]
-
-    async def purged():
-        return (await journal_state(testbed))["first_seq"] > last
-
-    await until(purged)
 
 
 def rows(testbed):

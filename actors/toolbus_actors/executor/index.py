@@ -24,8 +24,6 @@ log = logging.getLogger("toolbus.executor")
 
 # An index of another layout is thrown away, so changing the tables needs only a new number.
 _LAYOUT = 3
-# So is one of another stored format: with it, an older toolbus would never read the commits that it must refuse.
-_VERSION = FORMAT * 1000 + _LAYOUT
 _TABLES = """
 CREATE TABLE calls (
     position INTEGER PRIMARY KEY, call_id TEXT, app TEXT, principal TEXT, session TEXT, tool TEXT, key TEXT,
@@ -89,16 +87,18 @@ class Index:
         # It holds inputs and outputs. SQLite gives its side files the same mode.
         self.path.touch(0o600)
         self.db = sqlite3.connect(self.path)
-        layout = self.db.execute("PRAGMA user_version").fetchone()[0]
-        if layout not in (0, _VERSION):
+        # With the index of a newer toolbus, an older one would never read the commits that it must refuse.
+        version = FORMAT * 1000 + _LAYOUT
+        found = self.db.execute("PRAGMA user_version").fetchone()[0]
+        if found not in (0, version):
             raise sqlite3.DatabaseError("another version of toolbus made it")
         # NORMAL may lose the latest writes in a power cut, but never keeps a part of one.
         self.db.executescript(
             "PRAGMA journal_mode=WAL; PRAGMA synchronous=NORMAL; PRAGMA cache_size=-16000;"
             "PRAGMA wal_autocheckpoint=30000; PRAGMA journal_size_limit=67108864;"
         )
-        if not layout:
-            self.db.executescript(f"BEGIN; {_TABLES} {activity.TABLE} PRAGMA user_version={_VERSION}; COMMIT;")
+        if not found:
+            self.db.executescript(f"BEGIN; {_TABLES} {activity.TABLE} PRAGMA user_version={version}; COMMIT;")
         sequence, digest, self.position = self.db.execute("SELECT * FROM bookmark").fetchone()
         self.bookmark = Bookmark(sequence, digest)
 

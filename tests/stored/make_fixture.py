@@ -1,0 +1,149 @@
+"""Make the fixture of the present stored format: `python -m tests.stored.make_fixture`.
+
+Run it when a record type is added. Once a format has been released its fixture never changes: raise FORMAT instead.
+"""
+
+import json
+import sys
+import tarfile
+import tempfile
+from pathlib import Path
+
+import anyio
+
+import toolbus
+from tests.actors.deploy.plain_nats import connect
+from tests.promises.harness import Shop, all_so_far_is_purged, reaches, record_types, restart_core, until
+from toolbus.testing import open_testbed
+from toolbus_contracts import subjects
+from toolbus_contracts.calls import Abandon
+from toolbus_contracts.records import FORMAT
+from toolbus_contracts.wire import encode
+
+HERE = Path(__file__).parent
+# No wait in the fixture runs out within a century, so its test does not depend on the date.
+FOREVER = 100 * 366 * 86_400
+KEEP_ALL = {"retention": FOREVER, "artifact_retention": FOREVER}
+SMALL = {"store_bytes": 16 * 2**20, "artifact_store_bytes": 2**20}
+
+
+async def describe(bus, call_id):
+    """What every later version must still say about a call."""
+    result, history = await bus.wait(call_id, 0), await bus.history(call_id)
+    return {
+        "key": result.key,
+        "state": result.state,
+        "output": result.output,
+        "error": result.error and [result.error.code, result.error.ran],
+        "records": [type(record).__name__ for record in history.records],
+    }
+
+
+def other_worker():
+    worker = toolbus.Worker("other")
+
+    @worker.tool(effect="write")
+    async def report(ctx: toolbus.Context) -> str:
+        """Store a file."""
+        ctx.progress({"done": 0.5})
+        return (await ctx.artifacts.put(b"a report", media_type="text/plain")).id
+
+    @worker.on("call.succeeded", tool="report")
+    def always_fails(event):
+        raise RuntimeError("A bug.")
+
+    async def down(request):
+        raise toolbus.ModelError("model-unavailable")
+
+    async def up(request):
+        return toolbus.ModelReply(text="Hello.", finish_reason="stop")
+
+    for rank, run in enumerate([down, up]):
+        name = run.__name__
+        worker.add_model(toolbus.Model(run, provider="acme", model=name, capabilities=["text-generation"], rank=rank))
+    return worker
+
+
+async def fill(testbed):
+    shop, waits = Shop(), dict.fromkeys(["approval_wait", "start_within", "default_timeout"], FOREVER)
+    testbed.configure(**KEEP_ALL, **SMALL, **waits, handler_attempts=1)
+    bus = await testbed.start(shop.worker(), other_worker(), retention=0.1)
+    session = bus.session("chat", principal="ann", tools=[*Shop.TOOLS, "report", "text-generation"])
+
+    def call(tool, name, **options):
+        return session.call(tool, {"name": name}, key=name, **options)
+
+    await call("write", "pruned")
+    await call("write", "carried-unsure")
+    await all_so_far_is_purged(testbed)
+    await restart_core(testbed, **KEEP_ALL)
+
+    for name in ("succeeded", "declined", "crashes"):
+        await call("write", name)
+    await call("not_in_scope", "refused")
+    await call("refund", "once")
+    await shop.session(bus, "other chat", "bob").call("refund", {"name": "once"}, key="alias")
+    await call("erase", "parked")
+    await bus.deny((await call("erase", "denied")).call_id, by="ops", reason="Too much.")
+    await bus.approve((approved := await call("erase", "approved")).call_id, by="ops")
+    await bus.wait(approved.call_id)
+
+    late = await call("write", "hold-late", timeout=1, start_within=60)
+    await bus.resolve(late.call_id, state="failed", by="ops", force=True)
+    shop.release("hold-late")
+    read = await session.submit("read", {"name": "hold-cancelled"}, key="cancelled")
+    await shop.running("hold-cancelled")
+    await bus.cancel(read.call_id)
+    report = await session.call("report", key="report")
+    await session.call("text-generation", {"prompt": "Hi."}, key="model")
+    for each, last in [(late, "LateResult"), (read, "Released"), (report, "SetAside")]:
+        await ends_with(bus, each, last)
+
+    app = subjects.Peer("app", "default")
+    async with connect(testbed.server.credentials("app"), app.inbox) as nc:
+        abandon = Abandon(request_id="never-sent", principal="ann", session="chat", tool="write", key="abandoned")
+        await nc.request(subjects.request(app), encode(abandon), 60)
+
+    await reaches(bus, await session.submit("write", {"name": "hold"}, key="running"), "running")
+    await session.submit("write", {"name": "queued"}, key="queued")
+    calls = {each.call_id: await describe(bus, each.call_id) for each in reversed(await bus.calls(limit=1000))}
+    # Before the workers, so that the running call is stored as running.
+    await testbed.core.stop()
+    return calls
+
+
+async def ends_with(bus, call, record_type):
+    async def there():
+        return (await record_types(bus, call))[-1] == record_type
+
+    await until(there)
+
+
+def pack(folder, archive):
+    """The plan and the store. toolbus writes configs, credentials and the index again from those."""
+    plan = json.loads((folder / "deployment.json").read_text())
+    plan["route_password"] = "not-a-secret"
+    for user in plan["users"]:
+        user["password"] = "not-a-secret"
+    (folder / "deployment.json").write_text(json.dumps(plan, indent=2))
+    with tarfile.open(archive, "w:gz") as tar:
+        for name in ("deployment.json", "node1/store"):
+            tar.add(
+                folder / name, name, filter=lambda entry: entry.replace(uid=0, gid=0, uname="", gname="", deep=False)
+            )
+
+
+async def main():
+    # Stored tracebacks would name the paths of this machine.
+    sys.tracebacklimit = 0
+    target = HERE / f"format-{FORMAT}"
+    target.mkdir(exist_ok=True)
+    with tempfile.TemporaryDirectory() as folder:
+        async with open_testbed(Path(folder)) as testbed:
+            calls = await fill(testbed)
+        pack(Path(folder), target / "data.tar.gz")
+    (target / "calls.json").write_text(json.dumps(calls, indent=2) + "\n")
+
+
+if __name__ == "__main__":
+    anyio.run(main)
