@@ -22,6 +22,11 @@ _ENDINGS: dict[str, tuple[Literal["succeeded", "failed"], Ran]] = {
 _INBOXES = ("/approvals", "/unknown")
 
 
+def _typed(form: dict[str, str], name: str) -> str:
+    """JSON that was pasted from a file may bring its byte order mark."""
+    return form.get(name, "").removeprefix("\ufeff").strip()
+
+
 async def _act(visit: Visit, done: str, act: Callable[[Bus, str], Awaitable[Result]]) -> Response:
     try:
         async with visit.access.bus_of(visit.visitor) as bus:
@@ -57,7 +62,7 @@ async def resolve(visit: Visit) -> Response:
     state, ran = _ENDINGS[form["ending"]]
 
     async def send(bus: Bus, call_id: str) -> Result:
-        output = form.get("output", "").strip().encode()
+        output = _typed(form, "output").encode()
         if output and state == "failed":
             raise InputProblem("Only a call that succeeded has an output.")
         check_size(output, 768 * KIB)
@@ -79,7 +84,7 @@ async def try_tool(visit: Visit) -> Response:
     try:
         async with visit.access.bus_of(visit.visitor) as bus:
             session = bus.session("console", principal=form.get("principal", ""), tools=[tool])
-            result = await session.submit(tool, form.get("input", ""), key=form.get("key", ""))
+            result = await session.submit(tool, _typed(form, "input"), key=form.get("key", ""))
             if not result.finished:
                 await bus.wait(result.call_id, 1, until="parked")
     except ValueError as error:

@@ -79,7 +79,11 @@ async def calls(visit: Visit) -> Response:
 
 async def call(visit: Visit, problem: str = "") -> Response:
     story = Story(await visit.bus.history(visit.argument("call_id") or ""))
-    values = {"story": story, "pictures": _PICTURES, "artifacts": await _describe(visit, story.artifacts[:_MAX_ARTIFACTS])}
+    values = {
+        "story": story,
+        "pictures": _PICTURES,
+        "artifacts": await _describe(visit, story.artifacts[:_MAX_ARTIFACTS]),
+    }
     return await visit.page("call.html", 409 if problem else 200, problem=problem, form=visit.form, **values)
 
 

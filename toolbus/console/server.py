@@ -50,9 +50,10 @@ async def serve_console(
             await anyio.wait_readable(listener)
         # In a thread, since `toolbus dev` runs the bus on this loop.
         web = await anyio.to_thread.run_sync(importlib.import_module, "toolbus.console.web")
-        if not on_demand:
-            task_status.started()
-        await web.serve(listener, bus, access, origin)
+        async with web.serving(listener, bus, access, origin):
+            if not on_demand:
+                task_status.started()
+            await anyio.sleep_forever()
 
     with listen(host, port, "the console") as listener:
         address = origin or url_of(listener)

@@ -4,13 +4,11 @@ import hashlib
 import logging
 import re
 import socket
-from collections.abc import Awaitable, Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Awaitable, Callable
+from contextlib import AbstractAsyncContextManager
 from pathlib import Path
 from urllib.parse import urlencode
 
-import anyio
-import uvicorn
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
@@ -24,6 +22,7 @@ from toolbus.console.access import LIFETIME, Access, Visitor, same_secret
 from toolbus.console.guard import Guard
 from toolbus.console.visit import Visit, html, read_form
 from toolbus_actors.client.bus import Bus
+from toolbus_actors.runtime.http import serve_on
 from toolbus_contracts.artifacts import ArtifactNotFound
 from toolbus_contracts.errors import BusUnavailable, CallNotFound, ToolbusError
 
@@ -129,7 +128,13 @@ async def _explain(request: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
         code, problem = error.status_code, error.detail
     else:
-        code = 404 if isinstance(error, CallNotFound | ArtifactNotFound) else 503 if isinstance(error, BusUnavailable) else 409
+        code = (
+            404
+            if isinstance(error, CallNotFound | ArtifactNotFound)
+            else 503
+            if isinstance(error, BusUnavailable)
+            else 409
+        )
         problem = str(error)
     if code == 503 and request.method == "POST":
         problem += " What you sent may still take effect. Reload this page to send it again, which is safe."
@@ -138,35 +143,5 @@ async def _explain(request: Request, error: Exception) -> Response:
     return await html("problem.html", code, problem=problem, http_code=code, **values)
 
 
-class _Server(uvicorn.Server):
-    @contextmanager
-    def capture_signals(self) -> Iterator[None]:
-        """They are the command's to handle."""
-        yield
-
-
-async def serve(listener: socket.socket, bus: Bus, access: Access, origin: str | None) -> None:
-    config = uvicorn.Config(
-        Console(bus, access, origin).app(),
-        lifespan="off",
-        ws="none",
-        log_config=None,
-        # An address may hold the sign-in token.
-        access_log=False,
-        server_header=False,
-        proxy_headers=False,
-        limit_concurrency=256,
-        timeout_graceful_shutdown=2,
-    )
-    server = _Server(config)
-
-    async def run() -> None:
-        with anyio.CancelScope(shield=True):
-            await server.serve([listener.dup()])
-
-    async with anyio.create_task_group() as tasks:
-        tasks.start_soon(run)
-        try:
-            await anyio.sleep_forever()
-        finally:
-            server.should_exit = True
+def serving(listener: socket.socket, bus: Bus, access: Access, origin: str | None) -> AbstractAsyncContextManager[None]:
+    return serve_on(Console(bus, access, origin).app(), listener, grace=2)

@@ -67,6 +67,7 @@ async function refresh() {
 }
 
 async function keepFresh() {
+  const began = performance.now();
   if (liveSwitch.checked && !document.hidden) {
     const offline = document.getElementById("offline");
     await refresh().then(
@@ -74,7 +75,8 @@ async function keepFresh() {
       () => (offline.hidden = false),
     );
   }
-  setTimeout(keepFresh, REFRESH_MS);
+  // A page that is slow to make is asked for less often.
+  setTimeout(keepFresh, Math.min(Math.max(REFRESH_MS, 5 * (performance.now() - began)), 10000));
 }
 
 showLocalTimes(document);
