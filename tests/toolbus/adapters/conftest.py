@@ -1,4 +1,6 @@
+import shutil
 import uuid
+from pathlib import Path
 
 import anyio
 import pytest
@@ -99,3 +101,17 @@ async def shop(tmp_path_factory):
         shop.testbed = testbed
         shop.bus = await testbed.start(shop.worker)
         yield shop
+
+
+@pytest.fixture(scope="module")
+def node_project(tmp_path_factory):
+    """A project such as a user's, with the npm package and its peers installed."""
+    here = Path(__file__).parent
+    package, project = here.parents[2] / "bridge" / "web", tmp_path_factory.mktemp("node")
+    assert (package / "node_modules").exists(), "Run: npm ci --prefix bridge/web"
+    shutil.copytree(package, project / "node_modules" / "toolbus", ignore=shutil.ignore_patterns("node_modules"))
+    for name in ("ai", "@nats-io", "@types"):
+        (project / "node_modules" / name).symlink_to(package / "node_modules" / name)
+    for script in here.glob("*.mjs"):
+        shutil.copy(script, project)
+    return project

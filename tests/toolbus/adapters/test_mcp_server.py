@@ -197,7 +197,9 @@ async def test_an_answer_counts_once_and_only_for_the_call_that_was_asked_about(
         question = await client.session.call_tool("delete_order", {"order_id": "A"}, allow_input_required=True)
 
         async def answer(order, state=question.request_state):
-            result = await client.call_tool("delete_order", {"order_id": order}, input_responses=yes, request_state=state)
+            result = await client.call_tool(
+                "delete_order", {"order_id": order}, input_responses=yes, request_state=state
+            )
             return about(result).get("code", "ok")
 
         assert [await answer("B"), await answer("A"), await answer("A")] == ["key-conflict", "ok", "ok"]

@@ -113,7 +113,9 @@ class Upstream:
             auth = httpx2.BasicAuth(url.username, url.password) if url.userinfo else None
             address = str(url.copy_with(userinfo=b""))
             if config.transport == "sse":
-                yield await stack.enter_async_context(sse_client(address, config.headers, auth=auth, httpx_client_factory=self._sse_http))
+                yield await stack.enter_async_context(
+                    sse_client(address, config.headers, auth=auth, httpx_client_factory=self._sse_http)
+                )
                 return
             # The bus keeps the time of each call.
             http = httpx2.AsyncClient(headers=config.headers, auth=auth, timeout=httpx2.Timeout(30, read=None))

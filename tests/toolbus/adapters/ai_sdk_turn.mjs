@@ -1,0 +1,46 @@
+// Runs turns of the real AI SDK for test_ai_sdk.py. Each line in is a turn, or "abort"; each line out is what came of one.
+
+import { createInterface } from "node:readline";
+
+import { convertToModelMessages, readUIMessageStream, stepCountIs, streamText } from "ai";
+import { connect, defaultKey, toolScope } from "toolbus/server";
+
+import { call, finish, modelThatCalls } from "./stand_in.mjs";
+
+const bus = await connect();
+let stop = new AbortController();
+
+async function turn({ session: id, tools, responses = [], chat, ends, askAbove, byOrder, window, options }) {
+  stop = new AbortController();
+  const script = responses.map((calls) => [...calls.map((each) => call(...each)), ...(ends ? [finish(ends)] : [])]);
+  const model = modelThatCalls(...script);
+  const ui = [{ role: "user", parts: [{ type: "text", text: "Go." }] }, ...(chat ? [chat] : [])];
+  const scope = await toolScope(bus.session(id, { principal: "ann", tools }), {
+    turn: "t",
+    messages: await convertToModelMessages(ui),
+    model,
+    needsApproval: (_, input) => input.cents > askAbove,
+    key: (_, input) => (byOrder ? input.order_id : undefined),
+    ...options,
+  });
+  const result = streamText({
+    model,
+    ...scope,
+    stopWhen: stepCountIs(9),
+    abortSignal: stop.signal,
+    prepareStep: ({ messages }) => (window ? { messages: [messages[0], ...messages.slice(1).slice(-2)] } : {}),
+  });
+  // The page's view of the reply, as `useChat` would build it and post it back.
+  let message = chat;
+  for await (message of readUIMessageStream({ message: chat, stream: result.toUIMessageStream() }));
+  const said = message.parts.findLast((part) => part.type === "text");
+  return { chat: message, told: said ? JSON.parse(said.text) : null, offered: model.doStreamCalls[0]?.tools ?? [] };
+}
+
+for await (const line of createInterface({ input: process.stdin })) {
+  const order = JSON.parse(line);
+  if (order === "abort") stop.abort();
+  else if (order.keys) console.log(JSON.stringify(order.keys.map((parts) => defaultKey(...parts))));
+  else turn(order).then((outcome) => console.log(JSON.stringify(outcome)));
+}
+await bus.close();

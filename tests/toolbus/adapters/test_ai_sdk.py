@@ -1,0 +1,162 @@
+import json
+import os
+import shutil
+import subprocess
+from pathlib import Path
+
+import anyio
+import pytest
+from anyio.streams.buffered import BufferedByteReceiveStream
+
+from toolbus_actors.client.scope import ToolCall, ToolScope, default_key
+
+ROOT = Path(__file__).parents[3]
+PACKAGE = ROOT / "bridge" / "web"
+TSC = PACKAGE / "node_modules" / ".bin" / "tsc"
+DELETE = ("delete_order", {"order_id": "A"}, "d")
+
+
+class Backend:
+    def __init__(self, process):
+        self.process = process
+        self.lines = BufferedByteReceiveStream(process.stdout)
+
+    async def send(self, order):
+        await self.process.stdin.send(json.dumps(order).encode() + b"\n")
+
+    async def ask(self, order):
+        await self.send(order)
+        return json.loads(await self.lines.receive_until(b"\n", 2**24))
+
+    async def turn(self, session, *responses, **more):
+        return await self.ask({"session": session.id, "tools": session.tools, "responses": responses, **more})
+
+    async def answer(self, session, chat, approved, **changes):
+        parts = [
+            part | {"state": "approval-responded", "approval": part["approval"] | {"approved": approved}} | changes
+            if part.get("state") == "approval-requested"
+            else part
+            for part in chat["parts"]
+        ]
+        return (await self.turn(session, chat=chat | {"parts": parts}))["told"]
+
+
+@pytest.fixture(scope="module")
+async def node(shop, node_project):
+    command = ["node", node_project / "ai_sdk_turn.mjs"]
+    async with await anyio.open_process(command, env=os.environ | shop.testbed.env, stderr=None) as process:
+        yield Backend(process)
+
+
+def refund(cents, id="call_0"):
+    return ("refund", {"order_id": "A", "cents": cents}, id)
+
+
+async def test_default_keys_equal_those_of_python(node):
+    keys = [["t", 0, 0, ""], ["a/b ü😀!*'()~%", "x y", 3, "call_9"], ["é" * 512, 1, 2, "x"], ["t", 0, 0, "\ud800"]]
+    assert await node.ask({"keys": keys}) == [default_key(*parts) for parts in keys]
+
+
+async def test_python_replays_what_node_ran_and_words_it_the_same(shop, node):
+    session = shop.session("refund", "repeat")
+    calls = [refund(1, "a"), refund(0, "b"), refund(-1, "c"), ("repeat", {"times": 40_000}, "d"), ("refund", {}, "e")]
+    outcome = await node.turn(session, calls)
+    assert [tool["name"] for tool in outcome["offered"]] == ["refund", "repeat"]
+    results = await ToolScope(session, turn="t").run([ToolCall(*call) for call in calls], step=0)
+    assert outcome["told"] == [result.for_model() for result in results]
+    assert [result.replayed for result in results] == [True] * 4 + [False]
+    assert results[0].provenance.model == "mock-model-id" and "hunter2" not in json.dumps(outcome)
+
+
+async def test_an_empty_scope_offers_nothing(shop, node):
+    session = shop.session()
+    assert (await node.turn(session, [refund(1)]))["offered"] == [] and not shop.did(session)
+
+
+async def test_writes_keep_their_order_and_reused_ids_do_not_collide(shop, node):
+    session = shop.session("refund")
+    await node.turn(session, [refund(cents, "") for cents in range(1, 21)], [refund(1, "")])
+    assert shop.did(session) == [f"refund A {cents}" for cents in [*range(1, 21), 1]]
+    shortened = shop.session("refund")
+    await node.turn(shortened, *[[refund(1)]] * 4, window=True)
+    assert len(shop.did(shortened)) == 4
+
+
+async def test_a_business_key_holds_when_the_model_invents_new_ids(shop, node):
+    session = shop.session("refund")
+    assert (await node.turn(session, [refund(1, "a")], [refund(1, "b")], byOrder=True))["told"] == ["refunded 1"]
+    assert shop.did(session) == ["refund A 1"]
+
+
+async def test_a_response_that_was_cut_off_starts_nothing(shop, node):
+    session = shop.session("refund")
+    await node.turn(session, [refund(1)], ends="length")
+    assert await shop.states(session) == []
+
+
+async def test_an_approval_from_the_page_runs_the_parked_call_once(shop, node):
+    session = shop.session("refund")
+    second = [("refund", "{not json", "x"), refund(2, "y"), refund(9)]
+    chat = (await node.turn(session, [refund(1)], second, askAbove=5))["chat"]
+    assert await shop.states(session) == ["succeeded", "awaiting-approval", "succeeded"]
+    for _ in range(2):
+        assert (await node.answer(session, chat, True))[-1] == "refunded 9"
+    assert shop.did(session) == ["refund A 1", "refund A 2", "refund A 9"]
+
+
+async def test_an_approval_runs_neither_changed_input_nor_a_call_that_was_never_parked(shop, node):
+    session, other = shop.session("delete_order"), shop.session("delete_order")
+    chat = (await node.turn(session, [DELETE]))["chat"]
+    [changed] = await node.answer(session, chat, True, input={"order_id": "B"})
+    [never_parked] = await node.answer(other, chat, True)
+    assert [changed["error"]["code"], never_parked["error"]["code"]] == ["key-conflict", "cancelled"]
+    assert not shop.did(session) and not shop.did(other)
+
+
+async def test_a_denial_reaches_the_bus_and_a_late_one_does_not_hide_the_effect(shop, node):
+    session, late = shop.session("delete_order"), shop.session("delete_order")
+    assert await node.answer(session, (await node.turn(session, [DELETE]))["chat"], False) == ["execution-denied"]
+    assert await shop.states(session) == ["denied"]
+    chat = (await node.turn(late, [DELETE]))["chat"]
+    await shop.bus.approve((await shop.bus.calls(session=late.id))[0].call_id, by="ops")
+    assert await node.answer(late, chat, False) == ["deleted"]
+
+
+async def test_policy_has_the_last_word(shop, node):
+    session = shop.session("delete_order")
+    [told] = (await node.turn(session, [DELETE], options={"askBeforeDestructive": False}))["told"]
+    assert told["status"] == "awaiting-approval" and not shop.did(session)
+
+
+async def test_an_abort_cancels_the_call(shop, node):
+    session = shop.session("slow_read")
+    async with anyio.create_task_group() as group:
+        group.start_soon(node.turn, session, [("slow_read", {})])
+        await shop.until_did(session, "slow_read")
+        await node.send("abort")
+    await shop.until_states(session, "cancelled")
+
+
+async def test_a_call_outlives_the_loss_of_the_core_actors(shop, node):
+    session = shop.session("slow_write")
+    async with anyio.create_task_group() as group:
+
+        async def restart():
+            await shop.until_did(session, "slow_write")
+            await shop.testbed.core.stop()
+            shop.gate(session.id).set()
+            shop.testbed.core = await shop.testbed.add_core()
+
+        group.start_soon(restart)
+        assert (await node.turn(session, [("slow_write", {})]))["told"] == ["written"]
+
+
+def test_the_source_type_checks_and_its_declarations_are_current(tmp_path, node_project):
+    subprocess.run([TSC, "-p", PACKAGE / "server", "--outDir", tmp_path], check=True)
+    made, kept = (
+        {path.name: path.read_text() for path in folder.iterdir()} for folder in (tmp_path, PACKAGE / "server/types")
+    )
+    assert made == kept, "Run: npx tsc -p server, in bridge/web"
+    example = shutil.copy(ROOT / "examples/agents/with_ai_sdk.mjs", node_project / "example.mts")
+    options = ["--noEmit", "--strict", "--skipLibCheck", "--module", "nodenext", "--types", "node"]
+    subprocess.run([TSC, *options, example], check=True, cwd=node_project)
