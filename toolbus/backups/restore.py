@@ -6,6 +6,8 @@ subject as the last step. A restore that is cut short therefore leaves a bus tha
 
 from collections import Counter
 
+import anyio
+
 from toolbus import jetstream
 from toolbus.backups.archive import Backup, SavedStream
 from toolbus.backups.snapshots import upload
@@ -27,7 +29,7 @@ _decode_commit: Decoder[Commit] = Decoder(Commit)
 
 _CLOSED_SUBJECT = "toolbus.core.restoring"
 _STATELESS = ("router", "authorizer")
-_NO_ROOM = (10047, 10005)
+_NO_ROOM, _NO_PEERS = 10047, 10005
 # For the records that end unfinished calls, and for new calls to be accepted afterwards.
 _LEAST_ROOM_FACTOR = 1.5
 _LEAST_BYTES = 8 * 1024 * 1024
@@ -83,18 +85,32 @@ async def _put(link: Link, backup: Backup, saved: SavedStream, settings: Setting
     name = saved.config["name"]
     config = saved.config | changes | {"num_replicas": settings.replicas or (3 if link.connection.clustered else 1)}
     config.pop("placement", None)
-    while True:
-        try:
-            with backup.snapshot(name) as snapshot:
-                info = await upload(link, config, saved.state, snapshot)
-            break
-        except JetStreamRefused as error:
-            if error.code not in _NO_ROOM:
-                raise
-            config["max_bytes"] //= 2
-            if config["max_bytes"] < max(saved.state["bytes"] * _LEAST_ROOM_FACTOR, _LEAST_BYTES):
-                raise ConfigError(f"{error} Give the servers more room, and have all of them up.") from None
+    config["max_bytes"] = await _size_that_fits(link, config, saved.state["bytes"])
+    with backup.snapshot(name) as snapshot:
+        info = await upload(link, config, saved.state, snapshot)
     if info["state"]["last_seq"] < saved.state["last_seq"]:
         raise ToolbusError(f"The snapshot of {name} is incomplete. Use another backup.")
     restored: Json = info["config"]
     return restored
+
+
+async def _size_that_fits(link: Link, config: Json, used: int) -> int:
+    """Tried with an empty stream, since a cluster finds out too late that a snapshot does not fit."""
+    size: int = config["max_bytes"]
+    give_up = anyio.current_time() + jetstream.PATIENCE
+    while True:
+        try:
+            await jetstream.request(link, f"STREAM.CREATE.{config['name']}", config | {"max_bytes": size})
+        except JetStreamRefused as error:
+            if error.code == _NO_ROOM or (error.code == _NO_PEERS and "storage" in str(error)):
+                size //= 2
+                if size < max(used * _LEAST_ROOM_FACTOR, _LEAST_BYTES):
+                    raise ConfigError(f"{error} Give the servers more room.") from None
+            elif error.code == _NO_PEERS and anyio.current_time() < give_up:
+                # A cluster that has just started does not know all its nodes yet.
+                await anyio.sleep(0.3)
+            else:
+                raise
+        else:
+            await _delete(link, [config["name"]])
+            return size

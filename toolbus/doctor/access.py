@@ -16,6 +16,7 @@ from toolbus_contracts.errors import BusUnavailable, ConfigError, Forbidden
 from toolbus_contracts.subjects import Peer
 
 _CHECK = "permissions"
+_REFUSAL_SECONDS = 0.2
 _NOBODY = "toolbus-doctor-nobody"
 # Each is sent an empty message, which changes nothing even where it gets through.
 _CLOSED_DOORS = {
@@ -82,8 +83,10 @@ async def _may_send(link: Link, peer: Peer, subject: str) -> bool:
     with link.exchange(peer) as exchange:
         exchange.send(subject, b"")
         try:
+            await exchange.receive(_REFUSAL_SECONDS)
+            # However slow the server is, its refusal comes before its answer to this.
             await link.settle()
-            await exchange.receive(1)
+            await exchange.receive(_REFUSAL_SECONDS)
         except Forbidden:
             return False
     return True

@@ -1,0 +1,173 @@
+import os
+import zipfile
+from collections import Counter
+from contextlib import ExitStack
+from types import SimpleNamespace
+
+import anyio
+import pytest
+from anyio.to_thread import run_sync
+
+import toolbus
+from tests.toolbus.cli.processes import PATIENCE, Shell
+from toolbus.backups import restore as restoring
+from toolbus.backups.archive import open_backup
+from toolbus.core import Core
+from toolbus.testing import open_testbed
+from toolbus_actors.deploy.binary import find_server
+from toolbus_actors.deploy.deployment import Deployment
+from toolbus_actors.deploy.process import NatsProcess
+from toolbus_actors.runtime.link import open_link
+
+UNFINISHED = ("running", "queued", "parked")
+
+
+class Bank:
+    """Its count of runs is the world outside the bus."""
+
+    def __init__(self):
+        self.runs = Counter()
+        self.gate = anyio.Event()
+        self.worker = toolbus.Worker("bank")
+
+        async def pay(name: str, padding: str = "") -> str:
+            """Pay someone."""
+            self.runs[name] += 1
+            if name == "running":
+                await self.gate.wait()
+            return name
+
+        self.worker.tool(effect="write")(pay)
+        self.worker.tool(effect="write", name="upsert", idempotent=True)(pay)
+
+
+def session_of(bus):
+    return bus.session("chat", principal="ada", tools=["pay", "upsert"])
+
+
+def pay(bus, name):
+    return session_of(bus).call("upsert" if name == "idempotent" else "pay", {"name": name}, key=name)
+
+
+async def command(shell, method, *arguments, **options):
+    return await run_sync(lambda: getattr(shell, method)(*arguments, **options))
+
+
+@pytest.fixture(scope="module")
+async def old(tmp_path_factory):
+    """A bus that was backed up with calls in every state, and then ran them all."""
+    shell, bank = Shell(tmp_path_factory.mktemp("backup")), Bank()
+    async with open_testbed(shell.folder / ".toolbus") as testbed:
+        bus = await testbed.start(bank.worker)
+        session = session_of(bus)
+        await pay(bus, "done")
+        for _ in range(30):
+            await session.call("pay", {"name": "large", "padding": os.urandom(200_000).hex()})
+        ids = {"running": (await session.submit("pay", {"name": "running"}, key="running")).call_id}
+        async for _ in bus.events(call_id=ids["running"], types=["call.running"]):
+            break
+        ids["queued"] = (await session.submit("pay", {"name": "queued"}, key="queued")).call_id
+        ids["idempotent"] = (await session.submit("upsert", {"name": "idempotent"}, key="idempotent")).call_id
+        ids["parked"] = (await session.call("pay", {"name": "parked"}, key="parked", needs_approval=True)).call_id
+        await command(shell, "run", "backup", "backup.zip")
+        assert "exists" in await command(shell, "error", "backup", "backup.zip")
+
+        bank.gate.set()
+        await bus.approve(ids["parked"], by="grace")
+        assert all([(await bus.wait(each, PATIENCE)).ok for each in ids.values()])
+        await pay(bus, "later")
+        yield SimpleNamespace(
+            shell=shell, bank=bank, testbed=testbed, bus=bus, ids=ids, file=shell.folder / "backup.zip"
+        )
+
+
+async def check_restored(bus, bank):
+    before = bank.runs.copy()
+    done = await pay(bus, "done")
+    assert (done.output, done.replayed) == ("done", True)
+    assert [(await pay(bus, name)).state for name in UNFINISHED] == ["unknown"] * 3
+    error = (await pay(bus, "idempotent")).error
+    assert (error.ran, error.retryable) == ("maybe", True)
+    # It shares their lane, so any of them that was going to run has run by now.
+    assert (await session_of(bus).call("pay", {"name": "new"})).ok
+    assert bank.runs - before == {"new": 1}
+
+
+async def test_a_restore_over_the_same_bus_replays_keys_and_runs_nothing_twice(old):
+    shell, core = old.shell, old.testbed.folder / "creds/dev-core.json"
+    assert old.file.stat().st_mode & 0o777 == 0o600
+    assert "Stop every copy" in await command(shell, "error", "restore", old.file, "--replace", "--creds", core, code=6)
+    await old.testbed.core.stop()
+    assert "already holds calls" in await command(shell, "error", "restore", old.file, "--creds", core, code=6)
+    said = await command(shell, "run", "restore", old.file, "--replace", "--creds", core)
+    assert "now unknown: 3" in said.stdout
+
+    # The executor's index and the worker are those from before the restore.
+    await old.testbed.add_core()
+    await check_restored(old.bus, old.bank)
+    with pytest.raises(toolbus.AlreadyDecided):
+        await old.bus.approve(old.ids["parked"], by="grace")
+    await old.bus.resolve(old.ids["queued"], state="succeeded", output="queued", by="grace")
+    assert (await pay(old.bus, "queued")).output == "queued"
+    assert not (await pay(old.bus, "later")).replayed
+
+
+async def test_resume_lets_unfinished_calls_go_on_in_a_new_development_folder(old, tmp_path):
+    await command(Shell(tmp_path), "run", "restore", old.file, "--resume")
+    bank = Bank()
+    async with toolbus.local(bank.worker, dir=tmp_path / ".toolbus", lease=1) as bus:
+        assert (await bus.wait(old.ids["queued"], PATIENCE)).ok
+        assert (await pay(bus, "parked")).state == "awaiting-approval"
+        assert (await pay(bus, "running")).state == "unknown" and not bank.runs["running"]
+
+
+async def test_a_restore_that_is_cut_short_lets_no_executor_start_and_can_be_run_again(old, testbed, monkeypatch):
+    async def die(_journal):
+        raise KeyError
+
+    with open_backup(old.file) as backup:
+        async with open_link(testbed.server.credentials("core"), "test") as link:
+            with monkeypatch.context() as patch, pytest.raises(KeyError):
+                patch.setattr(restoring, "end_unfinished", die)
+                await restoring.restore(link, backup, testbed.settings)
+            with pytest.raises(toolbus.ConfigError, match="restore"):
+                await testbed.add_core()
+            await restoring.restore(link, backup, testbed.settings)
+    bank = Bank()
+    await check_restored(await testbed.start(bank.worker), bank)
+
+
+async def test_a_backup_moves_to_three_smaller_nodes_and_outlasts_the_loss_of_one(old, tmp_path):
+    deployment = Deployment.create(tmp_path / "cluster", nodes=3, max_file_store=1 << 30)
+    app, worker = deployment.add_app("default"), deployment.add_worker("bank", ["*"])
+    shell, bank = Shell(tmp_path, TOOLBUS_CREDS=str(deployment.credentials_path("core"))), Bank()
+    with ExitStack() as stack:
+        nodes = [
+            stack.enter_context(NatsProcess(find_server(), config, config.with_name("log")))
+            for config in deployment.config_paths
+        ]
+        await command(shell, "run", "restore", old.file)
+        await command(shell, "run", "backup", "again.zip")
+        assert "has 3 replicas, all up to date" in (await command(shell, "run", "doctor", code=1)).stdout
+        nodes[0].kill()
+        async with (
+            Core(deployment.credentials("core"), toolbus.Settings(), tmp_path).serve(),
+            bank.worker.serve(creds=worker),
+            toolbus.connect(creds=app) as bus,
+        ):
+            await check_restored(bus, bank)
+    assert (tmp_path / "again.zip").stat().st_size > old.file.stat().st_size * 0.9
+
+
+async def test_a_damaged_or_newer_backup_is_refused(old, tmp_path):
+    data, path = old.file.read_bytes(), tmp_path / "bad.zip"
+    middle = len(data) // 2
+    for bad, said in [(data[:middle], "cut short"), (data[:middle] + bytes(8) + data[middle + 8 :], "checksum")]:
+        path.write_bytes(bad)
+        with pytest.raises(toolbus.ConfigError, match=said), open_backup(path):
+            pass
+    with zipfile.ZipFile(old.file) as source, zipfile.ZipFile(path, "w") as newer:
+        for name in source.namelist():
+            newer.writestr(name, source.read(name).replace(b'"format": ', b'"format": 9'))
+    with pytest.raises(toolbus.ConfigError, match="reads up to"), open_backup(path):
+        pass

@@ -1,0 +1,92 @@
+"""`serve` and `doctor`, on deployments that `init` writes."""
+
+import time
+
+import pytest
+
+from tests.toolbus.cli.processes import Shell
+from toolbus.doctor import actors, servers
+from toolbus.presence import skew
+from toolbus_actors.deploy.binary import find_server
+from toolbus_actors.deploy.deployment import Deployment
+from toolbus_actors.deploy.process import NatsProcess
+
+
+@pytest.fixture
+def deployment(tmp_path):
+    deployment = Deployment.create(tmp_path / "deployment")
+    deployment.add_app("web")
+    deployment.add_worker("shop", ["*"])
+    return deployment
+
+
+@pytest.fixture
+def shell(tmp_path, deployment):
+    with Shell(tmp_path, TOOLBUS_CREDS=str(deployment.credentials_path("core"))) as shell:
+        yield shell
+
+
+def server(deployment):
+    return NatsProcess(find_server(), deployment.config_paths[0], deployment.folder / "nats.log")
+
+
+def problems(report):
+    found = [each for each in report["findings"] if each["level"] == "problem"]
+    assert all(each["advice"] for each in found) and report["healthy"] == (not found)
+    return " ".join(each["found"] for each in found)
+
+
+def test_doctor_passes_a_bus_only_while_every_actor_and_worker_is_up(shell, deployment):
+    web = deployment.credentials_path("web")
+    with server(deployment):
+        assert shell.start("serve", "router", "executor").ready.startswith("ready: router, executor")
+        assert "No authorizer actor" in problems(shell.json("doctor", code=1))
+        shell.start("serve")
+        worker = shell.start("worker", "shop.py", "--creds", deployment.credentials_path("shop"))
+        said = shell.run("doctor").stdout
+        assert "can serve calls safely" in said and "router x2" in said and "warning" not in said
+
+        shell.run("call", "echo", "--creds", web)
+        assert "--no-records" in shell.error("calls", "--json", "--creds", web, code=6)
+        assert "the core's credentials" in shell.error("doctor", "--creds", web)
+
+        shell.stop(worker)
+        assert "No worker serves" in problems(shell.json("doctor", code=1))
+        shell.run("doctor", "--retired", "echo,pay,erase,crash,lose,block")
+
+
+def test_a_server_that_does_not_flush_or_confine_its_users_is_found_out(shell, deployment):
+    config = deployment.config_paths[0]
+    text = config.read_text().replace('sync_interval: "always"', "")
+    config.write_text(text.replace('"toolbus.app.web.>"', '">"'))
+    with server(deployment):
+        assert "does not flush" in shell.error("serve")
+        found = problems(shell.json("doctor", code=1))
+    assert "power cut" in found and "web can use JetStream" in found and "shop can" not in found
+
+
+def test_a_slow_answer_is_not_taken_for_a_wrong_clock():
+    now = time.time()
+    assert skew(now + 8, now, now + 9) == 0
+    assert actors.check_clocks({"a": skew(now + 3, now, now + 1)}).level == "warning"
+    apart = actors.check_clocks({"a": skew(now - 3, now, now + 1), "b": 3})
+    assert apart.level == "problem" and "b is 6.0 s ahead of that of a" in apart.found
+
+
+@pytest.mark.parametrize(("version", "level"), [("2.9.10", "problem"), ("2.10.27", "ok"), ("2.12.1-RC.1", "problem")])
+def test_a_server_version_is_judged(version, level):
+    assert [each.level for each in servers.check_versions({version})] == [level]
+
+
+@pytest.mark.parametrize(
+    ("replicas", "cluster", "used", "levels"),
+    [
+        (1, {"leader": "a"}, 1, ["problem", "ok"]),
+        (3, {}, 1, ["problem", "ok"]),
+        (3, {"leader": "a", "replicas": [{"name": "b", "current": False}]}, 75, ["warning", "warning"]),
+    ],
+)
+def test_a_stream_with_too_few_copies_or_little_room_is_found(replicas, cluster, used, levels):
+    config = {"num_replicas": replicas, "max_bytes": 100, "subjects": ["toolbus.core.journal"]}
+    streams = {"TOOLBUS_JOURNAL": {"config": config, "cluster": cluster, "state": {"bytes": used}}}
+    assert [each.level for each in servers.check_streams(streams, clustered=True)] == levels
