@@ -32,6 +32,7 @@ SECTIONS: dict[str, dict[str, Entry]] = {
         "resolve": Entry("decisions", "Record how an unknown call really ended."),
     },
     "Operate": {
+        "console": Entry("console", "Serve the web console: approvals, calls, tools and plots."),
         "init": Entry("init", "Write nats-server config and credentials."),
         "doctor": Entry("doctor", "Check that a bus can serve calls safely."),
         "policy": Entry("policy", "Check a policy, and explain what it decides for a call."),

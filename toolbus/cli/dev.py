@@ -1,11 +1,14 @@
 """`toolbus dev`: a whole bus on this machine."""
 
+from typing import Annotated
+
 import anyio
 import anyio.to_thread
 import typer
 
-from toolbus.cli.options import Policy
+from toolbus.cli.options import MonitorAt, Policy
 from toolbus.cli.service import Service, run_service
+from toolbus.console import serve_console
 from toolbus.core import Core
 from toolbus_actors.deploy.local import LocalServer
 from toolbus_actors.deploy.process import NatsProcess
@@ -17,8 +20,14 @@ app = typer.Typer()
 
 
 @app.command()
-def dev(policy: Policy = None) -> None:
-    """Run nats-server and every core actor, on loopback and a free port.
+def dev(
+    policy: Policy = None,
+    console_port: Annotated[
+        int, typer.Option(min=0, max=65535, metavar="PORT", help="Default: a free one.", show_default=False)
+    ] = 0,
+    monitor: MonitorAt = None,
+) -> None:
+    """Run nats-server, every core actor and the console, on loopback and free ports.
 
     Data, port and credentials are kept in TOOLBUS_DIR (default ./.toolbus), where other commands find them.
     """
@@ -29,9 +38,11 @@ def dev(policy: Policy = None) -> None:
         tasks = await service.tasks()
         tasks.start_soon(_watch, server.process)
         await tasks.start(Core(server.credentials("core"), settings, folder, policy=policy).run)
-        return f"{server.url} with data in {folder}"
+        await service.report_on_bus(server.credentials("core"))
+        link = await service.enter(serve_console(server.credentials("app"), settings, port=console_port))
+        return f"{server.url} with data in {folder} and the console at {link}"
 
-    run_service(start)
+    run_service(start, monitor)
 
 
 async def _watch(server: NatsProcess) -> None:

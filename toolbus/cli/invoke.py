@@ -21,13 +21,6 @@ log = logging.getLogger("toolbus.cli")
 T = TypeVar("T")
 
 _EXITS = {ConfigError: Exit.MISTAKE, BusUnavailable: Exit.UNAVAILABLE, RequestRejected: Exit.REJECTED}
-_EXTRAS = {
-    "mcp": "mcp",
-    "mcp_types": "mcp",
-    "prometheus_client": "metrics",
-    "opentelemetry": "otel",
-    "cryptography": "tls",
-}
 
 
 def run_async(main: Callable[[], Awaitable[T]]) -> T:
@@ -64,11 +57,6 @@ def invoke(name: str, module: str, arguments: list[str]) -> int:
         log.debug("The command failed.", exc_info=True)
         complain(str(error))
         return next((code for kind, code in _EXITS.items() if isinstance(error, kind)), Exit.FAILED)
-    except ModuleNotFoundError as error:
-        if (extra := _EXTRAS.get((error.name or "").partition(".")[0])) is None:
-            raise
-        complain(f"This needs the extra {extra!r}. Install it with: pip install 'toolbus[{extra}]'")
-        return Exit.MISTAKE
     except OSError as error:
         log.debug("The command failed.", exc_info=True)
         complain(str(error))

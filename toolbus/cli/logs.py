@@ -19,12 +19,23 @@ class TextFormatter(logging.Formatter):
         return block(super().format(record))
 
 
+def _formatter() -> logging.Formatter:
+    chosen = os.environ.get("TOOLBUS_LOG_FORMAT", "").strip().lower() or "text"
+    if chosen == "text":
+        return TextFormatter()
+    if chosen != "json":
+        raise ConfigError(f"TOOLBUS_LOG_FORMAT is {chosen!r}. Use text or json.")
+    from toolbus.monitoring.json_logs import JsonFormatter
+
+    return JsonFormatter()
+
+
 def configure_logging(level: int) -> None:
     """`level` is for toolbus's own loggers, unless TOOLBUS_LOG_LEVEL names another."""
     chosen = os.environ.get("TOOLBUS_LOG_LEVEL", "").strip().lower()
     if chosen and chosen not in _LEVELS:
         raise ConfigError(f"TOOLBUS_LOG_LEVEL is {chosen!r}. Use one of: {', '.join(_LEVELS)}.")
     handler = logging.StreamHandler()
-    handler.setFormatter(TextFormatter())
+    handler.setFormatter(_formatter())
     logging.basicConfig(handlers=[handler])
     logging.getLogger("toolbus").setLevel(chosen.upper() or level)

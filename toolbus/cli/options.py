@@ -22,6 +22,12 @@ Creds = Annotated[
         rich_help_panel=_PANEL,
     ),
 ]
+MonitorAt = Annotated[
+    str | None,
+    typer.Option(
+        "--monitor", metavar="[HOST:]PORT", help="Serve /healthz, /readyz and /metrics there. Default: TOOLBUS_MONITOR."
+    ),
+]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON, for scripts.")]
 Policy = Annotated[
     str | None,

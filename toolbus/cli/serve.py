@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from toolbus.cli.options import Creds, Policy, Url
+from toolbus.cli.options import Creds, MonitorAt, Policy, Url
 from toolbus.cli.service import Service, run_service
 from toolbus.core import ACTORS, Core
 from toolbus_actors.runtime.credentials import data_dir, load_credentials
@@ -19,6 +19,7 @@ def serve(
         list[str] | None, typer.Argument(metavar="ACTOR", help=f"Any of {', '.join(ACTORS)}. Default: all.")
     ] = None,
     policy: Policy = None,
+    monitor: MonitorAt = None,
     url: Url = None,
     creds: Creds = None,
 ) -> None:
@@ -32,6 +33,8 @@ def serve(
         credentials = load_credentials("core", url, creds)
         core = Core(credentials, load_settings(), data_dir(), names, policy, must_flush=True)
         await (await service.tasks()).start(core.run)
+        if "executor" in names:
+            await service.report_on_bus(credentials)
         return ", ".join(names)
 
-    run_service(start)
+    run_service(start, monitor)

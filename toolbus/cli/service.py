@@ -7,15 +7,23 @@ import signal
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import AbstractAsyncContextManager, AsyncExitStack
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 import anyio
 from anyio.abc import TaskGroup
+from msgspec.structs import replace
 
 from toolbus.cli.invoke import run_async
 from toolbus.cli.logs import configure_logging
 from toolbus.cli.terminal import one_line
+from toolbus.monitoring.call_log import logging_calls
+from toolbus.monitoring.trace_export import exporting_traces
+from toolbus_actors.client.bus import connect
+from toolbus_actors.runtime.credentials import Credentials
 from toolbus_actors.runtime.tasks import on_service_failure, task_group
+
+if TYPE_CHECKING:
+    from toolbus.monitoring.endpoints import Monitor
 
 log = logging.getLogger("toolbus.cli")
 T = TypeVar("T")
@@ -32,6 +40,7 @@ class Service:
         self.stack = AsyncExitStack()
         # True from the `ready` line until the service is asked to stop.
         self.ready = False
+        self._monitor: Monitor | None = None
         self._starting = anyio.CancelScope()
         self._stopping = anyio.Event()
 
@@ -44,6 +53,13 @@ class Service:
         self.stack.callback(group.cancel_scope.cancel)
         return group
 
+    async def report_on_bus(self, core: Credentials) -> None:
+        """For a process with an executor: log the calls that go wrong, and add the bus to its metrics."""
+        await self.enter(logging_calls(core))
+        if self._monitor:
+            # The core may use any subject, and so can ask as an operator.
+            self._monitor.bus = await self.enter(connect(",".join(core.urls), replace(core, operator="monitor")))
+
     def stop(self) -> None:
         if self._stopping.is_set():
             return
@@ -54,9 +70,13 @@ class Service:
         else:
             self._starting.cancel()
 
-    async def run(self, start: "Start") -> None:
+    async def run(self, start: "Start", monitor: str | None = None) -> None:
         with self._starting:
             async with self.stack:
+                if monitor:
+                    from toolbus.monitoring.endpoints import serve_monitor
+
+                    self._monitor = await self.enter(serve_monitor(monitor, lambda: self.ready))
                 summary = await start(self)
                 self.ready = True
                 print(f"ready: {one_line(summary)}", flush=True)
@@ -67,7 +87,7 @@ class Service:
 Start = Callable[[Service], Awaitable[str]]
 
 
-def run_service(start: Start) -> None:
+def run_service(start: Start, monitor: str | None = None) -> None:
     """Returns after SIGTERM or Ctrl-C, once every part has stopped in good order. A second signal exits at once."""
 
     async def main() -> None:
@@ -75,10 +95,11 @@ def run_service(start: Start) -> None:
         _on_stop_signal(service.stop)
         # Leaving the failed part's block then raises its error.
         on_service_failure.set(service.stop)
-        await service.run(start)
+        await service.run(start, monitor or os.environ.get("TOOLBUS_MONITOR"))
 
     configure_logging(logging.INFO)
-    run_async(main)
+    with exporting_traces():
+        run_async(main)
 
 
 def _on_stop_signal(stop: Callable[[], None]) -> None:

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from toolbus.cli.options import Creds, Url
+from toolbus.cli.options import Creds, MonitorAt, Url
 from toolbus.cli.service import Service, run_service
 from toolbus.cli.worker_source import load_worker
 from toolbus_contracts.errors import ConfigError
@@ -27,6 +27,7 @@ def worker(
         float | None,
         typer.Option(min=0, metavar="SECONDS", help="The longest wait for running calls when stopping."),
     ] = None,
+    monitor: MonitorAt = None,
     url: Url = None,
     creds: Creds = None,
 ) -> None:
@@ -50,4 +51,4 @@ def worker(
         served = [*found.tools, *(f"{handler} (handler)" for handler in found.handlers)]
         return f"worker {found.name} with {', '.join(served)}"
 
-    run_service(start)
+    run_service(start, monitor)
