@@ -1,6 +1,7 @@
 """The OpenAPI description of the bridge."""
 
 import inspect
+import json
 from collections import defaultdict
 from typing import Any
 
@@ -46,6 +47,11 @@ def document() -> dict[str, Any]:
         "paths": paths,
         "components": {"schemas": dict(sorted(schemas.items())), "securitySchemes": {"token": token}},
     }
+
+
+def as_text() -> str:
+    """For contracts/openapi.json."""
+    return json.dumps(document(), indent=2) + "\n"
 
 
 def _json(shape: type) -> dict[str, Any]:

@@ -1,24 +1,12 @@
 """Serving a bridge, or an app that mounts one, over HTTP."""
 
-import socket
-from collections.abc import AsyncIterator, Iterator
-from contextlib import asynccontextmanager, contextmanager
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 
-import anyio
-import uvicorn
-from anyio.abc import TaskStatus
 from starlette.types import ASGIApp
 
-from toolbus_actors.runtime.tasks import running
+from toolbus_actors.runtime.http import serve_app
 from toolbus_bridge.actor import Bridge
-from toolbus_contracts.errors import ConfigError
-
-
-class _Server(uvicorn.Server):
-    @contextmanager
-    def capture_signals(self) -> Iterator[None]:
-        """Signals are the caller's business."""
-        yield
 
 
 @asynccontextmanager
@@ -26,37 +14,8 @@ async def serve_http(
     bridge: Bridge, host: str = "127.0.0.1", port: int = 0, *, app: ASGIApp | None = None, grace: int = 10
 ) -> AsyncIterator[str]:
     """Listen for the length of the block, and give the address. Requests then get `grace` seconds to finish."""
-    try:
-        listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
-    except (OSError, OverflowError) as error:
-        raise ConfigError(f"Cannot listen on {host}, port {port}: {error}. Choose another with --port.") from None
-    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    config = uvicorn.Config(
-        app or bridge,
-        lifespan="off",
-        ws="none",
-        log_config=None,
-        log_level="warning",
-        access_log=False,
-        server_header=False,
-        timeout_graceful_shutdown=grace,
-    )
-    server, stopped = _Server(config), anyio.Event()
-
-    async def run(*, task_status: TaskStatus[None]) -> None:
-        # The socket already listens, so a connection waits in its backlog until the server takes it.
-        task_status.started()
+    async with serve_app(app or bridge, host, port, grace=grace) as address:
         try:
-            await server.serve([listener])
+            yield address
         finally:
-            stopped.set()
-
-    with listener:
-        async with running(run):
-            try:
-                yield f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
-            finally:
-                bridge.end_streams()
-                server.should_exit = True
-                with anyio.CancelScope(shield=True):
-                    await stopped.wait()
+            bridge.end_streams()

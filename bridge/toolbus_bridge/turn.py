@@ -1,5 +1,6 @@
 """One turn of a chat: the tools that a manifest gives a model, and the way from its calls to the bus."""
 
+import dataclasses
 import os
 import re
 from collections import defaultdict
@@ -63,15 +64,15 @@ class Turn:
                 arguments = arguments_of(call)
                 if problem := entry.input_check.problem(arguments):
                     raise InputProblem(problem)
-                call = ToolCall(
-                    call.name, entry.input_check.with_defaults(arguments), call.id, call.provider, call.model
-                )
+                call = dataclasses.replace(call, input=entry.input_check.with_defaults(arguments))
             except InputProblem as error:
                 return _refusal(call.name, error.failure)
-        key = default_key(self.id, step, position, None if by_place else call.id)
+        key = call.key or default_key(self.id, step, position, None if by_place else call.id)
         # Leaving midway would cancel the call, and a page that reloads must find it running.
         with anyio.CancelScope(shield=True):
-            result = await self._scope(call.name).submit(call, step=step, position=position, key=key)
+            result = await self._scope(call.name).submit(
+                dataclasses.replace(call, key=key), step=step, position=position
+            )
         made_for = self._chat.services.catalog.entry_of(result.component, result.tool)
         if result.replayed and (result.session, result.key) == (self._chat.id, key) and made_for is not entry:
             return _refusal(call.name, CONFLICT)

@@ -5,15 +5,11 @@ an approval or a restart, goes on from the calls that it has made, and the model
 """
 
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any, cast
 
-from pydantic_ai.direct import model_request_stream
-from pydantic_ai.messages import ModelResponse, TextPart, ThinkingPart, ToolCallPart
-from pydantic_ai.models import Model, ModelRequestParameters, infer_model
-from pydantic_ai.settings import ModelSettings
-from pydantic_ai.tools import ToolDefinition
-
-from toolbus.adapters.vercel_history import Exchange, History, PostedCall, Reader, Step, same_json
+from toolbus.adapters.vercel_history import OpenPart, PostedReply, Reader, Tracked, same_json
+from toolbus.adapters.vercel_model import Asked, ChatModel, Exchange, Prompt, Question, Response, Say, Step, Words
 from toolbus.adapters.vercel_stream import HEADERS, Writer
 from toolbus_actors.client.scope import ToolCall
 from toolbus_actors.runtime.tasks import task_group
@@ -22,31 +18,33 @@ from toolbus_bridge.errors import BridgeError
 from toolbus_bridge.messages import Call, ChatRequest, UIMessage
 from toolbus_bridge.streams import Emit, EventStream
 from toolbus_bridge.turn import Turn, arguments_of
-from toolbus_contracts.errors import BusUnavailable
+from toolbus_contracts.errors import BusUnavailable, ConfigError
 from toolbus_contracts.inputs import InputProblem, to_json
 
-__all__ = ["VercelChat"]
+if TYPE_CHECKING:
+    from pydantic_ai.models import Model
+
+__all__ = ["Asked", "ChatModel", "Exchange", "Prompt", "Question", "Response", "Say", "VercelChat", "Words"]
 
 _MAX_CALLS_PER_STEP = 128
 
 
 class VercelChat:
-    """`model` is a pydantic-ai model or its name. The model sees a chat's last `max_messages` messages."""
+    """`model` is a pydantic-ai model, its name, or a ChatModel. It sees a chat's last `max_messages` messages."""
 
     def __init__(
         self,
-        model: Model | str,
+        model: "Model | str | ChatModel",
         *,
         instructions: str | Callable[[Chat], str] | None = None,
-        model_settings: ModelSettings | None = None,
+        model_settings: Mapping[str, Any] | None = None,
         max_steps: int = 20,
         max_messages: int = 200,
     ) -> None:
         if min(max_steps, max_messages) < 1:
             raise ValueError("max_steps and max_messages must be at least 1.")
-        self.model = infer_model(model)
+        self.model = model if isinstance(model, ChatModel) else _through_pydantic_ai(model, model_settings)
         self.instructions = instructions
-        self.model_settings = model_settings
         self.max_steps = max_steps
         self.max_messages = max_messages
 
@@ -72,6 +70,19 @@ class VercelChat:
                 await writer.finish(reason)
 
         return EventStream(produce, HEADERS)
+
+
+def _through_pydantic_ai(model: "Model | str", settings: Mapping[str, Any] | None) -> ChatModel:
+    try:
+        from pydantic_ai.exceptions import UserError
+
+        from toolbus.adapters.vercel_pydantic_ai import PydanticModel
+    except ImportError:
+        raise ConfigError("This model needs pydantic-ai. Install toolbus with its `pydantic-ai` extra.") from None
+    try:
+        return PydanticModel(model, cast(Any, settings and dict(settings)))
+    except (UserError, ImportError, ValueError) as error:
+        raise ConfigError(f"Cannot use the model {model!r}: {error}") from None
 
 
 def _split(request: ChatRequest) -> tuple[list[UIMessage], UIMessage | None]:
@@ -105,131 +116,109 @@ class _Reply:
 
     async def write(self, earlier: list[UIMessage], reply: UIMessage | None) -> str:
         """Returns the reason for finishing."""
-        steps = await self._reader.steps(reply) if reply else []
-        await self._take_up(steps)
-        first_step = await self._recover(steps)
+        posted = await self._reader.reply(reply) if reply else PostedReply()
+        await self._take_up(posted.open)
+        first_step = await self._recover(posted)
         if self._parked:
             return "tool-calls"
-        history = await self._reader.history(earlier)
+        history = [*await self._reader.history(earlier), *filter(None, posted.steps)]
         # A last step without calls is an answer that was cut off, or is asked for again.
-        while steps and not steps[-1].exchanges:
-            steps.pop()
-        for step in steps:
-            history.add_step(step)
+        while not isinstance(last := history[-1], Question) and all(isinstance(part, Words) for part in last):
+            history.pop()
         for number in range(first_step, self._options.max_steps):
             await self._writer.start_step()
             response = await self._ask_model(history)
-            step = await self._submit(response, number)
-            await self._follow(step.exchanges)
+            step, calls = await self._submit(response, number)
+            await self._follow(calls)
             await self._writer.finish_step()
-            if self._parked:
-                return "tool-calls"
-            if not step.exchanges:
-                return {"length": "length", "content_filter": "content-filter"}.get(
-                    response.finish_reason or "", "stop"
-                )
-            history.add_step(step)
+            if self._parked or not calls:
+                return "tool-calls" if calls else response.finish_reason
+            history.append(step)
         return "length"
 
-    async def _take_up(self, steps: list[Step]) -> None:
+    async def _take_up(self, parts: list[OpenPart]) -> None:
         """Act on the user's answers in the posted reply, and finish its open calls."""
         to_follow = []
-        for posted in [posted for step in steps for posted in step.posted if posted.open]:
-            exchange = posted.exchange
-            if exchange is None or exchange.call is None:
-                await self._writer.reject(posted.id, BridgeError("call-not-found"))
-            elif posted.state == "approval-responded" and not await self._answer(posted, exchange, exchange.call):
-                await self._writer.reject(posted.id, BridgeError("adapter-failed"))
+        for part in parts:
+            if part.tracked is None:
+                await self._writer.reject(part.id, BridgeError("call-not-found"))
+            elif part.approval is not None and not await self._answer(part.tracked, part.input, part.approval):
+                await self._writer.reject(part.id, BridgeError("adapter-failed"))
             else:
-                to_follow.append(exchange)
+                to_follow.append(part.tracked)
         await self._follow(to_follow)
 
-    async def _answer(self, posted: PostedCall, exchange: Exchange, call: Call) -> bool:
+    async def _answer(self, tracked: Tracked, input: Any, approval: dict[str, Any]) -> bool:
         """False if the answer is not about the call that the server asked about. That call then never runs."""
-        approval = posted.approval
-        if approval.get("id") != call.id or not same_json(posted.input, exchange.input):
+        call, approved = tracked.call, approval.get("approved") is True
+        if approval.get("id") != call.id or not same_json(input, tracked.exchange.input):
             if _asks_the_user(call):
-                exchange.update(await self._chat.cancel(call.id))
+                tracked.update(await self._chat.cancel(call.id))
             return False
         try:
-            exchange.update(await self._chat.decide(call.id, approve=approval.get("approved") is True))
+            tracked.update(await self._chat.decide(call.id, approve=approved))
         except BridgeError:
             # Another answer came first, or this one is not the user's to give. The stream tells what stands.
-            exchange.update(await self._chat.get(call.id))
-        exchange.denied_by_user = approval.get("approved") is not True
+            tracked.update(await self._chat.get(call.id))
+        tracked.denied_by_user = not approved
         return True
 
-    async def _recover(self, steps: list[Step]) -> int:
+    async def _recover(self, posted: PostedReply) -> int:
         """Add the calls that the turn has on the bus and the page does not know of. Returns the next step's number."""
-        known = {posted.id for step in steps for posted in step.posted}
-        made, posted_steps = await self._turn.made(), len(steps)
+        made, posted_steps = await self._turn.made(), len(posted.steps)
         for calls in made.values():
-            missing = [call for call in calls if call.id not in known]
-            if not missing:
-                continue
+            missing = [
+                Tracked.of(call, await self._chat.input(call)) for call in calls if call.id not in posted.call_ids
+            ]
             if len(missing) == len(calls):
                 await self._writer.start_step()
-            step = Step([Exchange.of(call.name, await self._chat.input(call) or {}, call) for call in missing])
-            for exchange in step.exchanges:
-                await self._writer.announce(exchange)
-            await self._follow(step.exchanges)
-            steps.append(step)
+            for tracked in missing:
+                await self._writer.announce(tracked)
+            await self._follow(missing)
+            posted.steps.append([tracked.exchange for tracked in missing])
         return max(posted_steps, max(made, default=-1) + 1)
 
-    async def _ask_model(self, history: History) -> ModelResponse:
-        options = self._options
-        instructions = options.instructions(self._chat) if callable(options.instructions) else options.instructions
-        tools = [
-            ToolDefinition(name=tool.name, description=tool.description, parameters_json_schema=tool.input_schema)
-            for tool in self._turn.tools
-        ]
+    async def _ask_model(self, history: list[Question | Step]) -> Response:
+        given = self._options.instructions
+        prompt = Prompt(list(history), self._turn.tools, given(self._chat) if callable(given) else given)
         try:
-            async with model_request_stream(
-                options.model,
-                history.messages(instructions),
-                model_settings=options.model_settings,
-                model_request_parameters=ModelRequestParameters(function_tools=tools),
-            ) as stream:
-                async for event in stream:
-                    await self._writer.relay(event)
-                response = stream.get()
-            if len(response.tool_calls) > _MAX_CALLS_PER_STEP:
-                raise ValueError(f"The model made {len(response.tool_calls):,} calls in one response.")
+            response = await self._options.model.respond(prompt, self._writer.say)
+            if (count := sum(isinstance(part, Asked) for part in response.parts)) > _MAX_CALLS_PER_STEP:
+                raise ValueError(f"The model made {count:,} calls in one response.")
         except Exception as error:
             raise BridgeError("model-failed") from error
-        await self._writer.end_parts(response.parts)
+        await self._writer.end_words([part for part in response.parts if isinstance(part, Words)])
         return response
 
-    async def _submit(self, response: ModelResponse, number: int) -> Step:
-        step = Step()
+    async def _submit(self, response: Response, number: int) -> tuple[Step, list[Tracked]]:
+        step: Step = []
+        calls: list[Tracked] = []
         for part in response.parts:
-            if isinstance(part, TextPart | ThinkingPart):
-                step.parts.append(part)
-            elif isinstance(part, ToolCallPart):
-                asked = ToolCall(
-                    part.tool_name, part.args, part.tool_call_id, response.provider_name, response.model_name
-                )
-                # Two tabs that post one turn get other ids from the model, for what must be the same call.
-                call = await self._turn.submit(asked, step=number, position=len(step.exchanges), by_place=True)
-                accepted = await self._chat.input(call)
-                exchange = Exchange.of(part.tool_name, _as_sent(asked) if accepted is None else accepted, call, part)
-                step.parts.append(exchange)
-                await self._writer.announce(exchange)
-        return step
+            if isinstance(part, Words):
+                step.append(part)
+                continue
+            # Two tabs that post one turn get other ids from the model, for what must be the same call.
+            call = await self._turn.submit(part.call, step=number, position=len(calls), by_place=True)
+            accepted = await self._chat.input(call)
+            calls.append(
+                tracked := Tracked.of(call, _as_sent(part.call) if accepted is None else accepted, part.provider)
+            )
+            step.append(tracked.exchange)
+            await self._writer.announce(tracked)
+        return step, calls
 
-    async def _follow(self, exchanges: list[Exchange]) -> None:
-        async def follow(exchange: Exchange, call: Call) -> None:
-            exchange.update(call := await self._chat.settled(call))
-            if _asks_the_user(call):
+    async def _follow(self, calls: list[Tracked]) -> None:
+        async def follow(tracked: Tracked) -> None:
+            tracked.update(await self._chat.settled(tracked.call))
+            if _asks_the_user(tracked.call):
                 self._parked = True
-                await self._writer.ask(call)
+                await self._writer.ask(tracked.call)
             else:
-                await self._writer.conclude(exchange, call)
+                await self._writer.conclude(tracked)
 
         async with task_group() as tasks:
-            for exchange in exchanges:
-                if exchange.call:
-                    tasks.start_soon(follow, exchange, exchange.call)
+            for tracked in calls:
+                tasks.start_soon(follow, tracked)
 
 
 def _as_sent(call: ToolCall) -> dict[str, object]:

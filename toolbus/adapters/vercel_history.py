@@ -1,4 +1,4 @@
-"""Turning a transcript that a browser posted into model messages.
+"""Reading a transcript that a browser posted.
 
 Its text is taken as it stands. A tool call counts only if it bears the server's seal, or the bus knows it as this
 chat's; the bus then gives its name, input and result. Everything else, system messages included, is left out.
@@ -6,24 +6,10 @@ chat's; the bus then gives its name, input and result. Everything else, system m
 
 import hmac
 import json
-from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, Self
 
-from pydantic_ai.messages import (
-    BinaryContent,
-    ModelMessage,
-    ModelRequest,
-    ModelResponse,
-    ModelResponsePart,
-    TextPart,
-    ThinkingPart,
-    ToolCallPart,
-    ToolReturnPart,
-    UserContent,
-    UserPromptPart,
-)
-
+from toolbus.adapters.vercel_model import Exchange, Kind, Question, Step, Words
 from toolbus_bridge.chat import Chat
 from toolbus_bridge.messages import Call, UIMessage
 from toolbus_contracts.inputs import to_json
@@ -36,8 +22,7 @@ _OPEN = ("input-streaming", "input-available", "approval-requested", "approval-r
 
 def _as_javascript_has_it(value: Any) -> bytes:
     """One spelling for a value, whose numbers may have been rounded to doubles in a browser."""
-    doubles = json.loads(to_json(value), parse_int=lambda text: float(text) + 0.0)
-    return json.dumps(doubles, sort_keys=True).encode()
+    return json.dumps(json.loads(to_json(value), parse_int=float), sort_keys=True).encode()
 
 
 def same_json(one: Any, other: Any) -> bool:
@@ -48,100 +33,51 @@ def seal_of(chat: Chat, call_id: str, name: object, input: object, result: objec
     return chat.seal(_as_javascript_has_it(["call", call_id, name, input, result]))
 
 
-def wrap(chat: Chat, fields: dict[str, Any]) -> str:
-    """What a provider wants back with a part, such as a signature, in a form that a browser cannot change."""
-    text = to_json({name: value for name, value in fields.items() if value is not None})
-    return f"{chat.seal(text)}.{text.decode()}"
+def wrap(chat: Chat, kind: str, provider: dict[str, Any]) -> str:
+    """A provider's fields for a part of this kind, in a form that a browser cannot change."""
+    text = to_json(provider)
+    return f"{chat.seal(kind.encode() + text)}.{text.decode()}"
 
 
-def _unwrap(chat: Chat, wrapped: object) -> dict[str, Any]:
+def _unwrap(chat: Chat, kind: str, wrapped: object) -> dict[str, Any]:
     seal, _, text = str(wrapped).partition(".")
-    return json.loads(text) if hmac.compare_digest(seal.encode(), chat.seal(text.encode()).encode()) else {}
+    return json.loads(text) if hmac.compare_digest(seal.encode(), chat.seal((kind + text).encode()).encode()) else {}
 
 
 @dataclass
-class Exchange:
-    """A tool call and what the model is told of it. `call` is None where the seal made reading the bus needless."""
+class Tracked:
+    """An exchange, with its call on the bus."""
 
-    name: str
-    input: dict[str, Any]
-    result: Any
-    call: Call | None = None
-    provider: dict[str, Any] = field(default_factory=dict)
+    exchange: Exchange
+    call: Call
     denied_by_user: bool = False
 
     @classmethod
-    def of(cls, name: str, input: dict[str, Any], call: Call, part: ToolCallPart | None = None) -> Self:
-        names = ("tool_call_id", "id", "provider_name", "provider_details")
-        provider = {name: getattr(part, name) for name in names} if part else {}
+    def of(cls, call: Call, input: dict[str, Any] | None, provider: dict[str, Any] | None = None) -> Self:
         # A provider refuses a history with a name that no tool could have.
-        return cls(name if NAME.fullmatch(name) else "unknown_tool", input, call.for_model, call, provider)
+        name = call.name if NAME.fullmatch(call.name) else "unknown_tool"
+        return cls(Exchange(name, input or {}, call.for_model, provider or {}), call)
 
     def update(self, call: Call) -> None:
-        self.call, self.result = call, call.for_model
+        self.call, self.exchange.result = call, call.for_model
 
 
 @dataclass
-class PostedCall:
-    """A tool part as the browser has it. `exchange` is what the server knows of it."""
+class OpenPart:
+    """A tool part that has no result in the browser. `tracked` is None if the server does not know its call."""
 
     id: str
-    state: str
     input: Any
-    approval: dict[str, Any]
-    exchange: Exchange | None
-
-    @property
-    def open(self) -> bool:
-        return self.state in _OPEN
+    # The user's answer, if the part has one.
+    approval: dict[str, Any] | None
+    tracked: Tracked | None
 
 
 @dataclass
-class Step:
-    """One response of the model."""
-
-    parts: list[TextPart | ThinkingPart | Exchange] = field(default_factory=list)
-    posted: list[PostedCall] = field(default_factory=list)
-
-    @property
-    def exchanges(self) -> list[Exchange]:
-        return [part for part in self.parts if isinstance(part, Exchange)]
-
-
-class History:
-    def __init__(self) -> None:
-        self._messages: list[ModelMessage] = []
-        self._ids: set[str] = set()
-
-    def add_question(self, content: list[UserContent]) -> None:
-        only_text = content[0] if len(content) == 1 and isinstance(content[0], str) else None
-        self._messages.append(ModelRequest([UserPromptPart(only_text or content or "(empty)")]))
-
-    def add_step(self, step: Step) -> None:
-        said: list[ModelResponsePart] = []
-        results: list[ToolReturnPart] = []
-        for part in step.parts:
-            if isinstance(part, Exchange):
-                id = self._unused(part.provider.get("tool_call_id"))
-                said.append(ToolCallPart(part.name, part.input, **part.provider | {"tool_call_id": id}))
-                results.append(ToolReturnPart(part.name, part.result, id))
-            else:
-                said.append(part)
-        # Providers want a history to start with the user.
-        if said and self._messages:
-            self._messages += [ModelResponse(said), *([ModelRequest(results)] if results else [])]
-
-    def messages(self, instructions: str | None) -> list[ModelMessage]:
-        *earlier, last = self._messages
-        assert isinstance(last, ModelRequest)
-        return [*earlier, replace(last, instructions=instructions)]
-
-    def _unused(self, id: str | None) -> str:
-        number = len(self._ids)
-        while not id or id in self._ids:
-            id, number = f"toolbus_{number}", number + 1
-        self._ids.add(id)
-        return id
+class PostedReply:
+    steps: list[Step] = field(default_factory=list)
+    call_ids: set[str] = field(default_factory=set)
+    open: list[OpenPart] = field(default_factory=list)
 
 
 def _table(value: object) -> dict[str, Any]:
@@ -157,67 +93,66 @@ class Reader:
         self._chat = chat
         self._lookups = _MAX_LOOKUPS
 
-    async def history(self, messages: list[UIMessage]) -> History:
+    async def history(self, messages: list[UIMessage]) -> list[Question | Step]:
+        history: list[Question | Step] = []
         # Newest first, so that it is the oldest calls that go without when the lookups are used up.
-        read = [await self.steps(message) if message.role == "assistant" else [] for message in reversed(messages)]
-        history = History()
-        for message, steps in zip(messages, reversed(read), strict=True):
+        for message in reversed(messages):
             if message.role == "user":
-                history.add_question([content for part in message.parts if (content := _user_content(part))])
-            for step in steps:
-                history.add_step(step)
-        return history
+                history.append(_question(message))
+            else:
+                history += filter(None, reversed((await self.reply(message)).steps))
+        while not isinstance(history[-1], Question):
+            history.pop()
+        return history[::-1]
 
-    async def steps(self, message: UIMessage) -> list[Step]:
-        steps: list[Step] = []
+    async def reply(self, message: UIMessage) -> PostedReply:
+        reply = PostedReply()
         for part in message.parts:
-            kind, text = str(part.get("type")), part.get("text")
-            if kind == "step-start" or not steps:
-                steps.append(Step())
-            step = steps[-1]
-            if kind == "text" and isinstance(text, str) and text:
-                step.parts.append(TextPart(text, **self._provider_fields(part, "providerMetadata", TextPart)))
-            elif kind == "reasoning" and isinstance(text, str):
-                if fields := self._provider_fields(part, "providerMetadata", ThinkingPart):
-                    step.parts.append(ThinkingPart(text, **fields))
-            elif (kind == "dynamic-tool" or kind.startswith("tool-")) and isinstance(id := part.get("toolCallId"), str):
-                state = str(part.get("state"))
-                exchange = (state not in _OPEN and self._sealed(id, part)) or await self._looked_up(id)
-                step.posted.append(PostedCall(id, state, part.get("input"), _table(part.get("approval")), exchange))
-                if exchange:
-                    exchange.provider = self._provider_fields(part, "callProviderMetadata", ToolCallPart)
-                    step.parts.append(exchange)
-        return steps
+            kind, id = str(part.get("type")), part.get("toolCallId")
+            if kind == "step-start" or not reply.steps:
+                reply.steps.append([])
+            read: Words | Exchange | None = None
+            if kind in ("text", "reasoning"):
+                read = self._words(part, "text" if kind == "text" else "reasoning")
+            elif (kind == "dynamic-tool" or kind.startswith("tool-")) and isinstance(id, str):
+                reply.call_ids.add(id)
+                read = await self._exchange(id, part, reply)
+            if read:
+                reply.steps[-1].append(read)
+        return reply
 
-    def _provider_fields(self, part: dict[str, Any], metadata: str, kind: type) -> dict[str, Any]:
-        fields = _unwrap(self._chat, _ours(part, metadata).get("provider"))
-        return fields if fields.pop("kind", None) == kind.__name__ else {}
+    def _words(self, part: dict[str, Any], kind: Kind) -> Words | None:
+        text, provider = part.get("text"), _unwrap(self._chat, kind, _ours(part, "providerMetadata").get("provider"))
+        return Words(text, kind, provider) if isinstance(text, str) and (text if kind == "text" else provider) else None
+
+    async def _exchange(self, id: str, part: dict[str, Any], reply: PostedReply) -> Exchange | None:
+        provider = _unwrap(self._chat, "call", _ours(part, "callProviderMetadata").get("provider"))
+        state = part.get("state")
+        if state not in _OPEN and (sealed := self._sealed(id, part)):
+            sealed.provider = provider
+            return sealed
+        self._lookups -= 1
+        call = await self._chat.find(id) if self._lookups >= 0 else None
+        tracked = Tracked.of(call, await self._chat.input(call), provider) if call else None
+        if state in _OPEN:
+            approval = _table(part.get("approval")) if state == "approval-responded" else None
+            reply.open.append(OpenPart(id, part.get("input"), approval, tracked))
+        return tracked.exchange if tracked else None
 
     def _sealed(self, id: str, part: dict[str, Any]) -> Exchange | None:
-        name, input, result = part.get("toolName"), part.get("input"), part.get("output")
-        if part.get("state") == "output-error":
-            with suppress(ValueError, RecursionError):
-                result = json.loads(str(part.get("errorText")))
+        name, input, seal = part.get("toolName"), part.get("input"), _ours(part, "resultProviderMetadata").get("seal")
         try:
+            failed = part.get("state") == "output-error"
+            result = json.loads(str(part.get("errorText"))) if failed else part.get("output")
             expected = seal_of(self._chat, id, name, input, result)
         except (ValueError, RecursionError):
             return None
-        if hmac.compare_digest(str(_ours(part, "resultProviderMetadata").get("seal")).encode(), expected.encode()):
-            return Exchange(str(name), _table(input), result)
-        return None
-
-    async def _looked_up(self, id: str) -> Exchange | None:
-        self._lookups -= 1
-        if self._lookups < 0 or (call := await self._chat.find(id)) is None:
-            return None
-        return Exchange.of(call.name, await self._chat.input(call) or {}, call)
+        genuine = hmac.compare_digest(str(seal).encode(), expected.encode())
+        return Exchange(str(name), _table(input), result) if genuine else None
 
 
-def _user_content(part: dict[str, Any]) -> UserContent | None:
-    if part.get("type") == "text" and isinstance(text := part.get("text"), str):
-        return text
+def _question(message: UIMessage) -> Question:
+    texts = [str(part.get("text") or "") for part in message.parts if part.get("type") == "text"]
+    urls = [str(part.get("url")) for part in message.parts if part.get("type") == "file"]
     # Any other address would have the server, or its provider, fetch what a browser names.
-    if part.get("type") == "file" and (url := str(part.get("url"))).startswith("data:"):
-        with suppress(ValueError):
-            return BinaryContent.from_data_uri(url)
-    return None
+    return Question("\n".join(texts), [url for url in urls if url.startswith("data:")])

@@ -4,18 +4,8 @@ import itertools
 from collections.abc import Sequence
 from typing import Any
 
-from pydantic_ai.messages import (
-    ModelResponsePart,
-    ModelResponseStreamEvent,
-    PartDeltaEvent,
-    PartStartEvent,
-    TextPart,
-    TextPartDelta,
-    ThinkingPart,
-    ThinkingPartDelta,
-)
-
-from toolbus.adapters.vercel_history import Exchange, seal_of, wrap
+from toolbus.adapters.vercel_history import Tracked, seal_of, wrap
+from toolbus.adapters.vercel_model import Kind, Words
 from toolbus_bridge.chat import Chat
 from toolbus_bridge.errors import BridgeError
 from toolbus_bridge.messages import Call
@@ -33,7 +23,7 @@ class Writer:
         self._chat = chat
         self._ids = itertools.count()
         # By a part's index in the model's response: its kind and its id in the stream.
-        self._open: dict[int, tuple[str, str]] = {}
+        self._open: dict[int, tuple[Kind, str]] = {}
 
     async def start(self, message_id: str) -> None:
         await self._send("start", messageId=message_id)
@@ -52,37 +42,34 @@ class Writer:
         await self._send("error", errorText=to_json({"code": error.code, "message": error.message}).decode())
         await self._emit(b"[DONE]")
 
-    async def relay(self, event: ModelResponseStreamEvent) -> None:
-        """Pass on the model's words. Its tool calls are announced only once the bus has them."""
-        text = None
-        if isinstance(event, PartStartEvent) and isinstance(event.part, TextPart | ThinkingPart):
-            kind, id = "text" if isinstance(event.part, TextPart) else "reasoning", f"part-{next(self._ids)}"
-            if event.index in self._open:
-                await self._end(event.index, None)
-            self._open[event.index] = (kind, id)
-            await self._send(f"{kind}-start", id=id)
-            text = event.part.content
-        elif isinstance(event, PartDeltaEvent) and isinstance(event.delta, TextPartDelta | ThinkingPartDelta):
-            text = event.delta.content_delta
-        if text and isinstance(event, PartStartEvent | PartDeltaEvent) and event.index in self._open:
-            kind, id = self._open[event.index]
+    async def say(self, text: str, kind: Kind = "text", index: int = 0) -> None:
+        if index not in self._open:
+            self._open[index] = (kind, f"part-{next(self._ids)}")
+            await self._send(f"{kind}-start", id=self._open[index][1])
+        if text:
+            kind, id = self._open[index]
             await self._send(f"{kind}-delta", id=id, delta=text)
 
-    async def end_parts(self, parts: Sequence[ModelResponsePart]) -> None:
+    async def end_words(self, words: Sequence[Words]) -> None:
         """Only the whole response has the signatures that a provider wants back."""
-        written = [part for part in parts if isinstance(part, TextPart | ThinkingPart)]
-        matched = written if len(written) == len(self._open) else []
-        for index, part in itertools.zip_longest(sorted(self._open), matched):
-            await self._end(index, part)
+        if not self._open:
+            for index, part in enumerate(words):
+                await self.say(part.text, part.kind, index)
+        streamed = [self._open.pop(index) for index in sorted(self._open)]
+        matches = [kind for kind, _ in streamed] == [part.kind for part in words]
+        for place, (kind, id) in enumerate(streamed):
+            provider = words[place].provider if matches else None
+            kept = {"providerMetadata": {"toolbus": {"provider": wrap(self._chat, kind, provider)}}} if provider else {}
+            await self._send(f"{kind}-end", id=id, **kept)
 
-    async def announce(self, exchange: Exchange) -> None:
-        call = exchange.call
-        assert call is not None
+    async def announce(self, tracked: Tracked) -> None:
+        """A call is announced only once the bus has it."""
+        exchange, call = tracked.exchange, tracked.call
         ours: dict[str, Any] = {"order": call.order}
         if call.address:
             ours["address"] = call.address
         if exchange.provider:
-            ours["provider"] = wrap(self._chat, {"kind": "ToolCallPart", **exchange.provider})
+            ours["provider"] = wrap(self._chat, "call", exchange.provider)
         await self._send(
             "tool-input-available",
             toolCallId=call.id,
@@ -95,9 +82,10 @@ class Writer:
     async def ask(self, call: Call) -> None:
         await self._send("tool-approval-request", toolCallId=call.id, approvalId=call.id)
 
-    async def conclude(self, exchange: Exchange, call: Call) -> None:
+    async def conclude(self, tracked: Tracked) -> None:
         """A part must always get a result: the client posts again without end for an approved call that has none."""
-        if exchange.denied_by_user and call.error and call.error.code == "approval-denied":
+        exchange, call = tracked.exchange, tracked.call
+        if tracked.denied_by_user and call.error and call.error.code == "approval-denied":
             await self._send("tool-output-denied", toolCallId=call.id)
             return
         fields: dict[str, Any] = {"toolCallId": call.id, "dynamic": True}
@@ -113,15 +101,6 @@ class Writer:
     async def reject(self, part_id: str, error: BridgeError) -> None:
         told = {"status": "failed", "error": {"code": error.code, "message": error.message}}
         await self._send("tool-output-error", toolCallId=part_id, errorText=to_json(told).decode())
-
-    async def _end(self, index: int, part: TextPart | ThinkingPart | None) -> None:
-        kind, id = self._open.pop(index)
-        fields = {name: getattr(part, name, None) for name in ("id", "signature", "provider_name", "provider_details")}
-        if any(fields.values()):
-            wrapped = wrap(self._chat, {"kind": type(part).__name__, **fields})
-            await self._send(f"{kind}-end", id=id, providerMetadata={"toolbus": {"provider": wrapped}})
-        else:
-            await self._send(f"{kind}-end", id=id)
 
     async def _send(self, type: str, **fields: Any) -> None:
         await self._emit({"type": type, **fields})

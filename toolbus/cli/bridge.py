@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from toolbus.cli.options import Creds, Url
+from toolbus.cli.options import Creds, MonitorAt, Url
 from toolbus.cli.service import Service, run_service
 from toolbus.cli.worker_source import load_instance
 from toolbus_bridge.actor import Bridge
@@ -20,6 +20,7 @@ def bridge(
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes a free one.")] = 8780,
     url: Url = None,
     creds: Creds = None,
+    monitor: MonitorAt = None,
 ) -> None:
     """Serve a bridge to browsers. It prints `ready` and its address.
 
@@ -31,4 +32,4 @@ def bridge(
         await service.enter(found.serve(url, creds))
         return f"bridge at {await service.enter(serve_http(found, host, port))}"
 
-    run_service(start)
+    run_service(start, monitor)

@@ -93,7 +93,7 @@ export class Component {
     if (!latest || update.order > latest.order || (update.order === latest.order && advances(update, latest))) {
       this.#latest = update;
       if (update.done) this.#latestSuccess = update;
-    } else if (update.done && update.order < latest.order && !this.#latestSuccess) {
+    } else if (update.done && update.order < latest.order && isHint(latest) && !this.#latestSuccess) {
       // After a reload, a transcript's hint of a newer call may come before the success that the page showed.
       this.#latestSuccess = update;
     }
@@ -142,6 +142,11 @@ export class Component {
       }
     }
   }
+}
+
+/** @param {Update} update */
+function isHint({ rank }) {
+  return rank === Rank.hinted || rank === Rank.hintedFailure;
 }
 
 /**

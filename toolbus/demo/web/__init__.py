@@ -1,0 +1,1 @@
+"""`toolbus demo --web`: a shop assistant in the browser."""
