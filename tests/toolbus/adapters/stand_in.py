@@ -14,7 +14,7 @@ REFUND = {"order_id": "A-1", "amount_cents": 500}
 
 
 def events(*items):
-    lines = (f"event: {item['type']}\n" * ("type" in item) + f"data: {json.dumps(item)}\n\n" for item in items)
+    lines = (f"event: {item.get('type')}\n" * ("type" in item) + f"data: {json.dumps(item)}\n\n" for item in items)
     return Response("".join(lines), media_type="text/event-stream")
 
 

@@ -1,3 +1,4 @@
+import base64
 import json
 import os
 import sys
@@ -49,6 +50,11 @@ async def more_tools(shop):
         ctx.progress({"progress": 1, "total": 3, "message": "one"})
         ctx.progress("two")
         await shop.gate(ctx.session).wait()
+
+    @worker.tool(effect="read")
+    async def export(size: int, ctx: toolbus.Context) -> toolbus.Artifact:
+        """Make a file."""
+        return await ctx.artifacts.put(bytes(size), media_type="application/x-test")
 
     part = await shop.testbed.add_worker(worker)
     yield
@@ -217,6 +223,20 @@ async def test_a_client_is_not_asked_what_only_an_operator_may_approve(testbed):
         parked = await client.call_tool("pay")
         unasked = await client.call_tool("pay", input_responses=yes, request_state=about(parked)["key"])
     assert not asked and about(parked)["state"] == about(unasked)["state"] == "awaiting-approval"
+
+
+@both_protocols
+async def test_an_artifact_is_a_resource_for_its_principal_alone(shop, mode):
+    theirs = await shop.bus.session("s", principal="bob", tools=[]).artifacts.put(b"private", media_type="text/plain")
+    async with client_of(shop.session("export"), mode) as client:
+        for size in (10, 2_000_000):
+            _, link = (await client.call_tool("export", {"size": size})).content
+            [content] = (await client.read_resource(link.uri)).contents
+            assert (link.size, content.mime_type) == (size, "application/x-test")
+            assert base64.b64decode(content.blob) == bytes(size)
+        for uri in (f"toolbus://artifacts/{theirs.id}", "file:///notes.txt"):
+            with pytest.raises(MCPError, match="No artifact"):
+                await client.read_resource(uri)
 
 
 async def test_the_command_serves_stdio(shop):

@@ -61,6 +61,8 @@ async def test_hints_count_only_where_the_config_trusts_them(shop, tmp_path):
         assert (await session.call("add_note", {"text": 1})).error.code == "invalid-input"
         for _ in range(2):
             assert (await session.call("add_note", {"text": "once"}, key="k")).output == {"result": "added"}
+        [picture] = (await session.call("picture")).output
+        assert len(await session.artifacts.get(picture["id"])) == 100_008
         progress = []
         await session.call("pid", on_progress=progress.append)
         assert [update.data for update in progress] == [{"progress": 1, "total": 2, "message": "half"}]

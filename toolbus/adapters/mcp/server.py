@@ -9,9 +9,10 @@ import mcp_types as types
 from mcp import MCPError
 from mcp.server.context import ServerRequestContext
 from mcp.server.lowlevel import Server
-from mcp_types.version import MODERN_PROTOCOL_VERSIONS
+from mcp_types.version import MODERN_PROTOCOL_VERSIONS, is_version_at_least
 
 from toolbus.adapters.mcp import shapes
+from toolbus.adapters.mcp.resources import Resources
 from toolbus_actors.client.caller import ProgressUpdate
 from toolbus_actors.client.result import Result
 from toolbus_actors.client.scope import ToolCall, ToolScope
@@ -25,18 +26,29 @@ log = logging.getLogger("toolbus.mcp")
 Context = ServerRequestContext[Any, Any]
 
 _QUESTION = "approval"
+_FIRST_WITH_LINKS = "2025-06-18"
 _NO_ANSWER = "The bus did not answer, and the call may still run. Do not call it again; tell the user."
 
 
 def mcp_server(session: Session, *, max_output_bytes: int = 32 * KIB) -> Server[Any]:
     """Serves the session's tools, on behalf of its principal."""
-    tools = _Tools(session, max_output_bytes)
-    return Server("toolbus", version=version("toolbus"), on_list_tools=tools.list, on_call_tool=tools.call)
+    resources = Resources(session)
+    tools = _Tools(session, resources, max_output_bytes)
+    return Server(
+        "toolbus",
+        version=version("toolbus"),
+        on_list_tools=tools.list,
+        on_call_tool=tools.call,
+        on_list_resources=resources.listed,
+        on_list_resource_templates=resources.templates,
+        on_read_resource=resources.read,
+    )
 
 
 class _Tools:
-    def __init__(self, session: Session, max_output_bytes: int) -> None:
+    def __init__(self, session: Session, resources: Resources, max_output_bytes: int) -> None:
         self._session = session
+        self._resources = resources
         self._max_output_bytes = max_output_bytes
 
     async def list(self, _ctx: Context, _params: types.PaginatedRequestParams | None) -> types.ListToolsResult:
@@ -65,7 +77,10 @@ class _Tools:
         text = scope.text_for_model(call, result)
         if result.state == "awaiting-approval":
             text = to_json(result.for_model() | {"call_id": result.call_id}).decode()
-        return shapes.result_of(result, spec, text)
+        answer = shapes.result_of(result, spec, text)
+        if result.ok and is_version_at_least(ctx.protocol_version, _FIRST_WITH_LINKS):
+            answer.content += await self._resources.links_in(text)
+        return answer
 
     async def _run(
         self, ctx: Context, params: types.CallToolRequestParams, scope: ToolScope, call: ToolCall

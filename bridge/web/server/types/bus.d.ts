@@ -1,0 +1,34 @@
+import { Link } from "./link.js";
+import { Session } from "./session.js";
+export type Credentials = {
+    urls: string[];
+    user: string;
+    password: string;
+    app?: string;
+    tls_ca?: string;
+};
+/** @typedef {{urls: string[], user: string, password: string, app?: string, tls_ca?: string}} Credentials */
+/** Made by `connect`. Keep one for the life of the process. */
+export declare class Bus {
+    #private;
+    /** @param {Link} link */
+    constructor(link: Link);
+    /**
+     * One chat or agent run. `tools` is the scope: a call to any other tool is refused.
+     * @param {string} id @param {import("./session.js").SessionOptions} options
+     */
+    session(id: string, options: import("./session.js").SessionOptions): Session;
+    close(): Promise<void>;
+}
+/**
+ * Connect by the options, else TOOLBUS_URL and TOOLBUS_CREDS, else to the `toolbus dev` of TOOLBUS_DIR.
+ * @param {object} [options]
+ * @param {string} [options.url]
+ * @param {string | Credentials} [options.creds] An app's credentials, or the path of their file.
+ * @param {number} [options.unavailableAfter] Seconds of silence before BusUnavailable.
+ */
+export declare function connect({ url, creds, unavailableAfter }?: {
+    url?: string;
+    creds?: string | Credentials;
+    unavailableAfter?: number;
+}): Promise<Bus>;

@@ -1,0 +1,36 @@
+export type State = "awaiting-approval" | "queued" | "running" | "succeeded" | "failed" | "denied" | "cancelled" | "unknown";
+export type Failure = {
+    code: string;
+    message: string;
+    retryable: boolean;
+    ran: "no" | "yes" | "maybe";
+};
+/** Where a call stands. A failure is a result too. */
+export declare class Result {
+    #private;
+    /** @type {string} */
+    callId: string;
+    /** @type {string} */
+    tool: string;
+    /** @type {string} */
+    key: string;
+    /** @type {State} */
+    state: State;
+    /** @type {unknown} */
+    output: unknown;
+    /** @type {Failure | null} */
+    error: Failure | null;
+    /** An earlier request with this key or business id made the call. */
+    replayed: boolean;
+    /** @type {"operator" | "principal" | null} Who may answer, while the state is `awaiting-approval`. */
+    approver: "operator" | "principal" | null;
+    /** @param {import("./link.js").Message} sent A `CallResult`. */
+    constructor(sent: import("./link.js").Message);
+    get ok(): boolean;
+    /** It has an outcome, which may be `unknown`. */
+    get finished(): boolean;
+    /** The output. Throws CallFailed unless the call has succeeded. */
+    unwrap(): unknown;
+    /** @returns {unknown} What may enter a transcript: the output or its projection, else the state and safe error. */
+    forModel(): unknown;
+}
