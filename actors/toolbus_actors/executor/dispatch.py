@@ -219,9 +219,7 @@ class Dispatch:
 
     def give_up_on(self, instance: Instance) -> None:
         """Offer its calls to others. None of them has been started."""
-        if not instance.silent:
-            instance.silent = True
-            self._roster.review(instance)
+        instance.silent = True
         for call in reversed(instance.offered):
             self._schedule.put_back(call)
         instance.offered, instance.probed_at = [], 0

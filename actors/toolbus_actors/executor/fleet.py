@@ -74,7 +74,7 @@ class Fleet:
         instance = self._roster.hear(worker, report.instance)
         instance.reported_at, instance.clock = instance.heard_at, report.clock
         if instance.silent or instance.draining != report.draining:
-            instance.silent, instance.draining = False, report.draining
+            instance.silent, instance.absent_since, instance.draining = False, 0, report.draining
             self._roster.review(instance)
         if not instance.concurrency:
             # Runs that the journal has given up on still take the instance's slots.
@@ -89,9 +89,12 @@ class Fleet:
             self._result(instance, result)
             instance.acknowledged.add(result.run)
         if report.obeyed is not None:
-            epoch, number = report.obeyed
+            (epoch, number), held = report.obeyed, set(report.held)
             if epoch == self._writer.epoch:
-                self._take_back(instance, set(report.held), number, "Its orders never reached the worker.")
+                self._take_back(instance, held, number, "Its orders never reached the worker.")
+            # If the latest orders were lost, only later ones can show it, so there must be some.
+            if not held.issuperset(instance.runs):
+                self._dispatch.to_order.add(instance)
             instance.stop.update(self._unwanted(instance))
         if instance.acknowledged or instance.stop or not instance.concurrency:
             self._dispatch.to_order.add(instance)
@@ -107,6 +110,8 @@ class Fleet:
         """NATS had nobody to give some orders to, so their jobs certainly did not start."""
         worker, instance_id, number = subject.split(".")[-3:]
         if data is None and (instance := self._roster.get(worker, instance_id)):
+            instance.absent_since = instance.absent_since or time.monotonic()
+            self._roster.review(instance)
             self._dispatch.give_up_on(instance)
             for run in [run for run, carried_by in instance.runs.items() if carried_by == int(number)]:
                 self._result(instance, RunResult(run=run, ended="unstarted", detail="The worker was not connected."))

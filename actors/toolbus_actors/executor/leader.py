@@ -112,7 +112,7 @@ class Leader:
         self._room.measure()
         link = self._link
         doors = {
-            subjects.ACCEPT: from_core(lambda _, data: self._admission.admit(_decode_routed(data))),
+            subjects.ACCEPT: from_core(self._on_routed),
             subjects.COMMAND: from_core(self._on_command),
             subjects.LOOKUP: from_core(self._on_lookup),
             subjects.ARTIFACT_FACTS: from_core(self._on_artifact_question),
@@ -175,6 +175,16 @@ class Leader:
                 await self._journal.extent()
             self._room.measure()
             self._waiters.forget_silent()
+
+    def _on_routed(self, _reply: str, data: bytes) -> None:
+        routed = _decode_routed(data)
+        tool = routed.request.tool
+        # In a rolling deploy, a call must not be refused, or fixed to a version, by half of the list of live ones.
+        doubtful = routed.revision and self._roster.in_flux(tool) and (routed.refusal or not self._roster.serving(tool))
+        if doubtful:
+            self._link.send(routed.reply, Retry())
+        else:
+            self._admission.admit(routed)
 
     def _on_ping(self, reply: str, _data: bytes) -> None:
         if reply:

@@ -42,6 +42,8 @@ class Instance:
     draining: bool = False
     # It failed to answer a probe, or is not connected. It gets no work until it reports.
     silent: bool = False
+    # When NATS said that it is not connected; 0 if it has reported since. A slow instance is silent, but not absent.
+    absent_since: float = 0
     # What takes its slots: runs, with the number of the orders that carried each, and calls that await its answer.
     runs: dict[str, int] = field(default_factory=dict)
     offered: list[Entry] = field(default_factory=list)
@@ -116,8 +118,16 @@ class Roster:
         """Newest first. If no worker is up, the one registered last."""
         if (known := self._facts.tools.get(tool)) is None:
             return []
-        live = {each.versions[tool] for each in self.serving(tool) if not each.draining and not each.silent}
+        live = {each.versions[tool] for each in self.serving(tool) if not each.draining and not each.absent_since}
         return [version for version in reversed(known.versions.values()) if version.id in live] or [known.newest]
+
+    def in_flux(self, tool: str) -> bool:
+        """Whether a version that is not live now may be so in a moment, when its worker has found the leader again."""
+        known = self._facts.tools.get(tool)
+        if known is None or len(known.versions) == 1:
+            return False
+        lately = time.monotonic() - _INTRODUCTIONS
+        return not self.complete or any(each.absent_since > max(lately, 0) for each in self.serving(tool))
 
     def entry(self, tool: str) -> CatalogEntry:
         if entry := self._entries.get(tool):
