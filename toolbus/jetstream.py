@@ -6,6 +6,8 @@ from typing import Any
 import anyio
 import msgspec
 
+from toolbus_actors.artifacts.bucket import STREAM as ARTIFACTS
+from toolbus_actors.executor.journal import STREAM as JOURNAL
 from toolbus_actors.runtime.link import Link
 from toolbus_contracts import subjects
 from toolbus_contracts.errors import BusUnavailable, ToolbusError
@@ -13,8 +15,10 @@ from toolbus_contracts.wire import encode
 
 Json = dict[str, Any]
 
-PATIENCE = 15.0
-_NO_STREAM, _UNAVAILABLE = 10059, 10008
+PATIENCE = 40.0
+_NO_STREAM = 10059
+# A cluster says that it has no suitable peers until it has heard from its nodes, or of the room that they have freed.
+_PASSING = _UNAVAILABLE, _NO_PEERS = 10008, 10005
 
 
 class JetStreamRefused(ToolbusError):
@@ -33,7 +37,7 @@ def answer_of(operation: str, data: bytes) -> Json:
 async def request(link: Link, operation: str, body: Json | None = None, patience: float = PATIENCE) -> Json:
     """Sends again only if it is safe: the request changes nothing, or JetStream has not taken it."""
     give_up = time.monotonic() + patience
-    reads = operation.startswith(("STREAM.INFO", "STREAM.NAMES"))
+    reads = operation.startswith("STREAM.INFO")
     while (left := give_up - time.monotonic()) > 0:
         with link.exchange() as exchange:
             exchange.send(f"$JS.API.{operation}", encode(body) if body else b"")
@@ -44,7 +48,7 @@ async def request(link: Link, operation: str, body: Json | None = None, patience
             if not (reads or exchange.unheard):
                 break
         except JetStreamRefused as error:
-            if error.code != _UNAVAILABLE:
+            if error.code not in _PASSING or (error.code == _NO_PEERS and left < 1):
                 raise
             await anyio.sleep(0.2)
     raise BusUnavailable("JetStream does not answer. Is it enabled, and are most of its nodes up?")
@@ -59,10 +63,9 @@ async def stream_info(link: Link, stream: str, patience: float = PATIENCE) -> Js
         return None
 
 
-async def own_streams(link: Link, patience: float = PATIENCE) -> list[str]:
-    """toolbus's streams and buckets. Others may share its account."""
-    names = (await request(link, "STREAM.NAMES", patience=patience))["streams"] or []
-    return sorted(name for name in names if name.startswith(("TOOLBUS_", "OBJ_TOOLBUS_", "KV_TOOLBUS_")))
+async def own_streams(link: Link, patience: float = PATIENCE) -> dict[str, Json]:
+    """Those of toolbus's streams that exist, the journal first."""
+    return {name: info for name in (JOURNAL, ARTIFACTS) if (info := await stream_info(link, name, patience))}
 
 
 def lagging_replicas(info: Json) -> list[str]:

@@ -55,14 +55,14 @@ async def write_backup(link: Link, path: Path) -> Manifest:
     if os.path.lexists(path):
         raise ConfigError(f"{path} exists. Give the backup a new name.")
     streams = await jetstream.own_streams(link)
-    if (journal := await jetstream.stream_info(link, JOURNAL)) is None:
+    if (journal := streams.get(JOURNAL)) is None:
         raise ConfigError("This bus has no journal, so there is nothing to back up. Has an executor ever run on it?")
     if jetstream.is_half_restored(journal):
         raise ConfigError("A restore on this bus has not finished, so there is nothing to back up.")
     manifest = Manifest(format=FORMAT, toolbus=version("toolbus"), made_at=time.time(), streams={})
     with explained(f"write {path}"), _new_file(path) as file, zipfile.ZipFile(file, "w") as archive:
         # An artifact is stored before any call names it, so with the journal first none is missed.
-        for stream in sorted(streams, key=lambda name: name != JOURNAL):
+        for stream in streams:
             with archive.open(_member(stream), "w", force_zip64=True) as member:
                 described = await download(link, stream, member)
             manifest.streams[stream] = SavedStream(described["config"], described["state"])

@@ -20,6 +20,7 @@ SECTIONS: dict[str, dict[str, Entry]] = {
         "dev": Entry("dev", "Run nats-server and the core actors, for development."),
         "worker": Entry("worker", "Run a worker."),
         "serve": Entry("serve", "Run core actors against an existing NATS."),
+        "bridge": Entry("bridge", "Serve a bridge, through which a model drives a web page."),
         "mcp": Entry("mcp", "Serve tools to an MCP client."),
     },
     "Work with calls": {

@@ -1,4 +1,4 @@
-"""Finding the Worker in a user's file or module."""
+"""Finding the Worker or Bridge in a user's file or module."""
 
 import importlib
 import importlib.util
@@ -9,34 +9,43 @@ import traceback
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from types import ModuleType
+from typing import TypeVar
 
 from toolbus_actors.worker.worker import Worker
 from toolbus_contracts.errors import ConfigError, ToolbusError
 
+T = TypeVar("T")
+
 _NAMED = re.compile(r"(.+):([A-Za-z_][\w.]*)")
 _MODULE = re.compile(r"\w+(\.\w+)*")
-_LIBRARIES = {"site-packages", "toolbus_actors", "toolbus_contracts"}
+_LIBRARIES = {"site-packages", "toolbus_actors", "toolbus_bridge", "toolbus_contracts"}
 
 
 def load_worker(source: str) -> Worker:
-    """`source` is FILE.py or a module, with `:name` unless it holds just one Worker."""
+    return load_instance(source, Worker, 'worker = toolbus.Worker("name")')
+
+
+def load_instance(source: str, kind: type[T], example: str) -> T:
+    """`source` is FILE.py or a module, with `:name` unless it holds just one object of this kind."""
     where, name = named.groups() if (named := _NAMED.fullmatch(source)) else (source, "")
-    module = _import(where)
-    workers = {value: key for key, value in reversed(vars(module).items()) if isinstance(value, Worker)}
-    choices = " or ".join(f"{where}:{key}" for key in sorted(workers.values()))
+    module, word = _import(where), kind.__name__.lower()
+    held = {id(value): (key, value) for key, value in reversed(vars(module).items()) if isinstance(value, kind)}
+    choices = " or ".join(sorted(f"{where}:{key}" for key, _ in held.values()))
     if name:
         try:
             found = operator.attrgetter(name)(module)
         except AttributeError:
             found = None
-        if not isinstance(found, Worker):
-            raise ConfigError(f"{where} has no toolbus.Worker called {name}." + (f" Try {choices}." if choices else ""))
+        if not isinstance(found, kind):
+            advice = f" Try {choices}." if choices else ""
+            raise ConfigError(f"{where} has no toolbus.{kind.__name__} called {name}.{advice}")
         return found
-    if not workers:
-        raise ConfigError(f'{where} defines no worker. Add `worker = toolbus.Worker("name")` at its top level.')
-    if len(workers) > 1:
-        raise ConfigError(f"{where} holds several workers. Name one: {choices}.")
-    return next(iter(workers))
+    if not held:
+        raise ConfigError(f"{where} defines no {word}. Add `{example}` at its top level.")
+    if len(held) > 1:
+        raise ConfigError(f"{where} holds several {word}s. Name one: {choices}.")
+    [(_, only)] = held.values()
+    return only
 
 
 def _import(where: str) -> ModuleType:

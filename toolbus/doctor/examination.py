@@ -55,8 +55,7 @@ async def examine(link: Link, credential_files: list[Path], retired: Collection[
 
 async def _store(link: Link) -> list[Finding]:
     try:
-        names = await jetstream.own_streams(link, _PATIENCE)
-        streams = {name: info for name in names if (info := await jetstream.stream_info(link, name, _PATIENCE))}
+        streams = await jetstream.own_streams(link, _PATIENCE)
     except ToolbusError as error:
         return [problem("journal", str(error), "Start the nodes that are down, and see their logs.")]
     return list(servers.check_streams(streams, clustered=link.connection.clustered))

@@ -79,6 +79,6 @@ def _room(name: str, info: Json) -> Finding:
     used, limit = info["state"]["bytes"], info["config"]["max_bytes"]
     found = f"{name} holds {decimal(used)}" + (f" of {decimal(limit)}." if limit > 0 else ".")
     if 0 < limit * _NEARLY_FULL < used:
-        advice = "Raise TOOLBUS_STORE_BYTES or lower TOOLBUS_RETENTION." if name == JOURNAL else "Raise its limit."
-        return warning("disk", found, advice)
+        prefix = "TOOLBUS" if name == JOURNAL else "TOOLBUS_ARTIFACT"
+        return warning("disk", found, f"Raise {prefix}_STORE_BYTES or lower {prefix}_RETENTION.")
     return ok("disk", found)

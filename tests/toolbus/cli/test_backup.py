@@ -13,12 +13,16 @@ from tests.toolbus.cli.processes import PATIENCE, Shell
 from toolbus.backups import restore as restoring
 from toolbus.backups.archive import open_backup
 from toolbus.core import Core
+from toolbus.jetstream import own_streams
 from toolbus.testing import open_testbed
 from toolbus_actors.deploy.binary import find_server
 from toolbus_actors.deploy.deployment import Deployment
+from toolbus_actors.deploy.local import LocalServer
 from toolbus_actors.deploy.process import NatsProcess
+from toolbus_actors.executor.journal import Journal
 from toolbus_actors.runtime.link import open_link
 
+RECEIPT = os.urandom(3_000_000)
 UNFINISHED = ("running", "queued", "parked")
 
 
@@ -61,6 +65,7 @@ async def old(tmp_path_factory):
         bus = await testbed.start(bank.worker)
         session = session_of(bus)
         await pay(bus, "done")
+        receipt = (await session.artifacts.put(RECEIPT, media_type="application/octet-stream")).id
         for _ in range(30):
             await session.call("pay", {"name": "large", "padding": os.urandom(200_000).hex()})
         ids = {"running": (await session.submit("pay", {"name": "running"}, key="running")).call_id}
@@ -77,11 +82,12 @@ async def old(tmp_path_factory):
         assert all([(await bus.wait(each, PATIENCE)).ok for each in ids.values()])
         await pay(bus, "later")
         yield SimpleNamespace(
-            shell=shell, bank=bank, testbed=testbed, bus=bus, ids=ids, file=shell.folder / "backup.zip"
+            shell=shell, bank=bank, testbed=testbed, bus=bus, ids=ids, receipt=receipt, file=shell.folder / "backup.zip"
         )
 
 
-async def check_restored(bus, bank):
+async def check_restored(bus, bank, old):
+    assert await session_of(bus).artifacts.get(old.receipt) == RECEIPT
     before = bank.runs.copy()
     done = await pay(bus, "done")
     assert (done.output, done.replayed) == ("done", True)
@@ -104,7 +110,7 @@ async def test_a_restore_over_the_same_bus_replays_keys_and_runs_nothing_twice(o
 
     # The executor's index and the worker are those from before the restore.
     await old.testbed.add_core()
-    await check_restored(old.bus, old.bank)
+    await check_restored(old.bus, old.bank, old)
     with pytest.raises(toolbus.AlreadyDecided):
         await old.bus.approve(old.ids["parked"], by="grace")
     await old.bus.resolve(old.ids["queued"], state="succeeded", output="queued", by="grace")
@@ -134,7 +140,7 @@ async def test_a_restore_that_is_cut_short_lets_no_executor_start_and_can_be_run
                 await testbed.add_core()
             await restoring.restore(link, backup, testbed.settings)
     bank = Bank()
-    await check_restored(await testbed.start(bank.worker), bank)
+    await check_restored(await testbed.start(bank.worker), bank, old)
 
 
 async def test_a_backup_moves_to_three_smaller_nodes_and_outlasts_the_loss_of_one(old, tmp_path):
@@ -148,6 +154,7 @@ async def test_a_backup_moves_to_three_smaller_nodes_and_outlasts_the_loss_of_on
         ]
         await command(shell, "run", "restore", old.file)
         await command(shell, "run", "backup", "again.zip")
+        await command(shell, "run", "restore", "again.zip", "--replace")
         assert "has 3 replicas, all up to date" in (await command(shell, "run", "doctor", code=1)).stdout
         nodes[0].kill()
         async with (
@@ -155,8 +162,16 @@ async def test_a_backup_moves_to_three_smaller_nodes_and_outlasts_the_loss_of_on
             bank.worker.serve(creds=worker),
             toolbus.connect(creds=app) as bus,
         ):
-            await check_restored(bus, bank)
-    assert (tmp_path / "again.zip").stat().st_size > old.file.stat().st_size * 0.9
+            await check_restored(bus, bank, old)
+
+
+async def test_a_backup_that_does_not_fit_is_refused_before_anything_is_erased(old, tmp_path):
+    with LocalServer(tmp_path, max_file_store=20 << 20) as server, open_backup(old.file) as backup:
+        async with open_link(server.credentials("core"), "test") as link:
+            await Journal(link, toolbus.Settings()).open()
+            with pytest.raises(toolbus.ConfigError, match="has room for"):
+                await restoring.restore(link, backup, toolbus.Settings(), replace=True)
+            assert await own_streams(link)
 
 
 async def test_a_damaged_or_newer_backup_is_refused(old, tmp_path):

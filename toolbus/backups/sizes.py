@@ -1,0 +1,34 @@
+"""Fitting a backup's streams to servers that may be smaller than those it came from."""
+
+from collections.abc import Iterable, Mapping
+
+from rich.filesize import decimal
+
+from toolbus.backups.archive import SavedStream
+from toolbus.jetstream import Json
+from toolbus_actors.executor.journal import MIN_STORE_BYTES
+from toolbus_contracts.errors import ConfigError
+
+# For the records that end unfinished calls, and for new calls to be accepted afterwards.
+_LEAST_ROOM_FACTOR = 1.5
+
+
+def fitting_limits(saved: Mapping[str, SavedStream], reports: list[Json], replaced: Iterable[Json]) -> dict[str, int]:
+    """Each stream's limit, lowered only as far as needed. `replaced` describes the streams that will make room."""
+    limits: dict[str, int] = {name: each.config["max_bytes"] for name, each in saved.items()}
+    stores = [each["jetstream"] for each in reports if each.get("jetstream", {}).get("config")]
+    if not stores:
+        return limits
+    room = min(each["config"]["max_storage"] - each["stats"]["reserved_storage"] for each in stores)
+    room += sum(max(info["config"]["max_bytes"], 0) for info in replaced)
+    least = {name: max(int(each.state["bytes"] * _LEAST_ROOM_FACTOR), MIN_STORE_BYTES) for name, each in saved.items()}
+    while sum(limits.values()) > room:
+        can_shrink = [name for name in limits if limits[name] > least[name]]
+        if not can_shrink:
+            raise ConfigError(
+                f"The backup needs {decimal(sum(limits.values()))}, and NATS has room for {decimal(max(room, 0))}. "
+                "Free its disk or raise max_file_store."
+            )
+        largest = max(can_shrink, key=limits.__getitem__)
+        limits[largest] = max(limits[largest] // 2, least[largest])
+    return limits
