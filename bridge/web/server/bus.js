@@ -43,7 +43,7 @@ export async function connect({ url, creds, unavailableAfter } = {}) {
   const source = creds || env.TOOLBUS_CREDS || join(env.TOOLBUS_DIR || ".toolbus", "creds", "dev-app.json");
   const { urls, user, password, app, tls_ca: ca } = typeof source === "string" ? await readCredentials(source) : source;
   if (!app) throw new ToolbusError(`The credentials of ${user} are not an app's.`);
-  const servers = (url || env.TOOLBUS_URL)?.split(",").map((part) => part.trim()) ?? urls;
+  const servers = (url || env.TOOLBUS_URL || urls.join()).split(",").map((part) => part.trim());
   try {
     const connection = await connectToNats({
       servers,
