@@ -4,6 +4,7 @@ Only a cursor is stored. What lies between it and the events already read is in 
 leader.
 """
 
+import itertools
 import logging
 import time
 from dataclasses import dataclass, field
@@ -29,6 +30,7 @@ log = logging.getLogger("toolbus.executor")
 _MAX_HANDLERS = 2000
 _MAX_OPEN_EVENTS = 10_000
 _LONGEST_WAIT = 1.0
+_MAX_DOUBLINGS = 10
 
 
 @dataclass(slots=True)
@@ -65,20 +67,19 @@ class Handlers:
         earlier = self._facts.handlers.get((worker, request.handler))
         if earlier is None and len(self._facts.handlers) >= _MAX_HANDLERS:
             raise RequestRejected(f"A bus holds at most {_MAX_HANDLERS:,} handlers.")
-        if earlier is None or (earlier.types, earlier.tool) != (request.types, tool):
-            # A handler that asks for something else is a new one: it is not given the past.
-            cursor = self._writer.next_position * EVENTS_PER_RECORD
-            self._windows.pop((worker, request.handler), None)
+        name, types, now = (worker, request.handler), request.types, self._writer.next_position * EVENTS_PER_RECORD
+        if earlier is None or earlier.tool != tool:
+            # A handler for another tool is a new one: it is not given the past.
+            self._windows.pop(name, None)
             self._writer.add(
-                Subscribed(
-                    at=time.time(),
-                    worker=worker,
-                    handler=request.handler,
-                    types=request.types,
-                    tool=tool,
-                    cursor=cursor,
-                )
+                Subscribed(at=time.time(), worker=worker, handler=request.handler, types=types, tool=tool, cursor=now)
             )
+        elif earlier.types != types:
+            # It keeps its place for the types that it had, and gets the others from now on.
+            since = earlier.since | dict.fromkeys(set(types) - set(earlier.types), now)
+            self._writer.add(replace(earlier, at=time.time(), types=types, since=since))
+            if window := self._windows.get(name):
+                window.events = {id: each for id, each in window.events.items() if each.event.event in types}
 
     async def take(self, worker: str, request: TakeEvents) -> EventBatch:
         name = (worker, request.handler)
@@ -89,12 +90,12 @@ class Handlers:
         self._settle(name, window, request)
         # An instance that is busy comes back soon, to report. One that is idle and wants nothing is stopping.
         give_up = time.monotonic() + (0.05 if request.held else _LONGEST_WAIT if request.room else 0)
-        while not (ready := self._ready(window, request.room)) and (left := give_up - time.monotonic()) > 0:
+        while not (ready := self._ready(window, request)) and (left := give_up - time.monotonic()) > 0:
             if not request.room or len(window.events) >= _MAX_OPEN_EVENTS or window.reading.locked():
                 await anyio.sleep(0.05)
                 continue
             async with window.reading:
-                await self._read_more(self._facts.handlers[name], window, min(left, 0.1) if window.events else left)
+                await self._read_more(name, window, min(left, 0.1) if window.events else left)
         events = next(in_batches(ready), [])
         for event in events:
             window.events[event.id].holder = request.instance
@@ -121,7 +122,8 @@ class Handlers:
 
     def _fail(self, name: tuple[str, str], window: _Window, opened: _Open, error: str) -> None:
         event = opened.event
-        opened.holder, opened.not_before = None, time.monotonic() + self._settings.handler_backoff * 2**opened.failures
+        pause = self._settings.handler_backoff * 2 ** min(opened.failures, _MAX_DOUBLINGS)
+        opened.holder, opened.not_before = None, time.monotonic() + pause
         opened.failures += 1
         if opened.failures >= self._settings.handler_attempts and self._room.to_work(len(error) + KIB):
             log.warning(
@@ -140,15 +142,25 @@ class Handlers:
             )
 
     @staticmethod
-    def _ready(window: _Window, room: int) -> list[CallEvent]:
-        now = time.monotonic()
-        return [each.event for each in window.events.values() if not each.holder and each.not_before <= now][:room]
+    def _ready(window: _Window, request: TakeEvents) -> list[CallEvent]:
+        now, types = time.monotonic(), request.types or EVENT_TYPES
+        free = (each.event for each in window.events.values() if not each.holder and each.not_before <= now)
+        wanted = (event for event in free if event.event in types and request.tool in (None, event.tool))
+        return list(itertools.islice(wanted, request.room))
 
-    async def _read_more(self, subscribed: Subscribed, window: _Window, wait: float) -> None:
-        if subscribed.tool is None:
-            tools = [name for name, tool in self._facts.tools.items() if tool.worker == subscribed.worker]
-        else:
-            tools = None if subscribed.tool == ALL_TOOLS else [subscribed.tool]
+    async def _read_more(self, name: tuple[str, str], window: _Window, wait: float) -> None:
+        subscribed = self._facts.handlers[name]
+        tools = self._tools_of(subscribed)
         page = await self._feed.read(ReadEvents(after=str(window.read_to), types=subscribed.types), tools, wait)
-        window.events.update((event.id, _Open(event)) for event in page.events)
-        window.read_to = int(page.cursor)
+        # If what the handler wants has changed meanwhile, this page has passed over some of it.
+        current = self._facts.handlers.get(name)
+        if current and (current.types, self._tools_of(current)) == (subscribed.types, tools):
+            wanted = [event for event in page.events if int(event.id) > current.since.get(event.event, 0)]
+            window.events.update((event.id, _Open(event)) for event in wanted)
+            window.read_to = int(page.cursor)
+
+    def _tools_of(self, subscribed: Subscribed) -> list[str] | None:
+        """None stands for all tools."""
+        if subscribed.tool is None:
+            return [name for name, tool in self._facts.tools.items() if tool.worker == subscribed.worker]
+        return None if subscribed.tool == ALL_TOOLS else [subscribed.tool]

@@ -100,7 +100,15 @@ class Subscriber:
     async def _take(self, room: int) -> list[CallEvent]:
         handled = self._handled[:_EVENTS_AT_ONCE]
         held = [*self._held, *(each.event for each in self._handled[_EVENTS_AT_ONCE:])]
-        request = TakeEvents(instance=self._instance, handler=self._handler.name, room=room, handled=handled, held=held)
+        request = TakeEvents(
+            instance=self._instance,
+            handler=self._handler.name,
+            room=room,
+            handled=handled,
+            held=held,
+            types=self._handler.types,
+            tool=None if self._tool == ALL_TOOLS else self._tool,
+        )
         try:
             batch = await self._link.ask(self._peer, subjects.work(self._peer.name), request, _decode_batch, 3, 3)
         except BusUnavailable:
