@@ -23,6 +23,9 @@ _SUMMARY = (
     " refused"
 )
 _KEPT = "(done_at IS NULL OR done_at >= ? OR calls.position >= ?)"
+# Each column with an index, and what a query must say for SQLite to use it.
+_INDEXED = {"session": "", "principal": "", "state": " AND state != 'succeeded'", "tool": "", "app": ""}
+_SAMPLE_ROWS = 20_000
 _SCAN_RECORDS = 50_000
 _PAGE_RECORDS = 500
 
@@ -54,18 +57,31 @@ def _equal_to(request: Any, *columns: str) -> tuple[str, list[str]]:
     return "".join(f" AND calls.{column} = ?" for column in given), list(given.values())
 
 
+def _best_index(db: sqlite3.Connection, request: ListCalls, before: int) -> str | None:
+    """The filter whose matches lie furthest apart. SQLite has no statistics here to choose by."""
+    usable = [column for column in _INDEXED if getattr(request, column) is not None]
+    if request.state == "succeeded":
+        usable.remove("state")
+
+    def reach(column: str) -> int:
+        found = db.execute(
+            f"SELECT position FROM calls INDEXED BY calls_by_{column} WHERE {column} = ? AND position < ?"
+            f"{_INDEXED[column]} ORDER BY position DESC LIMIT 1 OFFSET ?",
+            (getattr(request, column), before, _SAMPLE_ROWS),
+        ).fetchone()
+        return int(found[0]) if found else 0
+
+    return min(usable, key=reach) if len(usable) > 1 else next(iter(usable), None)
+
+
 def list_calls(db: sqlite3.Connection, pruned: Pruned, request: ListCalls) -> CallPage:
-    filters, values = _equal_to(request, "app", "principal", "session", "tool", "state")
-    # SQLite has no statistics here, so it is told which filter is likely to leave the fewest rows.
-    if request.session:
-        using = "INDEXED BY calls_by_session"
-    elif request.state not in (None, "succeeded"):
-        using, filters = "INDEXED BY calls_by_state", filters + " AND state != 'succeeded'"
-    else:
-        using = "INDEXED BY calls_by_tool" if request.tool else ""
+    filters, values = _equal_to(request, *_INDEXED)
+    before, using = int(request.before or 2**62), ""
+    if column := _best_index(db, request, before):
+        using, filters = f"INDEXED BY calls_by_{column}", filters + _INDEXED[column]
     rows = db.execute(
         f"SELECT {_SUMMARY} FROM calls {using} WHERE position < ? AND {_KEPT}{filters} ORDER BY position DESC LIMIT ?",
-        (int(request.before or 2**62), pruned.before, pruned.position, *values, request.limit),
+        (before, pruned.before, pruned.position, *values, request.limit),
     )
     pages = in_batches(map(_summary, rows))
     calls = next(pages, [])
