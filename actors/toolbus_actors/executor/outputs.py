@@ -34,9 +34,8 @@ def checked(result: RunResult, call: Call, facts: Facts, settings: Settings) -> 
 def _schema_of(call: Call, facts: Facts) -> Schema | None:
     if call.accepted.models:
         return _capability_schema(call.accepted.tool)
-    assert call.started is not None
     tool = facts.tools[call.accepted.tool]
-    return tool.versions.get(call.started.version, tool.newest).output
+    return tool.versions.get((call.started or call.accepted).version, tool.newest).output
 
 
 @cache
