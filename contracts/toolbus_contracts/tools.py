@@ -27,6 +27,8 @@ class ToolSpec(Part, frozen=True, kw_only=True):
     timeout: Seconds | None = None
     lane: str | None = None
     once: str | None = None
+    # Models get something other than the output, so `output_schema` does not describe what they see.
+    projected: bool = False
 
     @property
     def repeatable(self) -> bool:

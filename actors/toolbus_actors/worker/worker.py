@@ -1,5 +1,6 @@
 """The `Worker` that users put their tools and handlers on."""
 
+import dataclasses
 import fnmatch
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
@@ -7,6 +8,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import anyio
+from msgspec import structs
 
 from toolbus_actors.client.event import Event
 from toolbus_actors.runtime.credentials import Credentials, load_credentials
@@ -147,6 +149,8 @@ class Worker:
     def _add(self, tool: Tool) -> None:
         if tool.spec.name in CAPABILITIES:
             raise ConfigError(f"{tool.spec.name!r} is a model capability. Serve it with add_model, or rename the tool.")
+        if tool.model_output:
+            tool = dataclasses.replace(tool, spec=structs.replace(tool.spec, projected=True))
         check_spec(tool.spec, load_settings())
         if tool.spec.name in self.tools:
             raise ConfigError(
