@@ -21,14 +21,15 @@ def fitting_limits(saved: Mapping[str, SavedStream], reports: list[Json], replac
         return limits
     room = min(each["config"]["max_storage"] - each["stats"]["reserved_storage"] for each in stores)
     room += sum(max(info["config"]["max_bytes"], 0) for info in replaced)
+    # While it unpacks a snapshot, the server counts those files on top of the limits.
+    room -= sum(each.state["bytes"] for each in saved.values()) + MIN_STORE_BYTES
     least = {name: max(int(each.state["bytes"] * _LEAST_ROOM_FACTOR), MIN_STORE_BYTES) for name, each in saved.items()}
-    while sum(limits.values()) > room:
+    while (excess := sum(limits.values()) - room) > 0:
         can_shrink = [name for name in limits if limits[name] > least[name]]
         if not can_shrink:
             raise ConfigError(
-                f"The backup needs {decimal(sum(limits.values()))}, and NATS has room for {decimal(max(room, 0))}. "
-                "Free its disk or raise max_file_store."
+                f"NATS needs room for {decimal(excess)} more to hold this backup. Free its disk or raise max_file_store."
             )
         largest = max(can_shrink, key=limits.__getitem__)
-        limits[largest] = max(limits[largest] // 2, least[largest])
+        limits[largest] = max(limits[largest] - excess, limits[largest] // 2, least[largest])
     return limits

@@ -169,7 +169,7 @@ async def test_a_backup_that_does_not_fit_is_refused_before_anything_is_erased(o
     with LocalServer(tmp_path, max_file_store=20 << 20) as server, open_backup(old.file) as backup:
         async with open_link(server.credentials("core"), "test") as link:
             await Journal(link, toolbus.Settings()).open()
-            with pytest.raises(toolbus.ConfigError, match="has room for"):
+            with pytest.raises(toolbus.ConfigError, match="needs room for"):
                 await restoring.restore(link, backup, toolbus.Settings(), replace=True)
             assert await own_streams(link)
 
