@@ -225,15 +225,18 @@ async def test_a_client_is_not_asked_what_only_an_operator_may_approve(testbed):
     assert not asked and about(parked)["state"] == about(unasked)["state"] == "awaiting-approval"
 
 
-@both_protocols
-async def test_an_artifact_is_a_resource_for_its_principal_alone(shop, mode):
+@pytest.mark.parametrize(("mode", "limit"), [("auto", 16 * 2**20), ("legacy", 700 * 2**10)])
+async def test_an_artifact_is_a_resource_for_its_principal_alone(shop, mode, limit):
     theirs = await shop.bus.session("s", principal="bob", tools=[]).artifacts.put(b"private", media_type="text/plain")
     async with client_of(shop.session("export"), mode) as client:
-        for size in (10, 2_000_000):
+        for size in (10, limit):
             _, link = (await client.call_tool("export", {"size": size})).content
             [content] = (await client.read_resource(link.uri)).contents
             assert (link.size, content.mime_type) == (size, "application/x-test")
             assert base64.b64decode(content.blob) == bytes(size)
+        _, link = (await client.call_tool("export", {"size": limit + 1})).content
+        with pytest.raises(MCPError, match="the limit for a resource"):
+            await client.read_resource(link.uri)
         for uri in (f"toolbus://artifacts/{theirs.id}", "file:///notes.txt"):
             with pytest.raises(MCPError, match="No artifact"):
                 await client.read_resource(uri)

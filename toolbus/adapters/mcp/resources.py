@@ -6,6 +6,7 @@ from typing import Any
 
 import mcp_types as types
 from mcp import MCPError
+from mcp_types.version import MODERN_PROTOCOL_VERSIONS
 
 from toolbus_actors.client.session import Session
 from toolbus_contracts.artifacts import ARTIFACT_ID, ArtifactNotFound
@@ -15,6 +16,8 @@ _PREFIX = "toolbus://artifacts/"
 _MAX_LINKS = 32
 # A resource is one message, which both sides hold in memory.
 _MAX_BYTES = 16 * 1024 * 1024
+# The older protocols answer HTTP with events, and the official client takes none over 1 MiB.
+_MAX_BYTES_IN_AN_EVENT = 700 * 1024
 
 
 class Resources:
@@ -40,14 +43,16 @@ class Resources:
         )
         return types.ListResourceTemplatesResult(resource_templates=[template])
 
-    async def read(self, _ctx: Any, params: types.ReadResourceRequestParams) -> types.ReadResourceResult:
+    async def read(self, ctx: Any, params: types.ReadResourceRequestParams) -> types.ReadResourceResult:
+        in_an_event = ctx.request is not None and ctx.protocol_version not in MODERN_PROTOCOL_VERSIONS
+        limit = _MAX_BYTES_IN_AN_EVENT if in_an_event else _MAX_BYTES
         id = params.uri.removeprefix(_PREFIX)
         try:
             if id == params.uri or not ARTIFACT_ID.fullmatch(id):
                 raise ArtifactNotFound
             found = await self._artifacts.info(id)
-            if found.size > _MAX_BYTES:
-                message = f"The artifact has {found.size:,} bytes; the limit for a resource is {_MAX_BYTES:,}."
+            if found.size > limit:
+                message = f"The artifact has {found.size:,} bytes; the limit for a resource here is {limit:,}."
                 raise MCPError(code=types.INVALID_PARAMS, message=message)
             data = await self._artifacts.get(id)
         except ArtifactNotFound:

@@ -2,6 +2,7 @@
 
 import logging
 import os
+from functools import partial
 from importlib.metadata import version
 from typing import Any
 
@@ -20,6 +21,7 @@ from toolbus_actors.client.session import Session
 from toolbus_contracts.errors import ToolbusError
 from toolbus_contracts.inputs import to_json
 from toolbus_contracts.settings import KIB
+from toolbus_contracts.tools import ToolSpec
 
 log = logging.getLogger("toolbus.mcp")
 
@@ -63,11 +65,12 @@ class _Tools:
             turn="mcp",
             tools=[call.name] if call.name in self._session.tools else [],
             max_output_bytes=self._max_output_bytes,
+            approve=partial(_ask_now, ctx),
             on_progress=_ProgressRelay(ctx),
         )
         try:
             spec = next(iter(await scope.definitions()), None)
-            result = await self._run(ctx, params, scope, call)
+            result = await _run(ctx, params, scope, call)
         except ToolbusError as error:
             log.error("A call to %.80r got no answer: %s", call.name, error)
             advice = types.TextContent(text=_NO_ANSWER)
@@ -82,26 +85,33 @@ class _Tools:
             answer.content += await self._resources.links_in(text)
         return answer
 
-    async def _run(
-        self, ctx: Context, params: types.CallToolRequestParams, scope: ToolScope, call: ToolCall
-    ) -> Result | types.InputRequiredResult:
-        reply = (params.input_responses or {}).get(_QUESTION)
-        if params.request_state is None or shapes.answer_in(reply) is None:
-            [result] = await scope.run([call], step=0)
-            if result.state != "awaiting-approval" or result.approver != "principal" or reply or not _can_ask(ctx):
-                return result
-            question = shapes.question_of(call.name, params.arguments or {})
-            if ctx.protocol_version in MODERN_PROTOCOL_VERSIONS:
-                # The state is only the key. The bus holds the call, so an answer fits no other input and counts once.
-                asked = types.ElicitRequest(params=question)
-                return types.InputRequiredResult(input_requests={_QUESTION: asked}, request_state=call.key)
-            try:
-                reply = await ctx.session.elicit_form(question.message, question.requested_schema, ctx.request_id)
-            except MCPError:
-                return result
-            if shapes.answer_in(reply) is None:
-                return result
-        return await scope.resume(call, step=0, position=0, approved=bool(shapes.answer_in(reply)))
+
+async def _run(
+    ctx: Context, params: types.CallToolRequestParams, scope: ToolScope, call: ToolCall
+) -> Result | types.InputRequiredResult:
+    """Since 2026 a question is a result, and its answer comes with the request when that is sent again."""
+    reply = (params.input_responses or {}).get(_QUESTION)
+    if params.request_state is not None and (approved := shapes.answer_in(reply)) is not None:
+        return await scope.resume(call, step=0, position=0, approved=approved)
+    [result] = await scope.run([call], step=0)
+    for_the_user = result.state == "awaiting-approval" and result.approver == "principal"
+    if not for_the_user or reply or ctx.protocol_version not in MODERN_PROTOCOL_VERSIONS or not _can_ask(ctx):
+        return result
+    # The state is only the key. The bus holds the call, so an answer fits no other input and counts once.
+    asked = types.ElicitRequest(params=shapes.question_of(call.name, params.arguments or {}))
+    return types.InputRequiredResult(input_requests={_QUESTION: asked}, request_state=call.key)
+
+
+async def _ask_now(ctx: Context, tool: ToolSpec, input: dict[str, Any]) -> bool | None:
+    """In the older protocols the server asks while the request is open."""
+    if ctx.protocol_version in MODERN_PROTOCOL_VERSIONS or not _can_ask(ctx):
+        return None
+    question = shapes.question_of(tool.name, input)
+    try:
+        reply = await ctx.session.elicit_form(question.message, question.requested_schema, ctx.request_id)
+    except MCPError:
+        return None
+    return shapes.answer_in(reply)
 
 
 def _key_of(params: types.CallToolRequestParams) -> str:
