@@ -8,7 +8,10 @@ from typing import Any, NoReturn
 
 import msgspec
 
+from toolbus_contracts.calls import MAX_CLAIMS_BYTES
 from toolbus_contracts.errors import Failure, failure
+
+MAX_CLAIMS_DEPTH = 32
 
 
 class InputProblem(ValueError):
@@ -90,6 +93,14 @@ def _deeper_than(value: Any, levels: int) -> bool:
             if isinstance(child, dict | list)
         ]
     return bool(containers)
+
+
+def check_claims(claims: dict[str, Any]) -> None:
+    """Claims are decoded by every actor and with every record, where deep nesting would exhaust the stack."""
+    if _deeper_than(claims, MAX_CLAIMS_DEPTH):
+        raise InputProblem(f"The claims are nested more than {MAX_CLAIMS_DEPTH} levels deep.", "input-too-large")
+    if len(_encode(claims)) > MAX_CLAIMS_BYTES:
+        raise InputProblem(f"The claims are over {MAX_CLAIMS_BYTES:,} bytes.", "input-too-large")
 
 
 def parse_json(data: bytes, max_depth: int) -> Any:
