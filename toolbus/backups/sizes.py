@@ -27,9 +27,7 @@ def fitting_limits(saved: Mapping[str, SavedStream], reports: list[Json], replac
     while (excess := sum(limits.values()) - room) > 0:
         can_shrink = [name for name in limits if limits[name] > least[name]]
         if not can_shrink:
-            raise ConfigError(
-                f"NATS needs room for {decimal(excess)} more to hold this backup. Free its disk or raise max_file_store."
-            )
+            raise ConfigError(f"NATS needs room for {decimal(excess)} more. Free its disk or raise max_file_store.")
         largest = max(can_shrink, key=limits.__getitem__)
         limits[largest] = max(limits[largest] - excess, limits[largest] // 2, least[largest])
     return limits

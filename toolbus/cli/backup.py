@@ -12,7 +12,7 @@ from rich.filesize import decimal
 from toolbus.backups import restore as restoring
 from toolbus.backups.archive import open_backup, write_backup
 from toolbus.cli.core_access import core_credentials, core_link
-from toolbus.cli.invoke import run_async
+from toolbus.cli.invoke import clean_up_on_sigterm, run_async
 from toolbus.cli.options import Creds, Url
 from toolbus.cli.tables import local_time
 from toolbus.cli.terminal import one_line
@@ -34,6 +34,7 @@ def backup(
 
     It needs the core's credentials. The file holds every call's input, output and raw errors, and is not encrypted.
     """
+    clean_up_on_sigterm()
     credentials = core_credentials(url, creds)
 
     async def work() -> None:
@@ -65,6 +66,7 @@ def restore(
     A call that was unfinished in the backup may have run since, so if it is not repeatable it comes back as `unknown`.
     It needs the core's credentials. With none given, it restores into the folder of a stopped `toolbus dev`.
     """
+    clean_up_on_sigterm()
     settings = load_settings()
     with ExitStack() as stack:
         saved = stack.enter_context(open_backup(file))

@@ -1,12 +1,11 @@
 """`toolbus demo`: the whole product on a small shop."""
 
-import signal
 from functools import partial
 from typing import Annotated
 
 import typer
 
-from toolbus.cli.invoke import run_async
+from toolbus.cli.invoke import clean_up_on_sigterm, run_async
 from toolbus.cli.service import run_service
 from toolbus.demo.tour import run_tour
 from toolbus_contracts.errors import ConfigError
@@ -36,6 +35,5 @@ def demo(
         return
     if port is not None or model is not None:
         raise ConfigError("--port and --model go only with --web.")
-    # So that SIGTERM too removes the folder.
-    signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
+    clean_up_on_sigterm()
     run_async(run_tour)

@@ -4,6 +4,7 @@ import importlib
 import io
 import logging
 import os
+import signal
 import sys
 from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar
@@ -25,6 +26,13 @@ _EXITS = {ConfigError: Exit.MISTAKE, BusUnavailable: Exit.UNAVAILABLE, RequestRe
 
 def run_async(main: Callable[[], Awaitable[T]]) -> T:
     return anyio.run(main, backend_options={"use_uvloop": True})
+
+
+def clean_up_on_sigterm() -> None:
+    """Make SIGTERM unwind as Ctrl-C does, so that temporary files are removed."""
+    # A shell starts a background job with SIGINT ignored.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
 
 
 def load_command(name: str, module: str) -> Any:
