@@ -1,0 +1,124 @@
+"""Lost messages, and the deaths of store copies and servers."""
+
+import os
+import random
+
+import anyio
+import pytest
+
+import toolbus
+from tests.actors.artifacts.support import (
+    CHUNK,
+    WITHOUT_STORE,
+    artifacts_of,
+    jetstream,
+    noise,
+    stored_chunks,
+    toolbus_process,
+)
+from tests.promises.deployed import deploy
+from toolbus_actors.artifacts import bucket
+from toolbus_actors.artifacts.record import BUCKET
+from toolbus_actors.client import artifacts_transfer
+from toolbus_actors.runtime.link import Exchange
+
+DATA = noise(24 * CHUNK + 11)
+
+
+async def interrupted(data, interrupt):
+    yield data[: 9 * CHUNK]
+    await interrupt()
+    yield data[9 * CHUNK :]
+
+
+async def read_interrupted(artifacts, artifact, interrupt):
+    pieces = artifacts.stream(artifact)
+    first = await anext(pieces)
+    await interrupt()
+    return first + b"".join([piece async for piece in pieces])
+
+
+@pytest.mark.parametrize("seed", range(2))
+async def test_transfers_survive_lost_requests_and_answers_on_every_hop(testbed, monkeypatch, seed):
+    mine = artifacts_of(await testbed.start())
+    await testbed.add_core(["artifacts"])
+    chance, lost = random.Random(seed), []
+
+    def lossy(method):
+        def sometimes(exchange, *arguments):
+            subject = arguments[0] if method.__name__ == "send" else exchange.subject
+            if "artifacts" in subject and chance.random() < 0.06:
+                lost.append(subject)
+            else:
+                method(exchange, *arguments)
+
+        return sometimes
+
+    monkeypatch.setattr(artifacts_transfer, "_FIRST_WAIT", 0.1)
+    monkeypatch.setattr(artifacts_transfer, "_LONGEST_WAIT", 0.4)
+    monkeypatch.setattr(bucket, "_PATIENCE", 0.2)
+    monkeypatch.setattr(Exchange, "send", lossy(Exchange.send))
+    monkeypatch.setattr(Exchange, "deliver", lossy(Exchange.deliver))
+    artifact = await mine.put(iter([DATA]))
+    assert await mine.get(artifact) == DATA
+    assert (len(await mine.list()), await stored_chunks(testbed)) == (1, 25)
+    await mine.delete(artifact)
+    assert len(lost) > 5
+
+
+async def test_a_transfer_goes_on_when_its_copy_of_the_store_is_killed(testbed):
+    await testbed.add_core(WITHOUT_STORE)
+    mine = artifacts_of(await testbed.connect())
+    copies = []
+
+    async with toolbus_process(os.environ | testbed.env, "serve", "artifacts") as process:
+
+        async def kill():
+            process.kill()
+            copies.append(await testbed.add_core(["artifacts"]))
+
+        artifact = await mine.put(interrupted(DATA, kill))
+
+    async def replace_the_copy():
+        await copies[0].stop()
+        await testbed.add_core(["artifacts"])
+
+    assert await read_interrupted(mine, artifact, replace_the_copy) == DATA
+    async with jetstream(testbed.server.credentials("core")) as js:
+        assert (await (await js.object_store(BUCKET)).get(artifact.id)).data == DATA
+
+
+async def test_a_transfer_goes_on_when_the_server_is_killed_and_comes_back(testbed):
+    mine = artifacts_of(await testbed.start())
+
+    async def crash():
+        testbed.server.process.kill()
+        await anyio.to_thread.run_sync(testbed.server.process.start)
+
+    artifact = await mine.put(interrupted(DATA, crash))
+    assert await read_interrupted(mine, artifact, crash) == DATA
+
+
+async def test_on_three_nodes_an_upload_outlives_the_node_that_leads_the_bucket(tmp_path):
+    async with deploy(tmp_path / "bus", "--app", "shop", nodes=3) as deployed:
+        await deployed.add_core()
+        mine = artifacts_of(await deployed.connect("shop"))
+
+        async def kill_the_leader():
+            async with jetstream(deployed.credentials("core")) as js:
+                info = await js.stream_info(bucket.STREAM)
+            assert info.config.num_replicas == 3
+            [leader] = [
+                server
+                for server, config in zip(deployed.servers, deployed.deployment.config_paths, strict=True)
+                if info.cluster.leader.endswith(config.parent.name)
+            ]
+            leader.kill()
+
+        assert await mine.get(await mine.put(interrupted(DATA, kill_the_leader))) == DATA
+
+
+async def test_without_a_store_the_error_names_it(testbed):
+    testbed.configure(unavailable_after=0.3)
+    with pytest.raises(toolbus.BusUnavailable, match="artifact store"):
+        await artifacts_of(await testbed.connect()).put(b"x")

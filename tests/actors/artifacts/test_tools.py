@@ -1,0 +1,143 @@
+"""Artifacts in and out of calls."""
+
+import hashlib
+import json
+import time
+
+import anyio
+import pytest
+
+import toolbus
+from tests.actors.artifacts.support import CHUNK, artifacts_of, noise
+from toolbus.testing import open_testbed
+from toolbus_actors.runtime.connection import Connection
+
+worker = toolbus.Worker("studio")
+contexts = []
+
+
+@worker.tool(effect="read")
+async def reverse(file: toolbus.Artifact, ctx: toolbus.Context) -> toolbus.Artifact:
+    """Reverse a file."""
+    return await ctx.artifacts.put((await ctx.artifacts.get(file))[::-1], file.media_type)
+
+
+@worker.tool(effect="read")
+def copy_in_a_thread(file: toolbus.ArtifactId, ctx: toolbus.Context) -> list[toolbus.Artifact]:
+    """Copy a file twice."""
+    artifacts = ctx.artifacts.blocking
+    scratch = artifacts.put(b"scratch")
+    artifacts.delete(scratch)
+    assert artifacts.info(file).id in [entry.id for entry in artifacts.list()]
+    return [artifacts.put(artifacts.get(file)), artifacts.put(artifacts.stream(file))]
+
+
+@worker.tool(effect="write")
+async def ramble(ctx: toolbus.Context) -> list[str]:
+    """Say too much."""
+    contexts.append(ctx)
+    return ["word"] * 300_000
+
+
+@worker.tool(effect="read")
+async def fetch(url: str, ctx: toolbus.Context) -> str:
+    """Try to import."""
+    with pytest.raises(toolbus.Forbidden):
+        await ctx.artifacts.import_url(url)
+    return "refused"
+
+
+@pytest.fixture(scope="module")
+async def bus(tmp_path_factory):
+    async with open_testbed(tmp_path_factory.mktemp("bus")) as testbed:
+        yield await testbed.start(worker)
+
+
+@pytest.fixture
+def session(bus):
+    return bus.session("chat", principal="ann", tools=["reverse", "copy_in_a_thread", "ramble", "fetch"])
+
+
+async def created(bus, call_id):
+    ids = []
+    with anyio.fail_after(30):
+        async for event in bus.events(call_id=call_id):
+            if event.type == "artifact.created":
+                ids.append(event.artifact)
+            elif event.type in ("call.succeeded", "call.failed"):
+                return ids
+
+
+async def test_a_tool_takes_and_returns_an_artifact_and_one_event_names_it(bus, session):
+    result = await session.call("reverse", {"file": await session.artifacts.put(b"stressed", "text/plain")})
+    made = toolbus.Artifact(**result.unwrap())
+    assert (await session.artifacts.get(made), made.media_type) == (b"desserts", "text/plain")
+    assert await created(bus, result.call_id) == [made.id]
+    with pytest.raises(toolbus.ArtifactNotFound):
+        await artifacts_of(bus, "eve").get(made)
+
+
+async def test_a_plain_tool_uses_the_blocking_twin_and_what_it_deleted_gets_no_event(bus, session):
+    source = await session.artifacts.put(noise(3 * CHUNK + 1))
+    result = await session.call("copy_in_a_thread", {"file": source.id})
+    assert [copy["sha256"] for copy in result.unwrap()] == [source.sha256] * 2
+    assert await created(bus, result.call_id) == [copy["id"] for copy in result.output]
+
+
+async def test_a_tool_cannot_read_what_belongs_to_another_principal(bus, session):
+    result = await session.call("reverse", {"file": await artifacts_of(bus, "bob").put(b"private")})
+    assert result.error.code == "artifact-not-found"
+
+
+async def test_an_output_over_its_budget_is_kept_and_the_run_then_loses_its_access(session):
+    error = (await session.call("ramble", {})).error
+    assert error.code == "output-too-large"
+    assert json.loads(await session.artifacts.get(error.artifact)) == ["word"] * 300_000
+    with pytest.raises(toolbus.ArtifactInUse):
+        await session.artifacts.delete(error.artifact)
+    with pytest.raises(toolbus.Forbidden):
+        await contexts[-1].artifacts.get(error.artifact)
+
+
+async def test_a_tool_cannot_import_a_url(session):
+    assert (await session.call("fetch", {"url": "data:,x"})).unwrap() == "refused"
+
+
+async def test_reading_20_and_200_mb_beside_a_running_tool_scales_and_misses_no_heartbeat(testbed, monkeypatch):
+    busy, lease = toolbus.Worker("busy"), 4
+    running, release, beats = anyio.Event(), anyio.Event(), []
+
+    @busy.tool(effect="write", timeout=170)
+    async def hold(ctx: toolbus.Context) -> bool:
+        """Run until released."""
+        running.set()
+        await release.wait()
+        return ctx.cancelled
+
+    @busy.tool(effect="read", timeout=170)
+    async def digest(id: str, ctx: toolbus.Context) -> tuple[str, float]:
+        """Read a file. The time is the processor's, which other programs do not stretch."""
+        start = time.process_time()
+        data = await ctx.artifacts.get(id)
+        return hashlib.sha256(data).hexdigest(), time.process_time() - start
+
+    session = (await testbed.start(busy, lease=lease)).session("chat", principal="ann", tools=["hold", "digest"])
+    block = noise(1_000_000)
+    files = [await session.artifacts.put(block for _ in range(megabytes)) for megabytes in (20, 200)]
+    held = await session.submit("hold", {})
+    await running.wait()
+
+    def post(connection, subject, data, *rest, post=Connection.post):
+        if data.startswith(b'{"type":"Beat"'):
+            beats.append(time.monotonic())
+        post(connection, subject, data, *rest)
+
+    monkeypatch.setattr(Connection, "post", post)
+    beats.append(time.monotonic())
+    (small, small_time), (large, large_time) = [(await session.call("digest", {"id": f.id})).unwrap() for f in files]
+    times = [*beats, time.monotonic()]
+    release.set()
+    assert [small, large] == [hashlib.sha256(block * megabytes).hexdigest() for megabytes in (20, 200)]
+    assert small_time < large_time < 30 * small_time
+    assert max(later - earlier for earlier, later in zip(times, times[1:], strict=False)) < lease / 2
+    assert (await (await testbed.connect()).wait(held.call_id)).unwrap() is False
