@@ -95,8 +95,8 @@ class Artifacts:
     async def stream(self, artifact: Artifact | str) -> AsyncGenerator[bytes, None]:
         """The bytes, in pieces. If the digest is wrong, ArtifactDamaged comes in place of the last piece."""
         stored = await self.info(artifact)
-        if isinstance(artifact, Artifact) and artifact.sha256 != stored.sha256:
-            raise ArtifactDamaged(f"{stored.id} does not have the SHA-256 that was stated with it.")
+        if isinstance(artifact, Artifact) and (artifact.size, artifact.sha256) != (stored.size, stored.sha256):
+            raise ArtifactDamaged(f"{stored.id} does not have the size and SHA-256 that were stated with it.")
         digest, left = hashlib.sha256(), stored.size
         async with aclosing(download(self._door, stored)) as chunks:
             async for chunk in chunks:

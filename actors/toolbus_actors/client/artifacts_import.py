@@ -2,6 +2,7 @@
 
 import base64
 import binascii
+import re
 import socket
 import ssl
 import zlib
@@ -30,6 +31,7 @@ _ALSO_PRIVATE = [
     ip_network(network)
     for network in ("192.0.0.0/24", "192.88.99.0/24", "168.63.129.16/32", "2001::/23", "2002::/16", "3fff::/20")
 ]
+_HOST = re.compile(rb"[A-Za-z0-9_.:-]{1,254}")
 _CONNECT_TIMEOUT = 10
 
 
@@ -86,7 +88,7 @@ def _decode_data_uri(uri: str, limit: int) -> Fetched:
 
 
 async def _permitted_addresses(url: httpx.URL, allowed: Sequence[Network]) -> list[Address]:
-    if url.scheme not in ("http", "https") or not url.raw_host or not 0 <= (url.port or 0) < 2**16:
+    if url.scheme not in ("http", "https") or not _HOST.fullmatch(url.raw_host) or not 0 <= (url.port or 0) < 2**16:
         raise ImportFailed("Only valid http, https and data: URLs can be imported.")
     try:
         found = await anyio.getaddrinfo(url.raw_host, None, type=socket.SOCK_STREAM)

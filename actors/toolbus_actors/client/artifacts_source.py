@@ -16,7 +16,9 @@ from toolbus_contracts.artifacts import CHUNK_BYTES, MAX_MEDIA_TYPE_CHARS, MEDIA
 Data = bytes | bytearray | memoryview | os.PathLike[str] | IO[bytes] | Iterable[bytes] | AsyncIterable[bytes]
 
 _SNIFFED_BYTES = 40 * 1024
+_SURE_SIGNATURE = 4
 _UNKNOWN = "application/octet-stream"
+_ZIP = "application/zip"
 # The names that browsers and model providers know.
 _USUAL_NAMES = {"audio/wave": "audio/wav", "audio/x-wav": "audio/wav", "image/x-ms-bmp": "image/bmp"}
 # Formats that may be all text. Any other match on a text is chance: "BMW sales" is no bitmap.
@@ -43,7 +45,7 @@ def _is_text(head: bytes) -> bool:
 
 
 def sniff(head: bytes, name: str | None = None) -> str:
-    """The media type that the first bytes show. A file's name only tells apart formats that begin alike."""
+    """The media type that the first bytes show. A file's name only tells apart texts, or formats that begin alike."""
     # Both load large tables.
     import mimetypes
 
@@ -56,11 +58,18 @@ def sniff(head: bytes, name: str | None = None) -> str:
         matches = puremagic.magic_string(head, name)
     except puremagic.PureError:
         matches = []
-    found = [match.mime_type.lower() for match in matches if match.byte_match and match.offset >= 0]
+    named = mimetypes.guess_type(name or "")[0] or ""
+    signed = [match for match in matches if match.byte_match and match.offset >= 0 and is_media_type(match.mime_type)]
+    found = [_USUAL_NAMES.get(kind := match.mime_type.lower(), kind) for match in signed]
     if _is_text(head):
-        named = mimetypes.guess_type(name or "")[0] or ""
-        found = [kind for kind in (named, *found) if any(sign in kind for sign in _TEXT_FORMATS)] + ["text/plain"]
-    return next((_USUAL_NAMES.get(kind, kind) for kind in found if is_media_type(kind)), _UNKNOWN)
+        return next((kind for kind in (named, *found) if any(sign in kind for sign in _TEXT_FORMATS)), "text/plain")
+    if named.startswith("text/") and all(len(match.byte_match) < _SURE_SIGNATURE for match in signed):
+        # Text in another encoding.
+        return named
+    if _ZIP in found and not any(match.extension == Path(name or "").suffix.lower() != "" for match in signed):
+        # Office documents and many other formats are zip files, and begin alike.
+        return _ZIP
+    return found[0] if found else _UNKNOWN
 
 
 def _view(piece: Any) -> memoryview:

@@ -182,7 +182,7 @@ async def test_compressed_and_redirected_files_arrive_whole(importing, web, path
         ("/go", "more than 5 times"),
         ("/go?file:///etc/hostname", "Only valid http"),
         ("/go?data:,x", "valid"),
-        ("/go?http://[", "valid|broke off"),
+        ("/go?http://127.0.0.1:x", "valid|broke off"),
         ("/cut", "broke off"),
         ("/cut-gzip", "ends too soon"),
         ("/bad-gzip", "broke off"),

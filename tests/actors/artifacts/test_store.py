@@ -5,6 +5,7 @@ import io
 import itertools
 import struct
 import wave
+import zipfile
 import zlib
 
 import anyio
@@ -116,8 +117,6 @@ def _wav():
 
 
 def _zip():
-    import zipfile
-
     with zipfile.ZipFile(file := io.BytesIO(), "w") as archive:
         archive.writestr("a.txt", "a")
     return file.getvalue()

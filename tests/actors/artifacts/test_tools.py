@@ -3,6 +3,7 @@
 import hashlib
 import json
 import time
+from itertools import pairwise
 
 import anyio
 import pytest
@@ -77,11 +78,14 @@ async def test_a_tool_takes_and_returns_an_artifact_and_one_event_names_it(bus, 
         await artifacts_of(bus, "eve").get(made)
 
 
-async def test_a_plain_tool_uses_the_blocking_twin_and_what_it_deleted_gets_no_event(bus, session):
+async def test_a_plain_tool_uses_the_blocking_twin(bus, session):
     source = await session.artifacts.put(noise(3 * CHUNK + 1))
     result = await session.call("copy_in_a_thread", {"file": source.id})
     assert [copy["sha256"] for copy in result.unwrap()] == [source.sha256] * 2
-    assert await created(bus, result.call_id) == [copy["id"] for copy in result.output]
+    scratch, *copies = await created(bus, result.call_id)
+    assert copies == [copy["id"] for copy in result.output]
+    with pytest.raises(toolbus.ArtifactNotFound):
+        await session.artifacts.info(scratch)
 
 
 async def test_a_tool_cannot_read_what_belongs_to_another_principal(bus, session):
@@ -139,5 +143,5 @@ async def test_reading_20_and_200_mb_beside_a_running_tool_scales_and_misses_no_
     release.set()
     assert [small, large] == [hashlib.sha256(block * megabytes).hexdigest() for megabytes in (20, 200)]
     assert small_time < large_time < 30 * small_time
-    assert max(later - earlier for earlier, later in zip(times, times[1:], strict=False)) < lease / 2
+    assert max(later - earlier for earlier, later in pairwise(times)) < lease / 2
     assert (await (await testbed.connect()).wait(held.call_id)).unwrap() is False
