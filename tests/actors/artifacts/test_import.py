@@ -195,7 +195,9 @@ async def test_a_failed_import_says_why_and_keeps_the_url_to_itself(importing, w
     assert "secret" not in str(failure.value)
 
 
-@pytest.mark.parametrize("url", ["", "/etc/hostname", "file:///etc/hostname", "http://", "http://127.0.0.1:99999", "http://\0"])
+@pytest.mark.parametrize(
+    "url", ["", "/etc/hostname", "file:///etc/hostname", "http://", "http://127.0.0.1:99999", "http://\0"]
+)
 async def test_only_web_and_data_urls_are_taken(importing, url):
     with pytest.raises(toolbus.ImportFailed):
         await importing(url)

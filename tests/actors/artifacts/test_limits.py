@@ -92,7 +92,9 @@ async def test_a_new_copy_knows_what_was_stored_before(testbed, monkeypatch):
 @pytest.mark.parametrize("store_bytes", [0, 28 * MIB])
 async def test_on_a_small_server_a_full_store_leaves_the_journal_its_room(tmp_path, order, store_bytes):
     worker = toolbus.Worker("w")
-    worker.add_tool(lambda input, ctx: 1, name="one", description="One.", effect="write", input_schema={"type": "object"})
+    worker.add_tool(
+        lambda input, ctx: 1, name="one", description="One.", effect="write", input_schema={"type": "object"}
+    )
     async with AsyncExitStack() as stack:
         testbed = Testbed(stack.enter_context(LocalServer(tmp_path, max_file_store=32 * MIB)), stack)
         testbed.configure(store_bytes=store_bytes)

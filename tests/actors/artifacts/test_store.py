@@ -33,7 +33,7 @@ _principals = (f"user-{number}" for number in itertools.count())
 
 @pytest.fixture(scope="module")
 async def deployed(tmp_path_factory):
-    users = ["--app", "shop", "--app", "other", "--operator", "ops", "--worker", "painter:paint"]
+    users = ["--app", "shop", "--app", "other", "--operator", "ops", "--worker", "painter=paint"]
     async with deploy(tmp_path_factory.mktemp("bus") / "bus", *users) as deployed:
         await deployed.add_core()
         deployed.shop, deployed.other, deployed.ops = [await deployed.connect(n) for n in ("shop", "other", "ops")]
@@ -163,7 +163,11 @@ async def test_another_principal_or_app_is_told_what_a_missing_id_is_told(deploy
     with pytest.raises(toolbus.ArtifactNotFound) as missing:
         await mine.get("art_" + "0" * 32)
     assert missing.value.code == "artifact-not-found"
-    for stranger in artifacts_of(deployed.shop, "eve"), artifacts_of(deployed.other, principal), deployed.other.artifacts:
+    for stranger in (
+        artifacts_of(deployed.shop, "eve"),
+        artifacts_of(deployed.other, principal),
+        deployed.other.artifacts,
+    ):
         for attempt in stranger.get, stranger.info, stranger.delete:
             with pytest.raises(toolbus.ArtifactNotFound) as refused:
                 await attempt(artifact.id)
