@@ -49,7 +49,8 @@ def as_data(value: Any) -> Any:
 
 def offered_schema(schema: dict[str, Any]) -> dict[str, Any]:
     """The schema in a form that providers take. The bus still checks each call against the whole of it."""
-    offered = {"properties": {}} | {name: rule for name, rule in schema.items() if name not in _NOT_AT_THE_ROOT}
+    offered = {name: rule for name, rule in schema.items() if name not in _NOT_AT_THE_ROOT}
+    offered.setdefault("properties", {})
     if moved := {name: schema[name] for name in _NOT_AT_THE_ROOT if name in schema}:
         return with_note(offered, f"The input must also match: {to_json(moved).decode()}")
     return offered

@@ -44,10 +44,11 @@ async def test_an_example_agent_makes_its_refund(testbed, tmp_path, monkeypatch,
     assert shop["query"]("select * from refunds") == [("A-1", 500)]
 
 
-async def test_the_published_filesystem_server_works_behind_the_bus(testbed, tmp_path, monkeypatch, node_project):
+async def test_the_published_filesystem_server_works_behind_the_bus(testbed, tmp_path, monkeypatch):
     monkeypatch.setenv("SHARED_FOLDER", str(tmp_path))
     # npx finds the server here, and so downloads nothing.
     monkeypatch.chdir(EXAMPLES.parents[1] / "bridge" / "web")
+    assert Path("node_modules/.bin/mcp-server-filesystem").exists(), "Run: npm ci --prefix bridge/web"
     async with mcp_worker(EXAMPLES / "mcp_servers.json") as worker:
         bus = await testbed.start(worker)
         session, note = bus.session("s", principal="ann", tools=worker.tools), tmp_path / "note.txt"

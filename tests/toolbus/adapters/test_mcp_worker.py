@@ -14,6 +14,7 @@ from starlette.responses import PlainTextResponse
 import toolbus
 from toolbus.adapters.mcp import mcp_worker
 from toolbus.adapters.mcp.config import read_config
+from toolbus.adapters.mcp.secrets import Secrets
 from toolbus_actors.runtime.http import serve_app
 
 SERVER = str(Path(__file__).with_name("notes_server.py"))
@@ -135,6 +136,25 @@ async def test_the_command_serves_a_config(shop, tmp_path):
     assert process.returncode == 0
 
 
+def test_masking_hides_secrets_and_leaves_other_settings_in_outputs(tmp_path):
+    env = {
+        "GITHUB_TOKEN": "ghp_0123456789abc",
+        "GIT_AUTHOR_NAME": "Ann Example-Smith",
+        "DESIGN_DIR": "/srv/all-designs",
+    }
+    args = [
+        "postgres://postgres:postgres@db/x",
+        "--api-key",
+        "key-0123456789",
+        "--header",
+        "Authorization: Bearer abc.def.ghi.jkl",
+    ]
+    secrets = Secrets(read_config(config_file(tmp_path, one={"command": "x", "args": args, "env": env})))
+    assert secrets.mask_output({"a": ["ghp_0123456789abc key-0123456789 abc.def.ghi.jkl"]}) == {"a": ["*** *** ***"]}
+    ordinary = "Ann Example-Smith keeps postgres in /srv/all-designs"
+    assert secrets.mask_output(ordinary) == ordinary
+
+
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_config_reads_the_same_however_it_was_saved(tmp_path, monkeypatch, encoding):
     monkeypatch.setenv("ROOT", "/srv")
@@ -151,7 +171,7 @@ def test_a_config_reads_the_same_however_it_was_saved(tmp_path, monkeypatch, enc
         ({}, 'either a "command" or a "url"'),
         ({"command": "x", "Disabled": True}, "write 'disabled'"),
         ({"command": "x", "toolbus": {"trusted": True}}, "unknown field `trusted`"),
-        ({"command": "x", "toolbus": {"effects": {"a": "safe"}}}, "Invalid enum value"),
+        ({"command": "x", "toolbus": {"effects": {"a": "safe"}}}, 'An effect is "read"'),
         ({"command": "x", "env": {"A": "${NO_SUCH}"}}, "NO_SUCH is not set"),
         ({"url": f"ftp://a:{PASSWORD}@b"}, "must start with http"),
         ({"command": "/no/such/program"}, "did not start: FileNotFoundError"),

@@ -68,7 +68,7 @@ class ServerConfig(msgspec.Struct, frozen=True, kw_only=True):
 
 
 def read_config(path: Path) -> list[ServerConfig]:
-    """The servers that are not disabled. No error quotes a value, since any may be a secret."""
+    """The servers that are not disabled. No error quotes a command, URL or variable, which may hold a secret."""
     content = _read(path)
     entries = content.get("mcpServers", content.get("servers")) if isinstance(content, dict) else None
     if not isinstance(entries, dict):
@@ -82,7 +82,8 @@ def read_config(path: Path) -> list[ServerConfig]:
             if not (entry := msgspec.convert(given, _Entry)).disabled:
                 servers.append(_resolved(name, entry))
         except (msgspec.ValidationError, ConfigError) as error:
-            raise ConfigError(f"{path}, server {name!r}: {str(error).rstrip('.')}.") from None
+            advice = ' An effect is "read", "write" or "destructive".' if "effects[" in str(error) else ""
+            raise ConfigError(f"{path}, server {name!r}: {str(error).rstrip('.')}.{advice}") from None
     if not servers:
         raise ConfigError(f"{path} has no MCP server that is enabled.")
     return servers
@@ -100,7 +101,7 @@ def _read(path: Path) -> Any:
     except UnicodeError:
         raise ConfigError(f"{path} is not UTF-8. Save it as UTF-8.") from None
     except InputProblem as error:
-        raise ConfigError(f"{path}: {error}") from None
+        raise ConfigError(f"{path}: {error} It must be plain JSON, with no comments or trailing commas.") from None
 
 
 def _check_spelling(given: dict[str, Any]) -> None:

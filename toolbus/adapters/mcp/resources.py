@@ -49,7 +49,7 @@ class Resources:
         id = params.uri.removeprefix(_PREFIX)
         try:
             if id == params.uri or not ARTIFACT_ID.fullmatch(id):
-                raise ArtifactNotFound
+                raise ArtifactNotFound(params.uri)
             found = await self._artifacts.info(id)
             if found.size > limit:
                 message = f"The artifact has {found.size:,} bytes; the limit for a resource here is {limit:,}."

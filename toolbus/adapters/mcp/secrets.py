@@ -15,8 +15,11 @@ from toolbus.adapters.mcp.config import ServerConfig
 _MASK = "***"
 _USERINFO = re.compile(r"://([^/@:\s]*)(?::([^/\s]*))?@")
 _ASSIGNMENT = re.compile(r"([\w-]+)=([^&;#\s]+)")
-_SECRET_NAME = re.compile(r"pass|pwd|secret|token|key|auth|credential|cookie|sig|(\b|_)pat\b", re.IGNORECASE)
-_PATH_TOKEN = re.compile(r"/([\w%=~-]{20,})")
+_SECRET_NAME = re.compile(
+    r"password|secret|(passwd|pwd|token|key|auth|authorization|credentials?|cookie|signature|(\b|_)(pass|pat|sig))$",
+    re.IGNORECASE,
+)
+_PATH_TOKEN = re.compile(r"/(?=[^/]*\d)([\w%=~-]{20,})")
 _LIBRARIES = ("mcp", "httpx", "httpcore", "client")
 # A shorter one, such as "postgres", is also an ordinary word, and masking it would falsify outputs.
 _DISTINCT_CHARS = 12
