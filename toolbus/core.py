@@ -13,7 +13,7 @@ from toolbus_actors.artifacts.actor import ArtifactStore
 from toolbus_actors.artifacts.space import reserve_space
 from toolbus_actors.authorizer.actor import Authorizer
 from toolbus_actors.authorizer.policy import load_policy
-from toolbus_actors.deploy.checks import flush_problem
+from toolbus_actors.deploy.checks import server_problem
 from toolbus_actors.executor.actor import Executor
 from toolbus_actors.router.actor import Router
 from toolbus_actors.runtime.credentials import Credentials
@@ -68,7 +68,7 @@ class Core:
 
     async def run(self, *, task_status: TaskStatus[None] = anyio.TASK_STATUS_IGNORED) -> None:
         async with open_link(self._credentials, "+".join(self._makers)) as link, task_group() as tasks:
-            if self._must_flush and (problem := await link.use_connection(flush_problem)):
+            if self._must_flush and (problem := await link.use_connection(server_problem)):
                 raise ConfigError(problem)
             if "executor" in self._makers:
                 # Or a new journal could take all the room of a small server.
