@@ -21,7 +21,8 @@ _PLAIN = {"response_format": "text", "n": 1, "speed": 1, "timestamps": "none", "
 # Matched against an option's name in lower case without its separators, so that `baseURL` and `base_url` are one.
 _HOST_ONLY = re.compile(
     r".*(url|urls|uri|endpoint|headers?|apikey|secret|secretkey|accesskey|password|credentials?|token|proxy|client)"
-    r"|(api|aws|azure|vertex).*|auth.*|extra.*|models?|modelid|modelname|deployment.*|engine|fallbacks|route|provider"
+    r"|(api|aws|azure|vertex).*|auth.*|extra.*|.*(models?|modelid|modelname|provider|profile|preset)|.*additional.*"
+    r"|deployment.*|engine|fallbacks|route"
     r"|host|port|address|region.*|key|organi[sz]ation|project.*|timeout|maxretries"
 )
 
@@ -30,12 +31,20 @@ def wants_json(input: Input) -> bool:
     return input.get("response_format") == "json" or "json_schema" in input
 
 
+def _keys_in(value: Any) -> Iterator[str]:
+    if isinstance(value, dict):
+        yield from value
+    if isinstance(value, dict | list):
+        for child in value.values() if isinstance(value, dict) else value:
+            yield from _keys_in(child)
+
+
 def check_input(input: Input, max_schema_bytes: int) -> None:
     """What a capability's schema cannot say. Raises InputProblem."""
     options = input.get("provider_options", {})
     if len(to_json(options)) > MAX_OPTIONS_BYTES:
         raise InputProblem(f"$.provider_options: over {MAX_OPTIONS_BYTES:,} bytes.", "input-too-large")
-    for name in options:
+    for name in _keys_in(options):
         if _HOST_ONLY.fullmatch(re.sub(r"[\W_]", "", name[:200].lower())):
             raise InputProblem(
                 f"$.provider_options: {clipped(repr(name), 80)} is not allowed. "

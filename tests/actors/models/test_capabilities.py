@@ -135,12 +135,26 @@ async def test_the_inputs_options_go_under_the_adapters_key_and_win_key_by_key(s
 
 
 @pytest.mark.parametrize(
-    "name", ["base_url", "baseURL", "api_key", "API-KEY", "api_base", "extra_headers", "extra_body", "model", "headers"]
+    "name",
+    [
+        "base_url",
+        "baseURL",
+        "api_key",
+        "API-KEY",
+        "api_base",
+        "extra_headers",
+        "extra_body",
+        "model",
+        "headers",
+        "openrouter_models",
+    ],
 )
 def test_the_inputs_options_cannot_redirect_a_request(name):
     check_input({"provider_options": {"seed": 1, "max_tokens": 2, "reasoning_effort": "low"}}, 1000)
     with pytest.raises(InputProblem, match="cannot set the address"):
         check_input({"provider_options": {name: "x"}}, 1000)
+    with pytest.raises(InputProblem, match="cannot set the address"):
+        check_input({"provider_options": {"images": [{name: "x"}]}}, 1000)
 
 
 async def test_produced_files_are_stored_in_order_with_one_event_each(serve):

@@ -1,0 +1,112 @@
+"""Both chat adapters against the same stand-in server, through their real SDKs."""
+
+import base64
+import socket
+
+import anyio
+import pytest
+from pydantic_ai.models.openai import OpenAIChatModel
+from pydantic_ai.providers.openai import OpenAIProvider
+
+from toolbus.adapters import openai, pydantic_ai
+
+TEXT = "text-generation"
+HI = {"prompt": "hi"}
+PNG = b"\x89PNG\r\n\x1a\n" + bytes(40)
+
+
+@pytest.fixture(params=["openai", "pydantic-ai"])
+def make(request, provider):
+    def model(name, kind="language_model", client=provider.client, **options):
+        if request.param == "openai":
+            return getattr(openai, kind)(client, name, **options)
+        return getattr(pydantic_ai, kind)(
+            OpenAIChatModel(name, provider=OpenAIProvider(openai_client=client)), **options
+        )
+
+    return model
+
+
+async def test_every_parameter_reaches_the_provider_and_the_reply_streams(make, serve, provider):
+    session = await serve(make("chat", provider="office", model="nickname"))
+    given = HI | {
+        "system": "Be brief.",
+        "max_output_tokens": 5,
+        "temperature": 0,
+        "top_p": 0.5,
+        "stop_sequences": ["x"],
+    }
+    pieces = []
+    result = await session.call(
+        TEXT,
+        given | {"provider_options": {"seed": 2}},
+        provider_options={"openai": {"seed": 1, "presence_penalty": 0.5}},
+        on_progress=lambda update: pieces.append(update.data["text"]),
+    )
+    output = result.unwrap()
+    assert (output["text"], "".join(pieces), output["finish_reason"]) == ("Hello", "Hello", "stop")
+    assert (output["provider"], output["model"], output["cost"]) == ("office", "nickname", None)
+    assert output["usage"] == {"input_tokens": 7, "output_tokens": 2}
+    [(_, body)] = provider.requests
+    assert body["messages"] == [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "hi"}]
+    expected = {"model": "chat", "temperature": 0, "top_p": 0.5, "stop": ["x"], "seed": 2, "presence_penalty": 0.5}
+    assert expected.items() <= body.items()
+    assert body.get("max_tokens", body.get("max_completion_tokens")) == 5
+
+    assert (await session.call(TEXT, HI | {"top_k": 3})).error.code == "parameter-not-supported"
+    clash = await session.call(TEXT, given | {"provider_options": {"temperature": 2}})
+    assert (clash.error.code, len(provider.requests)) == ("parameter-not-supported", 1)
+    provider.script["chat"] = {"usage": False}
+    assert "usage" not in (await session.call(TEXT, HI)).unwrap()
+
+
+async def test_images_go_in_order_before_the_text_and_json_is_asked_for(make, serve, provider):
+    session = await serve(make("eyes", "vision_model"))
+    provider.script["eyes"] = {"pieces": ['{"n": ', "2}"]}
+    ids = [(await session.artifacts.put(PNG + bytes([n]))).id for n in range(2)]
+    schema = {"type": "object", "properties": {"n": {"type": "integer"}}}
+    result = await session.call(
+        "image-to-text", {"prompt": "Count", "json_schema": schema, "references": {"source": ids}}
+    )
+    assert result.unwrap()["text"] == '{"n":2}'
+    body = provider.requests[0][1]
+    *images, text = body["messages"][-1]["content"]
+    sent = [image["image_url"]["url"] for image in images]
+    assert sent == [f"data:image/png;base64,{base64.b64encode(PNG + bytes([n])).decode()}" for n in range(2)]
+    assert (text["text"], "JSON" in body["messages"][0]["content"]) == ("Count", True)
+    assert body["response_format"]["json_schema"]["schema"]["properties"] == schema["properties"]
+
+
+async def test_each_provider_error_has_its_code_and_costs_one_request(make, serve, provider):
+    failures = {
+        "limited": ({"status": 429, "headers": {"retry-after": "30"}}, "model-rate-limited"),
+        "down": ({"status": 503}, "model-unavailable"),
+        "unpaid": ({"status": 401, "code": "invalid_api_key"}, "model-unavailable"),
+        "gone": ({"status": 404, "code": "model_not_found"}, "model-unavailable"),
+        "long": ({"status": 400, "code": "context_length_exceeded"}, "model-rejected-input"),
+        "filtered": ({"finish": "content_filter"}, "model-refused"),
+        "refusing": ({"field": "refusal"}, "model-refused"),
+        "cut": ({"cut": True}, "model-unavailable"),
+    }
+    provider.script = {name: how for name, (how, _) in failures.items()}
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        nowhere = provider.client.with_options(base_url=f"http://127.0.0.1:{closed.getsockname()[1]}")
+        session = await serve(*map(make, failures), make("unreachable", client=nowhere))
+        assert (await session.call(TEXT, HI, model="unreachable")).error.code == "model-unavailable"
+    for name, (_, code) in failures.items():
+        result = await session.call(TEXT, HI, model=name)
+        assert (name, result.error and result.error.code) == (name, code)
+        assert "sk-planted" not in repr(result._sent)
+    assert [body["model"] for _, body in provider.requests] == list(failures)
+    cooling = {each.envelope.model: each.cooling_for for each in await serve.bus.models()}
+    assert (cooling["limited"] > 10, cooling["long"]) == (True, 0)
+
+
+async def test_cancel_closes_the_providers_stream(make, serve, provider):
+    session = await serve(make("chat"))
+    provider.script["chat"] = {"hang": True}
+    with anyio.CancelScope() as scope:
+        await session.call(TEXT, HI, on_progress=lambda _: scope.cancel())
+    with anyio.fail_after(10):
+        await provider.hung_up.wait()

@@ -1,0 +1,130 @@
+"""Text and vision on any model of pydantic-ai."""
+
+from typing import Any, Unpack, cast
+
+from pydantic_ai import exceptions, messages, models
+from pydantic_ai.direct import model_request_stream
+from pydantic_ai.models.wrapper import WrapperModel
+from pydantic_ai.output import OutputObjectDefinition
+from pydantic_ai.settings import ModelSettings
+
+from toolbus.adapters.model_requests import free_options, http_failure, system_text
+from toolbus_actors.worker.model import FinishReason, Model, ModelError, ModelOptions, ModelReply, ModelRequest
+from toolbus_contracts.models import Capability
+
+_SAMPLING = ("temperature", "top_p", "top_k")
+_SETTINGS = {"max_output_tokens": "max_tokens", "stop_sequences": "stop_sequences"} | {name: name for name in _SAMPLING}
+# With any of these in a model's profile, pydantic-ai may leave the sampling settings out without a word.
+_DROPS_SAMPLING = (
+    "anthropic_disallows_sampling_settings",
+    "google_ignores_sampling_params",
+    "openai_supports_reasoning",
+)
+_FINISH_REASONS: dict[str | None, FinishReason] = {
+    "stop": "stop",
+    "length": "length",
+    "content_filter": "content-filter",
+    "tool_call": "tool-calls",
+    "error": "error",
+}
+
+
+def language_model(model: models.Model | str, /, **options: Unpack[ModelOptions]) -> Model:
+    """`text-generation`. It declares only the parameters that pydantic-ai sends to this kind of model."""
+    found = models.infer_model(model)
+    ignored = _ignored_settings(found)
+    parameters = ["system", *(name for name, setting in _SETTINGS.items() if setting not in ignored)]
+    return _model(found, "text-generation", parameters, options)
+
+
+def vision_model(model: models.Model | str, /, **options: Unpack[ModelOptions]) -> Model:
+    """`image-to-text`."""
+    return _model(models.infer_model(model), "image-to-text", [], options)
+
+
+def _ignored_settings(model: models.Model) -> set[str]:
+    while isinstance(model, WrapperModel):
+        model = model.wrapped
+    profile: dict[str, Any] = dict(model.profile)
+    drops = any(profile.get(flag) for flag in _DROPS_SAMPLING)
+    return {*model.unsupported_settings, *(_SAMPLING if drops else ())}
+
+
+def _model(model: models.Model, capability: Capability, parameters: list[str], options: ModelOptions) -> Model:
+    # The SDK's own retries would be requests that the bus cannot count.
+    fixed = {} if "max_retries" in _ignored_settings(model) else {"max_retries": 0}
+
+    async def run(request: ModelRequest) -> ModelReply:
+        settings = fixed | {
+            setting: request.input[name] for name, setting in _SETTINGS.items() if name in request.input
+        }
+        try:
+            return await _ask(model, request, settings | free_options(request, settings))
+        except exceptions.ContentFilterError as error:
+            raise ModelError("model-refused") from error
+        except exceptions.ModelAPIError as error:
+            raise _failure(error) from error
+
+    chosen: dict[str, Any] = {
+        "provider": model.system,
+        "model": model.model_name,
+        "options_key": model.system,
+        "source": "pydantic-ai",
+        "parameters": [*parameters, "response_format", "json_schema", "provider_options"],
+    }
+    return Model(run, capabilities=[capability], **chosen | dict(options))
+
+
+def _failure(error: exceptions.ModelAPIError) -> ModelError:
+    if isinstance(error, exceptions.ModelRateLimitError):
+        return ModelError("model-rate-limited", retry_after=error.retry_after)
+    if isinstance(error, exceptions.ModelTimeoutError | exceptions.ModelRequestTimeout):
+        return ModelError("model-timeout")
+    # Some providers answer 400 when an account has run dry or its key is wrong.
+    if isinstance(error, exceptions.ModelQuotaExceededError | exceptions.ModelAuthenticationError):
+        return ModelError("model-unavailable")
+    if isinstance(error, exceptions.ModelHTTPError):
+        return http_failure(error.status_code, error.retry_after)
+    rejected = isinstance(error, exceptions.ModelRequestRejectedError)
+    return ModelError("model-rejected-input" if rejected else "model-unavailable")
+
+
+async def _ask(model: models.Model, request: ModelRequest, settings: dict[str, Any]) -> ModelReply:
+    given = request.input
+    content: list[messages.UserContent] = [
+        messages.BinaryContent(image.data, media_type=(image.media_type or "").partition(";")[0])
+        for image in request.references.get("source", ())
+    ]
+    content += [given["prompt"]] if "prompt" in given else []
+    parts: list[messages.ModelRequestPart] = [
+        messages.UserPromptPart(content if request.references else given["prompt"])
+    ]
+    if system := system_text(given):
+        parts.insert(0, messages.SystemPromptPart(system))
+    shape = models.ModelRequestParameters()
+    if given.get("json_schema", {}).get("type") == "object" and model.profile.get("supports_json_schema_output"):
+        reply = OutputObjectDefinition(given["json_schema"], name="reply")
+        shape = models.ModelRequestParameters(output_mode="native", output_object=reply)
+    async with model_request_stream(
+        model,
+        [messages.ModelRequest(parts)],
+        model_settings=cast(ModelSettings, settings),
+        model_request_parameters=shape,
+    ) as stream:
+        async for event in stream:
+            if isinstance(event, messages.PartStartEvent) and isinstance(event.part, messages.TextPart):
+                request.stream(event.part.content)
+            elif isinstance(event, messages.PartDeltaEvent) and isinstance(event.delta, messages.TextPartDelta):
+                request.stream(event.delta.content_delta)
+        response = stream.get()
+    usage = response.usage
+    counted = not usage.unmeasured_requests and usage.input_tokens > 0
+    # `usage.cost` may be an estimate from pydantic-ai's own price list, which the host has not chosen.
+    cost = (response.provider_details or {}).get("cost")
+    return ModelReply(
+        text="".join(part.content for part in response.parts if isinstance(part, messages.TextPart)),
+        finish_reason=_FINISH_REASONS.get(response.finish_reason, "other"),
+        input_tokens=usage.input_tokens if counted else None,
+        output_tokens=usage.output_tokens if counted else None,
+        cost=cost if isinstance(cost, int | float) else None,
+    )
