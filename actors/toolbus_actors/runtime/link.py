@@ -110,6 +110,7 @@ class Link:
     def __init__(self, credentials: Credentials, name: str, peers: Iterable[Peer]) -> None:
         self.credentials = credentials
         self.id = os.urandom(8).hex()
+        self.loop = asyncio.get_running_loop()
         self.connection = Connection()
         self.exchanges: dict[str, Exchange] = {}
         self.on_connect: list[Callable[[], None]] = []
