@@ -1,0 +1,239 @@
+"""A deployment as users run it: nats-server, `toolbus serve` and `toolbus worker`, each a process of its own."""
+
+import os
+import signal
+import subprocess
+import sys
+from contextlib import AsyncExitStack, asynccontextmanager
+from pathlib import Path
+
+import anyio
+import anyio.to_thread
+import msgspec
+
+import toolbus
+from tests.chaos import ledger
+from tests.chaos.proxy import Proxy
+from toolbus_actors.deploy.binary import find_server
+from toolbus_actors.deploy.deployment import Deployment
+from toolbus_actors.deploy.process import NatsProcess
+from toolbus_actors.executor.journal import STREAM
+from toolbus_actors.runtime.link import open_link
+from toolbus_contracts import subjects
+from toolbus_contracts.core import Alive
+
+HERE = Path(__file__).parent
+TOOLS = ["lookup", "store", "charge", "move", "refund", "erase"]
+POLICY = """
+[[rule]]
+tools = ["charge"]
+when = "has(input.mode) && input.mode == 'forbidden'"
+decision = "deny"
+
+[[rule]]
+tools = ["*"]
+decision = "allow"
+"""
+PATIENCE = 120
+
+
+async def until(condition, what="a condition"):
+    """Returns the first true value of `condition`, which may be async."""
+    with anyio.move_on_after(PATIENCE):
+        while True:
+            value = condition()
+            if value := await value if hasattr(value, "__await__") else value:
+                return value
+            await anyio.sleep(0.02)
+    raise TimeoutError(f"Waited {PATIENCE} s for {what}.")
+
+
+class Signalled:
+    def freeze(self):
+        os.kill(self.pid, signal.SIGSTOP)
+
+    def thaw(self):
+        os.kill(self.pid, signal.SIGCONT)
+
+
+class Node(Signalled, NatsProcess):
+    @property
+    def name(self):
+        return self.config.parent.name
+
+    async def restart(self):
+        await anyio.to_thread.run_sync(self.start)
+
+
+class Part(Signalled):
+    """One `toolbus` command, which reaches NATS through a proxy of its own. It can be started again."""
+
+    def __init__(self, name, arguments, env, folder, proxy):
+        self.name, self.arguments, self.env, self.proxy = name, arguments, env, proxy
+        self.log = folder / f"{name}.log"
+        self.process = None
+
+    @property
+    def pid(self):
+        return self.process.pid
+
+    @property
+    def running(self):
+        return self.process.poll() is None
+
+    def start(self):
+        with self.log.open("ab") as log:
+            self._log_start = log.tell()
+            # In a group of its own, the system ends it even while it is frozen, should the test's process die.
+            self.process = subprocess.Popen(
+                [sys.executable, "-m", "tests.chaos.launch", *self.arguments],
+                cwd=HERE.parent.parent,
+                env=self.env,
+                stdin=subprocess.PIPE,
+                stdout=log,
+                stderr=log,
+                process_group=0,
+            )
+
+    @property
+    def output(self):
+        """Since the latest start."""
+        return self.log.read_bytes()[self._log_start :].decode()
+
+    async def ready(self):
+        await until(lambda: "ready: " in self.output or not self.running, f"{self.name} to start")
+        assert self.running, f"{self.name} ended as it started: {self.output}"
+
+    async def restart(self):
+        self.start()
+        await self.ready()
+
+    def kill(self):
+        with self.process:
+            self.process.kill()
+
+    async def terminate(self):
+        self.process.terminate()
+        return await self.ended()
+
+    async def ended(self):
+        """Returns the exit status."""
+        await until(lambda: not self.running, f"{self.name} to drain")
+        self.process.stdin.close()
+        return self.process.returncode
+
+
+class Cluster:
+    def __init__(self, folder, stack, nodes, settings):
+        self.folder, self._stack = folder, stack
+        self.deployment = deployment = Deployment.create(folder / "deployment", nodes=nodes)
+        deployment.add_app("store", approver=True)
+        deployment.add_operator("ops")
+        deployment.add_worker("shop", TOOLS)
+        binary = find_server()
+        self.nodes = [Node(binary, path, folder / f"{path.parent.name}.log") for path in deployment.config_paths]
+        self.parts = []
+        self.ledger = folder / "ledger"
+        self.ledger.touch()
+        self.policy = folder / "policy.toml"
+        self.policy.write_text(POLICY)
+        inherited = {name: value for name, value in os.environ.items() if not name.startswith("TOOLBUS_")}
+        self.env = inherited | {f"TOOLBUS_{name.upper()}": str(value) for name, value in settings.items()}
+        # Compiling toolbus anew at each of the many starts would take most of the time.
+        self.env |= {"CHAOS_LEDGER": str(self.ledger), "PYTHONDONTWRITEBYTECODE": ""}
+
+    async def proxy(self, watch_for=b""):
+        proxy = Proxy(watch_for)
+        self._stack.callback(proxy.close)
+        await proxy.open(node.port for node in self.deployment.plan.nodes)
+        return proxy
+
+    async def add(self, kind, user, arguments, env):
+        proxy = await self.proxy()
+        name = f"{kind}{len(self.parts) + 1}"
+        own = {
+            "TOOLBUS_URL": ",".join(proxy.urls),
+            "TOOLBUS_CREDS": str(self.deployment.credentials_path(user)),
+            "TOOLBUS_DIR": str(self.folder / name),
+        }
+        part = Part(name, arguments, self.env | own | env, self.folder, proxy)
+        part.start()
+        self._stack.callback(part.kill)
+        self.parts.append(part)
+        return part
+
+    async def add_core(self, *actors, **env):
+        """Like `add_worker`, it does not wait for the process to be ready."""
+        actors = actors or ("router", "authorizer", "executor")
+        policy = ["--policy", str(self.policy)] if "authorizer" in actors else []
+        return await self.add(actors[-1], "core", ["serve", *actors, *policy], env)
+
+    async def add_worker(self, source="shop.py", **env):
+        return await self.add("worker", "shop", ["worker", str(HERE / source)], env)
+
+    async def ready(self):
+        for part in self.parts:
+            if part.process.returncode is None:
+                await part.ready()
+
+    async def connect(self, user, url=None):
+        return await self._stack.enter_async_context(
+            toolbus.connect(url or ",".join(self.deployment.urls), self.deployment.credentials(user))
+        )
+
+    async def open_core_link(self):
+        self.link = await self._stack.enter_async_context(open_link(self.deployment.credentials("core"), "test"))
+
+    async def jetstream(self, operation, body=b""):
+        """The answer to a request about the journal, or {} if none comes."""
+        with self.link.exchange() as exchange:
+            exchange.send(f"$JS.API.STREAM.{operation}.{STREAM}", body)
+            return msgspec.json.decode(await exchange.receive(1) or b"{}")
+
+    async def leading_node(self):
+        name = (await self.jetstream("INFO")).get("cluster", {}).get("leader")
+        return next((node for node in self.nodes if node.name == name), None)
+
+    async def leading_executor(self):
+        """The one that last said so in its log, if the bus says that any leads."""
+        with self.link.exchange() as exchange:
+            exchange.send(subjects.ping("executor"), b"")
+            while answer := await exchange.receive(0.3):
+                if msgspec.json.decode(answer, type=Alive).leading:
+                    break
+            else:
+                return None
+        leads = [part for part in self.parts if part.running and _says_it_leads(part.output)]
+        return max(leads, key=lambda part: _says_it_leads(part.output), default=None)
+
+    def entries(self, ticket=None):
+        return [entry for entry in ledger.read(self.ledger) if ticket in (None, entry.ticket)]
+
+    def starts(self, ticket):
+        return [entry for entry in self.entries(ticket) if entry.event == "start"]
+
+    async def started(self, ticket, count=1):
+        """Wait for that many starts, and return the worker that made the last."""
+        await until(lambda: len(self.starts(ticket)) >= count, f"{ticket} to start")
+        pid = self.starts(ticket)[count - 1].pid
+        return next(part for part in self.parts if part.pid == pid)
+
+    def open_gate(self, name):
+        (self.folder / name).touch()
+
+
+def _says_it_leads(output):
+    """The log's line, which begins with the time; empty if it has stepped down since."""
+    lines = [line for line in output.splitlines() if "his executor" in line]
+    return lines[-1] if lines and lines[-1].endswith("leads.") else ""
+
+
+@asynccontextmanager
+async def open_cluster(folder, nodes=1, **settings):
+    async with AsyncExitStack() as stack:
+        cluster = Cluster(folder, stack, nodes, settings)
+        for node in cluster.nodes:
+            stack.callback(node.kill)
+            await node.restart()
+        await cluster.open_core_link()
+        yield cluster

@@ -1,0 +1,18 @@
+import os
+
+from tests.chaos.faults import KINDS
+from tests.chaos.run import run
+
+SEED = int(os.environ.get("CHAOS_SEED", "1"))
+
+
+async def test_the_promises_hold_under_every_kind_of_fault(tmp_path):
+    report = await run(tmp_path, seed=SEED, calls=5000, fault_count=len(KINDS) + 4)
+    print(report)
+    assert report.violations == []
+    assert set(report.faults) == set(KINDS)
+    assert report.states["succeeded"] > 4000
+    assert min(report.states[state] for state in ("failed", "denied", "cancelled")) > 10
+    assert report.replays > 100
+    assert report.events > 5000
+    assert report.secret_was_planted

@@ -1,0 +1,93 @@
+"""The checker can fail: on a bus with a fault put in, and on each kind of bad evidence."""
+
+from types import SimpleNamespace
+
+import pytest
+
+from tests.chaos.checker import Evidence, check
+from tests.chaos.ledger import Entry
+from tests.chaos.run import run
+from tests.chaos.shop import SECRET
+from toolbus_actors.client.result import Result
+from toolbus_contracts.calls import CallResult
+from toolbus_contracts.errors import CODES, failure
+
+
+async def test_the_checker_finds_writes_that_ran_twice_when_the_started_claim_is_not_stored(tmp_path):
+    report = await run(
+        tmp_path,
+        seed=1,
+        calls=1000,
+        fault_count=2,
+        nodes=1,
+        kinds={"kill leader": 1},
+        env={"CHAOS_WITHOUT_STARTED": "1"},
+    )
+    assert "started twice" in {violation.promise for violation in report.violations}
+
+
+def entry(event, call_id, run=None, *, tool="charge", ticket=None, attempt=1, at=10):
+    return Entry(event, run or call_id, call_id, attempt, tool, ticket or call_id, "lane", 1, at)
+
+
+def ran(call_id, run=None, **fields):
+    return [entry("start", call_id, run, **fields), entry("done", call_id, run, **fields)]
+
+
+def told(call_id, code=None, *, key=None, output=None, message=""):
+    sent = CallResult(
+        call_id=call_id,
+        tool="charge",
+        key=key or call_id,
+        state=CODES[code].state if code else "succeeded",
+        output=f'"{output or call_id}"'.encode(),
+        error=code and failure(code, message),
+    )
+    return call_id, Result.of(sent)
+
+
+def stored(**outcomes):
+    return {
+        call_id: SimpleNamespace(
+            tool="charge",
+            state=CODES[outcome].state if outcome in CODES else outcome,
+            code=outcome if outcome in CODES else None,
+        )
+        for call_id, outcome in outcomes.items()
+    }
+
+
+A, BOTH = stored(a="succeeded"), stored(a="succeeded", b="succeeded")
+OVERLAP = [entry("start", "a"), *ran("b"), entry("done", "a")]
+
+
+@pytest.mark.parametrize(
+    ("promise", "evidence"),
+    [
+        ("started twice", Evidence([*ran("a"), *ran("a", "again")], [], A)),
+        ("started twice", Evidence([*ran("a"), *ran("b", ticket="a")], [], BOTH)),
+        ("started twice", Evidence([each for run in "wxyz" for each in ran("a", run, tool="store")], [], A)),
+        ("false success", Evidence([], [], A)),
+        ("false success", Evidence(ran("a"), [told("a", output="made up")], A)),
+        ("false run", Evidence([], [told("a", "tool-failed")], stored(a="tool-failed"))),
+        ("ran after no", Evidence(ran("a"), [told("a", "cancelled")], stored(a="cancelled"))),
+        ("ran after no", Evidence(ran("b", ticket="a"), [told("a", "policy-denied")], stored(b="succeeded"))),
+        ("ran unrecorded", Evidence(ran("a"), [], {})),
+        ("ran unapproved", Evidence(ran("a", tool="erase"), [], A, [("a", False)])),
+        ("two decisions", Evidence(ran("a", tool="erase"), [], A, [("a", False), ("a", True)])),
+        ("no outcome", Evidence([], [], stored(a="queued"))),
+        ("lost", Evidence([], [told("a", "cancelled")], {})),
+        ("outcome changed", Evidence(ran("a"), [told("a")], stored(a="outcome-unknown"))),
+        ("two calls for a key", Evidence([*ran("a"), *ran("b")], [told("a"), told("b", key="a")], BOTH)),
+        ("lane overlap", Evidence(OVERLAP, [], BOTH)),
+        ("lane overlap", Evidence(OVERLAP, [], BOTH, given_up={("a", 1): 11})),
+        ("lane overlap", Evidence(OVERLAP, [], BOTH, given_up={("a", 2): 9})),
+        ("lane order", Evidence([*ran("b"), *ran("a")], [], BOTH)),
+        ("leak", Evidence([], [], {}, sightings=1)),
+        ("leak", Evidence(ran("a"), [told("a", "tool-failed", message=SECRET)], stored(a="tool-failed"))),
+        (None, Evidence([*ran("a"), *ran("b")], [told("a"), told("b")], BOTH)),
+        (None, Evidence(OVERLAP, [], BOTH, given_up={("a", 1): 9})),
+    ],
+)
+def test_the_checker_names_each_broken_promise(promise, evidence):
+    assert {violation.promise for violation in check(evidence)} == ({promise} if promise else set())
