@@ -32,8 +32,10 @@ class Reach(NamedTuple):
 
     @property
     def owner(self) -> Owner:
-        if self.app is None or self.principal is None:
-            raise RequestRejected("An artifact belongs to an app and a principal: put it with `session.artifacts`.")
+        if self.principal is None:
+            raise RequestRejected("An artifact belongs to a principal: put it with `session.artifacts`.")
+        if self.app is None:
+            raise Forbidden("An artifact belongs to an app: put it with an app's credentials.")
         return Owner(self.app, self.principal)
 
 

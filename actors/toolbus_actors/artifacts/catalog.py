@@ -22,7 +22,7 @@ _RECORD_BYTES = 4 * KIB
 # Left free for the records of removals, and for uploads that are about to be refused.
 _FREE_SHARE = 32
 _READERS = 16
-_LONG_STRETCH = 4096
+_LONG_STRETCH = 8192
 
 
 class Usage:
@@ -96,12 +96,12 @@ class Catalog:
             missed_removals = time.time() - self._read_at > REMOVALS_KEPT / 2
             if missed_removals or created != self._created or last < self._position:
                 self._records, self._usage, self._created, self._position = {}, Usage(), created, 0
-            self._read_at = time.time()
-            if last - self._position > _LONG_STRETCH:
-                await self._read_in_parallel(last)
+                self._read_at = time.time()
+            while last - self._position > _LONG_STRETCH:
+                await self._read_in_parallel(self._position + _LONG_STRETCH)
 
             await self._read_to_the_end(last)
-            self._fresh_from = began
+            self._fresh_from, self._read_at = began, time.time()
 
     async def _read_to_the_end(self, last: int) -> None:
         # Past `last` too: a record from before it may just have been replaced by one after it.

@@ -91,13 +91,13 @@ class Uploads:
         elif record.stage == "removed":
             raise UploadExpired("The upload was silent for too long, and was removed. Put the data again.")
         elif (known := self._open.get(key)) and known.record.id == id:
-            upload = known
-            upload.record, upload.behind = max(record, known.record, key=lambda seen: seen.sequence), True
+            known.record, known.behind = max(record, known.record, key=lambda seen: seen.sequence), True
+            self._use(*key)
+            return
         else:
             upload = _Upload(record)
         if upload.record.unfinished:
-            async with upload.lock:
-                await self._reserve_or_end(upload, max(request.size, upload.record.size))
+            await self._reserve_or_end(upload, max(request.size, upload.record.size))
         self._open[key] = upload
         self._use(*key)
 

@@ -63,7 +63,7 @@ class Door(NamedTuple):
     run: str | None
 
     def unavailable(self) -> BusUnavailable:
-        return BusUnavailable(f"The artifact store has not answered for {self.patience:g} s. Is it running?")
+        return BusUnavailable(f"The artifact store has not answered for {self.patience:g} s. Is it, or the executor, down?")
 
     async def ask(self, request: Message, decode: Decoder[T]) -> T:
         try:
@@ -130,12 +130,19 @@ def _taken(_number: int, data: bytes) -> bool:
 
 async def upload(door: Door, source: Source, media_type: str | None, on_progress: OnBytes | None) -> Artifact:
     token = os.urandom(16).hex()
+    opening = OpenUpload(principal=door.principal, run=door.run, upload=token, size=source.size)
 
     async def open_upload() -> None:
-        request = OpenUpload(principal=door.principal, run=door.run, upload=token, size=source.size)
-        window.subject = subject(door.peer, (await door.ask(request, _decode_opened)).store)
+        window.subject = subject(door.peer, (await door.ask(opening, _decode_opened)).store)
 
-    window = _Window(door, open_upload)
+    async def take_up_again() -> None:
+        # The same copy if it lives, as another must first read all that was stored.
+        try:
+            await door.link.ask(door.peer, window.subject, opening, _decode_opened, _FIRST_WAIT)
+        except BusUnavailable:
+            await open_upload()
+
+    window = _Window(door, take_up_again)
     digest, size, ended = hashlib.sha256(), 0, False
     try:
         await open_upload()

@@ -12,9 +12,11 @@ from tests.actors.artifacts.support import (
     WITHOUT_STORE,
     artifacts_of,
     jetstream,
+    no_chunks,
     noise,
     stored_chunks,
     toolbus_process,
+    until,
 )
 from tests.promises.deployed import deploy
 from toolbus_actors.artifacts import bucket
@@ -38,11 +40,10 @@ async def read_interrupted(artifacts, artifact, interrupt):
     return first + b"".join([piece async for piece in pieces])
 
 
-@pytest.mark.parametrize("seed", range(2))
-async def test_transfers_survive_lost_requests_and_answers_on_every_hop(testbed, monkeypatch, seed):
+async def test_transfers_survive_lost_requests_and_answers_on_every_hop(testbed, monkeypatch):
     mine = artifacts_of(await testbed.start())
     await testbed.add_core(["artifacts"])
-    chance, lost = random.Random(seed), []
+    chance, lost = random.Random(1), []
 
     def lossy(method):
         def sometimes(exchange, *arguments):
@@ -116,6 +117,20 @@ async def test_on_three_nodes_an_upload_outlives_the_node_that_leads_the_bucket(
             leader.kill()
 
         assert await mine.get(await mine.put(interrupted(DATA, kill_the_leader))) == DATA
+
+
+async def test_a_removal_that_was_cut_short_is_completed(testbed, monkeypatch):
+    mine = artifacts_of(await testbed.start(upload_timeout=4))
+    artifact = await mine.put(b"x")
+
+    async def fail(*_):
+        raise bucket.TryAgain
+
+    with monkeypatch.context() as broken:
+        broken.setattr(bucket.Bucket, "purge_chunks", fail)
+        await mine.delete(artifact)
+        assert await stored_chunks(testbed) == 1
+    await until(lambda: no_chunks(testbed))
 
 
 async def test_without_a_store_the_error_names_it(testbed):

@@ -1,5 +1,7 @@
 """Sizes, quotas, expiry and broken uploads."""
 
+import filecmp
+import tracemalloc
 from contextlib import AsyncExitStack
 from functools import partial
 
@@ -41,6 +43,19 @@ async def test_data_past_the_size_limit_is_refused_and_leaves_nothing(testbed):
             await mine.put(source)
     assert await no_chunks(testbed)
     assert (await mine.put(iter([bytes(3 * CHUNK)]))).size == 3 * CHUNK
+
+
+async def test_a_large_file_goes_in_and_out_in_little_memory(testbed, tmp_path):
+    mine = artifacts_of(await testbed.start())
+    with (source := tmp_path / "in").open("wb") as file:
+        file.truncate(100 * MIB)
+    tracemalloc.start()
+    try:
+        await mine.download(await mine.put(source), tmp_path / "out")
+        assert tracemalloc.get_traced_memory()[1] < 50 * MIB
+    finally:
+        tracemalloc.stop()
+    assert filecmp.cmp(source, tmp_path / "out", shallow=False)
 
 
 async def test_quotas_hold_for_each_principal_and_app_and_a_removal_frees_them(testbed):
