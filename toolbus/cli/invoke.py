@@ -45,7 +45,8 @@ def load_command(name: str, module: str) -> Any:
 
 def invoke(name: str, module: str, arguments: list[str]) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")
+        # JSON is UTF-8 whatever the locale.
+        sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
     try:
         configure_logging(logging.ERROR)
         code = load_command(name, module).main(

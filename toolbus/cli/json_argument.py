@@ -25,11 +25,15 @@ def json_text(given: str) -> str:
             data = file.read(_MAX_BYTES + 1)
         if len(data) > _MAX_BYTES:
             raise ConfigError(f"{name} is larger than {_MAX_BYTES >> 20} MiB, which is more than any call can carry.")
-        return data.decode(json.detect_encoding(data))
+        text = data.decode(json.detect_encoding(data))
     except OSError as error:
         raise ConfigError(f"Cannot read {name}: {error.strerror}.") from None
     except UnicodeDecodeError:
         raise ConfigError(f"{name} is not Unicode text. Save it as UTF-8.") from None
+    # As a failed export or pipe leaves it. A model's empty text means `{}`, but this should not run a tool.
+    if not text.strip():
+        raise ConfigError(f"{name} is empty. For no input, write {{}}.")
+    return text
 
 
 def json_value(given: str, what: str) -> Any:

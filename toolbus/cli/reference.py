@@ -70,7 +70,7 @@ def _meaning(parameter: Any) -> str:
     parts = [parameter.help or ""]
     if parameter.required and parameter.param_type_name == "option":
         parts.append("Required.")
-    if parameter.default is not None and parameter.default is not False and parameter.default != "":
+    if parameter.default:
         parts.append("On by default." if parameter.default is True else f"Default: `{parameter.default}`.")
     if parameter.envvar:
         parts.append(f"Also `{parameter.envvar}`.")

@@ -9,7 +9,7 @@ import toolbus
 from tests.toolbus.cli.processes import PATIENCE, TOOLBUS, Shell, until
 from toolbus.cli.json_argument import json_text
 
-HOSTILE = "\x1b[2J\x9b31m\u202e[bold]x[/nope]\r\nready"
+HOSTILE = "\x1b[2J\x9b31m\u202e[bold]x[/nope]\r\nready Zoë"
 
 
 @pytest.fixture(scope="module")
@@ -84,7 +84,7 @@ def test_the_raw_error_is_in_the_history_alone_and_no_text_reaches_the_terminal_
     call_id = failed.stderr.split()[0]
     history = shell.run("calls", call_id).stdout
     assert "hunter2" in history and "hunter2" not in failed.stdout + failed.stderr
-    echoed = shell.run("call", "echo", json.dumps({"value": HOSTILE})).stdout
+    echoed = shell.run("call", "echo", json.dumps({"value": HOSTILE}), PYTHONIOENCODING="ascii").stdout
     exported = shell.run("calls", "--json", "--session", HOSTILE).stdout
     assert json.loads(echoed) == json.loads(exported)["key"] == HOSTILE
     listed, tools = shell.run("calls", "--tool", "crash").stdout, shell.run("tools").stdout

@@ -45,6 +45,7 @@ def test_the_reference_covers_every_command():
         (["resolve"], "CALL_ID"),
         (["tools"], "Run `toolbus dev`"),
         (["call", "echo", "@missing.json"], "Cannot read missing.json"),
+        (["call", "echo", "-"], "Standard input is empty"),
         (["call", "echo", "@/dev/zero"], "larger than"),
         (["call", '{"value": 1}'], "cannot name a tool"),
         (["worker", "missing.py"], "no Python file"),
