@@ -18,6 +18,7 @@ import psutil
 
 import toolbus
 from benchmarks import load
+from benchmarks.artifacts import artifact_memory, artifacts
 from benchmarks.stage import ROOT, Stage
 from toolbus_actors.deploy.binary import find_server
 from toolbus_actors.deploy.deployment import Deployment
@@ -179,4 +180,7 @@ async def idle() -> Figures:
         }
 
 
-SCENARIOS = {each.__name__: each for each in (basics, sizes, scaling, tools, backlog, nodes, idle, million)}
+SCENARIOS = {
+    each.__name__: each
+    for each in (basics, sizes, scaling, tools, backlog, nodes, artifacts, artifact_memory, idle, million)
+}

@@ -13,10 +13,11 @@ from toolbus_actors.runtime.actor import answering_pings, from_core, from_peers
 from toolbus_actors.runtime.link import Link
 from toolbus_actors.runtime.tasks import Signal
 from toolbus_contracts import subjects
-from toolbus_contracts.calls import CallRequest
+from toolbus_contracts.calls import CallRequest, Resolve
 from toolbus_contracts.capabilities import CAPABILITIES
 from toolbus_contracts.core import CatalogChanged, CatalogEntry, Command, Lookup
 from toolbus_contracts.errors import BusUnavailable
+from toolbus_contracts.inputs import InputProblem, parse_json
 from toolbus_contracts.queries import Request
 from toolbus_contracts.settings import Settings
 from toolbus_contracts.subjects import CORE, Peer
@@ -96,7 +97,11 @@ class Router:
 
     def _on_request(self, peer: Peer, _subject: str, reply: str, data: bytes) -> None:
         # Decoded here so that only one whole, valid value is ever placed inside a Command.
-        _decode_request(data)
+        if isinstance(request := _decode_request(data), Resolve):
+            try:
+                parse_json(bytes(request.output), self._settings.max_depth)
+            except InputProblem as problem:
+                raise BadMessage(f"The output cannot be used. {problem}") from None
         if len(data) > MAX_LIST_BYTES:
             raise BadMessage(f"A request holds at most {MAX_LIST_BYTES:,} bytes.")
         if reply:

@@ -4,10 +4,18 @@ import msgspec
 from msgspec.structs import replace
 
 from toolbus_actors.router.models import KnownCapability
-from toolbus_contracts.calls import MAX_CLAIMS_BYTES, CallRequest
+from toolbus_contracts.calls import CallRequest
 from toolbus_contracts.core import CatalogEntry, Route, Routed
 from toolbus_contracts.errors import failure
-from toolbus_contracts.inputs import InputProblem, canonical, check_size, fingerprint, parse_input, parse_json
+from toolbus_contracts.inputs import (
+    InputProblem,
+    canonical,
+    check_claims,
+    check_size,
+    fingerprint,
+    parse_input,
+    parse_json,
+)
 from toolbus_contracts.models import MAX_OPTIONS_BYTES, ModelChoice
 from toolbus_contracts.schemas import Schema
 from toolbus_contracts.settings import Settings
@@ -101,8 +109,8 @@ def _choice_as_sent(choice: ModelChoice, settings: Settings) -> bytes:
 def _read(request: CallRequest, settings: Settings) -> dict[str, object]:
     if len(request.scope) > settings.max_scope:
         raise InputProblem(f"A scope holds at most {settings.max_scope} tools.", "input-too-large")
-    if request.claims and len(encode(request.claims)) > MAX_CLAIMS_BYTES:
-        raise InputProblem(f"The claims are over {MAX_CLAIMS_BYTES:,} bytes.", "input-too-large")
+    if request.claims:
+        check_claims(request.claims)
     if request.unsendable is not None:
         raise InputProblem(request.unsendable, "input-too-large" if request.too_large else "invalid-input")
     return parse_input(bytes(request.input), settings.max_input_bytes, settings.max_depth)

@@ -42,9 +42,12 @@ def vision_model(model: models.Model | str, /, **options: Unpack[ModelOptions]) 
     return _model(models.infer_model(model), "image-to-text", [], options)
 
 
+def _unwrapped(model: models.Model) -> models.Model:
+    return _unwrapped(model.wrapped) if isinstance(model, WrapperModel) else model
+
+
 def _ignored_settings(model: models.Model) -> set[str]:
-    while isinstance(model, WrapperModel):
-        model = model.wrapped
+    model = _unwrapped(model)
     profile: dict[str, Any] = dict(model.profile)
     drops = any(profile.get(flag) for flag in _DROPS_SAMPLING)
     return {*model.unsupported_settings, *(_SAMPLING if drops else ())}
@@ -117,10 +120,14 @@ async def _ask(model: models.Model, request: ModelRequest, settings: dict[str, A
             elif isinstance(event, messages.PartDeltaEvent) and isinstance(event.delta, messages.TextPartDelta):
                 request.stream(event.delta.content_delta)
         response = stream.get()
-    usage = response.usage
+    details, usage = response.provider_details or {}, response.usage
+    # pydantic-ai reports "stop" for a Chat Completions stream that broke off. By name, as openai may not be installed.
+    is_chat = any(kind.__name__ == "OpenAIChatModel" for kind in type(_unwrapped(model)).__mro__)
+    if is_chat and response.finish_reason == "stop" and "finish_reason" not in details:
+        raise ModelError("model-unavailable") from EOFError("The stream ended before the reply did.")
     counted = not usage.unmeasured_requests and usage.input_tokens > 0
     # `usage.cost` may be an estimate from pydantic-ai's own price list, which the host has not chosen.
-    cost = (response.provider_details or {}).get("cost")
+    cost = details.get("cost")
     return ModelReply(
         text="".join(part.content for part in response.parts if isinstance(part, messages.TextPart)),
         finish_reason=_FINISH_REASONS.get(response.finish_reason, "other"),
