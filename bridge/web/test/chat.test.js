@@ -1,0 +1,226 @@
+// The real AI SDK clients against a real bridge. tests/bridge/test_web.py starts it, with the catalog of rig.py.
+import assert from "node:assert/strict";
+import { createHmac, randomUUID } from "node:crypto";
+import { describe, test } from "node:test";
+import { setTimeout as sleep } from "node:timers/promises";
+import { z } from "zod";
+import { Controller, ToolError } from "../src/toolbus.js";
+
+const { BRIDGE_URLS, BRIDGE_SECRET } = process.env;
+const URLS = BRIDGE_URLS.split(" ");
+const APPLIED = { status: "applied" };
+
+function mint(chat, seconds = 300) {
+  const claims = { aud: "toolbus-bridge", sub: "ada", chat, exp: Date.now() / 1000 + seconds };
+  const signed = [{ alg: "HS256" }, claims].map((part) => Buffer.from(JSON.stringify(part)).toString("base64url")).join(".");
+  return `${signed}.${createHmac("sha256", BRIDGE_SECRET).update(signed).digest("base64url")}`;
+}
+
+async function until(holds) {
+  for (const end = Date.now() + 30_000; !holds(); await sleep(10)) assert.ok(Date.now() < end, `Never true: ${holds}`);
+}
+
+for (const name of ["ai6", "ai"]) {
+  describe(`with ${name}`, { concurrency: 4 }, async () => {
+    const sdk = await import(name);
+    class Chat extends sdk.AbstractChat {}
+
+    function openTab(context, { id = randomUUID(), messages = [], execute, connect = true, fetch: send = fetch, ...rest } = {}) {
+      const [errors, runs, posts] = [[], [], []];
+      let requests = 0;
+      const bridge = {
+        url: URLS[0],
+        token: rest.token ?? (() => mint(id)),
+        // Each request goes to the other copy than the last.
+        fetch: (url, init) => {
+          if (url.endsWith("/chat")) posts.push(init.body);
+          return send(url.replace(URLS[0], URLS[requests++ % 2]), init);
+        },
+      };
+      const controller = new Controller({ bridge, authorize: rest.authorize, onError: (error) => errors.push(error) });
+      const points = { output: z.object({ points: z.array(z.string()).max(50) }), toProps: (output) => output.points };
+      const note = { execute: (input, call) => (runs.push(input.n), execute ? execute(input, call) : input) };
+      controller.mount("chart", { show: points, count: points, broken: points });
+      controller.mount("twin", { show: points });
+      controller.mount("form", { pay: {}, "pay-large": {} });
+      let unmount = controller.mount("note", { display: note, append: note });
+      const render = (all) => {
+        state.messages = all;
+        for (const { parts } of all) for (const part of parts) controller.applyToolPart(part);
+        unmount();
+        unmount = controller.mount("note", { display: note, append: note });
+      };
+      const state = {
+        status: "ready",
+        messages: structuredClone(messages),
+        pushMessage: (message) => render([...state.messages, structuredClone(message)]),
+        popMessage: () => render(state.messages.slice(0, -1)),
+        replaceMessage: (index, message) => render(state.messages.with(index, structuredClone(message))),
+        snapshot: (value) => structuredClone(value),
+      };
+      render(state.messages);
+      const chat = new Chat({
+        state,
+        transport: new sdk.DefaultChatTransport(controller.transportOptions()),
+        onToolCall: controller.handleToolCall,
+        sendAutomaticallyWhen: sdk.lastAssistantMessageIsCompleteWithApprovalResponses,
+      });
+      const close = connect ? controller.connect() : () => {};
+      context.after(close);
+      /** The model's last words are the results that it has been shown. */
+      const told = async () => {
+        await until(() => chat.error || (chat.status === "ready" && chat.lastMessage.parts.at(-1).type === "text"));
+        assert.ifError(chat.error);
+        return JSON.parse(chat.lastMessage.parts.at(-1).text);
+      };
+      const post = (...steps) => chat.sendMessage({ text: JSON.stringify(steps) });
+      const ask = (...steps) => post(...steps).then(told);
+      const of = (component) => controller.store(component).getSnapshot();
+      const calls = () => chat.lastMessage.parts.filter(sdk.isToolUIPart);
+      return { id, ask, calls, chat, close, controller, errors, of, post, posts, runs, told };
+    }
+
+    test("one response updates two components, and their data stays out of the transcript", async (context) => {
+      const tab = openTab(context);
+      assert.deepEqual(await tab.ask([["chart.show", { n: 2 }], ["twin.show", { n: 0 }]]), [APPLIED, APPLIED]);
+      await until(() => tab.of("chart").status === "success" && tab.of("twin").status === "empty");
+      assert.deepEqual([tab.of("chart").props, tab.of("form").status], [["point-0", "point-1"], "idle"]);
+      assert.doesNotMatch(JSON.stringify(tab.chat.messages), /point-0/);
+      await sdk.validateUIMessages({ messages: tab.chat.messages });
+      assert.match(JSON.stringify(await sdk.convertToModelMessages(tab.chat.messages)), /"status":"applied"/);
+    });
+
+    test("a stock transport needs only the token and the manifest", async (context) => {
+      const { id, chat, controller, ask } = openTab(context);
+      const headers = { authorization: `Bearer ${mint(id)}` };
+      chat.transport = new sdk.DefaultChatTransport({ api: `${URLS[0]}/v1/chat`, headers, body: { manifest: controller.manifest() } });
+      assert.deepEqual(await ask([["chart.count", { n: 2 }]]), [{ count: 2 }]);
+    });
+
+    test("call_1 in two turns runs twice, and each shows its own result after a reload", async (context) => {
+      const first = openTab(context);
+      await first.ask([["chart.count", { n: 1 }]]);
+      await first.ask([["twin.show", { n: 2 }]]);
+      for (const options of [{ messages: first.chat.messages, connect: false }, {}]) {
+        const tab = openTab(context, { id: first.id, ...options });
+        await until(() => tab.of("chart").props?.length === 1 && tab.of("twin").props?.length === 2);
+      }
+      assert.deepEqual(await openTab(context, { id: first.id, messages: first.chat.messages }).ask(), [{ count: 1 }, APPLIED]);
+    });
+
+    for (const approved of [true, false]) {
+      test(`a call that the user ${approved ? "approves runs once" : "denies never runs"}, in the same message`, async (context) => {
+        const tab = openTab(context);
+        await tab.post([["form.pay", { cents: 5 }], ["chart.show", { n: 1 }]], [["payments", {}]]);
+        assert.deepEqual([tab.of("form").status, tab.of("form").approval.input], ["loading", { cents: 5 }]);
+        await tab.chat.addToolApprovalResponse({ id: tab.calls()[0].approval.id, approved });
+        const [result, , payments] = await tab.told();
+        assert.deepEqual([result.status, payments], approved ? ["applied", [5]] : ["denied", []]);
+        assert.deepEqual([tab.chat.messages.length, tab.posts.length], [2, 2]);
+        assert.equal(tab.calls()[0].state, approved ? "output-available" : "output-denied");
+        await until(() => (approved ? tab.of("form").props?.receipt === 5 : tab.of("form").error?.code === "approval-denied"));
+        await sdk.validateUIMessages({ messages: tab.chat.messages });
+      });
+    }
+
+    test("arguments that were changed in the transcript never run, and the client stops posting", async (context) => {
+      const tab = openTab(context);
+      await tab.post([["form.pay", { cents: 5 }]], [["payments", {}]]);
+      const [part] = tab.calls();
+      part.input = { cents: 5000 };
+      assert.equal(tab.controller.applyToolPart(part).code, "adapter-failed");
+      await tab.chat.addToolApprovalResponse({ id: part.approval.id, approved: true });
+      assert.deepEqual([(await tab.told())[1], tab.posts.length], [[], 2]);
+      assert.match(tab.calls()[0].errorText, /adapter-failed/);
+    });
+
+    test("when another tab has approved first, its answer stands", async (context) => {
+      const tab = openTab(context);
+      await tab.post([["form.pay", { cents: 5 }]], [["payments", {}]]);
+      const other = openTab(context, { id: tab.id });
+      await until(() => other.of("form").approval);
+      await other.controller.approve(other.of("form").callId);
+      await assert.rejects(other.controller.deny(other.of("form").callId), { code: "adapter-failed" });
+      await tab.chat.addToolApprovalResponse({ id: tab.calls()[0].approval.id, approved: false });
+      assert.deepEqual(await tab.told(), [APPLIED, [5]]);
+    });
+
+    test("regenerating writes a new answer from the same calls", async (context) => {
+      const tab = openTab(context);
+      await tab.ask([["form.pay-large", { cents: 5 }]]);
+      await tab.chat.regenerate();
+      assert.deepEqual(await tab.told(), [APPLIED]);
+      assert.deepEqual((await tab.ask([["payments", {}]])).at(-1), [5]);
+    });
+
+    test("a part that contradicts an outcome is adapter-failed and changes nothing", async (context) => {
+      const tab = openTab(context);
+      await tab.ask([["chart.count", { n: 1, gated: false }]]);
+      await until(() => tab.of("chart").status === "success");
+      const [[part], shown] = [tab.calls(), tab.of("chart")];
+      assert.equal(tab.controller.applyToolPart({ ...part, input: { n: 1, gated: false } }), undefined);
+      for (const change of [{ output: { count: 9 } }, { state: "output-denied" }]) {
+        assert.equal(tab.controller.applyToolPart({ ...part, ...change }).code, "adapter-failed");
+      }
+      assert.equal(tab.of("chart"), shown);
+    });
+
+    test("a tool's failure, and an output that the page cannot use, are redacted failures", async (context) => {
+      const tab = openTab(context);
+      await tab.ask([["chart.broken", {}], ["twin.show", { n: 51 }]]);
+      await until(() => tab.of("chart").error?.code === "tool-failed" && tab.of("twin").error?.code === "invalid-output");
+      assert.doesNotMatch(JSON.stringify([tab.chat.messages, tab.of("chart")]), /planted/);
+    });
+
+    test("nine browser calls, with re-renders, replayed events and two tabs, are nine runs", async (context) => {
+      const fromTheStart = (url, init) => {
+        if (url.endsWith("/events")) init.headers.set("last-event-id", "0");
+        return fetch(url, init);
+      };
+      const tab = openTab(context, { fetch: fromTheStart });
+      const other = openTab(context, { id: tab.id });
+      const numbers = [1, 2, 3, 4, 5, 6, 7, 8, 9];
+      assert.deepEqual(await tab.ask(...numbers.map((n) => [["note.append", { n }]])), numbers.map(() => APPLIED));
+      await until(() => tab.of("note").props?.n === 9 && other.of("note").props?.n === 9);
+      assert.deepEqual([[...tab.runs, ...other.runs].sort(), tab.errors, other.errors], [numbers, [], []]);
+    });
+
+    test("a browser call outlasts the lease, and an answer that is lost on the way is sent again", async (context) => {
+      let lost = 0;
+      const lossy = async (url, init) => {
+        const response = await fetch(url, init);
+        return url.endsWith("/answer") && !lost++ ? Promise.reject(new TypeError("fetch failed")) : response;
+      };
+      const tab = openTab(context, { fetch: lossy, execute: (input) => sleep(5000, input) });
+      assert.deepEqual(await tab.ask([["note.append", { n: 1 }]]), [APPLIED]);
+      await until(() => lost === 2);
+      assert.deepEqual([tab.runs, tab.errors], [[1], []]);
+    });
+
+    test("what a browser tool throws, and the host's refusal, reach the model as codes", async (context) => {
+      const execute = ({ n }) => {
+        if (n === 4) return NaN;
+        throw n === 1 ? new Error("planted-password") : new ToolError("It is full.", { code: "full" });
+      };
+      const tab = openTab(context, { execute, authorize: ({ input }) => input.n !== 3 });
+      const told = await tab.ask([1, 2, 3, 4].map((n) => ["note.display", { n }]));
+      assert.deepEqual(told.map(({ error }) => error.code), ["tool-failed", "full", "policy-denied", "tool-failed"]);
+      assert.doesNotMatch(JSON.stringify(told), /planted/);
+      assert.deepEqual(tab.runs.sort(), [1, 2, 4]);
+    });
+
+    test("a cancel aborts a browser tool's signal", async (context) => {
+      const execute = (_input, { signal }) => sleep(60_000, null, { signal });
+      const tab = openTab(context, { execute });
+      const asked = tab.ask([["note.display", { n: 1 }]]);
+      await until(() => tab.runs.length);
+      await tab.controller.cancel(tab.of("note").callId);
+      assert.equal((await asked)[0].status, "cancelled");
+    });
+
+    test("a token that has run out is renewed", async (context) => {
+      const [id, lifetimes] = [randomUUID(), [-5]];
+      assert.deepEqual(await openTab(context, { id, token: () => mint(id, lifetimes.pop()) }).ask(), []);
+    });
+  });
+}
