@@ -29,6 +29,8 @@ T = TypeVar("T")
 
 RESEND_AFTER = 1.0
 _UNHEARD_PAUSE = 0.1
+# Short enough for a worker to reach another node before its lease ends.
+_LEAVE_NODE_AFTER = 3.5
 
 # The links of this process, for its readiness check.
 open_links: set["Link"] = set()
@@ -37,13 +39,14 @@ open_links: set["Link"] = set()
 class Exchange:
     """A reply address that takes any number of answers. Use it in a `with` block."""
 
-    __slots__ = ("_answers", "_denied", "_link", "_waiter", "reply", "subject", "unheard")
+    __slots__ = ("_answers", "_denied", "_first_sent", "_link", "_waiter", "reply", "subject", "unheard")
 
     def __init__(self, link: "Link", reply: str) -> None:
         self._link = link
         self._answers: deque[bytes] = deque(maxlen=4096)
         self._waiter: asyncio.Future[None] | None = None
         self._denied = False
+        self._first_sent = 0.0
         self.reply = reply
         self.subject = ""
         # NATS said that the last message had no subscriber.
@@ -60,6 +63,10 @@ class Exchange:
         if len(data) > MAX_MESSAGE_BYTES:
             raise ValueError(f"The request has {len(data):,} bytes; a message holds {MAX_MESSAGE_BYTES:,}.")
         self.subject, self.unheard = subject, False
+        now = time.monotonic()
+        self._first_sent = self._first_sent or now
+        if now - max(self._first_sent, self._link.answered_at) > _LEAVE_NODE_AFTER:
+            self._link.leave_node()
         self._link.connection.post(subject, data, self.reply, headers)
 
     async def receive(self, timeout: float) -> bytes | None:
@@ -114,6 +121,8 @@ class Link:
         self.connection = Connection()
         self.exchanges: dict[str, Exchange] = {}
         self.on_connect: list[Callable[[], None]] = []
+        # When any exchange last got an answer, or else the present connection began.
+        self.answered_at = 0.0
         self._name = name
         self._numbers = itertools.count()
         self._lost = anyio.Event()
@@ -126,6 +135,12 @@ class Link:
     @property
     def connected(self) -> bool:
         return self.connection.is_connected
+
+    def leave_node(self) -> None:
+        """Move to the next node, if there is one. A node that is cut off from the others still answers pings."""
+        if len(self.credentials.urls) > 1 and self.connected:
+            self.answered_at = time.monotonic()
+            self.connection.abort()
 
     def send(self, subject: str, message: Message) -> None:
         self.connection.post(subject, encode(message))
@@ -253,10 +268,12 @@ class Link:
         except BaseException:
             connection.abort()
             raise
-        self.connection, self._lost = connection, lost
+        self.connection, self._lost, self.answered_at = connection, lost, time.monotonic()
         self._listeners = {listener: connection.route(*listener) for listener in self._listeners}
 
     def _on_answer(self, subject: str, _reply: str, data: bytes | None) -> None:
+        if data is not None:
+            self.answered_at = time.monotonic()
         if exchange := self.exchanges.get(subject):
             exchange.deliver(data)
 

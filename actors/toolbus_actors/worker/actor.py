@@ -19,7 +19,7 @@ from toolbus_actors.client.artifacts import Artifacts
 from toolbus_actors.runtime.link import Link
 from toolbus_actors.runtime.tasks import Signal, task_group
 from toolbus_actors.worker.definition import Tool
-from toolbus_actors.worker.heartbeat import BEATS_PER_LEASE, Heartbeat
+from toolbus_actors.worker.heartbeat import BEATS_PER_LEASE, Heartbeat, decode_renewed
 from toolbus_actors.worker.model_tool import ModelTool, tool_key
 from toolbus_actors.worker.reporter import Reporter
 from toolbus_actors.worker.run import Run
@@ -30,7 +30,7 @@ from toolbus_contracts.errors import BusUnavailable, ConfigError, Forbidden, Req
 from toolbus_contracts.settings import Settings
 from toolbus_contracts.subjects import ALL_TOOLS, Peer
 from toolbus_contracts.wire import BadMessage, Decoder
-from toolbus_contracts.work import Goodbye, Hello, Orders, Register, RegisterModel, RunResult, Welcome
+from toolbus_contracts.work import Beat, Goodbye, Hello, Orders, Register, RegisterModel, RunResult, Welcome
 
 log = logging.getLogger("toolbus.worker")
 
@@ -95,6 +95,7 @@ class WorkerActor:
                 await self._register_all(again=False)
                 link.on_connect.append(self._resync)
                 self._tasks.start_soon(self._keep_reporting)
+                self._tasks.start_soon(self._keep_in_reach)
                 self._tasks.start_soon(self._stay_introduced)
                 async with task_group() as subscribers:
                     for subscriber in self._subscribers:
@@ -170,6 +171,14 @@ class WorkerActor:
         while True:
             self._reporter.report_fully()
             await anyio.sleep(min(self._heartbeat.lease / BEATS_PER_LEASE, 1))
+
+    async def _keep_in_reach(self) -> None:
+        """Reports get no answer, and only a question that gets none makes the link leave a node that is cut off."""
+        beat = Beat(instance=self._link.id)
+        while True:
+            await anyio.sleep(self._heartbeat.lease / BEATS_PER_LEASE)
+            with suppress(RequestRejected, BadMessage):
+                await self._link.ask(self._peer, subjects.work(self._peer.name), beat, decode_renewed, _FOREVER)
 
     def _resync(self) -> None:
         self._reporter.report_fully(resend_all=True)

@@ -18,7 +18,7 @@ from toolbus_contracts.subjects import Peer
 from toolbus_contracts.wire import BadMessage, Decoder
 from toolbus_contracts.work import Beat, Renewed
 
-_decode: Decoder[Renewed] = Decoder(Renewed | Rejected)
+decode_renewed: Decoder[Renewed] = Decoder(Renewed | Rejected)
 
 BEATS_PER_LEASE = 5
 
@@ -73,7 +73,7 @@ class Heartbeat:
                 # An answer counts however slow it is, for as long as the lease lasts.
                 patience = left if left > 0 else self.lease
                 with suppress(BusUnavailable, RequestRejected, BadMessage):
-                    renewed = await link.ask(self._peer, subjects.work(name), beat, _decode, patience, pause)
+                    renewed = await link.ask(self._peer, subjects.work(name), beat, decode_renewed, patience, pause)
                     self.note_claim(asked_at)
                     self._stop_runs(renewed.stop)
                 await anyio.sleep(max(0, asked_at + pause - time.monotonic()))
