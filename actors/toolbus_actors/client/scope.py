@@ -17,7 +17,7 @@ from toolbus_actors.client.result import CallFailed, Result
 from toolbus_actors.client.session import CallOptions, Input, Session, checked_text
 from toolbus_actors.runtime.tasks import task_group
 from toolbus_contracts.calls import Component, Provenance, Until
-from toolbus_contracts.errors import AlreadyDecided, ToolbusError, WrongState
+from toolbus_contracts.errors import AlreadyDecided, CallNotFound, ToolbusError, WrongState
 from toolbus_contracts.inputs import InputProblem, parse_json, to_json
 from toolbus_contracts.schemas import Schema
 from toolbus_contracts.settings import KIB
@@ -259,7 +259,8 @@ class ToolScope:
         """Give the end user's answer, and return where the call then stands. An earlier decision wins."""
         try:
             return await (self.session.approve if approved else self.session.deny)(parked.call_id)
-        except (AlreadyDecided, WrongState):
+        # A call that was met through a business id may be another user's, who alone can answer it.
+        except (AlreadyDecided, WrongState, CallNotFound):
             return await self.session.wait(parked.call_id, 0)
 
     async def _find(self, call: ToolCall, options: CallOptions) -> Result:
@@ -269,9 +270,12 @@ class ToolScope:
 
     async def _withdraw(self, call: ToolCall, options: CallOptions) -> Result:
         first = await self._find(call, options)
-        if first.finished or first.key != options["key"]:
+        if first.finished or (first.session, first.key) != (self.session.id, options["key"]):
             return first
-        await self.session.cancel(first.call_id)
+        try:
+            await self.session.cancel(first.call_id)
+        except CallNotFound:
+            return first
         return replace(await self.session.wait(first.call_id), replayed=first.replayed)
 
     def _checked(self, result: Result) -> Result:

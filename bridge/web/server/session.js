@@ -31,6 +31,8 @@ const TOOL_NAME = /^[A-Za-z_][A-Za-z0-9_-]{0,62}$/;
 // The most that any router can be set to take.
 const SENDABLE_BYTES = 768 * 1024;
 const SENDABLE_DEPTH = 100;
+// A call that was met through a business id may be another user's, who alone can answer it.
+const NOT_OURS_TO_DECIDE = ["already-decided", "wrong-state", "call-not-found"];
 
 /** Made by `Bus.session`. It is cheap, and holds no state. */
 export class Session {
@@ -148,7 +150,7 @@ export class Session {
     try {
       return new Result(await this.#link.ask({ type: "Decide", call_id: callId, principal, approve, by: principal }));
     } catch (error) {
-      if (!(error instanceof ToolbusError && ["already-decided", "wrong-state"].includes(error.code ?? ""))) throw error;
+      if (!(error instanceof ToolbusError && NOT_OURS_TO_DECIDE.includes(error.code ?? ""))) throw error;
       return this.wait(callId, { until: "accepted" });
     }
   }

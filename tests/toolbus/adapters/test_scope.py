@@ -143,3 +143,22 @@ async def test_a_route_renames_a_tool_and_its_own_name_is_then_refused(shop):
     accepted = (await shop.bus.history(shown.call_id)).records[0]
     assert accepted.component == component
     assert accepted.provenance == toolbus.Provenance(provider="acme", model="m1", tool_call_id="c1")
+
+
+async def test_a_call_met_through_a_business_id_stays_its_own_users_to_approve_or_stop(shop):
+    worker = toolbus.Worker("closer")
+
+    @worker.tool(effect="destructive", once="close:{account}")
+    async def close(account: str) -> str:
+        """Close an account."""
+        return "closed"
+
+    part = await shop.testbed.add_worker(worker)
+    calls = [ToolCall("close", {"account": "X"})]
+    [parked] = await ToolScope(shop.session("close"), turn="t").run(calls, step=0)
+    other = ToolScope(shop.bus.session("other", principal="bob", tools=["close"]), turn="t", approve=lambda *_: True)
+    [met] = await other.run(calls, step=0)
+    other.cancel()
+    [stopped] = await other.run(calls, step=1)
+    assert {(result.call_id, result.state) for result in (met, stopped)} == {(parked.call_id, "awaiting-approval")}
+    await part.stop()
