@@ -90,13 +90,19 @@ def fill(index: Path, count: int) -> None:
         activity.count_new(db, 0)
 
 
+def cpu_seconds() -> float:
+    """Of the client, console, actors and command line together. Unlike the clock, it holds on a busy machine."""
+    return sum(os.times()[:4])
+
+
 async def report(name: str, fetch: Callable[[], Awaitable[object]]) -> float:
-    times = []
+    times, cpu_before = [], cpu_seconds()
     for _ in range(5):
         began = time.perf_counter()
         await fetch()
         times.append(time.perf_counter() - began)
-    print(f"{statistics.median(times) * 1000:9.0f} {max(times) * 1000:9.0f}  {name}", flush=True)
+    figures = (statistics.median(times), max(times), (cpu_seconds() - cpu_before) / len(times))
+    print(*(f"{each * 1000:9.0f}" for each in figures), "", name, flush=True)
     return max(times)
 
 
@@ -104,13 +110,16 @@ async def main(count: int) -> int:
     with tempfile.TemporaryDirectory(prefix="toolbus-bench-") as folder:
         async with open_testbed(Path(folder)) as testbed:
             bus = await testbed.start(worker)
-            await bus.session("chat", principal="ada", tools=["tool_0"]).call("tool_0", {"order_id": "A-1"})
+            session = bus.session("chat", principal="ada", tools=["tool_0"])
+            await session.call("tool_0", {"order_id": "A-1"})
             assert testbed.core
             await testbed.core.stop()
             await anyio.to_thread.run_sync(fill, testbed.folder / "index" / "0.sqlite", count)
             await testbed.add_core()
+            for _ in range(25):
+                await session.call("tool_0", {"order_id": "A-1"}, needs_approval=True)
             stored = sum(each.count for tally in (await bus.totals()).values() for each in tally.outcomes)
-            print(f"{stored:,} calls, 5 tries each\nmedian ms  worst ms")
+            print(f"{stored:,} calls, 5 tries each\nmedian ms  worst ms    CPU ms")
             async with (
                 serve_console(testbed.server.credentials("app"), testbed.settings, on_demand=False) as link,
                 httpx.AsyncClient(base_url=link.partition("/sign-in")[0], timeout=60, trust_env=False) as browser,

@@ -12,7 +12,6 @@ from starlette.responses import HTMLResponse, RedirectResponse, Response
 from toolbus.console.access import Access, Visitor
 from toolbus.console.rendering import render
 from toolbus_actors.client.bus import Bus
-from toolbus_contracts.queries import Status
 
 
 @dataclass
@@ -31,12 +30,13 @@ class Visit:
             raise HTTPException(400, f"The {name} has at most 512 characters.")
         return value or None
 
-    async def page(self, template: str, code: int = 200, status: Status | None = None, **values: Any) -> Response:
+    async def page(self, template: str, code: int = 200, /, **values: Any) -> Response:
         notice = ""
         if "x-refresh" not in self.request.headers:
             notice, self.visitor.notice = self.visitor.notice, ""
-        status = status or await self.bus.status()
-        return await html(template, code, visitor=self.visitor, status=status, notice=notice, **values)
+        if "status" not in values:
+            values["status"] = await self.bus.status()
+        return await html(template, code, visitor=self.visitor, notice=notice, **values)
 
     def go_to(self, path: str, notice: str = "") -> Response:
         self.visitor.notice = notice

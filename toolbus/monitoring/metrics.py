@@ -95,7 +95,7 @@ def _queues(status: Status, tools: list[ToolInfo], ever_called: Iterable[str]) -
             lambda queue: max(0, status.at - (queue.oldest or status.at)),
         ),
     ):
-        yield _gauge(name, text, "tool", empty | {(queue.tool,): value(queue) for queue in status.queues})  # type: ignore[no-untyped-call]
+        yield _gauge(name, text, "tool", empty | {(queue.tool,): value(queue) for queue in status.queues})
     yield GaugeMetricFamily("toolbus_calls_unknown", "Calls that wait for an operator.", status.unknown_calls)
 
 
