@@ -227,7 +227,7 @@ async def test_any_value_in_a_report_or_a_tools_definition_is_survived(plain):
 
 
 async def test_a_call_with_no_reply_address_or_with_anothers_is_not_made(plain, shared):
-    bus, shop, _ = shared
+    bus = shared[0]
     heard = await plain.connections["core"].subscribe("toolbus.inbox.app.other.>")
     for reply in ("", "toolbus.inbox.app.other.x", "toolbus.inbox.app.default", "toolbus.inbox.app.default.注文"):
         for message in (call(session="astray"), {}):

@@ -48,9 +48,14 @@ class Rule:
     label: str
     tools: tuple[str, ...]
     pattern: re.Pattern[str]
+    caseless: re.Pattern[str]
     when: Condition | None
     decision: Decision
     approver: Approver
+
+    def guards_in_another_case(self, tool: str) -> bool:
+        """Passing over such a rule would hand the call to a later, laxer one."""
+        return self.decision != "allow" and self.caseless.match(tool) is not None
 
     def verdict(self, question: Question) -> Verdict:
         if self.decision == "allow" and question.effect == "destructive" and question.tool not in self.tools:
@@ -66,6 +71,9 @@ def decide_by(rules: list[Rule], question: Question, steps: list[Step] | None = 
         verdict = None
         if not rule.pattern.match(question.tool):
             why = "the tool is not among its tools"
+            if rule.guards_in_another_case(question.tool) and not any(question.tool in each.tools for each in rules):
+                why = f"it names {question.tool!r} in another letter case; write the name as the tool has it"
+                verdict = error_verdict(rule.label, why)
         elif rule.when is None:
             why, verdict = "the tool is among its tools", rule.verdict(question)
         else:
@@ -120,10 +128,12 @@ def _rule(table: dict[str, Any], label: str) -> Rule:
     decision = _word(table, "decision", get_args(Decision))
     if "approver" in table and decision != "ask":
         raise ValueError('approver goes only with decision = "ask"')
+    pattern = "|".join(map(fnmatch.translate, tools))
     return Rule(
         label=label,
         tools=tuple(tools),
-        pattern=re.compile("|".join(map(fnmatch.translate, tools))),
+        pattern=re.compile(pattern),
+        caseless=re.compile(pattern, re.IGNORECASE),
         when=_condition(table["when"]) if "when" in table else None,
         decision=decision,
         approver=_word(table, "approver", get_args(Approver)) if "approver" in table else "operator",

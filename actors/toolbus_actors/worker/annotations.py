@@ -187,6 +187,9 @@ class SchemaBuilder:
                 schema["pattern"] = r"^-?[0-9]"
             case types.DecimalType():
                 schema.update(DECIMAL_SCHEMA)
+            case types.BytesType() | types.ByteArrayType() if not self._output:
+                # `contentEncoding` is only a note to readers.
+                schema["pattern"] = "^[A-Za-z0-9+/]*={0,2}$"
             case types.UUIDType() if not self._output:
                 schema.update(UUID_SCHEMA)
             case types.DateTimeType(tz=tz) if not tz and not self._output:

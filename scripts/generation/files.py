@@ -1,0 +1,44 @@
+"""Each generated file, and how the checked-in one compares."""
+
+import json
+from functools import cache
+from pathlib import Path
+
+from scripts.generation import asyncapi, reference, schemas
+from toolbus.cli.reference import cli_reference
+from toolbus_bridge import openapi
+
+SCHEMAS = "contracts/schemas"
+
+
+@cache
+def generated() -> dict[str, str]:
+    described = {
+        f"{SCHEMAS}/{name}.json": json.dumps(schemas.schema_of(struct), indent=2) + "\n"
+        for name, struct in (schemas.MESSAGES | schemas.ENVELOPES).items()
+    }
+    return described | {
+        "contracts/asyncapi.yaml": asyncapi.as_text(),
+        "contracts/openapi.json": openapi.as_text(),
+        "docs/reference/cli.md": cli_reference(),
+        "docs/reference/errors.md": reference.errors(),
+        "docs/reference/settings.md": reference.settings(),
+    }
+
+
+def stale(root: Path) -> list[str]:
+    """Files that differ, are missing, or describe a message that is gone."""
+    names = {*generated(), *(path.relative_to(root).as_posix() for path in root.glob(f"{SCHEMAS}/*.json"))}
+    found = {name: (root / name).read_text("utf-8") for name in names if (root / name).exists()}
+    return sorted(name for name in names if found.get(name) != generated().get(name))
+
+
+def write(root: Path) -> list[str]:
+    names = stale(root)
+    for name in names:
+        if name in generated():
+            (root / name).parent.mkdir(parents=True, exist_ok=True)
+            (root / name).write_text(generated()[name], "utf-8")
+        else:
+            (root / name).unlink()
+    return names
