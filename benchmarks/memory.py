@@ -1,7 +1,7 @@
 """Memory over many calls, and how long an executor then takes to start: `python -m benchmarks.memory --calls 1000000`.
 
 Calls go through `toolbus dev` and one worker process. Each has its own key and session, and they take turns between a
-read, a write and a write in a lane. The store is large enough that all are kept.
+read, a write and a write in a lane. All are kept, unless `--retention` is short enough to prune them.
 """
 
 import argparse
@@ -31,7 +31,8 @@ def row(*cells: object) -> None:
     print("|", " | ".join(map(str, cells)), "|", flush=True)
 
 
-async def call_and_watch(folder: Path, processes: dict[str, psutil.Process], calls: int) -> None:
+async def call_and_watch(folder: Path, processes: dict[str, psutil.Process], calls: int) -> int:
+    """Returns the size of the journal."""
     numbers = itertools.count()
     async with toolbus.connect(creds=folder / "creds" / "dev-app.json") as bus:
 
@@ -49,8 +50,7 @@ async def call_and_watch(folder: Path, processes: dict[str, psutil.Process], cal
                 await repeat(call, step, callers=64)
             resident = [round(process.memory_info().rss / MIB) for process in processes.values()]
             row(f"{sample * step:,}", round(time.monotonic() - began), *resident)
-        journal, index = (await bus.status()).store_used_bytes, size_of(folder / "index")
-        print(f"\nOn disk for each call: {journal / calls:,.0f} bytes of journal, {index / calls:,.0f} of index.")
+        return (await bus.status()).store_used_bytes
 
 
 def stop(process: "subprocess.Popen[bytes]") -> None:
@@ -69,8 +69,11 @@ def time_a_start(stage: Stage, what: str) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--calls", type=int, default=50_000)
-    calls = max(parser.parse_args().calls // SAMPLES, 1) * SAMPLES
+    parser.add_argument("--retention", type=float, default=toolbus.Settings().retention, metavar="SECONDS")
+    arguments = parser.parse_args()
+    calls = max(arguments.calls // SAMPLES, 1) * SAMPLES
     with Stage() as stage:
+        stage.env["TOOLBUS_RETENTION"] = str(arguments.retention)
         folder = Path(stage.env["TOOLBUS_DIR"])
         time_a_start(stage, "no calls")
         dev = stage.start_toolbus("dev")
@@ -84,9 +87,11 @@ def main() -> None:
             "nats-server": server,
         }
         print()
-        uvloop.run(call_and_watch(folder, watched, calls))
+        journal = uvloop.run(call_and_watch(folder, watched, calls))
         stop(worker)
         stop(dev)
+        index = size_of(folder / "index")
+        print(f"\nOn disk for each call: {journal / calls:,.0f} bytes of journal, {index / calls:,.0f} of index.")
         time_a_start(stage, "its index")
         shutil.rmtree(folder / "index")
         time_a_start(stage, "no index")

@@ -148,6 +148,7 @@ async def test_a_low_disk_refuses_new_calls_and_accepted_ones_still_finish(testb
     calls = [await session.submit("write", {"name": name}, key=name) for name in ("hold", "queued")]
     await restart_core(testbed, min_free_disk_bytes=shutil.disk_usage(testbed.folder).total + 1)
     assert ending(await session.call("read", {"name": "new"}, key="k")) == OVERLOADED
+    assert await bus.calls(tool="read") == []
     shop.release("hold")
     assert all([(await bus.wait(call.call_id)).ok for call in calls])
     assert (await session.call("write", {"name": "queued"}, key="queued")).ok

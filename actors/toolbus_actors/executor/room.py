@@ -67,7 +67,8 @@ class Room:
         return self._fits(self._running_bytes + size, _WORK_BELOW)
 
     def to_log_refusal(self, size: int, active: int) -> bool:
-        if self._refusal_debt > self._journal.limit_bytes * _REFUSAL_SHARE > 0 or not self.to_note(size, active):
+        over_its_share = self._refusal_debt > self._journal.limit_bytes * _REFUSAL_SHARE > 0
+        if over_its_share or self._disk_low or self._ledger.index_failing or not self.to_note(size, active):
             return False
         self._refusal_debt += size
         return True
