@@ -33,6 +33,17 @@ MOVES = {
     "running": {"queued", "succeeded", "failed", "cancelled", "unknown"},
     "unknown": {"succeeded", "failed"},
 }
+# First steps that are taken for certain. Chance alone seldom gets a call to its later attempts.
+OPENINGS = [
+    (),
+    ("parked",),
+    ("parked", "approved"),
+    ("started",),
+    ("started", "lost"),
+    ("started", "lost", "started"),
+    ("started", "lost", "started", "lost", "started"),
+]
+endings = st.sampled_from(RAN) | st.sampled_from(DID_NOT_RUN)
 decode_record = Decoder(AnyCallRecord)
 approvers = st.sampled_from(["principal", "operator"])
 
@@ -50,7 +61,19 @@ class Run:
 
 
 class CallMachine(RuleBasedStateMachine):
-    @initialize(kind=st.sampled_from(["write", "write", "idempotent", "read"]), approver=st.none() | approvers)
+    @initialize(
+        kind=st.sampled_from(["write", "idempotent", "read"]), opening=st.sampled_from(OPENINGS), data=st.data()
+    )
+    def begin(self, kind, opening, data):
+        self.accept(kind, data.draw(approvers) if "parked" in opening else None)
+        for step in opening:
+            if step == "approved":
+                self.decide(True, self.needs)
+            elif step == "started" and self.call.state == "queued":
+                self.start(data.draw(endings))
+            elif step == "lost" and self.call.held:
+                self.worker_is_lost()
+
     def accept(self, kind, approver):
         self.now = 1000.0
         accepted = Accepted(
@@ -95,7 +118,7 @@ class CallMachine(RuleBasedStateMachine):
         assert bool(self.store(rules.expire(self.call, self.now, SETTINGS))) == (due is not None and due <= self.now)
 
     @precondition(lambda self: self.call.state == "queued" and self.call.runnable and self.now < self.call.wait_ends)
-    @rule(ended=st.sampled_from(RAN + DID_NOT_RUN))
+    @rule(ended=endings)
     def start(self, ended):
         assert self.cleared, "It starts without the approval and the second verdict that it needs."
         assert not self.cancelled
@@ -226,16 +249,7 @@ class CallMachine(RuleBasedStateMachine):
         assert copy.outcome is not None and not copy.active
 
 
-class EagerCallMachine(CallMachine):
-    """Nobody cancels and little time passes, so that calls get as far as their second and third attempts."""
-
-    cancel = decide = None
-
-    @rule()
-    def time_passes(self):
-        self.now += 1
-
-
-SEEDED = settings(max_examples=300, stateful_step_count=25, derandomize=True, database=None, deadline=None)
-TestCallMachine, TestEagerCallMachine = CallMachine.TestCase, EagerCallMachine.TestCase
-TestCallMachine.settings = TestEagerCallMachine.settings = SEEDED
+TestCallMachine = CallMachine.TestCase
+TestCallMachine.settings = settings(
+    max_examples=1500, stateful_step_count=10, derandomize=True, database=None, deadline=None
+)

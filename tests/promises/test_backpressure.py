@@ -62,9 +62,9 @@ async def test_a_full_store_refuses_new_calls_and_accepted_ones_still_finish(tes
 async def test_new_calls_never_take_the_room_that_running_calls_need(testbed, shop):
     bus = await testbed.start(shop.worker(), store_bytes=STORE)
     session = shop.session(bus)
-    running = [await session.submit("parallel", {"name": "hold", "size": 500_000}) for _ in range(7)]
+    running = [await session.submit("parallel", {"name": "hold", "size": 520_000}) for _ in range(7)]
     await until(lambda: len(shop.started) == 7)
-    await fill(session, "erase", size=100_000)
+    await fill(session, "erase", size=300_000)
     shop.release("hold")
     assert all([(await bus.wait(call.call_id, PATIENCE)).ok for call in running])
 
