@@ -144,7 +144,7 @@ async def click(tab, button):
     await tab.get_by_role("button", name=button, exact=True).click()
 
 
-async def test_one_question_updates_two_components_and_a_reload_shows_them_again(open_tab):
+async def test_one_question_updates_two_components_and_a_reload_shows_them_again(open_tab, chat):
     tab = await open_tab()
     await ask(tab, "Show sales by customer and Grace's orders")
     for _ in range(2):
@@ -153,7 +153,8 @@ async def test_one_question_updates_two_components_and_a_reload_shows_them_again
         await expect(tab.locator("tbody td:first-child")).to_have_text(["B-1", "B-2", "B-3"])
         await shows(tab, "refund-card", "idle")
         await tab.reload()
-    assert "Pour-over" not in await tab.evaluate("JSON.stringify(localStorage)")
+    transcript = await tab.evaluate(f"caches.match('transcripts/tests%2F{chat}').then((found) => found.text())")
+    assert "applied" in transcript and "Pour-over" not in transcript
     await ask(tab, "Nobody's orders")
     await shows(tab, "orders-table", "empty")
 

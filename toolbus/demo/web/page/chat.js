@@ -8,7 +8,10 @@ const RESULT_STATES = {
 };
 const MAX_TRIES = 8;
 
-/** The transcript is kept in localStorage, which the tabs share. The calls themselves are on the bus. */
+/**
+ * The tabs share one transcript. It is kept in the Cache API, since a tab may read an outdated localStorage.
+ * The calls themselves are on the bus.
+ */
 export class Chat {
   messages = [];
   /** The last message is not yet answered in full. */
@@ -17,48 +20,63 @@ export class Chat {
   #key;
   #controller;
   #onChange;
+  #channel;
+  #writing = false;
+  #waiting = false;
 
   constructor(key, controller, onChange) {
-    this.#key = key;
+    this.#key = `transcripts/${encodeURIComponent(key)}`;
     this.#controller = controller;
     this.#onChange = onChange;
-    this.#load();
-    addEventListener("storage", (event) => {
-      if (event.key !== key) return;
-      this.#load();
-      onChange();
-      this.resume();
-    });
+    this.#channel = new BroadcastChannel(this.#key);
+    this.#channel.onmessage = () => this.refresh();
   }
 
   ask(text) {
-    this.messages.push({ id: crypto.randomUUID(), role: "user", parts: [{ type: "text", text }] });
-    this.#begin();
+    return this.#write(() => {
+      this.messages.push({ id: crypto.randomUUID(), role: "user", parts: [{ type: "text", text }] });
+      this.unfinished = true;
+    });
   }
 
-  answer(part, approved) {
-    Object.assign(part, { state: "approval-responded", approval: { ...part.approval, approved } });
-    if (this.awaitsApproval) this.#save();
-    else this.#begin();
+  answer({ toolCallId }, approved) {
+    return this.#write(() => {
+      const part = this.messages.at(-1).parts.find((part) => part.toolCallId === toolCallId);
+      if (part?.state !== "approval-requested") return;
+      Object.assign(part, { state: "approval-responded", approval: { ...part.approval, approved } });
+      this.unfinished = !this.awaitsApproval;
+    });
   }
 
   get awaitsApproval() {
     return this.messages.at(-1)?.parts.some((part) => part.state === "approval-requested") ?? false;
   }
 
-  /** One tab at a time streams the reply. If it is closed or reloaded, the next one posts the turn again. */
-  resume() {
-    if (!this.unfinished) return;
-    navigator.locks.request(this.#key, async () => {
-      this.#load();
-      if (this.unfinished) await this.#finishTurn();
-    });
+  /** If the tab that streams a reply is closed or reloaded, the next one in line posts the turn again. */
+  async refresh() {
+    const stored = await this.#stored();
+    if (this.#writing) return;
+    Object.assign(this, stored);
+    this.#onChange();
+    if (!this.unfinished || this.#waiting) return;
+    this.#waiting = true;
+    await this.#write(() => (this.#waiting = false));
   }
 
-  #begin() {
-    Object.assign(this, { unfinished: true, error: "" });
-    this.#save();
-    this.resume();
+  /** One tab at a time changes the transcript. */
+  #write(change) {
+    return navigator.locks.request(this.#key, async () => {
+      this.#writing = true;
+      try {
+        Object.assign(this, await this.#stored());
+        change();
+        if (this.unfinished) this.error = "";
+        await this.#save();
+        if (this.unfinished) await this.#finishTurn();
+      } finally {
+        this.#writing = false;
+      }
+    });
   }
 
   async #finishTurn() {
@@ -73,7 +91,7 @@ export class Chat {
       }
     }
     this.unfinished = false;
-    this.#save();
+    await this.#save();
   }
 
   /** Returns the server's refusal, if there is one. Throws if the connection breaks. */
@@ -89,7 +107,8 @@ export class Chat {
       if (chunk.type === "error") return JSON.parse(chunk.errorText).message;
       if (chunk.type === "finish") return "";
       this.#take(chunk, texts);
-      this.#save();
+      if (chunk.type.endsWith("-delta")) this.#onChange();
+      else await this.#save();
     }
     throw new Error("The stream ended early.");
   }
@@ -112,12 +131,13 @@ export class Chat {
     }
   }
 
-  #load() {
-    Object.assign(this, JSON.parse(localStorage.getItem(this.#key) ?? "{}"));
+  async #stored() {
+    return (await (await caches.open("shop")).match(this.#key))?.json();
   }
 
-  #save() {
-    localStorage.setItem(this.#key, JSON.stringify(this));
+  async #save() {
+    await (await caches.open("shop")).put(this.#key, Response.json(this));
+    this.#channel.postMessage("changed");
     this.#onChange();
   }
 }

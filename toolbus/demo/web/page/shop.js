@@ -72,5 +72,4 @@ for (const button of $("#suggestions").children) button.onclick = () => chat.ask
 $("#new-chat").onclick = () => location.assign(`?chat=${crypto.randomUUID().slice(0, 8)}`);
 
 controller.connect();
-drawChat();
-chat.resume();
+chat.refresh();
