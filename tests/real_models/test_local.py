@@ -86,5 +86,5 @@ async def test_a_vision_model_describes_an_image(testbed):
     ImageDraw.Draw(image).ellipse((64, 64, 320, 320), fill="red")
     image.save(file, "PNG")
     source = {"source": [(await session.artifacts.put(file.getvalue())).id]}
-    seen = await session.call("image-to-text", {"prompt": "What shape is this, and what colour?", "references": source})
+    seen = await session.call("image-to-text", {"mode": "describe", "references": source})
     assert {"red", "circle"} <= set(words(seen.unwrap()["text"]))
