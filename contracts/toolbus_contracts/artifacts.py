@@ -1,8 +1,8 @@
 """Stored bytes with an id, and the messages that put them in and get them out.
 
 An upload is `OpenUpload` to any copy of the store, then `PutChunk`s and `FinishUpload` to the copy that answered. A
-download is `DescribeArtifact`, then one `ReadChunk` for each chunk. Every request is one line of JSON, and may be
-sent again.
+download is `DescribeArtifact`, then one `ReadChunk` for each chunk. Every request is one line of JSON, has a reply
+address of its own, and may be sent again.
 """
 
 import hashlib

@@ -1,7 +1,7 @@
 """The artifact store's place on NATS."""
 
 import logging
-from collections import Counter
+from collections import defaultdict
 from contextlib import AsyncExitStack
 from functools import partial
 
@@ -17,7 +17,7 @@ from toolbus_actors.artifacts.uploads import Uploads
 from toolbus_actors.runtime.actor import answering_pings, from_peers, rejected
 from toolbus_actors.runtime.link import Link, open_link
 from toolbus_actors.runtime.tasks import task_group
-from toolbus_contracts.artifacts import PutChunk, ReadChunk, subject
+from toolbus_contracts.artifacts import OpenUpload, PutChunk, ReadChunk, subject
 from toolbus_contracts.calls import Rejected, Retry
 from toolbus_contracts.errors import BusUnavailable, RequestRejected
 from toolbus_contracts.settings import Settings
@@ -38,7 +38,8 @@ class ArtifactStore:
         self._link = link
         self._settings = settings
         self._held_bytes = 0
-        self._requests: Counter[Peer] = Counter()
+        # The reply addresses of the requests that are being served.
+        self._serving: defaultdict[Peer, set[str]] = defaultdict(set)
 
     async def run(self, *, task_status: TaskStatus[None] = anyio.TASK_STATUS_IGNORED) -> None:
         link, settings = self._link, self._settings
@@ -69,10 +70,13 @@ class ArtifactStore:
         request = _decode(head)
         if not isinstance(request, PutChunk) and body.strip():
             raise BadMessage("A request is one line of JSON.")
-        if self._requests[peer] >= _MAX_REQUESTS_PER_PEER or (body and self._held_bytes > _MAX_HELD_BYTES):
-            self._answer(request, reply, Retry())
+        # A resend of what is being served is dropped. So is what there is no room for: it will be sent again, and later
+        # than after a Retry. New uploads get only half of the room, so that those under way can finish.
+        room = _MAX_REQUESTS_PER_PEER // 2 if isinstance(request, OpenUpload) else _MAX_REQUESTS_PER_PEER
+        serving = self._serving.get(peer, ())
+        if reply in serving or len(serving) >= room or (body and self._held_bytes > _MAX_HELD_BYTES):
             return
-        self._requests[peer] += 1
+        self._serving[peer].add(reply)
         self._held_bytes += len(body)
         tasks.start_soon(self._serve, handlers, peer, reply, request, body)
 
@@ -91,11 +95,11 @@ class ArtifactStore:
             answer = Rejected(code=RequestRejected.code, message="The artifact store failed; its log says why.")
         finally:
             self._held_bytes -= len(body)
-            self._requests -= Counter((peer,))
-        if answer is not None:
-            self._answer(request, reply, answer)
-
-    def _answer(self, request: Request, reply: str, answer: Message) -> None:
+            self._serving[peer].remove(reply)
+            if not self._serving[peer]:
+                del self._serving[peer]
+        if answer is None:
+            return
         if isinstance(request, ReadChunk):
             # Any bytes could be a chunk, so only their absence can say no.
             self._link.connection.post(reply, b"")

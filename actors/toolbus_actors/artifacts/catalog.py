@@ -97,8 +97,8 @@ class Catalog:
             if missed_removals or created != self._created or last < self._position:
                 self._records, self._usage, self._created, self._position = {}, Usage(), created, 0
                 self._read_at = time.time()
-            while last - self._position > _LONG_STRETCH:
-                await self._read_in_parallel(self._position + _LONG_STRETCH)
+            while last - self._position > _READERS:
+                await self._read_in_parallel(min(last, self._position + _LONG_STRETCH))
 
             await self._read_to_the_end(last)
             self._fresh_from, self._read_at = began, time.time()

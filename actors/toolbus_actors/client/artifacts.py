@@ -1,12 +1,11 @@
 """`session.artifacts`, `ctx.artifacts` and `bus.artifacts`."""
 
-import asyncio
 import builtins
 import hashlib
 import io
 import os
 from collections.abc import AsyncGenerator, Callable
-from contextlib import aclosing, suppress
+from contextlib import aclosing
 from pathlib import Path
 
 import anyio
@@ -60,14 +59,11 @@ class Artifacts:
         self._door = Door(link, peer, settings.unavailable_after, principal, run)
         self._settings = settings
         self._on_put = on_put
-        self._loop: asyncio.AbstractEventLoop | None = None
-        with suppress(RuntimeError):
-            self._loop = asyncio.get_running_loop()
 
     @property
     def blocking(self) -> BlockingArtifacts:
         """The same methods without `await`, for plain tools and other threads."""
-        return BlockingArtifacts(self, self._loop)
+        return BlockingArtifacts(self, self._door.link.loop)
 
     async def put(self, data: Data, media_type: str | None = None, *, on_progress: OnBytes | None = None) -> Artifact:
         """Store bytes, a Path, a binary file, or an iterable of bytes. Without `media_type`, the first bytes decide."""

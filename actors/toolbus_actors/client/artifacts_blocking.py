@@ -6,8 +6,6 @@ from collections.abc import Awaitable, Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
-import anyio.from_thread
-
 from toolbus_actors.client.artifacts_source import Data
 from toolbus_actors.client.artifacts_transfer import OnBytes
 from toolbus_contracts.artifacts import Artifact, ArtifactEntry
@@ -21,9 +19,9 @@ T = TypeVar("T")
 class BlockingArtifacts:
     """Each method waits for the one of the same name in `Artifacts`."""
 
-    def __init__(self, artifacts: "Artifacts", loop: asyncio.AbstractEventLoop | None) -> None:
+    def __init__(self, artifacts: "Artifacts", loop: asyncio.AbstractEventLoop) -> None:
         self._artifacts = artifacts
-        self._loop = loop or anyio.from_thread.run_sync(asyncio.get_running_loop)
+        self._loop = loop
 
     def put(self, data: Data, media_type: str | None = None, *, on_progress: OnBytes | None = None) -> Artifact:
         return self._wait(lambda: self._artifacts.put(data, media_type, on_progress=on_progress))

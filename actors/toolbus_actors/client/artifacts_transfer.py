@@ -45,12 +45,23 @@ _decode_progress: Decoder[Message] = Decoder(ChunkStored | ArtifactFound | Rejec
 
 _MAX_WINDOW = 8
 _WINDOWS_PER_LINK = 4
+_SMALL_REQUESTS_PER_LINK = 32
+_SMALL_BYTES = 64 * 1024
 _QUICK = 0.25
 _FIRST_WAIT, _LONGEST_WAIT = 1.0, 8.0
 _PAUSE = 0.05
 
-# NATS drops a connection that has too much waiting for it, so all transfers on a link take turns.
-_turns: WeakKeyDictionary[Link, anyio.Semaphore] = WeakKeyDictionary()
+
+class _Turns:
+    """NATS drops a connection that has too much waiting for it, so all transfers on a link take turns."""
+
+    def __init__(self) -> None:
+        self.large = anyio.Semaphore(_WINDOWS_PER_LINK)
+        self.small = anyio.Semaphore(_SMALL_REQUESTS_PER_LINK)
+        self.answered_at = 0.0
+
+
+_turns: WeakKeyDictionary[Link, _Turns] = WeakKeyDictionary()
 
 
 class Door(NamedTuple):
@@ -62,12 +73,26 @@ class Door(NamedTuple):
     principal: str | None
     run: str | None
 
+    @property
+    def turns(self) -> _Turns:
+        if self.link not in _turns:
+            _turns[self.link] = _Turns()
+        return _turns[self.link]
+
     def unavailable(self) -> BusUnavailable:
-        return BusUnavailable(f"The artifact store has not answered for {self.patience:g} s. Is it, or the executor, down?")
+        return BusUnavailable(
+            f"The artifact store has not answered for {self.patience:g} s. Is it, or the executor, down?"
+        )
 
     async def ask(self, request: Message, decode: Decoder[T]) -> T:
+        asked = time.monotonic()
         try:
-            return await self.link.ask(self.peer, subject(self.peer), request, decode, self.patience)
+            async with self.turns.small:
+                # Waiting for a turn counts only while nobody gets an answer.
+                left = max(asked, self.turns.answered_at) + self.patience - time.monotonic()
+                answer = await self.link.ask(self.peer, subject(self.peer), request, decode, left)
+                self.turns.answered_at = time.monotonic()
+                return answer
         except BusUnavailable:
             raise self.unavailable() from None
 
@@ -86,18 +111,18 @@ class _Window:
         self.subject = subject(door.peer)
         self.size = 2
 
-    async def exchange(self, requests: Sequence[bytes], usable: Callable[[int, bytes], bool]) -> list[bytes]:
-        """The usable answer to each request."""
+    async def exchange(self, requests: Sequence[bytes], load: int, usable: Callable[[int, bytes], bool]) -> list[bytes]:
+        """The usable answer to each request. `load` is the size of the chunks that travel, one way or the other."""
         link, peer = self._door.link, self._door.peer
-        if link not in _turns:
-            _turns[link] = anyio.Semaphore(_WINDOWS_PER_LINK)
+        turn = self._door.turns.small if load < _SMALL_BYTES else self._door.turns.large
         answers: dict[int, bytes] = {}
-        wait, give_up = _FIRST_WAIT, time.monotonic() + self._door.patience
+        wait, began, heard_at = _FIRST_WAIT, time.monotonic(), 0.0
         with ExitStack() as stack:
             waiting = {number: stack.enter_context(link.exchange(peer)) for number in range(len(requests))}
             while True:
                 silent = False
-                async with _turns[link]:
+                async with turn:
+                    heard_at = heard_at or max(began, self._door.turns.answered_at)
                     for number, exchange in waiting.items():
                         exchange.send(self.subject, requests[number])
                     for number, exchange in list(waiting.items()):
@@ -108,10 +133,10 @@ class _Window:
                         if answer is not None:
                             answers[number] = answer
                             del waiting[number]
-                            give_up = time.monotonic() + self._door.patience
+                            heard_at = self._door.turns.answered_at = time.monotonic()
                 if not waiting:
                     break
-                if time.monotonic() >= give_up:
+                if time.monotonic() >= heard_at + self._door.patience:
                     raise self._door.unavailable()
                 wait = min(wait * 2, _LONGEST_WAIT) if silent else wait
                 await anyio.sleep(_PAUSE)
@@ -156,7 +181,7 @@ async def upload(door: Door, source: Source, media_type: str | None, on_progress
                     requests.append(b"\n".join((encode(PutChunk(upload=token, index=size // CHUNK_BYTES)), chunk)))
                     digest.update(chunk)
                     size += len(chunk)
-            for answer in await window.exchange(requests, _taken):
+            for answer in await window.exchange(requests, sum(map(len, requests)), _taken):
                 window.size = min(window.size, _decode_stored(answer).window)
             if on_progress:
                 on_progress(size)
@@ -169,7 +194,7 @@ async def upload(door: Door, source: Source, media_type: str | None, on_progress
             size=size,
             sha256=digest.hexdigest(),
         )
-        [answer] = await window.exchange([encode(finish)], _taken)
+        [answer] = await window.exchange([encode(finish)], 0, _taken)
         return _decode_found(answer).artifact
     except BaseException:
         # Only to free the room sooner: the store removes a silent upload by itself.
@@ -194,6 +219,6 @@ async def download(door: Door, artifact: Artifact) -> AsyncGenerator[bytes, None
             encode(ReadChunk(principal=door.principal, run=door.run, id=artifact.id, index=index))
             for index in range(first, min(first + window.size, count))
         ]
-        for chunk in await window.exchange(requests, whole):
+        for chunk in await window.exchange(requests, artifact.size - first * CHUNK_BYTES, whole):
             yield chunk
         first += len(requests)

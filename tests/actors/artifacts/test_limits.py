@@ -90,8 +90,16 @@ async def test_uploads_at_once_through_several_copies_stay_within_the_quota(test
     assert (len(await mine.list()), len(refused), await stored_chunks(testbed)) == (5, 15, 5)
 
 
+async def test_hundreds_of_puts_at_once_all_arrive(testbed):
+    mine = artifacts_of(await testbed.start())
+    async with anyio.create_task_group() as tasks:
+        for _ in range(600):
+            tasks.start_soon(mine.put, b"x", "a/b")
+    assert len(await mine.list(limit=1000)) == 600
+
+
 async def test_a_new_copy_knows_what_was_stored_before(testbed, monkeypatch):
-    monkeypatch.setattr(catalog, "_LONG_STRETCH", 8)
+    monkeypatch.setattr(catalog, "_LONG_STRETCH", 25)
     mine = artifacts_of(await testbed.start(artifact_principal_bytes=20 * catalog.LEAST_WEIGHT))
     ids = [(await mine.put(b"x")).id for _ in range(20)]
     await mine.delete(ids.pop(3))
