@@ -42,8 +42,9 @@ A call that fails gives a result whose `error` has a `code`, a safe `message`, a
 - `ran`: `no` (the tool's code never started), `yes` (it returned or raised) or `maybe`.
 - `retryable`: a new call, with a new key, is safe and may help.
 
-The table has the usual values. Some depend on the tool and on how far the call got, as [the outcomes](../promises.md#outcomes)
-show, so read them from the result. A tool that raises `ToolError` chooses its own code; the default is `tool-error`.
+The table has the usual values. Some depend on the tool and on how far the call got, so read them from the result;
+[the outcomes](../promises.md#outcomes) has each case. A tool that raises `ToolError` chooses its own code, which is
+`tool-error` by default.
 
 {_table(["Code", "State", "Ran", "Retryable", "Meaning"], codes)}
 

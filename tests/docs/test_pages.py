@@ -8,6 +8,7 @@ Saved files named `test_*.py` are run with pytest.
 
 import ast
 import os
+import re
 import subprocess
 import sys
 import tomllib
@@ -88,6 +89,12 @@ async def test_the_snippets_run(page, tmp_path):
 def test_the_links_lead_somewhere_and_the_code_compiles(page):
     assert list(page.broken_links()) == []
     check_syntax(page)
+
+
+def test_each_test_that_is_said_to_hold_a_promise_exists():
+    cited = re.findall(r"\[`(test_\w+)`\]\((.+?)\)", (ROOT / "docs/promises.md").read_text("utf-8"))
+    assert cited
+    assert [name for name, file in cited if f"def {name}(" not in (ROOT / "docs" / file).read_text("utf-8")] == []
 
 
 def written(folder: Path, text: str) -> Page:
