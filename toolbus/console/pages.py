@@ -5,6 +5,7 @@ import mimetypes
 import os
 from contextlib import suppress
 from typing import Any, get_args
+from urllib.parse import quote
 
 import anyio
 import msgspec
@@ -71,6 +72,8 @@ async def unknown(visit: Visit) -> Response:
 
 
 async def calls(visit: Visit) -> Response:
+    if call_id := (visit.argument("id") or "").strip():
+        return visit.go_to(f"/calls/{quote(call_id.lower(), safe='')}")
     filters = {name: visit.argument(name) for name in _FILTERS}
     listed, older = await _one_page(visit, _LIST_PAGE, **filters)
     values = {"filters": filters, "states": get_args(State), "paged": bool(visit.argument("before"))}

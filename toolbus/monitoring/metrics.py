@@ -5,6 +5,7 @@ Labels hold only registered names and fixed words.
 
 import itertools
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from typing import Any
 
 import anyio
@@ -15,6 +16,7 @@ from prometheus_client.utils import floatToGoString
 
 from toolbus_actors.client.bus import Bus
 from toolbus_actors.runtime.link import open_links
+from toolbus_contracts.errors import BusUnavailable
 from toolbus_contracts.queries import LATENCY_BANDS, Status, Tally, ToolInfo
 
 _PATIENCE = 3
@@ -33,7 +35,7 @@ async def exposition(ready: bool, bus: Bus | None) -> str:
     metrics: list[Metric] = [GaugeMetricFamily("toolbus_ready", "Whether this process is ready.", ready)]
     if bus is not None:
         answered = False
-        with anyio.move_on_after(_PATIENCE):
+        with anyio.move_on_after(_PATIENCE), suppress(BusUnavailable):
             metrics += await _of_the_bus(bus)
             answered = True
         metrics.append(GaugeMetricFamily("toolbus_bus_up", "Whether a router and an executor answered.", answered))

@@ -207,7 +207,9 @@ async def test_text_from_models_and_tools_stays_text_on_every_page(page, scene):
 
 async def test_a_failed_calls_timeline_has_the_raw_error(page, scene):
     failed = await scene.call("track_parcel", {"order_id": "T-1"})
-    await page.goto(f"/calls/{failed.call_id}")
+    await page.goto("/calls")
+    await page.get_by_label("Call id").fill(f" {failed.call_id.upper()} ")
+    await page.keyboard.press("Enter")
     await expect(page.locator(".timeline strong")).to_have_text(["Accepted", "Attempt 1 started", "Failed"])
     await expect(page.locator(".timeline")).to_contain_text(PASSWORD_IN_ERROR)
     await expect(page.locator("section", has_text="What the caller was told")).not_to_contain_text(PASSWORD_IN_ERROR)
@@ -231,6 +233,8 @@ async def test_a_model_that_failed_shows_in_the_timeline_and_as_cooling(page, sc
     await page.goto("/models")
     await expect(page.locator("tr", has_text="acme/large")).to_contain_text("cooling for")
     await expect(page.locator("tr", has_text="acme/small")).to_contain_text("healthy")
+    await page.get_by_role("link", name="text-generation").first.click()
+    await expect(page.get_by_label("Input as JSON")).to_have_value(re.compile('"prompt"'))
 
 
 async def test_a_tool_is_tried_from_its_form_and_bad_input_is_explained(page, scene):
