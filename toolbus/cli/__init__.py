@@ -31,6 +31,7 @@ SECTIONS: dict[str, dict[str, Entry]] = {
         "deny": Entry("decisions", "End a call that waits for approval."),
         "cancel": Entry("decisions", "Stop a call, as far as that is safe."),
         "resolve": Entry("decisions", "Record how an unknown call really ended."),
+        "artifacts": Entry("artifacts", "Put, get, list and remove stored files."),
     },
     "Operate": {
         "console": Entry("console", "Serve the web console: approvals, calls, tools and plots."),
