@@ -90,7 +90,8 @@ class Shell:
     def __init__(self, folder: Path, **env: str) -> None:
         self.folder = folder
         kept = {k: v for k, v in os.environ.items() if not k.startswith("TOOLBUS_") or k == "TOOLBUS_NATS_SERVER"}
-        self.env = kept | env
+        # Without bytecode, each command would spend most of its time compiling.
+        self.env = kept | {"PYTHONDONTWRITEBYTECODE": ""} | env
         self._started: list[subprocess.Popen] = []
         folder.mkdir(exist_ok=True)
         (folder / "shop.py").write_text(WORKER)
