@@ -2,6 +2,7 @@
 
 import os
 import signal
+import socket
 import subprocess
 import sys
 from contextlib import AsyncExitStack, asynccontextmanager
@@ -16,6 +17,7 @@ from tests.chaos import ledger
 from tests.chaos.proxy import Proxy
 from toolbus_actors.deploy.binary import find_server
 from toolbus_actors.deploy.deployment import Deployment
+from toolbus_actors.deploy.nodes import LOOPBACK
 from toolbus_actors.deploy.process import NatsProcess
 from toolbus_actors.executor.journal import STREAM
 from toolbus_actors.runtime.link import open_link
@@ -57,9 +59,20 @@ class Signalled:
 
 
 class Node(Signalled, NatsProcess):
-    @property
-    def name(self):
-        return self.config.parent.name
+    def __init__(self, binary, config, folder):
+        self.name = config.parent.name
+        super().__init__(binary, config, folder / f"{self.name}.log")
+        # The proxies between it and the other nodes.
+        self.routes = []
+
+    def isolate(self):
+        """From the other nodes. Its clients still reach it."""
+        for proxy in self.routes:
+            proxy.hold()
+
+    def rejoin(self):
+        for proxy in self.routes:
+            proxy.cut()
 
     async def restart(self):
         await anyio.to_thread.run_sync(self.start)
@@ -131,7 +144,7 @@ class Cluster:
         deployment.add_operator("ops")
         deployment.add_worker("shop", TOOLS)
         binary = find_server()
-        self.nodes = [Node(binary, path, folder / f"{path.parent.name}.log") for path in deployment.config_paths]
+        self.nodes = [Node(binary, path, folder) for path in deployment.config_paths]
         self.parts = []
         self.ledger = folder / "ledger"
         self.ledger.touch()
@@ -142,11 +155,29 @@ class Cluster:
         # Compiling toolbus anew at each of the many starts would take most of the time.
         self.env |= {"CHAOS_LEDGER": str(self.ledger), "PYTHONDONTWRITEBYTECODE": ""}
 
-    async def proxy(self, watch_for=b""):
+    async def proxy(self, watch_for=b"", ports=None):
         proxy = Proxy(watch_for)
         self._stack.callback(proxy.close)
-        await proxy.open(node.port for node in self.deployment.plan.nodes)
+        await proxy.open(ports or [node.port for node in self.deployment.plan.nodes])
         return proxy
+
+    async def proxy_routes(self):
+        """Before the nodes start. Each dials the others through proxies, and tells them of a port that is closed."""
+        closed = self._stack.enter_context(socket.socket())
+        closed.bind((LOOPBACK, 0))
+        ports = {
+            node: planned.cluster_port for node, planned in zip(self.nodes, self.deployment.plan.nodes, strict=True)
+        }
+        for node in self.nodes:
+            config = node.config.read_text().replace(
+                f'advertise: "{LOOPBACK}:{ports[node]}"', f'advertise: "{LOOPBACK}:{closed.getsockname()[1]}"'
+            )
+            for other in [each for each in self.nodes if each is not node]:
+                proxy = await self.proxy(ports=[ports[other]])
+                config = config.replace(f'@{LOOPBACK}:{ports[other]}"', f'@{proxy.urls[0].removeprefix("nats://")}"')
+                node.routes.append(proxy)
+                other.routes.append(proxy)
+            node.config.write_text(config)
 
     async def add(self, kind, user, arguments, env):
         proxy = await self.proxy()
@@ -232,6 +263,7 @@ def _says_it_leads(output):
 async def open_cluster(folder, nodes=1, **settings):
     async with AsyncExitStack() as stack:
         cluster = Cluster(folder, stack, nodes, settings)
+        await cluster.proxy_routes()
         for node in cluster.nodes:
             stack.callback(node.kill)
             await node.restart()

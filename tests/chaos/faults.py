@@ -21,6 +21,7 @@ KINDS = {
     "freeze front": 1,
     "kill node": 2,
     "freeze node": 1,
+    "isolate node": 1,
     "kill every node": 1,
     "reset connections": 1,
     "swallow traffic": 1,
@@ -64,7 +65,7 @@ class Faults:
             if target == "nodes":
                 target = await self._nodes_to_hit(noun, rng)
             self.applied[kind] += 1
-            task_status.started(getattr(target, "name", ""))
+            task_status.started(target[0].name if noun == "node" else getattr(target, "name", ""))
             if isinstance(target, list):
                 await self._hit_nodes(verb, target, seconds)
             elif target in self._proxies:
@@ -97,11 +98,16 @@ class Faults:
             if not node.running:
                 self.problems.append(f"{node.name} ended by itself.")
                 await node.restart()
-            node.kill() if verb == "kill" else node.freeze()
-        # A frozen node is replaced as leader only after 4 to 9 s.
-        await anyio.sleep(seconds / 2 if verb == "kill" else seconds * 2)
+            getattr(node, verb)()
+        # A silent node is replaced as leader only after 4 to 9 s.
+        await anyio.sleep(seconds / 2 if verb == "kill" else seconds * 3)
         for node in nodes:
-            await node.restart() if verb == "kill" else node.thaw()
+            if verb == "kill":
+                await node.restart()
+            elif verb == "freeze":
+                node.thaw()
+            else:
+                node.rejoin()
 
     async def _hit_proxy(self, verb, proxy, seconds, rng):
         if verb != "reset":

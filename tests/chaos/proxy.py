@@ -107,6 +107,14 @@ class Proxy:
         while self.fatal:
             await asyncio.sleep(0.01)
 
+    async def steer_to(self, port):
+        """Reset the connections to other servers until all are to this one."""
+        count = sum(not end.from_server for end in self.ends)
+        while sum(end.port == port and not end.transport.is_closing() for end in self.ends) < count:
+            for end in [each for each in self.ends if each.port not in (None, port)]:
+                end.transport.abort()
+            await asyncio.sleep(0.05)
+
     def close(self):
         for server in self._servers:
             server.close()

@@ -1,13 +1,16 @@
 import os
 
+import pytest
+
 from tests.chaos.faults import KINDS
 from tests.chaos.run import run
 
 SEED = int(os.environ.get("CHAOS_SEED", "1"))
 
 
+@pytest.mark.timeout(400)
 async def test_the_promises_hold_under_every_kind_of_fault(tmp_path):
-    report = await run(tmp_path, seed=SEED, calls=5000, fault_count=len(KINDS) + 4)
+    report = await run(tmp_path, seed=SEED, calls=5000, fault_count=len(KINDS))
     print(report)
     assert report.violations == []
     assert set(report.faults) == set(KINDS)

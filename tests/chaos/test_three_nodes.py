@@ -44,34 +44,59 @@ async def test_a_cancelled_call_does_not_run_when_it_is_sent_again_to_a_standby_
     assert cluster.starts("queued") == []
 
 
-async def test_without_a_majority_of_nodes_nothing_is_accepted_or_run_and_then_all_goes_on(open_shop):
-    shop = await open_shop(nodes=3, cores=[], workers=0)
+async def test_callers_actors_and_workers_leave_a_node_that_is_cut_off_from_the_others(open_shop):
+    shop = await open_shop(nodes=3, lease=30)
     cluster = shop.cluster
-    await (await cluster.add_core()).ready()
-    survivor = await until(cluster.leading_node)
-    index = cluster.nodes.index(survivor)
-    url = cluster.deployment.urls[index]
-    # All on the one node that stays up, so that only the missing copies can hold the call back.
-    assert await cluster.parts[0].terminate() == 0
-    await cluster.add_core(TOOLBUS_URL=url)
-    await cluster.add_worker(TOOLBUS_URL=url)
-    await cluster.ready()
-    session = (await cluster.connect("store", url)).session("chat", principal="user", tools=["charge"])
-    assert (await session.call("charge", {"ticket": "before"})).ok
+    node = await until(cluster.leading_node)
+    pending = await shop.submit("charge", "a", gate="go")
+    await cluster.started("a")
+    caller = await cluster.proxy()
+    session = (await cluster.connect("store", ",".join(caller.urls))).session(
+        "chat", principal="user", tools=["charge"]
+    )
+    for proxy in (caller, *(part.proxy for part in cluster.parts)):
+        await proxy.steer_to(cluster.deployment.plan.nodes[cluster.nodes.index(node)].port)
 
-    others = [node for node in cluster.nodes if node is not survivor]
-    for node in others:
-        node.freeze()
-    answers = []
+    node.isolate()
+    cluster.open_gate("go")
+    assert (await session.call("charge", {"ticket": "b"})).ok
+    assert (await session.wait(pending.call_id)).ok
+    assert len(cluster.starts("a")) == len(cluster.starts("b")) == 1
 
-    async def submit():
-        answers.append(await session.submit("charge", {"ticket": "a"}))
+
+async def test_a_leader_whose_node_is_cut_off_denies_no_call_and_accepts_none_until_it_is_back(open_shop):
+    shop = await open_shop(nodes=3, cores=[("executor",)], failover_after=0.5)
+    cluster, old = shop.cluster, shop.cores[0]
+    # A node that leads both the cluster and the journal is the slowest to notice that it is alone.
+    while "Self is new JetStream" not in (node := await until(cluster.leading_node)).log.read_text():
+        await cluster.jetstream("LEADER.STEPDOWN")
+    urls = cluster.deployment.urls
+    minority = urls.pop(cluster.nodes.index(node))
+    old.kill()
+    old.env["TOOLBUS_URL"] = minority
+    await old.restart()
+    await (await cluster.add_core(TOOLBUS_URL=",".join(urls))).ready()
+    inside, outside = [
+        (await cluster.connect("store", url)).session("chat", principal="user", tools=["charge", "erase"])
+        for url in (minority, urls[0])
+    ]
+
+    node.isolate()
+    front = await cluster.add_core("router", "authorizer", TOOLBUS_URL=minority)
+    parked = await outside.submit("erase", {"ticket": "a"})
+    await front.ready()
+    answers = {}
+
+    async def ask(name, function, *args):
+        answers[name] = await function(*args)
 
     async with anyio.create_task_group() as tasks:
-        tasks.start_soon(submit)
-        await anyio.sleep(1.5)
-        assert answers == cluster.starts("a") == []
-        for node in others:
-            node.thaw()
-    assert (await session.wait(answers[0].call_id)).ok
-    assert len(cluster.starts("a")) == 1
+        tasks.start_soon(ask, "wait", inside.wait, parked.call_id, 0)
+        await anyio.sleep(0.5)
+        tasks.start_soon(ask, "call", inside.call, "charge", {"ticket": "b"})
+        await anyio.sleep(0.5)
+        assert answers == {}
+        assert cluster.starts("b") == []
+        node.rejoin()
+    assert (answers["wait"].state, answers["call"].state) == ("awaiting-approval", "succeeded")
+    assert len(cluster.starts("b")) == 1

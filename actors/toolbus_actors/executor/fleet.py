@@ -68,6 +68,8 @@ class Fleet:
 
     def beat(self, worker: str, instance_id: str) -> Renewed:
         instance = self._roster.hear(worker, instance_id)
+        if instance.runs:
+            self._writer.prove_lead()
         return Renewed(stop=self._unwanted(instance))
 
     def report(self, worker: str, report: Report) -> None:

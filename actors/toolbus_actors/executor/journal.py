@@ -4,12 +4,13 @@ A commit is stored only if the stream ends where its writer believes. So of two 
 lead, at most one gets anything stored, and nobody is told anything that is not stored.
 """
 
+import asyncio
 import base64
 import hashlib
 import logging
 import re
-from collections.abc import AsyncIterator
-from contextlib import ExitStack
+from collections.abc import AsyncIterator, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
 import anyio
@@ -35,6 +36,8 @@ _SHRINK_TO, _FULL = 0.8, 0.95
 _READ_AHEAD = 48
 _PATIENCE = 1.0
 _CATCH_UP_TRIES = 10
+# Longer than JetStream takes to elect a leader.
+_LEAVE_NODE_AFTER = 10.0
 
 _NO_MESSAGE, _NO_STREAM, _NO_ROOM, _NO_PEERS = 10037, 10059, 10047, 10005
 _WRONG_SEQUENCE = (10071, 10164)
@@ -73,9 +76,14 @@ class Journal:
         self._settings = settings
         self.used_bytes = 0
         self.limit_bytes = 0
+        self.replicated = False
 
     async def open(self) -> None:
         """Create the stream if it is missing, and apply the settings that were given."""
+        with self._watched():
+            await self._open()
+
+    async def _open(self) -> None:
         settings = self._settings
         if 0 < settings.store_bytes < MIN_STORE_BYTES:
             raise ConfigError(f"TOOLBUS_STORE_BYTES must be at least {MIN_STORE_BYTES}.")
@@ -130,7 +138,28 @@ class Journal:
             "num_replicas": self._settings.replicas or (3 if self._link.connection.clustered else 1),
         }
 
+    @contextmanager
+    def _watched(self) -> Iterator[None]:
+        """Try another node whenever the block is stuck: one that is cut off answers, but can do nothing."""
+        loop = asyncio.get_running_loop()
+        timer: asyncio.TimerHandle
+
+        def leave() -> None:
+            nonlocal timer
+            self._link.leave_node()
+            timer = loop.call_later(_LEAVE_NODE_AFTER, leave)
+
+        timer = loop.call_later(_LEAVE_NODE_AFTER, leave)
+        try:
+            yield
+        finally:
+            timer.cancel()
+
     async def extent(self) -> Extent:
+        with self._watched():
+            return await self._extent()
+
+    async def _extent(self) -> Extent:
         while True:
             answer = await self._api(f"STREAM.INFO.{STREAM}")
             if _error_code(answer) == _NO_STREAM:
@@ -139,10 +168,12 @@ class Journal:
             if "state" in answer and answer.get("cluster", {"leader": True}).get("leader"):
                 state = answer["state"]
                 self.used_bytes, self.limit_bytes = state["bytes"], answer["config"]["max_bytes"]
+                self.replicated = answer["config"]["num_replicas"] > 1
                 return Extent(max(state["first_seq"], 1), state["last_seq"])
             await anyio.sleep(0.1)
 
     async def confirm(self, end: int) -> None:
+        """Cheaper than a write, but a node that is cut off from the others can answer for 20 s as if it led."""
         if await self._last(at_least=end) != end:
             raise Diverged
 
@@ -163,7 +194,8 @@ class Journal:
         for number in range(count):
             part = commit[number * _FRAME_BYTES : (number + 1) * _FRAME_BYTES]
             frame = b"toolbus/%d %d/%d\n%b" % (FORMAT, number + 1, count, part)
-            await self._append_frame(frame, end + number)
+            with self._watched():
+                await self._append_frame(frame, end + number)
             self.used_bytes += len(frame) + _STORED_OVERHEAD
         return _bookmark(end + count, frame)
 

@@ -75,7 +75,7 @@ class Leader:
     def __init__(self, link: Link, journal: Journal, ledger: Ledger, tasks: TaskGroup, settings: Settings) -> None:
         self._link, self._journal, self._ledger, self._tasks, self._settings = link, journal, ledger, tasks, settings
         facts = ledger.facts
-        self.writer = writer = Writer(link, journal, ledger, settings)
+        self.writer = writer = Writer(link, journal, ledger)
         self._schedule = schedule = Schedule(settings)
         self._roster = roster = Roster(link, facts)
         self._room = room = Room(journal, ledger, writer, settings)
@@ -210,7 +210,11 @@ class Leader:
         try:
             self._commands.act(peer, request, command.reply)
         except RequestRejected as error:
-            self.writer.send(command.reply, rejected(error))
+            self._reject(command.reply, error)
+
+    def _reject(self, reply: str, error: RequestRejected) -> None:
+        self.writer.prove_lead()
+        self.writer.send(reply, rejected(error))
 
     def _on_work(self, peer: Peer, _subject: str, reply: str, data: bytes) -> None:
         message = _decode_work(data)
@@ -256,8 +260,9 @@ class Leader:
         refused = None if call else self._ledger.find_refusal(message.call_id)
         result = call.result() if call else refusal_result(refused) if refused else None
         if result is None or tool not in (result.tool, subjects.ALL_TOOLS):
-            raise CallNotFound(f"No call has the id {message.call_id!r}.")
-        self.writer.send(reply, result)
+            self._reject(reply, CallNotFound(f"No call has the id {message.call_id!r}."))
+        else:
+            self.writer.send(reply, result)
 
     def _answer_later(self, peer: Peer, reply: str, query: Callable[[], Awaitable[Message]]) -> None:
         replies = self._open_queries.setdefault(peer, set())
@@ -266,7 +271,7 @@ class Leader:
             try:
                 self.writer.send(reply, await query())
             except RequestRejected as error:
-                self.writer.send(reply, rejected(error))
+                self._reject(reply, error)
             except sqlite3.OperationalError:
                 log.exception("A query of the index failed.")
                 self.writer.send(reply, Retry())

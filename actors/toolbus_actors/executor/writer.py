@@ -15,16 +15,17 @@ from toolbus_actors.runtime.tasks import Signal
 from toolbus_contracts import subjects
 from toolbus_contracts.events import events_of, note_of
 from toolbus_contracts.records import AnyRecord, CallRecord, Elected, Opening, Refused
-from toolbus_contracts.settings import Settings
 from toolbus_contracts.wire import Message, encode
 
 # While the journal is away, peers keep asking. Answers past this are dropped, and asked for again.
 _MAX_HELD_BYTES = 64 * 1024 * 1024
 _MESSAGE_OVERHEAD = 300
+# JetStream's nodes wait at least 4 s before they replace a leader, so none has been replaced this soon after a write.
+_WRITE_PROVES_FOR = 2.0
 
 
 class Writer:
-    def __init__(self, link: Link, journal: Journal, ledger: Ledger, settings: Settings) -> None:
+    def __init__(self, link: Link, journal: Journal, ledger: Ledger) -> None:
         self._link = link
         self._journal = journal
         self._ledger = ledger
@@ -34,8 +35,8 @@ class Writer:
         self._callbacks: list[Callable[[], None]] = []
         self._work = Signal()
         self._end = 0
-        self._failover_after = settings.failover_after
-        self._last_began = time.monotonic()
+        self._written_at = 0.0
+        self._proof_wanted = False
         # Positions follow the clock from one leader to the next, so they rise even across a restored backup.
         self.epoch = self.next_position = max(ledger.position + 1, time.time_ns() // 1000)
         self.unstored_bytes = 0
@@ -88,6 +89,10 @@ class Writer:
             self._held_bytes += len(data) + _MESSAGE_OVERHEAD
         self._work.set()
 
+    def prove_lead(self) -> None:
+        """For a message that would do harm if another executor had taken over, such as that a call does not exist."""
+        self._proof_wanted = True
+
     async def stored(self) -> None:
         """Return at that same point."""
         done = anyio.Event()
@@ -110,14 +115,14 @@ class Writer:
         bodies, messages, callbacks, sources = self._bodies, self._messages, self._callbacks, self._event_sources
         self._bodies, self._messages, self._callbacks, self._event_sources = [], [], [], set()
         self._held_bytes, now = 0, time.monotonic()
-        # After a gap another executor may lead, and a NATS node that was frozen along with this one would not know.
-        # Only a write needs the other nodes' word.
-        in_doubt, self._last_began = now - self._last_began > max(self._failover_after / 2, 1), now
+        # Only a write needs the word of most nodes, so a commit without records serves as proof.
+        in_doubt = self._proof_wanted and self._journal.replicated and now - self._written_at > _WRITE_PROVES_FOR
+        self._proof_wanted = False
         if bodies or in_doubt:
             size, changes = self.unstored_bytes, ledger.seal()
             commit = b'{"position":%d,"records":[%b]}' % (self.next_position - len(bodies), b",".join(bodies))
             ledger.stored(changes, await self._journal.append(commit, self._end))
-            self._end = ledger.bookmark.sequence
+            self._end, self._written_at = ledger.bookmark.sequence, now
             self.unstored_bytes -= size
         else:
             await self._journal.confirm(self._end)

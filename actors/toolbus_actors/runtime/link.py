@@ -121,8 +121,9 @@ class Link:
         self.connection = Connection()
         self.exchanges: dict[str, Exchange] = {}
         self.on_connect: list[Callable[[], None]] = []
-        # When any exchange last got an answer, or else the present connection began.
+        # When any exchange last got an answer.
         self.answered_at = 0.0
+        self._connected_at = 0.0
         self._name = name
         self._numbers = itertools.count()
         self._lost = anyio.Event()
@@ -138,8 +139,7 @@ class Link:
 
     def leave_node(self) -> None:
         """Move to the next node, if there is one. A node that is cut off from the others still answers pings."""
-        if len(self.credentials.urls) > 1 and self.connected:
-            self.answered_at = time.monotonic()
+        if len(self.credentials.urls) > 1 and time.monotonic() - self._connected_at > _LEAVE_NODE_AFTER:
             self.connection.abort()
 
     def send(self, subject: str, message: Message) -> None:
@@ -268,7 +268,7 @@ class Link:
         except BaseException:
             connection.abort()
             raise
-        self.connection, self._lost, self.answered_at = connection, lost, time.monotonic()
+        self.connection, self._lost, self._connected_at = connection, lost, time.monotonic()
         self._listeners = {listener: connection.route(*listener) for listener in self._listeners}
 
     def _on_answer(self, subject: str, _reply: str, data: bytes | None) -> None:
