@@ -7,16 +7,18 @@ from pathlib import Path
 from scripts.generation import asyncapi, reference, schemas
 from toolbus.cli.reference import cli_reference
 from toolbus_bridge import openapi
+from toolbus_contracts.capabilities import CAPABILITIES
 
 SCHEMAS = "contracts/schemas"
 
 
 @cache
 def generated() -> dict[str, str]:
-    described = {
-        f"{SCHEMAS}/{name}.json": json.dumps(schemas.schema_of(struct), indent=2) + "\n"
-        for name, struct in (schemas.MESSAGES | schemas.ENVELOPES).items()
-    }
+    by_name = {name: schemas.schema_of(struct) for name, struct in (schemas.MESSAGES | schemas.ENVELOPES).items()}
+    for name, capability in CAPABILITIES.items():
+        by_name[f"{name}.input"] = capability.spec.input_schema
+        by_name[f"{name}.output"] = capability.spec.output_schema
+    described = {f"{SCHEMAS}/{name}.json": json.dumps(schema, indent=2) + "\n" for name, schema in by_name.items()}
     return described | {
         "contracts/asyncapi.yaml": asyncapi.as_text(),
         "contracts/openapi.json": openapi.as_text(),

@@ -55,6 +55,13 @@ def test_a_whole_number_is_exact_however_it_is_spelled(n):
     assert print_of(f'{{"n": {n}.0}}') != print_of(f'{{"n": {n + 1}.0}}')
 
 
+@seeded
+@given(objects)
+def test_the_canonical_form_loses_nothing_so_other_input_has_another_fingerprint(value):
+    text = json.dumps(value)
+    assert json.loads(canonical(parsed(text)), parse_float=Decimal) == json.loads(text, parse_float=Decimal)
+
+
 def test_values_that_python_finds_equal_have_different_fingerprints():
     assert len({print_of(f'{{"n": {text}}}') for text in ["1", "true", '"1"', "[1]", "0", "false", "null"]}) == 7
 

@@ -167,7 +167,13 @@ def test_defaults_reach_nested_objects_arrays_refs_and_optionals():
     one = {"count": 1}
     given = {"lines": [{}, {"count": 5}], "extra": {}, "by_name": {"k": {}}, "pair": ["a", {}]}
     filled = Schema(schema).with_defaults(given)
-    assert filled == {"lines": [one, {"count": 5}], "extra": one, "first": one, "by_name": {"k": one}, "pair": ["a", one]}
+    assert filled == {
+        "lines": [one, {"count": 5}],
+        "extra": one,
+        "first": one,
+        "by_name": {"k": one},
+        "pair": ["a", one],
+    }
     assert type(filled["first"]["count"]) is int
     assert Schema(schema).with_defaults({}) == {"extra": None, "first": one}
     assert Schema(schema).with_defaults(filled) is filled
@@ -244,7 +250,9 @@ def test_a_ref_to_something_else_is_not_made_an_object():
 
 def spec(**changes):
     schema = obj(id=STRING, order={"anyOf": [obj(id=INTEGER), NULL]}, tags={"type": "array"}, extra={"type": "object"})
-    return msgspec.structs.replace(ToolSpec(name="t", description="Do.", effect="write", input_schema=schema), **changes)
+    return msgspec.structs.replace(
+        ToolSpec(name="t", description="Do.", effect="write", input_schema=schema), **changes
+    )
 
 
 @pytest.mark.parametrize("lane", [None, SESSION, "printer", "o:{id}", "{order.id}/{id}", "{extra.anything}", "{{x}}"])
