@@ -157,21 +157,23 @@ class Chat:
         # A business id may also lead to the call of a component that this catalog does not have.
         for_a_page = entry is not None or result.component is not None
         error = result.error
+        # The page can neither read nor approve another chat's call, so only the model hears of it.
+        for_this_page = result.session == self.id and not (error and error.code in _ABOUT_A_REPLAY)
         call = Call(
             id=result.call_id,
             name=model_name(entry.address) if entry else result.tool,
             order=keys.position_of(result.call_id) or 0,
             state=result.state,
             for_model=APPLIED if for_a_page and result.ok else result.for_model(),
-            address=entry.address if entry and not (error and error.code in _ABOUT_A_REPLAY) else None,
+            address=entry.address if entry and for_this_page else None,
             runs=entry.runs if entry else "worker",
             error=error and replace(error, artifact=None),
-            approver=result.approver,
+            approver=result.approver if for_this_page else None,
             replayed=result.replayed,
         )
         if error and error.code == "key-conflict":
             return failed(call, CONFLICT)
-        if result.state == "awaiting-approval":
+        if call.approver:
             return replace(call, input=await self.input(call))
         return await self._with_output(call, entry, result.output) if entry and result.ok else call
 
@@ -185,7 +187,7 @@ class Chat:
         except Exception as error:
             await self.report("invalid-output", error, call.id)
             return failed(call, failure("invalid-output", _SPOILED))
-        return replace(call, output=output, for_model=for_model)
+        return replace(call, output=output if call.address else None, for_model=for_model)
 
     async def _own(self, call_id: str) -> Result:
         """The app's other calls, also those under this chat's id, are not the page's business."""

@@ -12,7 +12,7 @@ from pydantic_ai.models.function import DeltaThinkingPart, DeltaToolCall, Functi
 
 import toolbus
 from toolbus.adapters.vercel import VercelChat
-from toolbus.bridge import Address, Bridge, BridgeClient, Catalog, Limits, Tokens, serve_http
+from toolbus.bridge import Address, Bridge, BridgeClient, BridgeError, Catalog, Limits, Tokens, serve_http
 from toolbus.testing import Testbed
 from toolbus_bridge.catalog import model_name
 
@@ -23,7 +23,7 @@ NUMBER = {"type": "object", "properties": {"n": {"type": "integer", "maximum": 9
 TOOLS = {
     "chart": ["show", "count", "narrow", "broken", "mistyped", "spoiled"],
     "twin": ["show"],
-    "form": ["pay", "pay-large"],
+    "form": ["pay", "pay-large", "pay-once"],
     "note": ["display", "append", "brief"],
 }
 MANIFEST = {"version": "1", "components": [{"id": id, "tools": tools} for id, tools in TOOLS.items()]}
@@ -46,6 +46,7 @@ def make_catalog():
     catalog.add("chart", "spoiled", server_tool="series", projection=lambda output: output[PLANTED])
     catalog.add("form", "pay", server_tool="pay", approval="always")
     catalog.add("form", "pay-large", server_tool="pay", approval=lambda input: input["cents"] > 100)
+    catalog.add("form", "pay-once", server_tool="pay_once")
     catalog.add("note", "display", description="Show a number.", effect="read", input_schema=NUMBER)
     catalog.add("note", "append", description="Add.", effect="write", input_schema=NUMBER, output_schema=ANYTHING)
     catalog.add("note", "brief", description="Add at once.", effect="write", input_schema=NUMBER, timeout=2)
@@ -76,11 +77,13 @@ class Rig:
     async def start(self):
         self.bus = await self.testbed.start(self._worker(), policy=self._policy)
 
-    async def add_copy(self, catalog=None, *, name=None, port=0, origins=(), **limits):
+    async def add_copy(self, catalog=None, *, name=None, model=None, origins=(), **limits):
         limits = {"tab_lease": 2, "requests_per_minute": 100_000, "turns_per_minute": 10_000} | limits
         bridge = Bridge(
             catalog or make_catalog(),
-            chat=VercelChat(FunctionModel(stream_function=self._model), instructions="Be brief.", max_steps=12),
+            chat=VercelChat(
+                model or FunctionModel(stream_function=self._model), instructions="Be brief.", max_steps=12
+            ),
             secret=SECRET,
             origins=origins,
             on_error=self.incidents.append,
@@ -89,7 +92,7 @@ class Rig:
         )
         stack = AsyncExitStack()
         await stack.enter_async_context(self.serve(bridge))
-        copy = Copy(bridge, await stack.enter_async_context(serve_http(bridge, port=port, grace=1)), stack)
+        copy = Copy(bridge, await stack.enter_async_context(serve_http(bridge, grace=1)), stack)
         self.copies.append(copy)
         return copy
 
@@ -124,6 +127,12 @@ class Rig:
             """Pay."""
             self.paid[ctx.session].append(cents)
             return {"receipt": cents}
+
+        @worker.tool(effect="write", once="bill:{bill}")
+        async def pay_once(bill: str, ctx: toolbus.Context) -> dict:
+            """Pay a bill."""
+            self.paid[ctx.session].append(bill)
+            return {"receipt": bill}
 
         @worker.tool(effect="read")
         async def payments(ctx: toolbus.Context) -> list[int]:
@@ -180,3 +189,14 @@ async def eventually(read, holds=bool):
         while not holds(value := await read()):
             await anyio.sleep(0.02)
     return value
+
+
+async def try_claim(page, call, claim):
+    try:
+        return await page.claim(call.id, claim)
+    except BridgeError as error:
+        assert error.code == "not-offered"
+
+
+async def claim(page, call, claim="mine"):
+    return await eventually(lambda: try_claim(page, call, claim))

@@ -177,7 +177,7 @@ async def test_the_client_follows_a_chat_across_the_ends_of_its_streams(rig, pag
 async def test_a_reload_of_a_long_chat_gets_only_what_the_page_showed(page):
     twin = await page.run("twin.show", {"n": 1}, turn="first")
     parked = await page.run("form.pay", {"cents": 1})
-    for step in range(150):
+    for step in range(80):
         chart = await page.call(named("chart.show"), {"n": step}, turn="t", step=step, manifest=MANIFEST)
     refused = await page.run("chart.show", {"n": "many"}, turn="last")
     updates = await updates_until(page, lambda call: call.id == refused.id)

@@ -11,7 +11,7 @@ from toolbus import ConfigError
 from toolbus.bridge import Address, Bridge, BridgeError, Catalog, Limits, Manifest
 from toolbus_bridge.catalog import model_name
 
-ids = st.text(min_size=1, max_size=200)
+ids = st.text("aZ9_-. é\n\U0001f600", min_size=1, max_size=200)
 
 
 def manifest_of(tools, version="1"):

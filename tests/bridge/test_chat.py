@@ -7,8 +7,14 @@ import anyio
 import httpx
 import pytest
 from pydantic_ai.messages import BinaryContent, ThinkingPart, ToolCallPart
+from pydantic_ai.models.openai import OpenAIChatModel
+from pydantic_ai.providers.openai import OpenAIProvider
+from starlette.applications import Starlette
+from starlette.responses import Response
+from starlette.routing import Route
 
 from tests.bridge.rig import MANIFEST, PLANTED, Page, eventually, named
+from toolbus_actors.runtime.http import serve_app
 
 APPLIED = {"status": "applied"}
 STATES = {"tool-output-available": "output-available", "tool-output-error": "output-error"}
@@ -203,3 +209,45 @@ async def test_a_turn_has_a_limit_on_steps_and_a_chat_none_on_its_length(chat):
     assert (len(chat.calls), chat.chunks[-1]["finishReason"]) == (12, "length")
     chat.messages *= 300
     assert len(await chat.ask()) == 12 * 99
+
+
+async def test_a_business_id_holds_across_chats_and_the_other_chats_data_stays_there(rig, chat, open_page):
+    step = [["form.pay-once", {"bill": "B-1"}]]
+    other = Transcript(open_page())
+    assert await chat.ask(step) == await other.ask(step) == [APPLIED]
+    assert "address" not in other.calls[0]["callProviderMetadata"]["toolbus"]
+    assert (await other.page.run(*step[0])).output is None
+    assert await other.ask() == [APPLIED]
+    assert (rig.paid[chat.page.chat], rig.paid[other.page.chat]) == (["B-1"], [])
+
+
+async def test_an_openai_model_gets_the_tools_and_a_history_that_its_api_takes(rig, open_page):
+    requests = []
+
+    async def completions(request):
+        requests.append(body := await request.json())
+        asks = body["messages"][-1]["role"] == "user"
+        calls = [(named("chart.count"), '{"n": 2}'), ("today", "")]
+        deltas = [
+            {"tool_calls": [{"index": index, "id": "call_0", "function": {"name": name, "arguments": arguments}}]}
+            for index, (name, arguments) in enumerate(calls)
+        ]
+        events = [
+            {"id": "c", "object": "chat.completion.chunk", "created": 1, "model": "m", "choices": [choice]}
+            for choice in [
+                *({"index": 0, "delta": each} for each in (deltas if asks else [{"content": "[]"}])),
+                {"index": 0, "delta": {}, "finish_reason": "tool_calls" if asks else "stop"},
+            ]
+        ]
+        return Response("".join(f"data: {json.dumps(each)}\n\n" for each in events), media_type="text/event-stream")
+
+    async with serve_app(Starlette(routes=[Route("/chat/completions", completions, methods=["POST"])])) as url:
+        model = OpenAIChatModel("m", provider=OpenAIProvider(base_url=url, api_key="unused"))
+        chat = Transcript(open_page(copy=await rig.add_copy(model=model)))
+        for _ in range(2):
+            assert await chat.ask() == []
+    last = requests[-1]
+    assert named("chart.show") in [tool["function"]["name"] for tool in last["tools"]]
+    asked = [call["id"] for message in last["messages"] for call in message.get("tool_calls", [])]
+    results = {message["tool_call_id"]: message["content"] for message in last["messages"] if message["role"] == "tool"}
+    assert list(results) == asked and list(results.values()) == ['{"count":2}', "2030-01-02"] * 2

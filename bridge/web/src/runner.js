@@ -11,7 +11,8 @@ import { randomId } from "./names.js";
  * @typedef {(input: unknown, context: import("./tool.js").ToolContext) => Promise<unknown>} Handler
  */
 
-const MAX_TRIES = 12;
+// About ten minutes, for which the bridge still takes the answer of a tab that was offline.
+const MAX_TRIES = 270;
 
 /** Claims the calls that run in a browser, keeps them while their tools run, and answers. */
 export class Runner {
@@ -80,7 +81,7 @@ export class Runner {
     this.#beat();
     const context = { callId: call.id, attempt: job.attempt, signal: abort.signal };
     const ending = this.#unsent.get(call.id) ?? (await this.#run(handler, job.input, context));
-    if (ending.type !== "left") this.#unsent.set(call.id, ending);
+    if (ending.type === "returned" || !abort.signal.aborted) this.#unsent.set(call.id, ending);
     const answer = (/** @type {Ending} */ ending) => this.#post(`calls/${call.id}/answer`, { claim, ending });
     const answered = await answer(ending).catch((error) => {
       if (!["too-large", "bad-request"].includes(error.code)) throw error;

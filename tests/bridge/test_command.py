@@ -1,0 +1,62 @@
+"""`toolbus bridge` as it is deployed: real processes, with the credentials that `toolbus init --bridge` writes."""
+
+import anyio.to_thread
+import pytest
+
+from tests.bridge.rig import SECRET, claim
+from tests.promises.deployed import deploy
+from tests.toolbus.cli.processes import Shell
+from toolbus.bridge import BridgeClient, BridgeError, Returned, Tokens
+
+SOURCE = """
+from toolbus.bridge import Bridge, Catalog
+
+catalog = Catalog()
+catalog.add("note", "save", description="Save.", effect="write", input_schema={"type": "object"})
+bridge = Bridge(catalog)
+"""
+MANIFEST = {"version": "1", "components": [{"id": "note", "tools": ["save"]}]}
+
+
+async def test_two_processes_share_a_browser_call_and_a_new_one_still_replays_it(tmp_path):
+    token = Tokens(SECRET).mint(principal="ada", chat="c", may_call=True)
+    async with deploy(tmp_path / "bus", "--bridge", "web=note_save") as deployed:
+        await deployed.add_core()
+        creds = str(deployed.deployment.credentials_path("web"))
+        with Shell(tmp_path / "app", TOOLBUS_CREDS=creds, TOOLBUS_BRIDGE_SECRET=SECRET) as shell:
+            (shell.folder / "page.py").write_text(SOURCE)
+
+            async def start():
+                process = await anyio.to_thread.run_sync(shell.start, "bridge", "page.py", "--port", 0)
+                return process, BridgeClient(process.ready.split()[-1], token)
+
+            (first, one), (second, other) = await start(), await start()
+            async with one, other, anyio.create_task_group() as tasks:
+                (tool,) = await one.tools(MANIFEST)
+
+                async def save(client, text="a"):
+                    return await client.call(tool.name, {"text": text}, turn="t", step=0, manifest=MANIFEST)
+
+                tasks.start_soon(save, one)
+                events = other.events()
+                call = (await anext(events)).call
+                await events.aclose()
+                await claim(one, call)
+                await other.answer(call.id, "mine", Returned(output="saved"))
+            second.kill()
+            await anyio.to_thread.run_sync(shell.stop, first)
+            assert token not in first.log.read_text()
+            _, third = await start()
+            async with third:
+                replay = await save(third)
+                assert (replay.id, replay.output, replay.replayed) == (call.id, "saved", True)
+                assert (await save(third, "b")).error.code == "adapter-failed"
+                with pytest.raises(BridgeError, match="adapter-failed"):
+                    await third.answer(call.id, "mine", Returned(output="changed"))
+
+
+def test_without_a_secret_or_a_bridge_the_command_says_what_to_do(tmp_path):
+    with Shell(tmp_path) as shell:
+        (tmp_path / "page.py").write_text(SOURCE)
+        assert "TOOLBUS_BRIDGE_SECRET" in shell.error("bridge", "page.py")
+        assert "Bridge(catalog)" in shell.error("bridge", "shop.py")
