@@ -121,6 +121,8 @@ class OpenUpload(ArtifactRequest, frozen=True, kw_only=True):
 
     upload: Token
     size: Count = 0
+    # Set once it has been opened, so that an upload of which nothing is left is not begun anew in its middle.
+    again: bool = False
 
 
 class UploadOpened(Message, frozen=True, kw_only=True):

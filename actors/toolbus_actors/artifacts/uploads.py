@@ -85,10 +85,10 @@ class Uploads:
             raise too_large(self._settings.max_artifact_bytes)
         id, key = artifact_id(*owner, request.upload), (peer, request.upload)
         record = await self._bucket.record(id)
-        if record is None:
+        if record is None and not request.again:
             upload = _Upload(Record(id=id, owner=owner, stage="opened", at=0))
             upload.behind = False
-        elif record.stage == "removed":
+        elif record is None or record.stage == "removed":
             raise UploadExpired("The upload was silent for too long, and was removed. Put the data again.")
         elif (known := self._open.get(key)) and known.record.id == id:
             known.record, known.behind = max(record, known.record, key=lambda seen: seen.sequence), True

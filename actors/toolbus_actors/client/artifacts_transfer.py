@@ -9,6 +9,7 @@ from typing import NamedTuple, TypeVar
 from weakref import WeakKeyDictionary
 
 import anyio
+from msgspec.structs import replace
 
 from toolbus_actors.client.artifacts_source import Source, sniff
 from toolbus_actors.runtime.link import Link, rejection
@@ -157,20 +158,21 @@ async def upload(door: Door, source: Source, media_type: str | None, on_progress
     token = os.urandom(16).hex()
     opening = OpenUpload(principal=door.principal, run=door.run, upload=token, size=source.size)
 
-    async def open_upload() -> None:
-        window.subject = subject(door.peer, (await door.ask(opening, _decode_opened)).store)
+    async def open_upload(request: OpenUpload) -> None:
+        window.subject = subject(door.peer, (await door.ask(request, _decode_opened)).store)
 
     async def take_up_again() -> None:
+        request = replace(opening, again=True)
         # The same copy if it lives, as another must first read all that was stored.
         try:
-            await door.link.ask(door.peer, window.subject, opening, _decode_opened, _FIRST_WAIT)
+            await door.link.ask(door.peer, window.subject, request, _decode_opened, _FIRST_WAIT)
         except BusUnavailable:
-            await open_upload()
+            await open_upload(request)
 
     window = _Window(door, take_up_again)
     digest, size, ended = hashlib.sha256(), 0, False
     try:
-        await open_upload()
+        await open_upload(opening)
         while not ended:
             requests: list[bytes] = []
             while len(requests) < window.size and not ended:

@@ -170,34 +170,34 @@ async def test_an_upload_that_fails_or_is_cancelled_is_removed_at_once(testbed):
     await until(partial(no_chunks, testbed))
 
 
-async def test_a_silent_upload_is_swept_away_to_the_last_record(testbed, monkeypatch):
-    monkeypatch.setattr(sweeper, "REMOVALS_KEPT", 2)
+@pytest.mark.parametrize("to_the_last_record", [False, True])
+async def test_a_silent_upload_is_swept_away_and_its_sender_is_told(testbed, monkeypatch, to_the_last_record):
+    if to_the_last_record:
+        monkeypatch.setattr(sweeper, "REMOVALS_KEPT", 0.2)
     mine = artifacts_of(await testbed.start(upload_timeout=1))
+
+    async def swept():
+        async with jetstream(testbed.server.credentials("core")) as js:
+            return (await js.stream_info(STREAM)).state.messages == (0 if to_the_last_record else 1)
 
     async def stalling():
         yield bytes(2 * CHUNK)
-        await until(partial(no_chunks, testbed))
+        await until(swept)
         yield bytes(CHUNK)
 
     with pytest.raises(toolbus.UploadExpired):
         await mine.put(stalling())
-    async with jetstream(testbed.server.credentials("core")) as js:
-
-        async def nothing_is_left():
-            return (await js.stream_info(STREAM)).state.messages == 0
-
-        await until(nothing_is_left)
 
 
 async def test_a_slow_upload_that_keeps_sending_outlasts_the_timeout(testbed):
-    mine = artifacts_of(await testbed.start(upload_timeout=2))
+    mine = artifacts_of(await testbed.start(upload_timeout=3))
 
     async def trickle():
-        for _ in range(10):
+        for _ in range(14):
             await anyio.sleep(0.35)
             yield bytes(CHUNK)
 
-    assert (await mine.put(trickle())).size == 10 * CHUNK
+    assert (await mine.put(trickle())).size == 14 * CHUNK
 
 
 def keeper():

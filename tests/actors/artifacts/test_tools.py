@@ -137,11 +137,18 @@ async def test_reading_20_and_200_mb_beside_a_running_tool_scales_and_misses_no_
         post(connection, subject, data, *rest)
 
     monkeypatch.setattr(Connection, "post", post)
-    beats.append(time.monotonic())
+
+    async def next_beat():
+        count = len(beats)
+        with anyio.fail_after(30):
+            while len(beats) == count:
+                await anyio.sleep(0.05)
+
+    await next_beat()
     (small, small_time), (large, large_time) = [(await session.call("digest", {"id": f.id})).unwrap() for f in files]
-    times = [*beats, time.monotonic()]
+    await next_beat()
     release.set()
     assert [small, large] == [hashlib.sha256(block * megabytes).hexdigest() for megabytes in (20, 200)]
     assert small_time < large_time < 30 * small_time
-    assert max(later - earlier for earlier, later in pairwise(times)) < lease / 2
+    assert max(later - earlier for earlier, later in pairwise(beats)) < lease / 2
     assert (await (await testbed.connect()).wait(held.call_id)).unwrap() is False
