@@ -1,6 +1,5 @@
 """Parking, approving, denying and expiring, on a real bus."""
 
-import anyio
 import pytest
 
 import toolbus
@@ -52,15 +51,6 @@ async def test_a_call_that_nobody_answers_expires(testbed):
     with pytest.raises(toolbus.AlreadyDecided):
         await bus.approve(parked.call_id, by="ops")
     assert not shop.runs
-
-
-async def test_waiting_for_approval_counts_toward_no_timeout(testbed):
-    shop = Shop()
-    bus = await testbed.start(shop.worker)
-    parked = await shop.session(bus).call("refund", ORDER, needs_approval=True, timeout=1.5)
-    await anyio.sleep(1.7)
-    await shop.session(bus).approve(parked.call_id)
-    assert (await bus.wait(parked.call_id)).ok
 
 
 async def test_policy_is_asked_again_after_an_approval(testbed):

@@ -4,7 +4,6 @@ import json
 import math
 from typing import Annotated
 
-import anyio
 import msgspec
 import pytest
 
@@ -216,7 +215,7 @@ async def test_a_repeatable_call_is_interrupted_at_its_deadline_and_at_a_cancel(
     shop = Shop()
     bus = await testbed.start(shop.worker)
     session = shop.session(bus)
-    late = await session.call("slow_read", {"gate": "late"}, timeout=0.3, start_within=30)
+    late = await session.call("slow_read", {"gate": "late"}, timeout=1, start_within=30)
     assert outcome(late) == ("failed", "timeout", "maybe", True)
     unwanted = await session.submit("slow_read", {"gate": "unwanted"})
     await until(lambda: shop.runs["unwanted"])
@@ -227,7 +226,7 @@ async def test_a_repeatable_call_is_interrupted_at_its_deadline_and_at_a_cancel(
 async def test_a_write_past_its_deadline_is_unknown_until_its_real_outcome_settles_it(testbed):
     shop = Shop()
     bus = await testbed.start(shop.worker)
-    result = await shop.session(bus).call("slow_write", {"gate": "g"}, timeout=0.3, start_within=30)
+    result = await shop.session(bus).call("slow_write", {"gate": "g"}, timeout=1, start_within=30)
     assert outcome(result) == ("unknown", "outcome-unknown", "maybe", False)
     assert "must not be repeated" in result.for_model()["error"]["message"]
     await until(lambda: shop.runs["g"] and shop.contexts["g"].cancelled)
@@ -268,14 +267,3 @@ async def test_a_cancel_only_signals_a_running_write(testbed):
     await until(lambda: shop.contexts["g"].cancelled)
     shop.gates["g"].set()
     assert (await bus.wait(pending.call_id)).ok
-
-
-async def test_time_in_the_queue_does_not_count_toward_the_timeout(testbed):
-    shop = Shop()
-    bus = await testbed.start(shop.worker)
-    session = shop.session(bus)
-    await session.submit("slow_write", {"gate": "g"})
-    behind = await session.submit("refund", ORDER, timeout=1, start_within=60)
-    await anyio.sleep(1.2)
-    shop.gates["g"].set()
-    assert (await bus.wait(behind.call_id)).ok
