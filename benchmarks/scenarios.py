@@ -5,6 +5,7 @@ Every call passes credentials, validation and a CEL rule, has a key of its own, 
 
 import asyncio
 import itertools
+import os
 import statistics
 import subprocess
 import sys
@@ -158,10 +159,10 @@ async def nodes() -> Figures:
 
 
 async def idle() -> Figures:
-    helps = []
+    helps, cached = [], os.environ | {"PYTHONDONTWRITEBYTECODE": ""}
     for _ in range(5):
         began = time.perf_counter()
-        subprocess.run([sys.executable, "-m", "toolbus", "--help"], check=True, capture_output=True)
+        subprocess.run([sys.executable, "-m", "toolbus", "--help"], env=cached, check=True, capture_output=True)
         helps.append(time.perf_counter() - began)
     with Stage() as stage:
         began = time.perf_counter()

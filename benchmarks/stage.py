@@ -22,7 +22,9 @@ class Stage:
     def __enter__(self) -> Self:
         self.stack = ExitStack()
         self.folder = Path(self.stack.enter_context(tempfile.TemporaryDirectory(prefix="toolbus-bench-")))
-        inherited = {name: value for name, value in os.environ.items() if not name.startswith("TOOLBUS_")}
+        inherited = {
+            name: value for name, value in os.environ.items() if not name.startswith(("TOOLBUS_", "PYTHONDONTWRITE"))
+        }
         self.env = inherited | {"PYTHONPATH": str(ROOT), "TOOLBUS_DIR": str(self.folder / "bus")}
         return self
 

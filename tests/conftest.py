@@ -1,6 +1,10 @@
 import inspect
+import os
 
 import pytest
+
+# The tests start many processes, and each would otherwise compile all its imports anew.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 
 
 @pytest.fixture(scope="session")

@@ -51,6 +51,8 @@ class CallRequest(Message, frozen=True, kw_only=True):
     provenance: Provenance | None = None
     component: Component | None = None
     needs_approval: bool = False
+    # Make the call only if it is then parked for the principal. If not, nothing is stored and the answer is `Done`.
+    only_to_ask: bool = False
     choice: ModelChoice | None = None
     timeout: Seconds | None = None
     start_within: Seconds | None = None

@@ -1,5 +1,6 @@
 """The one table of error codes, and the exceptions that users meet."""
 
+from collections.abc import Awaitable, Callable
 from typing import Annotated, Literal, NamedTuple
 
 from msgspec import Meta
@@ -151,7 +152,14 @@ class OutcomeUnknown(Exception):
 
 
 class RunLost(Exception):
-    """Raise this in a tool that handed its call to something that vanished. The rules for a lost worker apply."""
+    """Raise this in a tool that handed its call to something that vanished. The rules for a lost worker apply.
+
+    `late` waits for a result that may still come, and returns or raises as the tool would. That settles an `unknown`.
+    """
+
+    def __init__(self, message: str = "", *, late: Callable[[], Awaitable[object]] | None = None) -> None:
+        super().__init__(message)
+        self.late = late
 
 
 class RunNotStarted(Exception):

@@ -11,8 +11,9 @@ import typer
 from toolbus.cli.invoke import run_async
 from toolbus.cli.json_argument import json_object
 from toolbus.cli.logs import configure_logging
-from toolbus.cli.options import Creds, Url
+from toolbus.cli.options import Creds, MonitorAt, Url
 from toolbus.cli.service import Service, run_service
+from toolbus.monitoring.trace_export import exporting_traces
 from toolbus_actors.client.bus import connect
 from toolbus_actors.runtime.http import serve_app
 from toolbus_contracts.errors import ConfigError
@@ -34,6 +35,7 @@ def mcp(
     principal: Annotated[str, typer.Option(help="The end user. Part of each call's identity.")] = "mcp",
     claims: Annotated[str, typer.Option(metavar="JSON", help="Facts about the principal, for policy.")] = "{}",
     max_output_bytes: Annotated[int, typer.Option(min=1, metavar="N", help="The output budget.")] = 32 * KIB,
+    monitor: MonitorAt = None,
     url: Url = None,
     creds: Creds = None,
 ) -> None:
@@ -46,6 +48,8 @@ def mcp(
         raise ConfigError("Set TOOLBUS_MCP_TOKEN to the token that clients must send. Make one: openssl rand -hex 32")
     if port and not http:
         raise ConfigError("--port needs --http.")
+    if monitor and not http:
+        raise ConfigError("--monitor needs --http.")
 
     @asynccontextmanager
     async def open_server() -> AsyncIterator[Any]:
@@ -69,7 +73,8 @@ def mcp(
             await server.run(incoming, outgoing, server.create_initialization_options())
 
     if http:
-        run_service(over_http)
+        run_service(over_http, monitor)
     else:
         configure_logging(logging.WARNING)
-        run_async(over_stdio)
+        with exporting_traces():
+            run_async(over_stdio)

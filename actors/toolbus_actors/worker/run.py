@@ -76,6 +76,7 @@ class Run:
         self._start_by = start_by
         self._interrupt_at = time.monotonic() + job.interrupt_after
         self._alarm: asyncio.Timeout | None = None
+        self._lost: RunLost | None = None
         indexes = itertools.count()
         self.context = Context(
             job,
@@ -128,11 +129,23 @@ class Run:
             self._alarm = None
         return await self._returned(value)
 
+    async def late_result(self) -> RunResult | None:
+        """What came of a run after it was reported as lost, if anything."""
+        if self._lost is None or self._lost.late is None:
+            return None
+        try:
+            return await self._returned(await self._lost.late())
+        except RunLost:
+            return None
+        except Exception as error:
+            return self._failed(error, interrupted=False)
+
     def _failed(self, error: BaseException, *, interrupted: bool) -> RunResult:
         run = self._job.run
         if isinstance(error, RunNotStarted):
             return RunResult(run=run, ended="unstarted", detail=describe(error))
         if interrupted or isinstance(error, RunLost):
+            self._lost = error if isinstance(error, RunLost) else None
             return RunResult(run=run, ended="interrupted", detail=describe(error))
         # A ToolError says that nothing changed, which only for a read goes without saying.
         if isinstance(error, _ARTIFACT_REFUSALS) and self._tool.spec.effect == "read":
