@@ -15,7 +15,7 @@ from tests.promises.hand_worker import hand_worker, spec
 from tests.promises.harness import PATIENCE, Shop, journal_api, reaches, record_types, until
 from toolbus_actors.deploy.tls import generate_certificates
 from toolbus_contracts import subjects
-from toolbus_contracts.calls import Abandon, CallRequest, Cancel, Decide, Resolve, Wait
+from toolbus_contracts.calls import Abandon, CallRequest, Cancel, Decide, ReadInput, Resolve, Wait
 from toolbus_contracts.core import Command, Route, Routed
 from toolbus_contracts.policy import Verdict
 from toolbus_contracts.subjects import Peer
@@ -177,6 +177,7 @@ async def test_an_app_cannot_read_or_touch_another_apps_calls_or_events(site, sh
         request_id = (await site.ops.history(parked.call_id)).records[0].request_id
         abandon = Abandon(request_id=request_id, principal="ann", session="private", tool="erase", key="k")
         await ask(nc, subjects.request(RIVAL), abandon)
+        assert (await ask(nc, subjects.request(RIVAL), ReadInput(call_id=parked.call_id)))["code"] == "call-not-found"
         own = await shop.session(site.rival, "private").call("read", {"name": "own"})
         assert msgspec.json.decode((await heard.next_msg(PATIENCE)).data)["call_id"] == own.call_id
     for bus in (site.rival, site.desk):
