@@ -138,7 +138,7 @@ class Bridge:
         for entry in self.catalog.entries.values():
             if entry.runs == "browser":
                 worker.add_tool(
-                    tabs.run,
+                    partial(tabs.run, repeatable=entry.effect == "read" or entry.idempotent),
                     name=entry.bus_tool,
                     description=entry.description or "",
                     effect=entry.effect,
@@ -160,9 +160,11 @@ class Bridge:
         try:
             grant = self.tokens.verify(http.bearer_token(request))
             self._requests.spend(grant.principal)
+            if operation.body is ChatRequest:
+                self._turns.spend(grant.principal)
             serving = self._running()
             chat = Chat(serving.services, grant)
-            visit = Visit(request, chat, serving.tabs, self._endpoint, self._turns, serving.closing)
+            visit = Visit(request, chat, serving.tabs, self._endpoint, serving.closing)
             if operation.answer is EventStream:
                 with self._streams.hold(grant.principal):
                     stream = await self._handle(operation, visit)

@@ -13,7 +13,6 @@ from toolbus_actors.client.scope import ToolCall
 from toolbus_actors.runtime.tasks import task_group
 from toolbus_bridge.chat import Chat
 from toolbus_bridge.errors import BridgeError
-from toolbus_bridge.limits import Rate
 from toolbus_bridge.messages import (
     Answer,
     Call,
@@ -51,7 +50,6 @@ class Visit:
     chat: Chat
     tabs: Tabs
     endpoint: ChatEndpoint | None
-    turns: Rate
     closing: anyio.Event
 
     @property
@@ -207,7 +205,6 @@ async def chat_turn(visit: Visit, request: ChatRequest) -> EventStream:
     """Run a turn for the AI SDK's `useChat`. The answer is a UI message stream."""
     if visit.endpoint is None:
         raise BridgeError("not-found", "This bridge has no chat endpoint.")
-    visit.turns.spend(visit.chat.principal)
     return await visit.endpoint(visit.chat, request)
 
 

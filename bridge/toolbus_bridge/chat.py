@@ -66,12 +66,17 @@ class Chat:
         """Wait until a call has an outcome or is parked for approval. This cancels nothing."""
         if call.state not in ("queued", "running"):
             return call
-        try:
-            result = await self._session.wait(call.id, timeout, until="parked")
-        except CallNotFound:
-            # A business id led to another principal's call.
-            return call
-        return replace(await self.view(result), replayed=call.replayed)
+        result = await self._session.wait(call.id, timeout, until="parked")
+        entry = self.services.catalog.entry_of(result.component, result.tool)
+        if entry is None or model_name(entry.address) != call.name:
+            # A business id led to a call that was made for another address, or by another principal.
+            entries = self.services.catalog.entries
+            entry = next((each for address, each in entries.items() if model_name(address) == call.name), None)
+        return replace(await self.view(result, entry), replayed=call.replayed)
+
+    async def reread(self, call_id: str, entry: Entry | None) -> Call:
+        """A replay through a business id does not say whose call it is. This does, if it is the principal's."""
+        return await self.view(await self._session.wait(call_id, 0), entry)
 
     async def input(self, call: Call) -> dict[str, Any] | None:
         """What a call was accepted with. None for a refusal."""
@@ -135,8 +140,9 @@ class Chat:
         async for event in bus.events(after=after, principal=self.principal, session=self.id, types=_EVENTS):
             shown = event.tool in tools and event.code not in _ABOUT_A_REPLAY
             call = await self.find(event.call_id) if shown else None
-            # A call that runs again looks the same, but is on offer to the tabs once more.
-            yield event.cursor, call if call != last or event.type == "call.running" else None
+            # Each start is told once, also if it looks like the last one: it is a new offer to the tabs.
+            is_news = event.type == "call.running" if call and call.state == "running" else call != last
+            yield event.cursor, call if is_news else None
             last = call or last
 
     async def find(self, call_id: str) -> Call | None:
@@ -154,17 +160,16 @@ class Chat:
     async def view(self, result: Result, entry: Entry | None = None) -> Call:
         """`entry` is the address that was called, where that is known: a business id may lead to another's call."""
         entry = entry or self.services.catalog.entry_of(result.component, result.tool)
-        # A business id may also lead to the call of a component that this catalog does not have.
-        for_a_page = entry is not None or result.component is not None
         error = result.error
         # The page can neither read nor approve another chat's call, so only the model hears of it.
-        for_this_page = result.session == self.id and not (error and error.code in _ABOUT_A_REPLAY)
+        ours = result.session == self.id and (entry is None or result.component is not None)
+        for_this_page = ours and not (error and error.code in _ABOUT_A_REPLAY)
         call = Call(
             id=result.call_id,
             name=model_name(entry.address) if entry else result.tool,
             order=keys.position_of(result.call_id) or 0,
             state=result.state,
-            for_model=APPLIED if for_a_page and result.ok else result.for_model(),
+            for_model=APPLIED if entry and result.ok else result.for_model(),
             address=entry.address if entry and for_this_page else None,
             runs=entry.runs if entry else "worker",
             error=error and replace(error, artifact=None),

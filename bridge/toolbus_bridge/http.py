@@ -1,5 +1,6 @@
 """Reading requests and writing answers."""
 
+import json
 from typing import Any
 
 import anyio
@@ -8,7 +9,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from toolbus_bridge.errors import BridgeError
-from toolbus_bridge.messages import Manifest, Problem
+from toolbus_bridge.messages import ChatRequest, Manifest, Problem
 from toolbus_contracts.inputs import InputProblem, canonical, parse_json, to_json
 
 # An input of the deepest nesting that a bus takes, inside a transcript.
@@ -38,8 +39,11 @@ async def read_body(request: Request, shape: type, max_bytes: int, patience: flo
         raise BridgeError("request-timeout")
     try:
         value = parse_json(bytes(data), _MAX_DEPTH)
-        # Refuses half a surrogate pair, which no message can carry.
-        canonical(value)
+        # No message can carry half a surrogate pair. Refusing one in a transcript would end that chat for good.
+        if shape is ChatRequest:
+            value = json.loads(json.dumps(value, ensure_ascii=False).encode(errors="replace"))
+        else:
+            canonical(value)
         return msgspec.convert(value, shape)
     except InputProblem as error:
         raise BridgeError("bad-request", str(error)[:300]) from None

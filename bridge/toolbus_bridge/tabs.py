@@ -10,6 +10,7 @@ import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, Self
 
 import anyio
@@ -18,7 +19,7 @@ from toolbus_actors.runtime.link import Exchange, Link
 from toolbus_actors.worker.context import Context
 from toolbus_bridge.errors import Incident, Incidents, PageError
 from toolbus_bridge.limits import Limits
-from toolbus_bridge.messages import Declined, Ending, Job, Returned, Threw
+from toolbus_bridge.messages import Declined, Ending, Job, Left, Returned, Threw
 from toolbus_contracts import subjects
 from toolbus_contracts.errors import RunLost, RunNotStarted, ToolError
 from toolbus_contracts.wire import BadMessage, Decoder, Message, encode
@@ -27,6 +28,7 @@ log = logging.getLogger("toolbus.bridge")
 
 # An offer that nobody takes goes back to the queue, so that waiting for a tab uses little of the tool's timeout.
 _LONGEST_OFFER = 5.0
+_LATEST_ANSWER = 600
 _RESEND_AFTER = 0.1
 _WATCH_EVERY = 0.1
 
@@ -70,6 +72,7 @@ class Tabs:
         self._runs = f"{subjects.bridge(name)}.runs"
         self._replies = f"{subjects.bridge(name)}.replies"
         self._lease = limits.tab_lease
+        self._most_offers = limits.browser_calls
         self._incidents = incidents
         self._offers: dict[str, _Offer] = {}
         self._numbers = itertools.count()
@@ -86,14 +89,36 @@ class Tabs:
         """Give unclaimed runs back, for another copy to offer."""
         self._stopping = True
 
-    async def run(self, input: dict[str, Any], context: Context) -> Any:
+    async def run(self, input: dict[str, Any], context: Context, *, repeatable: bool) -> Any:
         """The tool behind every address that runs in a browser."""
         offer = self._offers[context.call_id] = _Offer(input, context)
         try:
             ending = await self._ending_of(offer)
         finally:
-            if self._offers.get(context.call_id) is offer:
-                del self._offers[context.call_id]
+            self._withdraw(offer)
+        if ending is None:
+            # A call that is run again has no use for an earlier tab's answer.
+            awaited = not repeatable and len(self._offers) < self._most_offers
+            late = partial(self._late_answer, offer) if awaited else None
+            raise RunLost(f"The tab that held the call was silent for {self._lease:g} s.", late=late)
+        return await self._outcome(ending, context)
+
+    async def _late_answer(self, offer: _Offer) -> Any:
+        """A tab that was only asleep or offline can still settle the call."""
+        self._offers[offer.context.call_id] = offer
+        offer.context.stop()
+        try:
+            with anyio.move_on_after(_LATEST_ANSWER):
+                await offer.answered.wait()
+        finally:
+            self._withdraw(offer)
+        return await self._outcome(offer.ending or Left(), offer.context)
+
+    def _withdraw(self, offer: _Offer) -> None:
+        if self._offers.get(offer.context.call_id) is offer:
+            del self._offers[offer.context.call_id]
+
+    async def _outcome(self, ending: Ending, context: Context) -> Any:
         if isinstance(ending, Returned):
             return ending.output
         if isinstance(ending, Declined):
@@ -105,7 +130,8 @@ class Tabs:
             raise error
         raise RunLost("The tab left while it held the call.")
 
-    async def _ending_of(self, offer: _Offer) -> Ending:
+    async def _ending_of(self, offer: _Offer) -> Ending | None:
+        """None if the tab that claimed it falls silent."""
         offered_for = min(_LONGEST_OFFER, (offer.context.deadline - time.time()) / 4)
         while offer.ending is None:
             silent_for = time.monotonic() - offer.heard_at
@@ -115,7 +141,7 @@ class Tabs:
                     await anyio.sleep(_WATCH_EVERY)
                 raise RunNotStarted("No tab claimed the call.")
             if offer.claim is not None and silent_for > self._lease:
-                raise RunLost(f"The tab that held the call was silent for {self._lease:g} s.")
+                return None
             with anyio.move_on_after(_WATCH_EVERY):
                 await offer.answered.wait()
         return offer.ending

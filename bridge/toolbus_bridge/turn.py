@@ -73,10 +73,13 @@ class Turn:
             result = await self._scope(call.name).submit(
                 dataclasses.replace(call, key=key), step=step, position=position
             )
+        if not result.replayed:
+            return await self._chat.view(result, entry)
+        # Two addresses may share a server tool, and to the bus a call for one is a replay of the other's.
         made_for = self._chat.services.catalog.entry_of(result.component, result.tool)
-        if result.replayed and (result.session, result.key) == (self._chat.id, key) and made_for is not entry:
+        if result.component and made_for is not entry:
             return _refusal(call.name, CONFLICT)
-        return await self._chat.view(result, entry)
+        return replace(await self._chat.reread(result.call_id, entry), replayed=True)
 
     async def made(self) -> dict[int, list[Call]]:
         """By step, the calls that this turn has already made with `by_place`, in any tab or copy of the bridge."""

@@ -132,6 +132,7 @@ class Rig:
         async def pay_once(bill: str, ctx: toolbus.Context) -> dict:
             """Pay a bill."""
             self.paid[ctx.session].append(bill)
+            await self.gates[ctx.session].wait()
             return {"receipt": bill}
 
         @worker.tool(effect="read")

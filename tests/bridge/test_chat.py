@@ -37,8 +37,8 @@ class Transcript:
     async def post(self):
         """Returns the results that the model was shown, if it got to speak."""
         async with httpx.AsyncClient(timeout=30) as http:
-            body = {"messages": self.messages, "manifest": MANIFEST}
-            response = await http.post(f"{self.page.url}/v1/chat", json=body, headers=self.page.headers)
+            body = json.dumps({"messages": self.messages, "manifest": MANIFEST})
+            response = await http.post(f"{self.page.url}/v1/chat", content=body, headers=self.page.headers)
         *events, end = response.text.split("\n\n")[:-1]
         assert end == "data: [DONE]"
         self.chunks = [json.loads(event.removeprefix("data: ")) for event in events]
@@ -211,14 +211,22 @@ async def test_a_turn_has_a_limit_on_steps_and_a_chat_none_on_its_length(chat):
     assert len(await chat.ask()) == 12 * 99
 
 
-async def test_a_business_id_holds_across_chats_and_the_other_chats_data_stays_there(rig, chat, open_page):
-    step = [["form.pay-once", {"bill": "B-1"}]]
-    other = Transcript(open_page())
-    assert await chat.ask(step) == await other.ask(step) == [APPLIED]
+@pytest.mark.parametrize("principal", ["ada", "grace"])
+async def test_a_business_id_holds_across_chats_and_no_component_data_crosses_over(rig, chat, open_page, principal):
+    step = [["form.pay-once", {"bill": chat.page.chat}]]
+    other = Transcript(open_page(principal=principal))
+    async with anyio.create_task_group() as tasks:
+        tasks.start_soon(chat.ask, step)
+        await eventually(lambda: rig.bus.calls(session=chat.page.chat, state="running"))
+        tasks.start_soon(other.ask, step)
+        (call,) = await rig.bus.calls(session=chat.page.chat)
+        await eventually(lambda: rig.bus.history(call.call_id), lambda history: "Aliased" in repr(history))
+        rig.gates[chat.page.chat].set()
+    assert other.calls[0]["output"] == APPLIED
     assert "address" not in other.calls[0]["callProviderMetadata"]["toolbus"]
-    assert (await other.page.run(*step[0])).output is None
+    assert "receipt" not in repr([other.chunks, await other.page.run(*step[0])])
     assert await other.ask() == [APPLIED]
-    assert (rig.paid[chat.page.chat], rig.paid[other.page.chat]) == (["B-1"], [])
+    assert (rig.paid[chat.page.chat], rig.paid[other.page.chat]) == ([chat.page.chat], [])
 
 
 async def test_an_openai_model_gets_the_tools_and_a_history_that_its_api_takes(rig, open_page):
@@ -251,3 +259,8 @@ async def test_an_openai_model_gets_the_tools_and_a_history_that_its_api_takes(r
     asked = [call["id"] for message in last["messages"] for call in message.get("tool_calls", [])]
     results = {message["tool_call_id"]: message["content"] for message in last["messages"] if message["role"] == "tool"}
     assert list(results) == asked and list(results.values()) == ['{"count":2}', "2030-01-02"] * 2
+
+
+async def test_half_an_emoji_in_an_earlier_message_does_not_end_the_chat(chat):
+    chat.messages.append({"id": "cut", "role": "user", "parts": [{"type": "text", "text": "Thanks \ud83d"}]})
+    assert await chat.ask() == []

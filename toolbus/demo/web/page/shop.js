@@ -24,7 +24,7 @@ function mount(id, tools, view, words) {
   const [card, store] = [$(`#${id}`), controller.store(id)];
   const draw = () => {
     const { status, props, error, approval } = store.getSnapshot();
-    const shown = props && status !== "empty" ? view(props) : [h("p", { className: "muted" }, words[status] ?? words.idle)];
+    const shown = props && status !== "empty" ? view(props) : [h("p", { className: "muted" }, words[status] ?? (error ? "" : words.idle))];
     card.dataset.status = status;
     card.querySelector(".status").textContent = approval ? "awaiting approval" : status;
     card.querySelector(".body").replaceChildren(...(error ? [h("p", { className: "error" }, error.message)] : []), ...shown);
