@@ -26,7 +26,7 @@ _PIECE_CHARS = 2500
 
 def adapter_input(capability: str, input: dict[str, Any]) -> dict[str, Any]:
     """The input with what toolbus handles itself worked in."""
-    given = {name: input[name] for name in ("prompt", "text", "system") if name in input}
+    given: dict[str, Any] = {name: input[name] for name in ("prompt", "text", "system") if name in input}
     given |= parameters_of(capability, input)
     given.pop("provider_options", None)
     if given.pop("format", None):
@@ -49,7 +49,9 @@ def checked_json(text: str, schema: dict[str, Any] | None, max_depth: int) -> st
         raise ModelError("model-output-invalid", "The model's reply is not JSON.") from error
     # The problem may quote the reply, which events must not hold.
     if schema is not None and (problem := Schema(schema).problem(value)):
-        raise ModelError("model-output-invalid", "The model's reply does not match the schema.") from ValueError(problem)
+        raise ModelError("model-output-invalid", "The model's reply does not match the schema.") from ValueError(
+            problem
+        )
     return to_json(value).decode()
 
 

@@ -63,4 +63,5 @@ def local_model(
         return reply
 
     chosen: dict[str, Any] = {"provider": "local", "model": name, "source": "local", "timeout": _TIMEOUT}
-    return Model(run, capabilities=[capability], **chosen | {"parameters": parameters, **options})
+    chosen |= {"parameters": parameters, **options}
+    return Model(run, capabilities=[capability], **chosen)

@@ -155,7 +155,6 @@ def _chat_body(client: AsyncOpenAI, name: str, request: ModelRequest) -> Json:
     body: Json = {
         "model": name,
         "messages": [*messages, {"role": "user", "content": content + text if content else given["prompt"]}],
-        "stream": True,
         "stream_options": {"include_usage": True},
         **_picked(given, "temperature", "top_p"),
     }
@@ -179,9 +178,11 @@ def _chat_body(client: AsyncOpenAI, name: str, request: ModelRequest) -> Json:
 async def _chat(client: AsyncOpenAI, name: str, request: ModelRequest) -> ModelReply:
     body = _chat_body(client, name, request)
     limits = ["max_tokens", "max_completion_tokens"] if "max_output_tokens" in request.input else []
-    extra = free_options(request, [*body, *limits, "n", "tools", "functions"]) | _picked(request.input, "top_k")
+    extra = free_options(request, [*body, *limits, "stream", "n", "tools", "functions"]) | _picked(
+        request.input, "top_k"
+    )
     pieces, reason, usage = [], None, None
-    async with await client.chat.completions.create(**body, extra_body=extra) as stream:
+    async with await client.chat.completions.create(**body, stream=True, extra_body=extra) as stream:
         async for chunk in stream:
             usage = chunk.usage or usage
             for choice in chunk.choices or ():

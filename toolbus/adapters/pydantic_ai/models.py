@@ -74,8 +74,9 @@ def _model(model: models.Model, capability: Capability, parameters: list[str], o
         "options_key": model.system,
         "source": "pydantic-ai",
         "parameters": [*parameters, "response_format", "json_schema", "provider_options"],
+        **options,
     }
-    return Model(run, capabilities=[capability], **chosen | dict(options))
+    return Model(run, capabilities=[capability], **chosen)
 
 
 def _failure(error: exceptions.ModelAPIError) -> ModelError:
