@@ -15,7 +15,7 @@ from toolbus_actors.executor.waiters import Waiters
 from toolbus_actors.executor.writer import Writer
 from toolbus_actors.runtime.link import Link
 from toolbus_contracts import keys, rules, subjects
-from toolbus_contracts.calls import Abandon, Retry
+from toolbus_contracts.calls import Abandon, Done, Retry
 from toolbus_contracts.core import CatalogChanged, Route, Routed
 from toolbus_contracts.errors import CODES, Failure, failure
 from toolbus_contracts.model_matching import NO_MATCH_CODES
@@ -30,6 +30,10 @@ log = logging.getLogger("toolbus.executor")
 _MAX_ALIASES = 1000
 _MAX_JUDGED_REPLAYS = 4096
 _OTHER_INPUT = "This business id was already used with other input."
+
+
+def _asks_principal(verdict: Verdict | None) -> bool:
+    return verdict is not None and (verdict.decision, verdict.approver) == ("ask", "principal")
 
 
 class Admission:
@@ -74,6 +78,8 @@ class Admission:
             self._replay(routed, earlier, by_business_id=False)
         elif routed.refusal and routed.refusal.code in NO_MATCH_CODES and not self._roster.complete:
             self._link.send(routed.reply, Retry())
+        elif request.only_to_ask and not _asks_principal(routed.verdict):
+            self._link.send(routed.reply, Done())
         elif route is None or routed.verdict is None:
             self._refuse(routed, routed.refusal or failure("policy-error"))
         elif route.once and (holder := self._holder_of(routed.app, route.once)):

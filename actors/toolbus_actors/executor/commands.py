@@ -94,7 +94,7 @@ class Commands:
             self._writer.send(reply, Done())
             return
         call = self._ledger.find(request.call_id)
-        alias = call and _alias_of(request, call)
+        alias = _alias_of(request, call) if call else None
         if call is None or not _may_see(peer, replace(request, principal=None) if alias else request, call.accepted):
             refused = None if call else self._ledger.find_refusal(request.call_id)
             if refused is None or not _may_see(peer, request, refused):

@@ -1,8 +1,11 @@
 """Callers who wait to hear about a call. Nothing depends on this list: a caller that hears nothing asks again."""
 
 import time
+from collections import deque
 from dataclasses import dataclass
 from typing import Literal
+
+from msgspec.structs import replace
 
 from toolbus_actors.executor.ledger import Entry
 from toolbus_actors.executor.writer import Writer
@@ -13,6 +16,7 @@ _FORGET_AFTER = 10.0
 # A call that ends sooner than this is answered with one message.
 _QUICK = 0.1
 _MAX_WAITERS_PER_CALL = 10_000
+_MAX_RECENT_PROGRESS = 1024
 
 
 @dataclass(slots=True)
@@ -39,6 +43,8 @@ class Waiters:
         self._writer = writer
         self._waiting: dict[Entry, dict[str, _Waiter]] = {}
         self._untold: dict[str, Entry] = {}
+        # A caller that submits or approves a call, and then waits for it, would miss its first progress.
+        self._recent: deque[tuple[str, float, Progress]] = deque(maxlen=_MAX_RECENT_PROGRESS)
 
     def add(
         self,
@@ -55,6 +61,10 @@ class Waiters:
         if alias is None and (before := self._waiting.get(call, {}).get(reply)):
             alias = before.alias
         waiter = _Waiter(until, replayed, progress, alias, time.monotonic())
+        if progress and call.attempts and not replayed and reply not in self._waiting.get(call, ()):
+            for call_id, at, missed in self._recent:
+                if call_id == call.id and at > waiter.since - _FORGET_AFTER:
+                    self._writer.send(reply, missed)
         if waiter.satisfied_by(call):
             self._writer.send(reply, waiter.result(call))
             return
@@ -74,6 +84,8 @@ class Waiters:
                     self._drop(call, reply)
 
     def tell_progress(self, call: Entry, progress: Progress) -> None:
+        # A Raw would keep its whole message alive.
+        self._recent.append((call.id, time.monotonic(), replace(progress, data=progress.data.copy())))
         for reply, waiter in self._waiting.get(call, {}).items():
             if waiter.progress:
                 self._writer.send(reply, progress)
