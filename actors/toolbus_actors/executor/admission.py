@@ -207,6 +207,8 @@ class Admission:
             writer.add(refused)
         else:
             log.info("Refused call %s with %s. The log of refusals is full.", refused.call_id, error.code)
+            # With no record to store, nothing else would show that another executor has accepted the call.
+            writer.prove_lead()
         # Another copy of the request may still be on its way, and must not run after the caller was told "no".
         if request.send == 1 or self._withdraw(routed.app, request.request_id, refused.call_id, error):
             writer.send(routed.reply, refusal_result(refused, provisional=request.send == 1))
