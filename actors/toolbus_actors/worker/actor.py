@@ -219,8 +219,13 @@ class WorkerActor:
 
     async def _perform(self, run: str) -> None:
         result = await self._runs[run].perform(self._threads)
-        del self._runs[run]
+        ended = self._runs.pop(run)
         self._reporter.add_result(result)
+        if result.ended == "interrupted" and (late := await ended.late_result()):
+            # The acknowledgement of the first result must not pass for that of the second.
+            while run in self._reporter.unacknowledged:
+                await anyio.sleep(0.05)
+            self._reporter.add_result(late)
 
     def _flag(self, names: Iterable[str] | None) -> None:
         """Called by the heartbeat's thread, for tools that watch `ctx.cancelled` while they block the loop."""
