@@ -16,7 +16,7 @@ MODE_TEXTS = {
     "caption": "Write a caption of one sentence for the image.",
     "describe": "Describe the image in detail: its subjects, its setting, and any text in it.",
     "judge": "Judge the quality of the image. Say what works and what does not, and end with a verdict.",
-    "extract-style": "Describe only the image's style, such as medium, colours, light and composition, not its subject.",
+    "extract-style": "Describe the image's style, such as medium, colours, light and composition, not its subject.",
 }
 _FENCED = re.compile(r"```(?:json)?[ \t]*\n(.*)\n```", re.DOTALL)
 _GATHER = 0.03
