@@ -72,7 +72,7 @@ class Overview:
             queued=queued,
             running=counts[tool, "running"],
             # The wait for an approver is not one that more workers would shorten.
-            oldest=oldest and (oldest.decision or oldest.accepted).at,
+            oldest=(oldest.decision or oldest.accepted).at if oldest else None,
         )
 
     async def status(self) -> Status:

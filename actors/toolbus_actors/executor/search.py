@@ -48,7 +48,7 @@ class Search:
 
 
 def _summary(row: Row) -> CallSummary:
-    values = (str(row[0]), *row[1:-1], bool(row[-1]))
+    values: Row = (str(row[0]), *row[1:-1], bool(row[-1]))
     return CallSummary(**dict(zip(CallSummary.__struct_fields__, values, strict=True)))
 
 
