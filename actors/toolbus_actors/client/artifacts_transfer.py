@@ -9,10 +9,12 @@ from typing import NamedTuple, TypeVar
 from weakref import WeakKeyDictionary
 
 import anyio
+import anyio.lowlevel
 from msgspec.structs import replace
 
 from toolbus_actors.client.artifacts_source import Source, sniff
 from toolbus_actors.runtime.link import Link, rejection
+from toolbus_actors.runtime.tasks import task_group
 from toolbus_contracts.artifacts import (
     CHUNK_BYTES,
     AbortUpload,
@@ -171,22 +173,35 @@ async def upload(door: Door, source: Source, media_type: str | None, on_progress
 
     window = _Window(door, take_up_again)
     digest, size, ended = hashlib.sha256(), 0, False
+
+    async def prepare() -> list[bytes]:
+        nonlocal size, ended, media_type
+        requests: list[bytes] = []
+        while len(requests) < window.size and not ended:
+            chunk = await source.chunk()
+            ended = len(chunk) < CHUNK_BYTES
+            media_type = media_type or sniff(bytes(chunk), source.name)
+            if chunk:
+                requests.append(b"\n".join((encode(PutChunk(upload=token, index=size // CHUNK_BYTES)), chunk)))
+                digest.update(chunk)
+                size += len(chunk)
+            await anyio.lowlevel.checkpoint()
+        return requests
+
+    async def send(requests: list[bytes], total: int) -> None:
+        for answer in await window.exchange(requests, sum(map(len, requests)), _taken):
+            window.size = min(window.size, _decode_stored(answer).window)
+        if on_progress:
+            on_progress(total)
+
     try:
         await open_upload(opening)
-        while not ended:
-            requests: list[bytes] = []
-            while len(requests) < window.size and not ended:
-                chunk = await source.chunk()
-                ended = len(chunk) < CHUNK_BYTES
-                media_type = media_type or sniff(bytes(chunk), source.name)
-                if chunk:
-                    requests.append(b"\n".join((encode(PutChunk(upload=token, index=size // CHUNK_BYTES)), chunk)))
-                    digest.update(chunk)
-                    size += len(chunk)
-            for answer in await window.exchange(requests, sum(map(len, requests)), _taken):
-                window.size = min(window.size, _decode_stored(answer).window)
-            if on_progress:
-                on_progress(size)
+        requests = await prepare()
+        while requests:
+            # The next window is read and hashed while this one is on its way.
+            async with task_group() as tasks:
+                tasks.start_soon(send, requests, size)
+                requests = await prepare()
         assert media_type is not None
         finish = FinishUpload(
             principal=door.principal,

@@ -181,7 +181,7 @@ async def test_a_silent_upload_is_swept_away_and_its_sender_is_told(testbed, mon
             return (await js.stream_info(STREAM)).state.messages == (0 if to_the_last_record else 1)
 
     async def stalling():
-        yield bytes(2 * CHUNK)
+        yield bytes(4 * CHUNK)
         await until(swept)
         yield bytes(CHUNK)
 
