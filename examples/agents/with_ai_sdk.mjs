@@ -1,5 +1,5 @@
 // An agent on AI SDK 7. Start shop.py, and in a Node project:
-//   npm install --install-links PATH/TO/toolbus/bridge/web ai @nats-io/transport-node
+//   npm install --install-links PATH/TO/toolbus/bridge/web ai@7 @nats-io/transport-node
 //   node with_ai_sdk.mjs PROVIDER/MODEL
 
 import { stepCountIs, streamText } from "ai";

@@ -1,6 +1,7 @@
 """What the adapters for providers' own SDKs share."""
 
-from collections.abc import Container, Iterable, Mapping
+import re
+from collections.abc import Container, Mapping
 from typing import Any, NamedTuple, Unpack
 
 from toolbus_actors.client.result import Result
@@ -9,7 +10,11 @@ from toolbus_actors.client.session import Session
 from toolbus_contracts.inputs import to_json
 
 # Providers refuse a whole request if one tool has any of these at its schema's root.
-_NOT_AT_THE_ROOT = ("allOf", "anyOf", "oneOf", "not", "enum", "const")
+NOT_AT_THE_ROOT = ("allOf", "anyOf", "oneOf", "not", "enum", "const")
+# OpenAI refuses a request with a pattern that Python cannot read: a Unicode class, or a group named as in JavaScript.
+_UNREADABLE = re.compile(r"\\[pP]\{|\(\?<[A-Za-z_]")
+_SCHEMAS_BY_NAME = ("properties", "$defs", "definitions")
+_SCHEMAS = ("items", "prefixItems", "additionalProperties", "allOf", "anyOf", "oneOf")
 # Sent in place of the input of a call that the model did not finish writing, so that the bus refuses it.
 CUT_OFF = "{"
 
@@ -28,9 +33,9 @@ class ProviderTools:
         # The results behind the messages that `run` last gave.
         self.results: list[Result] = []
 
-    async def _answer(self, calls: Iterable[ToolCall], step: int | str, leave: Container[str]) -> list[Answer]:
+    async def _answer(self, calls: list[ToolCall], step: int | str, leave: Container[str]) -> list[Answer]:
         ours = [call for call in calls if call.name not in leave]
-        results = self.results = await self.scope.run(ours, step=step)
+        results = self.results = await self.scope.run(calls, step=step, leave=leave)
         return [
             Answer(call.id or "", self.scope.text_for_model(call, result), result.error is not None)
             for call, result in zip(ours, results, strict=True)
@@ -49,11 +54,30 @@ def as_data(value: Any) -> Any:
 
 def offered_schema(schema: dict[str, Any]) -> dict[str, Any]:
     """The schema in a form that providers take. The bus still checks each call against the whole of it."""
-    offered = {name: rule for name, rule in schema.items() if name not in _NOT_AT_THE_ROOT}
+    offered: dict[str, Any] = _portable({name: rule for name, rule in schema.items() if name not in NOT_AT_THE_ROOT})
     offered.setdefault("properties", {})
-    if moved := {name: schema[name] for name in _NOT_AT_THE_ROOT if name in schema}:
+    if moved := {name: schema[name] for name in NOT_AT_THE_ROOT if name in schema}:
         return with_note(offered, f"The input must also match: {to_json(moved).decode()}")
     return offered
+
+
+def _portable(schema: Any) -> Any:
+    if not isinstance(schema, dict):
+        return [_portable(inner) for inner in schema] if isinstance(schema, list) else schema
+    made = schema | {keyword: _portable(schema[keyword]) for keyword in _SCHEMAS if keyword in schema}
+    for keyword in schema.keys() & _SCHEMAS_BY_NAME:
+        made[keyword] = {name: _portable(inner) for name, inner in schema[keyword].items()}
+    # OpenAI wants an object as the `items` of every array, also outside strict mode.
+    if "array" in made.get("type", ()) and not isinstance(items := made.get("items"), dict):
+        if isinstance(items, list):
+            made["prefixItems"] = items
+        elif items is False:
+            made.setdefault("maxItems", len(made.get("prefixItems", ())))
+        made["items"] = {}
+    if _UNREADABLE.search(pattern := made.get("pattern", "")):
+        del made["pattern"]
+        return with_note(made, f"It must match the pattern {pattern}")
+    return made
 
 
 def with_note(schema: dict[str, Any], note: str) -> dict[str, Any]:

@@ -2,7 +2,8 @@
 
 import hashlib
 import inspect
-from collections.abc import Awaitable, Callable, Iterable, Mapping
+import logging
+from collections.abc import Awaitable, Callable, Container, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -22,6 +23,8 @@ from toolbus_contracts.inputs import InputProblem, parse_json, to_json
 from toolbus_contracts.schemas import Schema
 from toolbus_contracts.settings import KIB
 from toolbus_contracts.tools import ToolSpec
+
+log = logging.getLogger("toolbus.scope")
 
 T = TypeVar("T")
 
@@ -99,6 +102,7 @@ class ToolScope:
         self.session = session.narrowed(route.tool for route in self.routes.values())
         self._options = options
         self._definitions: dict[str, ToolSpec] = {}
+        self._missing: list[str] = []
         # Calls that are sent at the same moment can overtake each other, so one is accepted before the next is sent.
         self._order = anyio.Lock(fast_acquire=True)
         self._asking = anyio.Lock()
@@ -119,49 +123,49 @@ class ToolScope:
                 for name, route in self.routes.items()
                 if (spec := specs.get(route.tool))
             }
+            if (missing := [name for name in self.session.tools if name not in specs]) and missing != self._missing:
+                log.warning("No worker has registered %s, so the model is not offered it.", ", ".join(missing))
+            self._missing = missing
         return list(self._definitions.values())
 
-    async def run(self, calls: Iterable[ToolCall], *, step: int | str) -> list[Result]:
+    async def run(self, calls: Iterable[ToolCall], *, step: int | str, leave: Container[str] = ()) -> list[Result]:
         """Run the calls of one model response together, and give one result for each, in their order.
 
         `step` tells the turn's responses apart. The same response under the same step is a replay.
-        Cancelling this cancels the calls that it created.
+        Calls to the names in `leave` are passed over. Cancelling this cancels the calls that it created.
         """
         # The user's functions come first, so that one that raises does not leave half a response run.
-        prepared = [(call, await self._prepare(call, step, position)) for position, call in enumerate(calls)]
+        prepared = [
+            (call, await self._prepare(call, step, position))
+            for position, call in enumerate(calls)
+            if call.name not in leave
+        ]
         results: dict[int, Result] = {}
 
-        async def run_one(position: int) -> None:
-            results[position] = await self._run(*prepared[position], last=position == len(prepared) - 1)
+        async def run_one(index: int) -> None:
+            call, options = prepared[index]
+            results[index] = await self._run(call, options, partial(self._send, last=index == len(prepared) - 1))
 
         async with task_group() as group:
-            for position in range(len(prepared)):
-                group.start_soon(run_one, position)
-        return [self._checked(results[position]) for position in range(len(prepared))]
+            for index in range(len(prepared)):
+                group.start_soon(run_one, index)
+        return [self._checked(results[index]) for index in range(len(prepared))]
 
     async def call(self, call: ToolCall, *, step: int | str, position: int) -> Result:
         """Run one call, for a framework that starts a task for each. They are accepted in the order of starting."""
         async with self._order:
             options = await self._prepare(call, step, position)
-        return self._checked(await self._run(call, options, last=False))
+        return self._checked(await self._run(call, options, self._send))
 
     async def submit(self, call: ToolCall, *, step: int | str, position: int) -> Result:
         """Return once the call is accepted or refused. Nothing cancels it after that."""
-        return await self._send(call, await self._prepare(call, step, position), last=False)
+        return await self._send(call, await self._prepare(call, step, position))
 
     async def resume(self, call: ToolCall, *, step: int | str, position: int, approved: bool) -> Result:
         """Carry the end user's answer to a call that was parked. One that never was is cancelled, not run."""
         async with self._order:
             options = await self._prepare(call, step, position)
-            first = await self._find(call, options)
-            if first.finished or (first.replayed and first.state != "awaiting-approval"):
-                answered = first
-            elif first.replayed and first.approver == "principal":
-                answered = await self.decide(first, approved)
-            else:
-                answered = first if first.replayed and approved else await self.session.cancel(first.call_id)
-        # The approval set it going, so cancelling this cancels it.
-        result = await self._follow(call, replace(answered, replayed=answered is first), options)
+        result = await self._run(call, options, partial(self._answer, approved=approved))
         return self._checked(result) if approved else result
 
     def cancel(self) -> None:
@@ -211,12 +215,14 @@ class ToolScope:
                 raise
             return otherwise
 
-    async def _run(self, call: ToolCall, options: CallOptions, *, last: bool) -> Result:
+    async def _run(
+        self, call: ToolCall, options: CallOptions, start: Callable[[ToolCall, CallOptions], Awaitable[Result]]
+    ) -> Result:
         if not self._cancelled:
             with anyio.CancelScope() as running:
                 self._running.add(running)
                 try:
-                    return await self._follow(call, await self._send(call, options, last=last), options)
+                    return await self._follow(call, await start(call, options), options)
                 finally:
                     self._running.discard(running)
         return await self._withdraw(call, options)
@@ -226,13 +232,25 @@ class ToolScope:
         route = self.routes.get(call.name)
         return (self.session, route.tool) if route else (self.session.narrowed([]), call.name)
 
-    async def _send(self, call: ToolCall, options: CallOptions, *, last: bool) -> Result:
+    async def _send(self, call: ToolCall, options: CallOptions, *, last: bool = False) -> Result:
         session, tool = self._target(call)
         async with self._order:
             if not last:
                 return await session.submit(tool, call.input, **options)
         # Nothing can overtake the last call, so one exchange serves for all of it.
         return await session.call(tool, call.input, **options)
+
+    async def _answer(self, call: ToolCall, options: CallOptions, *, approved: bool) -> Result:
+        async with self._order:
+            found = await self._find(call, options)
+            if found.state != "awaiting-approval":
+                return found
+            if found.replayed and found.approver == "principal":
+                # The approval sets it going, so cancelling the turn cancels it.
+                return replace(await self._decide(found, approved), replayed=_made_elsewhere(found))
+            if found.replayed and (approved or _made_elsewhere(found)):
+                return found
+            return await self.session.cancel(found.call_id)
 
     async def _follow(self, call: ToolCall, first: Result, options: CallOptions) -> Result:
         result = first
@@ -244,7 +262,7 @@ class ToolScope:
                 async with self._asking:
                     approved = await self._consult(self._options["approve"], call, None)
                 if approved is not None:
-                    result = await self.decide(result, approved)
+                    result = await self._decide(result, approved)
             until: Until = "outcome" if self._options.get("wait_for_approval") else "parked"
             if not result.finished and (until == "outcome" or result.state != "awaiting-approval"):
                 result = await wait(until=until)
@@ -255,7 +273,7 @@ class ToolScope:
             raise
         return replace(result, replayed=first.replayed)
 
-    async def decide(self, parked: Result, approved: bool) -> Result:
+    async def _decide(self, parked: Result, approved: bool) -> Result:
         """Give the end user's answer, and return where the call then stands. An earlier decision wins."""
         try:
             return await (self.session.approve if approved else self.session.deny)(parked.call_id)
@@ -270,18 +288,20 @@ class ToolScope:
 
     async def _withdraw(self, call: ToolCall, options: CallOptions) -> Result:
         first = await self._find(call, options)
-        if first.finished or (first.session, first.key) != (self.session.id, options["key"]):
+        if first.finished or _made_elsewhere(first):
             return first
-        try:
-            await self.session.cancel(first.call_id)
-        except CallNotFound:
-            return first
+        await self.session.cancel(first.call_id)
         return replace(await self.session.wait(first.call_id), replayed=first.replayed)
 
     def _checked(self, result: Result) -> Result:
         if self._options.get("errors") == "raise" and result.error and not self._cancelled:
             raise CallFailed(result)
         return result
+
+
+def _made_elsewhere(result: Result) -> bool:
+    """It was met through a business id. A scope always sends a provenance, which only the call's maker is shown."""
+    return result.replayed and result.provenance is None
 
 
 def _routes(tools: Iterable[str] | Mapping[str, str | ToolRoute]) -> dict[str, ToolRoute]:

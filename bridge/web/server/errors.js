@@ -13,6 +13,7 @@ export class BusUnavailable extends ToolbusError {
   /** @param {number} seconds @param {string} [key] */
   constructor(seconds, key) {
     super(`The bus has not answered for ${seconds} s.${key ? " The call may still run, and must not be repeated." : ""}`);
+    this.seconds = seconds;
     this.key = key;
   }
 }

@@ -35,6 +35,8 @@ export class Result {
     this.error = sent.error ?? null;
     /** An earlier request with this key or business id made the call. */
     this.replayed = Boolean(sent.replayed);
+    /** @type {{provider?: string, model?: string, tool_call_id?: string} | null} Hidden from a caller who met the call through a business id. */
+    this.provenance = sent.provenance ?? null;
     /** @type {"operator" | "principal" | null} Who may answer, while the state is `awaiting-approval`. */
     this.approver = sent.approver ?? null;
   }

@@ -2,8 +2,9 @@
 
 import { jsonSchema } from "ai";
 
-import { CallFailed } from "./errors.js";
+import { BusUnavailable, CallFailed } from "./errors.js";
 import { checkedText, defaultKey } from "./keys.js";
+import { offeredSchema } from "./schema.js";
 import { Places, answeredCalls, withoutDenial } from "./transcript.js";
 
 /**
@@ -21,7 +22,6 @@ import { Places, answeredCalls, withoutDenial } from "./transcript.js";
  * @property {import("ai").LanguageModel} [model] Recorded with each call, and shown to policy.
  * @property {(tool: ToolSpec, input: any) => string | undefined | Promise<string | undefined>} [key] A business id.
  * @property {(tool: ToolSpec, input: any) => boolean | Promise<boolean>} [needsApproval] True asks the user first.
- * @property {boolean} [askBeforeDestructive] False leaves destructive tools to `needsApproval` and policy.
  * @property {boolean} [waitForApproval] Wait for an operator, instead of telling the model that the call is parked.
  * @property {"return" | "throw"} [errors]
  * @property {number} [timeout] Seconds.
@@ -31,8 +31,7 @@ import { Places, answeredCalls, withoutDenial } from "./transcript.js";
  * @property {(data: unknown, toolCallId: string) => void} [onProgress]
  */
 
-// Providers refuse a whole request if one tool has any of these at its schema's root.
-const NOT_AT_THE_ROOT = ["allOf", "anyOf", "oneOf", "not", "enum", "const"];
+const NO_ANSWER = "The bus did not answer, and the call may still run. Do not call it again; tell the user.";
 
 /**
  * The session's tools for one request. Spread it into `streamText` or `generateText`.
@@ -64,7 +63,7 @@ class Turn {
   #session;
   #specs;
   #options;
-  #places = new Places();
+  #places;
   /** @type {Promise<unknown>} */
   #order = Promise.resolve();
 
@@ -73,6 +72,7 @@ class Turn {
     this.#session = session;
     this.#specs = new Map(specs.map((spec) => [spec.name, spec]));
     this.#options = options;
+    this.#places = new Places(options.messages);
   }
 
   /**
@@ -83,9 +83,11 @@ class Turn {
   async approval(spec, input, { toolCallId: id, messages }) {
     if (this.#approvedPlace(messages, id)) return "user-approval";
     const call = { spec, input, id, place: this.#places.add(messages, id) };
-    if (!(await this.#asks(call))) return "not-applicable";
-    const { state, approver } = await this.#submit(call, true);
-    return state === "awaiting-approval" && approver === "principal" ? "user-approval" : "not-applicable";
+    // If the key function throws, `execute` deals with it.
+    const key = await this.#key(call).catch(() => undefined);
+    const options = key && { ...this.#callOptions(call), key, needsApproval: await this.#asks(call) };
+    const parked = options && (await this.#session.park(spec.name, input, options));
+    return parked ? "user-approval" : "not-applicable";
   }
 
   /** @param {ToolSpec} spec @param {unknown} input @param {CallContext} context */
@@ -98,11 +100,14 @@ class Turn {
       approved ? this.#answer(call, true, signal) : this.#submit(call, await this.#asks(call), signal),
     );
     this.#order = accepted.catch(() => {});
-    const result = await this.#session.follow(await accepted, {
-      until: waitForApproval ? "outcome" : "parked",
-      onProgress: onProgress && ((data) => onProgress(data, id)),
-      signal,
-    });
+    const until = waitForApproval ? "outcome" : "parked";
+    const told = onProgress && ((/** @type {unknown} */ data) => onProgress(data, id));
+    const result = await accepted
+      .then((first) => this.#session.follow(first, { until, onProgress: told, signal }))
+      .catch((error) => {
+        // The SDK shows the message to the model, which must not take it for a call that failed.
+        throw error instanceof BusUnavailable ? new Error(NO_ANSWER, { cause: error }) : error;
+      });
     onResult?.(result, id);
     if (errors === "throw" && result.error) throw new CallFailed(result);
     return result.forModel();
@@ -137,15 +142,14 @@ class Turn {
     const found = await this.#submit(call, true, signal);
     if (found.finished || (found.replayed && found.state !== "awaiting-approval")) return found;
     if (found.replayed && found.approver === "principal") return this.#session.decide(found.callId, approved);
-    return found.replayed && approved ? found : this.#session.cancel(found.callId);
+    // Without a provenance it was met through a business id, and is not this turn's to cancel.
+    return found.replayed && (approved || !found.provenance) ? found : this.#session.cancel(found.callId);
   }
 
   /** @param {Call} call */
   async #asks({ spec, input }) {
-    const { needsApproval, askBeforeDestructive = true } = this.#options;
-    if (askBeforeDestructive && spec.effect === "destructive") return true;
     try {
-      return Boolean(await needsApproval?.(spec, withDefaults(spec, input)));
+      return Boolean(await this.#options.needsApproval?.(spec, withDefaults(spec, input)));
     } catch {
       // The input has not been checked yet. The bus refuses a bad one, and a good one waits for a person.
       return true;
@@ -153,18 +157,34 @@ class Turn {
   }
 
   /** @param {Call} call @param {boolean} needsApproval @param {AbortSignal} [signal] */
-  async #submit({ spec, input, id, place }, needsApproval, signal) {
-    const { turn, key, model, timeout, startWithin, maxOutputBytes = 32 * 1024 } = this.#options;
+  async #submit(call, needsApproval, signal) {
+    const options = { ...this.#callOptions(call), signal };
+    const send = (/** @type {string | undefined} */ key, /** @type {boolean} */ needsApproval) =>
+      this.#session.submit(call.spec.name, call.input, { ...options, key, needsApproval });
+    return this.#key(call).then(
+      (key) => send(key, needsApproval),
+      async (error) => {
+        // The key function need not cope with a bad input, which the bus words best. A good one must not run unkeyed.
+        const probe = await send(undefined, true);
+        if (probe.finished || probe.replayed) return probe;
+        await this.#session.cancel(probe.callId);
+        throw new Error("This call has not run: the app could not make its key.", { cause: error });
+      },
+    );
+  }
+
+  /** @param {Call} call */
+  async #key({ spec, input, id, place }) {
+    const { turn, key } = this.#options;
+    const given = await key?.(spec, withDefaults(spec, input));
+    return checkedText("A key", given ?? defaultKey(turn, place.step, place.position, id));
+  }
+
+  /** @param {Call} call */
+  #callOptions({ id }) {
+    const { model, timeout, startWithin, maxOutputBytes = 32 * 1024 } = this.#options;
     const source = typeof model === "object" ? { provider: model.provider, model: model.modelId } : { model };
-    return this.#session.submit(spec.name, input, {
-      key: (await key?.(spec, withDefaults(spec, input))) ?? defaultKey(turn, place.step, place.position, id),
-      provenance: { ...source, toolCallId: id },
-      needsApproval,
-      timeout,
-      startWithin,
-      maxOutputBytes,
-      signal,
-    });
+    return { provenance: { ...source, toolCallId: id }, timeout, startWithin, maxOutputBytes };
   }
 }
 
@@ -172,14 +192,4 @@ class Turn {
 function withDefaults(spec, input) {
   const parameters = Object.entries(spec.input_schema.properties ?? {}).filter(([, rule]) => rule.default !== undefined);
   return { ...Object.fromEntries(parameters.map(([name, rule]) => [name, rule.default])), ...input };
-}
-
-/** The bus still checks each call against the whole schema. @param {Record<string, any>} schema */
-function offeredSchema(schema) {
-  const rules = Object.entries(schema);
-  const moved = rules.filter(([name]) => NOT_AT_THE_ROOT.includes(name));
-  const offered = { properties: {}, ...Object.fromEntries(rules.filter((rule) => !moved.includes(rule))) };
-  if (!moved.length) return offered;
-  const note = `The input must also match: ${JSON.stringify(Object.fromEntries(moved))}`;
-  return { ...offered, description: `${schema.description ?? ""} ${note}`.trim() };
 }

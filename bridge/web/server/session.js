@@ -1,4 +1,4 @@
-import { ToolbusError } from "./errors.js";
+import { BusUnavailable, ToolbusError } from "./errors.js";
 import { MAX_TEXT, checkedText, wellFormed } from "./keys.js";
 import { newId } from "./link.js";
 import { Result } from "./result.js";
@@ -76,6 +76,20 @@ export class Session {
    * @param {string} tool @param {unknown} [input] @param {CallOptions} [options]
    */
   async submit(tool, input = {}, options = {}) {
+    return new Result(await this.#offer(tool, input, options, false));
+  }
+
+  /**
+   * Make the call only if it then waits for the principal's approval, and say whether it does. It starts nothing.
+   * @param {string} tool @param {unknown} input @param {CallOptions} options
+   */
+  async park(tool, input, options) {
+    const { state, approver } = await this.#offer(tool, input, options, true);
+    return state === "awaiting-approval" && approver === "principal";
+  }
+
+  /** @param {string} tool @param {unknown} input @param {CallOptions} options @param {boolean} onlyToAsk */
+  async #offer(tool, input, options, onlyToAsk) {
     const { signal, provenance } = options;
     signal?.throwIfAborted();
     const requestId = newId();
@@ -93,20 +107,20 @@ export class Session {
         tool_call_id: fit(provenance.toolCallId),
       },
       needs_approval: options.needsApproval,
+      only_to_ask: onlyToAsk,
       timeout: options.timeout,
       start_within: options.startWithin,
       max_output_bytes: options.maxOutputBytes,
       until: "accepted",
     };
     try {
-      const answer = await this.#link.converse("call", {
+      return await this.#link.converse("call", {
         message: (send) => ({ ...request, send }),
         // A refusal of the first copy says nothing about a later one, which may yet be accepted.
-        isLast: (answer, send) => answer.type === "CallResult" && !(answer.provisional && send > 1),
+        isLast: ({ type, provisional }, send) => type === "Done" || (type === "CallResult" && !(provisional && send > 1)),
         signal,
         key,
       });
-      return new Result(answer);
     } catch (error) {
       if (signal?.aborted) await tell(this.#link.ask({ type: "Abandon", ...identity }, "Done"));
       throw error;
@@ -123,7 +137,7 @@ export class Session {
       return Object.assign(await this.wait(first.callId, { until, ...options }), { replayed: first.replayed });
     } catch (error) {
       if (options.signal?.aborted && !first.replayed) await tell(this.cancel(first.callId));
-      throw error;
+      throw error instanceof BusUnavailable ? new BusUnavailable(error.seconds, first.key) : error;
     }
   }
 

@@ -10,7 +10,7 @@
 const partsOf = (message) => (Array.isArray(message?.content) ? message.content : []);
 
 /** @param {ModelMessage[]} messages */
-export const responsesIn = (messages) => messages.filter((message) => message.role === "assistant").length;
+const responsesIn = (messages) => messages.filter((message) => message.role === "assistant").length;
 
 /**
  * The calls to `names` that the last message approves or denies, and that have not run yet.
@@ -54,7 +54,12 @@ export function withoutDenial(messages, { approvalId, call }) {
 export class Places {
   /** @type {WeakMap<ModelMessage[], {step: number, calls: {id: string, taken: boolean}[]}>} */
   #responses = new WeakMap();
-  #nextStep = 0;
+  #nextStep;
+
+  /** `prepareStep` may shorten what `add` sees, and an approval is placed by the whole. @param {ModelMessage[]} transcript */
+  constructor(transcript) {
+    this.#nextStep = responsesIn(transcript);
+  }
 
   /** For a call that has just arrived. @param {ModelMessage[]} messages @param {string} id @returns {Place} */
   add(messages, id) {

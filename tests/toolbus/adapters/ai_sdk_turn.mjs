@@ -10,17 +10,19 @@ import { call, finish, modelThatCalls } from "./stand_in.mjs";
 const bus = await connect();
 let stop = new AbortController();
 
-async function turn({ session: id, tools, responses = [], chat, ends, askAbove, byOrder, window, options }) {
+async function turn({ session: id, tools, responses = [], chat, earlier = [], ends, askAbove, byOrder, window, options }) {
   stop = new AbortController();
   const script = responses.map((calls) => [...calls.map((each) => call(...each)), ...(ends ? [finish(ends)] : [])]);
   const model = modelThatCalls(...script);
-  const ui = [{ role: "user", parts: [{ type: "text", text: "Go." }] }, ...(chat ? [chat] : [])];
+  const progress = [];
+  const ui = [...earlier, { role: "user", parts: [{ type: "text", text: "Go." }] }, ...(chat ? [chat] : [])];
   const scope = await toolScope(bus.session(id, { principal: "ann", tools }), {
     turn: "t",
     messages: await convertToModelMessages(ui),
     model,
     needsApproval: (_, input) => input.cents > askAbove,
-    key: (_, input) => (byOrder ? input.order_id : undefined),
+    key: (_, input) => (byOrder ? input.order_id.toUpperCase() : undefined),
+    onProgress: (data) => progress.push(data),
     ...options,
   });
   const result = streamText({
@@ -28,13 +30,14 @@ async function turn({ session: id, tools, responses = [], chat, ends, askAbove, 
     ...scope,
     stopWhen: stepCountIs(9),
     abortSignal: stop.signal,
-    prepareStep: ({ messages }) => (window ? { messages: [messages[0], ...messages.slice(1).slice(-2)] } : {}),
+    prepareStep: ({ messages }) => (window ? { messages: [messages[0], ...messages.slice(earlier.length + 1).slice(-2)] } : {}),
   });
   // The page's view of the reply, as `useChat` would build it and post it back.
   let message = chat;
   for await (message of readUIMessageStream({ message: chat, stream: result.toUIMessageStream() }));
   const said = message.parts.findLast((part) => part.type === "text");
-  return { chat: message, told: said ? JSON.parse(said.text) : null, offered: model.doStreamCalls[0]?.tools ?? [] };
+  const offered = model.doStreamCalls[0]?.tools ?? [];
+  return { chat: message, told: said ? JSON.parse(said.text) : null, offered, progress };
 }
 
 for await (const line of createInterface({ input: process.stdin })) {

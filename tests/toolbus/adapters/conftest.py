@@ -61,6 +61,21 @@ class Shop:
             """A long text."""
             return "x" * times
 
+        @worker.tool(effect="write")
+        async def count(up_to: int, ctx: toolbus.Context) -> None:
+            """Report progress at once, and end."""
+            for number in range(up_to):
+                ctx.progress(number)
+
+        @worker.tool(effect="read")
+        async def awkward(anything: list, pair: tuple[int, str] | None) -> None:
+            """Its schema has forms that OpenAI refuses."""
+
+        word = {"type": "string", "pattern": r"^\p{L}+$"}
+        old_pair = {"type": ["array", "null"], "items": [word, {"type": "array"}]}
+        schema = {"$schema": "http://json-schema.org/draft-07/schema#", "type": "object", "properties": {"a": old_pair}}
+        worker.add_tool(lambda *_: 1, name="foreign", description="As MCP has it.", effect="read", input_schema=schema)
+
     def note(self, ctx, what):
         self.done.setdefault(ctx.session, []).append(what)
 

@@ -8,6 +8,7 @@ import anyio
 import pytest
 from anyio.streams.buffered import BufferedByteReceiveStream
 
+from toolbus.adapters.provider import offered_schema
 from toolbus_actors.client.scope import ToolCall, ToolScope, default_key
 
 ROOT = Path(__file__).parents[3]
@@ -31,14 +32,14 @@ class Backend:
     async def turn(self, session, *responses, **more):
         return await self.ask({"session": session.id, "tools": session.tools, "responses": responses, **more})
 
-    async def answer(self, session, chat, approved, **changes):
+    async def answer(self, session, chat, approved, earlier=(), **changes):
         parts = [
             part | {"state": "approval-responded", "approval": part["approval"] | {"approved": approved}} | changes
             if part.get("state") == "approval-requested"
             else part
             for part in chat["parts"]
         ]
-        return (await self.turn(session, chat=chat | {"parts": parts}))["told"]
+        return (await self.turn(session, chat=chat | {"parts": parts}, earlier=earlier))["told"]
 
 
 @pytest.fixture(scope="module")
@@ -122,10 +123,52 @@ async def test_a_denial_reaches_the_bus_and_a_late_one_does_not_hide_the_effect(
     assert await node.answer(late, chat, False) == ["deleted"]
 
 
-async def test_policy_has_the_last_word(shop, node):
+async def test_the_policy_decides_who_is_asked_and_each_call_is_recorded_once(shop, node, tmp_path):
+    rules = [(100, "deny", ""), (50, "ask", ""), (5, "ask", 'approver = "principal"')]
+    text = "".join(
+        f'[[rule]]\ntools = ["refund"]\nwhen = "input.cents > {cents}"\ndecision = "{decision}"\n{more}\n'
+        for cents, decision, more in rules
+    )
+    (tmp_path / "policy.toml").write_text(text + '[[rule]]\ntools = ["refund", "delete_order"]\ndecision = "allow"\n')
+    await shop.testbed.core.stop()
+    strict = await shop.testbed.add_core(policy=tmp_path / "policy.toml")
+    try:
+        session = shop.session("refund", "delete_order")
+        calls = [refund(101, "a"), refund(51, "b"), refund(6, "c"), refund(1, "e"), DELETE]
+        chat = (await node.turn(session, calls))["chat"]
+        assert [part["toolCallId"] for part in chat["parts"] if part.get("state") == "approval-requested"] == ["c"]
+        await node.answer(session, chat, True)
+        assert sorted(await shop.states(session)) == ["awaiting-approval", "denied", *["succeeded"] * 3]
+        assert shop.did(session) == ["refund A 1", "delete A", "refund A 6"]
+    finally:
+        await strict.stop()
+        shop.testbed.core = await shop.testbed.add_core()
+
+
+async def test_an_approval_finds_its_call_although_the_model_saw_a_shortened_history(shop, node):
     session = shop.session("delete_order")
-    [told] = (await node.turn(session, [DELETE], options={"askBeforeDestructive": False}))["told"]
-    assert told["status"] == "awaiting-approval" and not shop.did(session)
+    earlier = [{"role": role, "parts": [{"type": "text", "text": "Hi."}]} for role in ("user", "assistant") * 2]
+    chat = (await node.turn(session, [DELETE], earlier=earlier, window=True))["chat"]
+    assert await node.answer(session, chat, True, earlier) == ["deleted"]
+
+
+async def test_a_key_function_that_throws_runs_nothing_and_leaks_nothing(shop, node):
+    session = shop.session("refund", "count")
+    calls = [("refund", {}, "a"), ("count", {"up_to": 1}, "b")]
+    bad_input, no_key = (await node.turn(session, calls, byOrder=True))["told"]
+    assert bad_input["error"]["code"] == "invalid-input" and "could not make its key" in no_key
+    assert await shop.states(session) == ["failed", "cancelled"]
+
+
+async def test_progress_arrives_from_a_calls_first_instant(shop, node):
+    calls = [("count", {"up_to": 2}, id) for id in "abc"]
+    assert (await node.turn(shop.session("count"), calls))["progress"] == [0, 1] * 3
+
+
+async def test_schemas_are_offered_as_in_python(shop, node):
+    session = shop.session("awkward", "foreign")
+    offered = [tool["inputSchema"] for tool in (await node.turn(session))["offered"]]
+    assert offered == [offered_schema(spec.input_schema) for spec in await session.definitions()]
 
 
 async def test_an_abort_cancels_the_call(shop, node):

@@ -56,6 +56,10 @@ async def more_tools(shop):
         """Make a file."""
         return await ctx.artifacts.put(bytes(size), media_type="application/x-test")
 
+    @worker.tool(effect="destructive")
+    async def purge(folder: str, recursive: bool = True) -> None:
+        """Empty a folder."""
+
     part = await shop.testbed.add_worker(worker)
     yield
     await part.stop()
@@ -182,6 +186,14 @@ async def test_only_the_users_yes_runs_a_parked_call(shop, mode, reply, state):
     assert len(asked) == 1 and '"order_id": "A\\u202e"' in asked[0]
     assert about(result)["state"] == state and await shop.states(session) == [state]
     assert len(shop.did(session)) == (state == "succeeded")
+
+
+@both_protocols
+async def test_the_user_is_shown_the_input_that_the_tool_will_get(shop, mode):
+    asked = []
+    async with client_of(shop.session("purge"), mode, elicitation_callback=user_who("decline", None, asked)) as client:
+        await client.call_tool("purge", {"folder": "a"})
+    assert '"recursive": true' in asked[0]
 
 
 @both_protocols

@@ -47,7 +47,11 @@ async def everything_kept(shop, session):
 
 async def test_hints_count_only_where_the_config_trusts_them(shop, tmp_path):
     plain = notes(tmp_path, effects={"query": "read"}, only=["pid", "query"])
-    config = config_file(tmp_path, plain=plain, trusted=notes(tmp_path, trust=True, prefix=""), off={"disabled": True})
+    plain["toolbus"]["only"] += ["wipe", "picture", "add.note"]
+    # Other clients' words for leaving something out.
+    plain |= {"excludeTools": ["wipe"], "includeTools": ["pid", "query", "wipe"], "tools": ["*"]}
+    off = {"off": {"disabled": True}, "off_too": {"enabled": False}}
+    config = config_file(tmp_path, plain=plain, trusted=notes(tmp_path, trust=True, prefix=""), **off)
     async with imported(shop, config) as (worker, session):
         assert {name: tool.spec.effect for name, tool in worker.tools.items()} == {
             "plain_pid": "destructive",
@@ -155,6 +159,15 @@ def test_masking_hides_secrets_and_leaves_other_settings_in_outputs(tmp_path):
     assert secrets.mask_output(ordinary) == ordinary
 
 
+def test_a_secret_is_masked_however_it_was_padded_or_is_escaped(tmp_path, monkeypatch):
+    monkeypatch.setenv("MY_TOKEN", "tok-0123456789\r\n")
+    remote = {"httpUrl": "http://127.0.0.1/mcp", "headers": {"Authorization": "Bearer ${MY_TOKEN}"}}
+    local = {"command": "x", "env": {"DB_PASSWORD": 'pä"ss\\0123456789', "API_KEY": "key-0123456789\r"}}
+    servers = read_config(config_file(tmp_path, remote=remote, local=local))
+    assert servers[0].headers == {"Authorization": "Bearer tok-0123456789"}
+    assert "0123" not in Secrets(servers).mask(f"{json.dumps(local)} {local!r} tok-0123456789")
+
+
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_config_reads_the_same_however_it_was_saved(tmp_path, monkeypatch, encoding):
     monkeypatch.setenv("ROOT", "/srv")
@@ -174,6 +187,10 @@ def test_a_config_reads_the_same_however_it_was_saved(tmp_path, monkeypatch, enc
         ({"command": "x", "toolbus": {"effects": {"a": "safe"}}}, 'An effect is "read"'),
         ({"command": "x", "env": {"A": "${NO_SUCH}"}}, "NO_SUCH is not set"),
         ({"url": f"ftp://a:{PASSWORD}@b"}, "must start with http"),
+        ({"url": f"http://a:{PASSWORD}#1@127.0.0.1"}, "is not valid"),
+        ({"url": "http://127.0.0.1", "headers": {"X-Key": f"{PASSWORD}\nx"}}, "one line of ASCII"),
+        ({"command": "x", "env": {"A": "${input:token}"}}, "nobody can be asked"),
+        ({"command": "x", "envFile": ".env"}, "is not read"),
         ({"command": "/no/such/program"}, "did not start: FileNotFoundError"),
         ({"command": sys.executable, "args": ["-c", "pass"]}, "did not start"),
     ],

@@ -1,3 +1,4 @@
+import copy
 import json
 import subprocess
 import sys
@@ -9,6 +10,8 @@ import msgspec
 import pytest
 from anthropic import AsyncAnthropic
 from openai import AsyncOpenAI
+from openai.lib._pydantic import _ensure_strict_json_schema
+from pydantic_ai.profiles.openai import OpenAIJsonSchemaTransformer
 from starlette.responses import JSONResponse
 
 import toolbus
@@ -69,6 +72,8 @@ async def test_two_calls_with_empty_ids_both_run_and_are_answered_in_order(shop)
         ([*in_three(1, id=""), whole(1, id="")], [1]),
         ([*in_three(1), piece("", 0, "a", "refund")], [1]),
         ([chunk for pair in zip(in_three(1), in_three(2, 1, "b"), strict=True) for chunk in pair], [1, 2]),
+        ([piece("{}", 0, "a", "refund"), piece(arguments(1)[:5]), piece(arguments(1)[5:])], [1]),
+        ([*in_three(1), piece("{}")], [1]),
         ([whole(1, None, "a"), whole(1, None, "b")], [1, 1]),
         ([whole(1, 0, ""), whole(1, 1, "")], [1, 1]),
         ([whole(1, 0, ""), whole(2, 0, "")], [1, 2]),
@@ -79,7 +84,8 @@ async def test_each_streamed_call_runs_once_however_it_arrives(shop, chunks, ref
     hello, end = completion({"content": "Hi"}, None, "delta"), completion({}, part="delta")
     made = await streamed(hello, *chunks, end, on_text=texts.append)
     assert texts == [made.choices[0].message.content] == ["Hi"]
-    assert len(await ChatTools(session, turn="t").run(made, step=0)) == len(made.choices[0].message.tool_calls)
+    assert len(await ChatTools(session, turn="t").run(made, step=0)) == len(refunds)
+    assert len(made.choices[0].message.tool_calls) == len(refunds)
     assert shop.did(session) == [f"refund A {cents}" for cents in refunds]
 
 
@@ -175,6 +181,50 @@ def test_a_schema_that_strict_mode_cannot_express_is_left_as_it_is():
     for schema in (*map(schema_of, (mapping, bounded, untyped)), optional, either):
         assert strict_schema(schema) is None
     assert "oneOf" not in offered_schema(either) and "oneOf" in offered_schema(either)["description"]
+
+
+def taking(**parameters):
+    return {"type": "object", "properties": parameters, "required": list(parameters)}
+
+
+def test_two_sdks_find_nothing_to_correct_in_a_strict_schema():
+    def order(lines: list[Line], first: Line | None = None, size: Literal[1, 2] = 1) -> None: ...
+    def nothing() -> None: ...
+
+    tree = taking(name={"const": "a"}, kind={"enum": ["a", None]}, children={"type": "array", "items": {"$ref": "#"}})
+    for schema in (schema_of(order), schema_of(nothing), tree, taking(a={"enum": list(map(str, range(1000)))})):
+        strict = strict_schema(schema)
+        mine = copy.deepcopy(strict)
+        assert _ensure_strict_json_schema(mine, path=(), root=mine) == strict
+        judge = OpenAIJsonSchemaTransformer(mine)
+        assert judge.walk() == strict and judge.is_strict_compatible
+
+
+@pytest.mark.parametrize(
+    "parameters",
+    [
+        {name: {"enum": [str(value) for value in range(201)]} for name in "abcde"},
+        {"a": {"enum": [f"{value:060}" for value in range(251)]}},
+        {"a": {"enum": ['12" pizza']}},
+        {"a": {"type": "string", "const": "two\nlines"}},
+        {'say "when"': {"type": "string"}},
+        {"a": {"type": "array", "items": {"type": "integer"}, "enum": [[1]]}},
+        {"a": {"type": "string", "pattern": r"(a)\1"}},
+    ],
+)
+def test_a_schema_that_openai_would_refuse_is_not_marked_strict(parameters):
+    assert strict_schema(taking(**parameters)) is None
+
+
+async def test_every_array_is_offered_with_items_and_no_pattern_that_openai_cannot_read(shop):
+    session = shop.session("awkward", "foreign")
+    own, foreign = [tool["parameters"]["properties"] for tool in await ResponsesTools(session, turn="t").definitions()]
+    assert own["anything"] == {"type": "array", "items": {}}
+    [pair] = [form for form in own["pair"]["anyOf"] if form["type"] == "array"]
+    assert (pair["items"], pair["maxItems"]) == ({}, 2)
+    word = {"type": "string", "description": r"It must match the pattern ^\p{L}+$"}
+    assert foreign["a"] == {"type": ["array", "null"], "prefixItems": [word, own["anything"]], "items": {}}
+    assert (await session.call("foreign", {"a": ["1"]})).error.code == "invalid-input"
 
 
 @pytest.mark.parametrize("sdk", ["openai", "anthropic", "pydantic_ai", "mcp"])

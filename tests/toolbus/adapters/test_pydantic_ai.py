@@ -105,6 +105,27 @@ async def test_a_denial_reaches_the_bus(shop):
     assert await shop.states(session) == ["denied"]
 
 
+@pytest.mark.parametrize(
+    "wrapped",
+    [lambda tools: tools.prefixed("shop"), lambda tools: tools.renamed({"shop_delete_order": "delete_order"})],
+    ids=["prefixed", "renamed"],
+)
+async def test_a_denial_reaches_the_right_session_under_another_name(shop, wrapped):
+    session, other = shop.session("delete_order"), shop.session("delete_order")
+
+    def toolsets():
+        return [wrapped(ToolbusToolset(session, turn="t")), ToolbusToolset(other, turn="t")]
+
+    call = ToolCallPart("shop_delete_order", {"order_id": "A"}, "d")
+    run = await agent_that_calls([call]).run("go", toolsets=toolsets())
+    await agent_that_calls().run(
+        message_history=saved(run.all_messages()),
+        deferred_tool_results=DeferredToolResults(approvals={"d": False}),
+        toolsets=toolsets(),
+    )
+    assert (await shop.states(session), await shop.states(other)) == (["denied"], [])
+
+
 async def test_a_denial_that_comes_too_late_does_not_hide_the_effect(shop):
     session = shop.session("delete_order")
     parked = await park(session)

@@ -162,3 +162,69 @@ async def test_a_call_met_through_a_business_id_stays_its_own_users_to_approve_o
     [stopped] = await other.run(calls, step=1)
     assert {(result.call_id, result.state) for result in (met, stopped)} == {(parked.call_id, "awaiting-approval")}
     await part.stop()
+
+
+async def test_stopping_a_turn_leaves_alone_a_call_that_another_chat_of_the_same_user_made(shop):
+    worker = toolbus.Worker("mover")
+
+    @worker.tool(effect="destructive", once="move:{account}")
+    async def move(account: str) -> str:
+        """Move an account."""
+        return "moved"
+
+    part = await shop.testbed.add_worker(worker)
+    first, calls = shop.session("move"), [ToolCall("move", {"account": "X"})]
+    await ToolScope(first, turn="t").run(calls, step=0)
+    second = ToolScope(shop.session("move"), turn="t")
+    second.cancel()
+    await second.run(calls, step=0)
+    assert await shop.states(first) == ["awaiting-approval"]
+    await part.stop()
+
+
+async def test_a_stopped_turn_does_not_start_a_call_that_was_approved(shop):
+    session, call = shop.session("delete_order"), ToolCall("delete_order", {"order_id": "A"})
+    scope = ToolScope(session, turn="t")
+    await scope.run([call], step=0)
+    scope.cancel()
+    assert (await scope.resume(call, step=0, position=0, approved=True)).state == "cancelled"
+    assert not shop.did(session)
+
+
+async def test_a_saved_response_replays_although_other_calls_are_now_left_out(shop):
+    session, calls = shop.session("refund"), [ToolCall("mine"), refund(1)]
+    await ToolScope(session, turn="t").run(calls, step=0)
+    [again] = await ToolScope(session, turn="t").run(calls, step=0, leave={"mine"})
+    assert again.replayed
+
+
+@pytest.mark.parametrize("asks", [False, True])
+async def test_progress_arrives_once_from_a_calls_first_instant(shop, asks):
+    seen = {id: [] for id in "abcde"}
+
+    async def on_progress(call, update):
+        seen[call.id].append(update.data)
+
+    scope = ToolScope(
+        shop.session("count"),
+        turn="t",
+        on_progress=on_progress,
+        needs_approval=lambda *_: asks,
+        approve=lambda *_: True,
+    )
+    calls = [ToolCall("count", {"up_to": 3}, id) for id in seen]
+    await scope.run(calls, step=0)
+    assert list(seen.values()) == [[0, 1, 2]] * 5
+
+
+async def test_a_wait_that_begins_after_the_end_still_hears_the_progress(shop):
+    session, seen = shop.session("count"), []
+    done = await session.call("count", {"up_to": 3})
+    await session.wait(done.call_id, on_progress=seen.append)
+    assert [update.data for update in seen] == [0, 1, 2]
+
+
+async def test_a_tool_that_no_worker_has_registered_is_named_once(shop, caplog):
+    scope = ToolScope(shop.session("refund", "refnud"), turn="t")
+    assert len(await scope.definitions()) == len(await scope.definitions()) == 1
+    assert caplog.text.count("No worker has registered refnud") == 1

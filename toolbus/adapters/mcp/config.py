@@ -6,6 +6,7 @@ import re
 from pathlib import Path
 from typing import Any, Literal
 
+import httpx2
 import msgspec
 
 from toolbus_contracts.errors import ConfigError
@@ -43,9 +44,16 @@ class _Entry(msgspec.Struct, frozen=True, rename="camel"):
     cwd: str | None = None
     url: str | None = None
     server_url: str | None = None
+    http_url: str | None = None
     headers: dict[str, str] = {}
+    # Clients have several words for what is switched off. One that was passed over would offer more than was meant.
     disabled: bool = False
+    enabled: bool = True
     disabled_tools: list[str] = []
+    exclude_tools: list[str] = []
+    include_tools: list[str] | None = None
+    tools: list[str] | None = None
+    env_file: str | None = None
     toolbus: Rules = Rules()
 
 
@@ -60,6 +68,8 @@ class ServerConfig(msgspec.Struct, frozen=True, kw_only=True):
     headers: dict[str, str]
     rules: Rules
     disabled_tools: list[str]
+    # Each of these lists must name a tool for it to be served.
+    allow_lists: list[list[str]]
     # What was taken from the environment.
     variables: dict[str, str]
 
@@ -79,7 +89,7 @@ def read_config(path: Path) -> list[ServerConfig]:
             if isinstance(given, dict):
                 _check_spelling(given)
                 given = {key: value for key, value in given.items() if value is not None}
-            if not (entry := msgspec.convert(given, _Entry)).disabled:
+            if (entry := msgspec.convert(given, _Entry)).enabled and not entry.disabled:
                 servers.append(_resolved(name, entry))
         except (msgspec.ValidationError, ConfigError) as error:
             advice = ' An effect is "read", "write" or "destructive".' if "effects[" in str(error) else ""
@@ -112,6 +122,19 @@ def _check_spelling(given: dict[str, Any]) -> None:
             raise ConfigError(f"write {known[key.strip().lower()]!r}, not {key!r}")
 
 
+def _check_address(url: str, headers: dict[str, str]) -> None:
+    """The HTTP library's own errors quote what it cannot read, in pieces and escapes that no mask would match."""
+    if not url.lower().startswith(("http://", "https://")):
+        raise ConfigError('its "url" must start with http:// or https://')
+    try:
+        httpx2.URL(url)
+    except httpx2.InvalidURL:
+        raise ConfigError('its "url" is not valid. In a password, write / ? # as %2F %3F %23') from None
+    for name, value in headers.items():
+        if not (value.isascii() and value.isprintable()):
+            raise ConfigError(f"its header {name!r} must be one line of ASCII")
+
+
 def _resolved(name: str, entry: _Entry) -> ServerConfig:
     variables: dict[str, str] = {}
 
@@ -119,13 +142,19 @@ def _resolved(name: str, entry: _Entry) -> ServerConfig:
         variable, default = found.groups()
         if (value := os.environ.get(variable) or default) is None and variable not in os.environ:
             raise ConfigError(f"the environment variable {variable} is not set")
-        variables[variable] = value or ""
+        variables[variable] = (value or "").strip()
         return value or ""
 
     def expanded(value: Scalar) -> str:
-        return _VARIABLE.sub(value_of, value) if isinstance(value, str) else json.dumps(value)
+        if not isinstance(value, str):
+            return json.dumps(value)
+        if "${input:" in value:
+            raise ConfigError("nobody can be asked for an ${input:...} here. Write ${NAME}, and set that variable")
+        return _VARIABLE.sub(value_of, value)
 
-    url = entry.url or entry.server_url
+    if entry.env_file:
+        raise ConfigError('"envFile" is not read. List the variables under "env", as "NAME": "${NAME}"')
+    url = entry.url or entry.server_url or entry.http_url
     if bool(url) == bool(entry.command):
         raise ConfigError('it needs either a "command" or a "url"')
     target = expanded(url or entry.command or "").strip()
@@ -133,8 +162,9 @@ def _resolved(name: str, entry: _Entry) -> ServerConfig:
     transport: Any = _TRANSPORTS.get(re.sub(r"[-_\s]", "", entry.type or guess).lower())
     if transport is None or (transport == "stdio") == bool(url):
         raise ConfigError('its "type" must be "stdio" with a command, or "http" or "sse" with a url')
-    if url and not target.lower().startswith(("http://", "https://")):
-        raise ConfigError('its "url" must start with http:// or https://')
+    headers = {key: expanded(value).strip() for key, value in entry.headers.items()}
+    if url:
+        _check_address(target, headers)
     return ServerConfig(
         name=name,
         transport=transport,
@@ -142,8 +172,13 @@ def _resolved(name: str, entry: _Entry) -> ServerConfig:
         args=[expanded(argument) for argument in entry.args],
         env={key: expanded(value) for key, value in entry.env.items()},
         cwd=os.path.expanduser(expanded(entry.cwd)) if entry.cwd else None,
-        headers={key: expanded(value) for key, value in entry.headers.items()},
+        headers=headers,
         rules=entry.toolbus,
-        disabled_tools=entry.disabled_tools,
+        disabled_tools=entry.disabled_tools + entry.exclude_tools,
+        allow_lists=[
+            names
+            for names in (entry.toolbus.only, entry.include_tools, entry.tools)
+            if names is not None and "*" not in names
+        ],
         variables=variables,
     )

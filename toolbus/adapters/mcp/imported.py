@@ -57,7 +57,8 @@ def _chosen(server: ServerConfig, tools: list[types.Tool]) -> list[types.Tool]:
     only, names = server.rules.only, [tool.name for tool in tools]
     if missing := {*server.rules.effects, *(only or ())} - set(names):
         raise ConfigError(f"The MCP server {server.name!r} has no tool {min(missing)!r}. It has: {', '.join(names)}.")
-    return [tool for tool in tools if (only is None or tool.name in only) and tool.name not in server.disabled_tools]
+    served = set(names).intersection(*server.allow_lists).difference(server.disabled_tools)
+    return [tool for tool in tools if tool.name in served]
 
 
 def _add(worker: Worker, forwarder: "_Forwarder", server: ServerConfig, tool: types.Tool, secrets: Secrets) -> None:

@@ -2,6 +2,7 @@
 
 import base64
 import itertools
+import json
 import logging
 import re
 import traceback
@@ -27,8 +28,7 @@ _DISTINCT_CHARS = 12
 
 class Secrets:
     def __init__(self, servers: Iterable[ServerConfig]) -> None:
-        found = {secret for server in servers for secret in _secrets_of(server) if secret}
-        forms = {form for secret in found for form in (secret, unquote(secret), quote(unquote(secret), safe=""))}
+        forms = {form for server in servers for secret in _secrets_of(server) for form in _forms(secret) if form}
         longest_first = sorted(forms, key=len, reverse=True)
         self._anywhere = _any_of(re.escape(form) for form in longest_first)
         self._in_outputs = _any_of(
@@ -71,6 +71,12 @@ class Secrets:
             yield
         finally:
             logging.setLogRecordFactory(make_record)
+
+
+def _forms(secret: str) -> Iterator[str]:
+    """As it stands in the config, in a URL, and in the JSON or Python text that a server prints."""
+    for form in (secret.strip(), unquote(secret.strip())):
+        yield from (form, quote(form, safe=""), json.dumps(form)[1:-1], repr(form)[1:-1])
 
 
 def _any_of(patterns: Iterable[str]) -> re.Pattern[str]:

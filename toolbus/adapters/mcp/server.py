@@ -98,7 +98,7 @@ async def _run(
     if not for_the_user or reply or ctx.protocol_version not in MODERN_PROTOCOL_VERSIONS or not _can_ask(ctx):
         return result
     # The state is only the key. The bus holds the call, so an answer fits no other input and counts once.
-    asked = types.ElicitRequest(params=shapes.question_of(call.name, params.arguments or {}))
+    asked = types.ElicitRequest(params=shapes.question_of(call.name, await scope.session.input(result.call_id)))
     return types.InputRequiredResult(input_requests={_QUESTION: asked}, request_state=call.key)
 
 

@@ -37,6 +37,8 @@ class _StreamedCall:
         same_call = self.id == earlier.id if self.id else self.index == earlier.index
         if not same_call or self.name not in ("", earlier.name):
             return False
+        if not self.name and _value(self.arguments) == {}:
+            return True
         return not self.arguments or _value(self.arguments) == (_value(earlier.arguments) or {})
 
 
@@ -52,6 +54,9 @@ def _add(calls: list[_StreamedCall], delta: dict[str, Any]) -> None:
     index, id = delta.pop("index", None), delta.pop("id", None) or ""
     name, arguments = function.get("name") or "", function.get("arguments") or ""
     call = next((call for call in reversed(calls) if call.index == index), None)
+    if call and not name and id in ("", call.id) and arguments.strip() and _value(call.arguments) == {}:
+        # Some servers open a call with an empty object, and send its real arguments after that.
+        call.arguments = ""
     if call is None or not call.goes_on_with(id, name, arguments):
         calls.append(call := _StreamedCall(index))
     call.id, call.name = call.id or id, call.name or name

@@ -1,9 +1,10 @@
 """OpenAI's strict mode takes a subset of JSON Schema. This puts a schema into it, where that loses no input."""
 
 import re
+from collections.abc import Iterator
 from typing import Any
 
-from toolbus.adapters.provider import with_note
+from toolbus.adapters.provider import NOT_AT_THE_ROOT, offered_schema, with_note
 from toolbus_contracts.inputs import to_json
 
 _KEPT = {"type", "description", "enum", "const", "required", "pattern", "format", "minItems", "maxItems", "$ref"}
@@ -12,9 +13,14 @@ _NESTED = {"properties", "items", "anyOf", "$defs"}
 _DROPPED = {"title", "$schema", "$comment", "default", "examples", "discriminator"}
 _FORMATS = {None, "date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid"}
 _REFERENCE = re.compile(r"#(/\$defs/[^/]+)?")
-_LOOKAROUND = re.compile(r"\(\?<?[=!]")
+_LOOKAROUND_OR_BACKREFERENCE = re.compile(r"\(\?<?[=!]|\\[1-9k]")
+_NOT_IN_A_LITERAL = re.compile(r'["\\\x00-\x1f]')
+_TYPES = {str: "string", bool: "boolean", int: "integer", float: "number", type(None): "null"}
 _MAX_DEPTH = 10
-_MAX_ENUM_VALUES = 250
+# The limits on properties (5,000) and on names and values (120,000 characters) lie beyond the size of a schema.
+_MAX_ENUM_VALUES = 1000
+_LONG_ENUM = 250
+_MAX_LONG_ENUM_CHARS = 15_000
 
 
 class _NotStrict(Exception):
@@ -24,9 +30,23 @@ class _NotStrict(Exception):
 def strict_schema(schema: dict[str, Any]) -> dict[str, Any] | None:
     """None if it cannot be done. A parameter with a default becomes required, and its description gives the default."""
     try:
-        return None if "anyOf" in schema else _tightened(schema, 0)
+        tight = _tightened(offered_schema(schema), 0)
     except _NotStrict:
         return None
+    too_many = sum(len(part.get("enum", ())) for part in _parts(tight)) > _MAX_ENUM_VALUES
+    # Such rules are about which parameters are present, and in strict mode all are.
+    return None if too_many or schema.keys() & NOT_AT_THE_ROOT else tight
+
+
+def _parts(tight: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    yield tight
+    inner = [*tight.get("properties", {}).values(), *tight.get("$defs", {}).values(), *tight.get("anyOf", ())]
+    for part in inner + ([tight["items"]] if "items" in tight else []):
+        yield from _parts(part)
+
+
+def _values(schema: dict[str, Any]) -> list[Any]:
+    return [schema["const"]] if "const" in schema else schema.get("enum", [])
 
 
 def _tightened(schema: Any, depth: int) -> dict[str, Any]:
@@ -43,8 +63,8 @@ def _tightened(schema: Any, depth: int) -> dict[str, Any]:
     if "object" in types:
         tight |= {"properties": tight.get("properties", {}), "required": _all_required(schema)}
         tight["additionalProperties"] = False
-    if "enum" in schema and not types and all(isinstance(value, str) for value in schema["enum"]):
-        tight["type"] = "string"
+    if not types and (found := sorted({_TYPES[type(value)] for value in _values(schema)})):
+        tight["type"] = found if len(found) > 1 else found[0]
     if not tight.keys() & {"type", "anyOf", "$ref"}:
         raise _NotStrict
     if "default" in schema:
@@ -56,11 +76,15 @@ def _tightened(schema: Any, depth: int) -> dict[str, Any]:
 
 
 def _allowed(schema: dict[str, Any]) -> bool:
+    values = _values(schema)
+    texts = [value for value in values if isinstance(value, str)]
     return (
         schema.keys() <= _KEPT | _NESTED | _DROPPED
         and schema.get("format") in _FORMATS
-        and len(schema.get("enum", ())) <= _MAX_ENUM_VALUES
-        and not _LOOKAROUND.search(schema.get("pattern", ""))
+        and all(type(value) in _TYPES for value in values)
+        and (len(values) <= _LONG_ENUM or sum(map(len, texts)) <= _MAX_LONG_ENUM_CHARS)
+        and not any(_NOT_IN_A_LITERAL.search(text) for text in (*texts, *schema.get("properties", ())))
+        and not _LOOKAROUND_OR_BACKREFERENCE.search(schema.get("pattern", ""))
         and _REFERENCE.fullmatch(schema.get("$ref", "#")) is not None
         and not ("$ref" in schema and schema.keys() & {"type", "anyOf"})
     )

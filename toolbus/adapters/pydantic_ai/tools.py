@@ -14,6 +14,7 @@ from toolbus_contracts.errors import ToolbusError
 from toolbus_contracts.tools import ToolSpec
 
 _STEP = "toolbus_step"
+_ORIGIN = "toolbus_tool"
 _UNPARSED = "<not a JSON object>"
 
 
@@ -47,7 +48,10 @@ class ToolbusToolset(AbstractToolset[Any]):
         await self._pass_on_denials(ctx)
         return {
             spec.name: ToolsetTool(
-                toolset=self, tool_def=_definition(spec), max_retries=ctx.max_retries, args_validator=_LeaveItToTheBus()
+                toolset=self,
+                tool_def=_definition(spec, {_ORIGIN: [self.scope.session.id, self.scope.turn, spec.name]}),
+                max_retries=ctx.max_retries,
+                args_validator=_LeaveItToTheBus(),
             )
             for spec in await self.scope.definitions()
         }
@@ -97,27 +101,35 @@ class ToolbusToolset(AbstractToolset[Any]):
             part.tool_call_id: part
             for request in requests
             for part in request.parts
-            if isinstance(part, ToolReturnPart) and part.outcome == "denied" and part.tool_name in self.scope.routes
+            if isinstance(part, ToolReturnPart) and part.outcome == "denied"
         }
         for made in response.tool_calls:
-            if denial := denials.get(made.tool_call_id):
-                call, step, position = self._locate(ctx, made.tool_call_id, made.tool_name, made.args)
+            if (denial := denials.get(made.tool_call_id)) and (name := self._own_name(ctx, made.tool_name)):
+                call, step, position = self._locate(ctx, made.tool_call_id, name, made.args)
                 result = await self.scope.resume(call, step=step, position=position, approved=False)
                 if result.error is None or result.error.ran != "no":
                     # Someone else approved it first.
                     denial.content = self.scope.for_model(call, result)
                     denial.outcome = "failed" if result.error else "success"
 
+    def _own_name(self, ctx: RunContext[Any], shown: str) -> str | None:
+        """Wrappers such as `.prefixed()` change the name that the model sees, but keep a tool's metadata."""
+        if (tool := ctx.tools.get(shown)) is None:
+            return shown if shown in self.scope.routes else None
+        *maker, name = (tool.metadata or {}).get(_ORIGIN, [None])
+        return name if maker == [self.scope.session.id, self.scope.turn] and name in self.scope.routes else None
+
 
 def _last_response(messages: list[ModelMessage]) -> int | None:
     return next((index for index in reversed(range(len(messages))) if isinstance(messages[index], ModelResponse)), None)
 
 
-def _definition(spec: ToolSpec) -> ToolDefinition:
+def _definition(spec: ToolSpec, metadata: dict[str, Any]) -> ToolDefinition:
     return ToolDefinition(
         name=spec.name,
         description=spec.description,
         parameters_json_schema=offered_schema(spec.input_schema),
+        metadata=metadata,
         annotations=ToolAnnotations(
             read_only=spec.effect == "read", destructive=spec.effect == "destructive", idempotent=spec.repeatable
         ),

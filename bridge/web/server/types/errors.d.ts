@@ -6,6 +6,7 @@ export declare class ToolbusError extends Error {
 }
 /** The bus did not answer. If `key` is set, that call may still run: send it again with this key. */
 export declare class BusUnavailable extends ToolbusError {
+    seconds: number;
     key: string | undefined;
     /** @param {number} seconds @param {string} [key] */
     constructor(seconds: number, key?: string);

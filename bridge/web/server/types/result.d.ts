@@ -22,6 +22,12 @@ export declare class Result {
     error: Failure | null;
     /** An earlier request with this key or business id made the call. */
     replayed: boolean;
+    /** @type {{provider?: string, model?: string, tool_call_id?: string} | null} Hidden from a caller who met the call through a business id. */
+    provenance: {
+        provider?: string;
+        model?: string;
+        tool_call_id?: string;
+    } | null;
     /** @type {"operator" | "principal" | null} Who may answer, while the state is `awaiting-approval`. */
     approver: "operator" | "principal" | null;
     /** @param {import("./link.js").Message} sent A `CallResult`. */

@@ -37,10 +37,6 @@ export type ScopeOptions = {
      */
     needsApproval?: (tool: ToolSpec, input: any) => boolean | Promise<boolean>;
     /**
-     * False leaves destructive tools to `needsApproval` and policy.
-     */
-    askBeforeDestructive?: boolean;
-    /**
      * Wait for an operator, instead of telling the model that the call is parked.
      */
     waitForApproval?: boolean;

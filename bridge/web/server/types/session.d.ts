@@ -72,6 +72,11 @@ export declare class Session {
      */
     submit(tool: string, input?: unknown, options?: CallOptions): Promise<Result>;
     /**
+     * Make the call only if it then waits for the principal's approval, and say whether it does. It starts nothing.
+     * @param {string} tool @param {unknown} input @param {CallOptions} options
+     */
+    park(tool: string, input: unknown, options: CallOptions): Promise<boolean>;
+    /**
      * Wait for a call that was just submitted. The signal cancels it, unless it is a replay.
      * @param {Result} first @param {WaitOptions} [options]
      */

@@ -9,8 +9,6 @@ export type Answered = Place & {
     approvalId: string;
     approved: boolean;
 };
-/** @param {ModelMessage[]} messages */
-export declare const responsesIn: (messages: ModelMessage[]) => number;
 /**
  * The calls to `names` that the last message approves or denies, and that have not run yet.
  * @param {ModelMessage[]} messages @param {string[]} names @returns {Answered[]}
@@ -21,6 +19,8 @@ export declare function withoutDenial(messages: ModelMessage[], { approvalId, ca
 /** Gives each new call its place. The SDK hands all calls of one response the same array of messages. */
 export declare class Places {
     #private;
+    /** `prepareStep` may shorten what `add` sees, and an approval is placed by the whole. @param {ModelMessage[]} transcript */
+    constructor(transcript: ModelMessage[]);
     /** For a call that has just arrived. @param {ModelMessage[]} messages @param {string} id @returns {Place} */
     add(messages: ModelMessage[], id: string): Place;
     /** For a call that is to run. Ids may repeat. @param {ModelMessage[]} messages @param {string} id @returns {Place} */
