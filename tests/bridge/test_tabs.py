@@ -4,7 +4,7 @@ import anyio
 import msgspec
 import pytest
 
-from tests.bridge.rig import MANIFEST, NUMBER, PLANTED, eventually, named
+from tests.bridge.rig import MANIFEST, NUMBER, PLANTED, claim, eventually, named, try_claim
 from toolbus import ToolCall
 from toolbus.bridge import BridgeError, Catalog, Declined, Left, Manifest, Returned, Threw, Turn
 
@@ -12,17 +12,6 @@ from toolbus.bridge import BridgeError, Catalog, Declined, Left, Manifest, Retur
 async def offer(copy, page, address, manifest=MANIFEST):
     turn = await Turn.open(copy.bridge.chat(page.chat, principal="ada"), "t", msgspec.convert(manifest, Manifest))
     return await turn.submit(ToolCall(named(address), {"n": 7}), step=0)
-
-
-async def try_claim(page, call, claim):
-    try:
-        return await page.claim(call.id, claim)
-    except BridgeError as error:
-        assert error.code == "not-offered"
-
-
-async def claim(page, call, claim="mine"):
-    return await eventually(lambda: try_claim(page, call, claim))
 
 
 async def test_of_many_tabs_one_gets_the_call_and_only_it_may_answer(rig, page, open_page):
@@ -57,7 +46,7 @@ async def test_an_answer_may_be_repeated_but_not_changed(rig, page, open_page):
     assert await page.get(call.id) == first
 
 
-async def test_a_tab_that_falls_silent_loses_a_read_to_another_and_leaves_a_write_unknown(rig, page, open_page):
+async def test_a_silent_tab_loses_a_read_to_another_and_leaves_a_write_unknown_until_it_answers(rig, page, open_page):
     read, write = [await offer(rig.copies[0], page, f"note.{tool}") for tool in ("display", "append")]
     for call in (read, write):
         await claim(page, call, "silent")
@@ -68,6 +57,8 @@ async def test_a_tab_that_falls_silent_loses_a_read_to_another_and_leaves_a_writ
     lost = await page.until(write, "unknown")
     assert "must not be repeated" in lost.for_model["error"]["message"]
     assert await try_claim(other, write, "mine") is None
+    settled = await other.answer(write.id, "silent", Returned(output={"late": True}))
+    assert (settled.state, settled.output) == ("succeeded", {"late": True})
 
 
 async def test_heartbeats_keep_a_call_past_the_lease_and_an_answer_past_the_deadline_settles_it(rig, page, open_page):
