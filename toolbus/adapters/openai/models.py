@@ -31,6 +31,8 @@ _FINISH_REASONS: dict[str, FinishReason] = {
     "length": "length",
     "content_filter": "content-filter",
     "tool_calls": "tool-calls",
+    # Gateways send it when the provider behind them fails in mid-stream.
+    "error": "error",
 }
 _REFUSALS = ("content_filter", "content_policy_violation", "moderation_blocked")
 _SIZES = {"1:1": "1024x1024", "3:2": "1536x1024", "2:3": "1024x1536", "7:4": "1792x1024", "4:7": "1024x1792"}
@@ -196,7 +198,7 @@ async def _chat(client: AsyncOpenAI, name: str, request: ModelRequest) -> ModelR
         raise ModelError("model-unavailable") from EOFError("The stream ended before the reply did.")
     return ModelReply(
         text="".join(pieces),
-        finish_reason=_FINISH_REASONS.get(reason, "error" if reason == "error" else "other"),
+        finish_reason=_FINISH_REASONS.get(reason, "other"),
         input_tokens=getattr(usage, "prompt_tokens", None),
         output_tokens=getattr(usage, "completion_tokens", None),
         # Gateways such as OpenRouter add it.
