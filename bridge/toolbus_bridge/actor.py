@@ -6,7 +6,6 @@ from collections.abc import AsyncIterator, Iterable, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass, field
 from functools import cache, partial
-from importlib import resources
 from pathlib import Path
 from typing import Any
 
@@ -228,8 +227,10 @@ def _cors(origins: Iterable[str]) -> list[Middleware]:
 
 @cache
 def _web_files() -> dict[str, bytes]:
-    folder = resources.files("toolbus_bridge") / "web"
-    return {file.name: file.read_bytes() for file in folder.iterdir() if file.name.endswith(".js")}
+    # A wheel has the module inside this package. A checkout, and so an editable install, has it in the npm package.
+    package = Path(__file__).parent
+    folder = package / "web" if (package / "web").is_dir() else package.parent / "web" / "src"
+    return {file.name: file.read_bytes() for file in folder.glob("*.js")}
 
 
 async def _web(request: Request) -> Response:
