@@ -47,6 +47,8 @@ class CallRequest(Message, frozen=True, kw_only=True):
     # Why the input was left out: it is not JSON, or too large to send. The refusal is still logged.
     unsendable: Note | None = None
     too_large: bool = False
+    # Why the input breaks a schema of the caller's own. The call is refused with this, unless it is a replay.
+    invalid: Note | None = None
     claims: dict[str, Any] = {}
     provenance: Provenance | None = None
     component: Component | None = None

@@ -157,9 +157,9 @@ class ToolScope:
             options = await self._prepare(call, step, position)
         return self._checked(await self._run(call, options, self._send))
 
-    async def submit(self, call: ToolCall, *, step: int | str, position: int) -> Result:
+    async def submit(self, call: ToolCall, *, step: int | str, position: int, invalid: str | None = None) -> Result:
         """Return once the call is accepted or refused. Nothing cancels it after that."""
-        return await self._send(call, await self._prepare(call, step, position))
+        return await self._send(call, await self._prepare(call, step, position) | {"invalid": invalid})
 
     async def resume(self, call: ToolCall, *, step: int | str, position: int, approved: bool) -> Result:
         """Carry the end user's answer to a call that was parked. One that never was is cancelled, not run."""

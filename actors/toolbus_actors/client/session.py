@@ -57,6 +57,8 @@ class CallOptions(TypedDict, total=False):
     # Ask for approval even if policy would allow the call.
     needs_approval: bool
     component: Component | None
+    # Why the input breaks a narrower schema than the tool's. The bus logs and refuses the call, unless it is a replay.
+    invalid: str | None
     on_progress: OnProgress | None
     # For a capability: pin a model, or narrow the choice. Every tag must be present.
     model: str | None
@@ -189,6 +191,7 @@ class Session:
             input=data,
             unsendable=problem.message[:1000] if problem else None,
             too_large=problem is not None and problem.code == "input-too-large",
+            invalid=reason[:1000] if (reason := options.get("invalid")) else None,
             claims=self.claims,
             provenance=msgspec.convert(provenance, Provenance) if isinstance(provenance, Mapping) else provenance,
             component=options.get("component"),

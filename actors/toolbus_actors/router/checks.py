@@ -71,6 +71,8 @@ def route(app: str, reply: str, request: CallRequest, tool: Known | None, settin
         as_sent = canonical(arguments)
         # Another model or other options give another result, so they count as other input.
         digest = fingerprint(as_sent + _choice_as_sent(request.choice, settings) if request.choice else as_sent)
+        if request.invalid is not None:
+            raise InputProblem(request.invalid)
         refusal = None
         if tool is not None and tool.registered:
             fitting, filled = tool.fit(arguments, request.choice)
