@@ -29,7 +29,7 @@ from toolbus_bridge.chat import Chat, Services
 from toolbus_bridge.errors import BridgeError, Incident, Incidents, OnError, log
 from toolbus_bridge.limits import Limits, OpenStreams, Rate
 from toolbus_bridge.messages import ChatRequest, Health
-from toolbus_bridge.streams import EventStream
+from toolbus_bridge.streams import TURN_HEADER, EventStream
 from toolbus_bridge.tabs import Tabs
 from toolbus_bridge.tokens import Grant, Tokens
 from toolbus_contracts.errors import BusUnavailable, ConfigError
@@ -221,7 +221,13 @@ def _cors(origins: Iterable[str]) -> list[Middleware]:
         if not _ORIGIN.fullmatch(origin):
             raise ConfigError(f"{origin!r} is not an origin. Name each in full, such as 'https://shop.example'.")
     headers = ["authorization", "last-event-id", "user-agent"]
-    cors = Middleware(CORSMiddleware, allow_origins=allowed, allow_methods=["GET", "POST"], allow_headers=headers)
+    cors = Middleware(
+        CORSMiddleware,
+        allow_origins=allowed,
+        allow_methods=["GET", "POST"],
+        allow_headers=headers,
+        expose_headers=[TURN_HEADER],
+    )
     return [cors] if allowed else []
 
 

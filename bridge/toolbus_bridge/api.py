@@ -27,6 +27,8 @@ from toolbus_bridge.messages import (
     NewCall,
     Orders,
     Returned,
+    Stop,
+    Stopped,
     ToolList,
 )
 from toolbus_bridge.streams import Emit, EventStream
@@ -97,6 +99,11 @@ async def deny_call(visit: Visit) -> Call:
 async def cancel_call(visit: Visit) -> Call:
     """Cancel a call, as far as that is safe."""
     return await visit.chat.cancel(visit.call_id)
+
+
+async def stop_turn(visit: Visit, stop: Stop) -> Stopped:
+    """Cancel a turn's unfinished calls, as far as that is safe. Close its stream first, which stops its model."""
+    return Stopped(calls=await visit.chat.stop(stop.turn))
 
 
 async def claim_call(visit: Visit, claim: Claim) -> Job:
@@ -223,6 +230,7 @@ _OF_A_DECISION = ("call-not-found", "forbidden", "adapter-failed")
 
 OPERATIONS = (
     Operation("POST", "/v1/chat", chat_turn, ChatRequest, EventStream, (*_OF_A_MANIFEST, "not-found")),
+    Operation("POST", "/v1/stop", stop_turn, Stop, Stopped),
     Operation("GET", "/v1/events", stream_events, None, EventStream, ("bad-request",)),
     Operation("POST", "/v1/tools", list_tools, Manifest, ToolList, _OF_A_MANIFEST),
     Operation("POST", "/v1/calls", make_call, NewCall, Call, (*_OF_A_MANIFEST, "forbidden")),

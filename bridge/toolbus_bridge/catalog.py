@@ -153,6 +153,9 @@ class Catalog:
         entry = component and self.entries.get(Address(component=component.id, tool=component.tool))
         return entry if entry and entry.bus_tool == bus_tool else None
 
+    def entry_named(self, name: str) -> Entry | None:
+        return next((entry for address, entry in self.entries.items() if model_name(address) == name), None)
+
     @property
     def bus_tools(self) -> set[str]:
         return {entry.bus_tool for entry in self.entries.values()} | set(self.default_tools)

@@ -5,17 +5,21 @@ from collections.abc import AsyncIterator
 from dataclasses import dataclass
 from typing import Any
 
+import anyio
 from msgspec.structs import replace
 
 from toolbus_actors.client.bus import Bus
 from toolbus_actors.client.result import Result
+from toolbus_actors.client.scope import default_key
 from toolbus_bridge.catalog import Catalog, Entry, model_name
 from toolbus_bridge.errors import CODES, BridgeError, Incident, Incidents
 from toolbus_bridge.limits import Limits
 from toolbus_bridge.messages import Address, Call
+from toolbus_bridge.stand_ins import StandIn
 from toolbus_bridge.tokens import Grant, Tokens
 from toolbus_contracts import keys
 from toolbus_contracts.errors import AlreadyDecided, CallNotFound, Failure, Forbidden, RequestRejected, failure
+from toolbus_contracts.events import EVENTS_PER_RECORD
 from toolbus_contracts.inputs import to_json
 from toolbus_contracts.queries import CallSummary
 
@@ -28,6 +32,8 @@ _EVENTS = [f"call.{state}" for state in (*_STATES, "refused")]
 _ABOUT_A_REPLAY = ("key-conflict", "replay-denied")
 _RECENT_CALLS = 1000
 _READS_PER_ADDRESS = 32
+# For a call that a stopped turn had already sent, in this copy or another.
+_STRAGGLER_WAIT = 0.5
 _SPOILED = "The tool ran, but its output could not be used. Do not call it again for this."
 
 
@@ -47,6 +53,20 @@ def failed(call: Call, error: Failure) -> Call:
     return replace(call, state="failed", error=error, output=None, for_model={"status": "failed", "error": told})
 
 
+def _described(result: Result, entry: Entry | None, *, shown: bool) -> Call:
+    return Call(
+        id=result.call_id,
+        name=model_name(entry.address) if entry else result.tool,
+        order=keys.position_of(result.call_id) or 0,
+        state=result.state,
+        for_model=APPLIED if entry and result.ok else result.for_model(),
+        address=entry.address if entry and shown else None,
+        runs=entry.runs if entry else "worker",
+        error=result.error and replace(result.error, artifact=None),
+        replayed=result.replayed,
+    )
+
+
 class Chat:
     """Made by `Bridge.chat`, or for a request from its token. It never has more than the principal's rights."""
 
@@ -60,28 +80,34 @@ class Chat:
 
     async def get(self, call_id: str) -> Call:
         """Where a call of this chat stands. Raises BridgeError."""
+        if stand_in := StandIn.read(call_id, self.seal):
+            return await self._view_through(stand_in, await self._read(stand_in.call_id))
         return await self.view(await self._own(call_id))
 
     async def settled(self, call: Call, timeout: float | None = None) -> Call:
         """Wait until a call has an outcome or is parked for approval. This cancels nothing."""
         if call.state not in ("queued", "running"):
             return call
-        result = await self._session.wait(call.id, timeout, until="parked")
-        entry = self.services.catalog.entry_of(result.component, result.tool)
-        if entry is None or model_name(entry.address) != call.name:
-            # A business id led to a call that was made for another address, or by another principal.
-            entries = self.services.catalog.entries
-            entry = next((each for address, each in entries.items() if model_name(address) == call.name), None)
-        return replace(await self.view(result, entry), replayed=call.replayed)
+        stand_in = StandIn.read(call.id, self.seal)
+        result = await self._session.wait(stand_in.call_id if stand_in else call.id, timeout, until="parked")
+        now = await (self._view_through(stand_in, result) if stand_in else self.view(result))
+        return replace(now, replayed=call.replayed)
 
-    async def reread(self, call_id: str, entry: Entry | None) -> Call:
-        """A replay through a business id does not say whose call it is. This does, if it is the principal's."""
-        return await self.view(await self._session.wait(call_id, 0), entry)
+    async def met(self, call_id: str, name: str) -> Call:
+        """The call that a business id led to, when the model asked for the tool `name`."""
+        result, catalog = await self._read(call_id), self.services.catalog
+        same_address = catalog.entry_of(result.component, result.tool) is catalog.entry_named(name)
+        if not result.finished and result.session == self.id and result.provenance and same_address:
+            # The page follows it already, and may have to approve it.
+            return await self.view(result)
+        now = int(await self.services.bus.cursor()) // EVENTS_PER_RECORD
+        return await self._view_through(StandIn(call_id, now, name), result)
 
     async def input(self, call: Call) -> dict[str, Any] | None:
         """What a call was accepted with. None for a refusal."""
+        stand_in = StandIn.read(call.id, self.seal)
         try:
-            accepted: dict[str, Any] = await self._session.input(call.id)
+            accepted: dict[str, Any] = await self._session.input(stand_in.call_id if stand_in else call.id)
         except RequestRejected:
             return None
         return accepted
@@ -102,6 +128,22 @@ class Chat:
     async def cancel(self, call_id: str) -> Call:
         await self._own(call_id)
         return await self.view(await self._session.cancel(call_id))
+
+    async def stop(self, turn: str) -> list[Call]:
+        """Cancel a turn's unfinished calls, as far as that is safe. Stop its model first."""
+        stopped: dict[str, Call] = {}
+        for pause in (0, _STRAGGLER_WAIT):
+            await anyio.sleep(pause)
+            # Newest first: cancelling an older call would let the next in its lane start.
+            for call in await self.of_turn(turn):
+                if call.state in _STATES[:3] and call.call_id not in stopped and await self.find(call.call_id):
+                    stopped[call.call_id] = await self.cancel(call.call_id)
+        return list(stopped.values())
+
+    async def of_turn(self, turn: str) -> list[CallSummary]:
+        """Those of the recent calls that have a turn's default keys."""
+        prefix = default_key(turn, "", 0, None).removesuffix("/0/")
+        return [call for call in await self.recent() if call.key.startswith(prefix)]
 
     async def recent(self) -> list[CallSummary]:
         """The chat's latest calls of the catalog's tools, newest first."""
@@ -157,29 +199,27 @@ class Chat:
     async def report(self, code: str, cause: BaseException, call_id: str | None = None) -> None:
         await self.services.incidents.report(Incident(code, cause, self.principal, self.id, call_id))
 
-    async def view(self, result: Result, entry: Entry | None = None) -> Call:
-        """`entry` is the address that was called, where that is known: a business id may lead to another's call."""
-        entry = entry or self.services.catalog.entry_of(result.component, result.tool)
-        error = result.error
-        # The page can neither read nor approve another chat's call, so only the model hears of it.
-        ours = result.session == self.id and (entry is None or result.component is not None)
-        for_this_page = ours and not (error and error.code in _ABOUT_A_REPLAY)
-        call = Call(
-            id=result.call_id,
-            name=model_name(entry.address) if entry else result.tool,
-            order=keys.position_of(result.call_id) or 0,
-            state=result.state,
-            for_model=APPLIED if entry and result.ok else result.for_model(),
-            address=entry.address if entry and for_this_page else None,
-            runs=entry.runs if entry else "worker",
-            error=error and replace(error, artifact=None),
-            approver=result.approver if for_this_page else None,
-            replayed=result.replayed,
-        )
-        if error and error.code == "key-conflict":
+    async def view(self, result: Result) -> Call:
+        """One of this chat's own calls."""
+        entry = self.services.catalog.entry_of(result.component, result.tool)
+        call = _described(result, entry, shown=not (result.error and result.error.code in _ABOUT_A_REPLAY))
+        if result.error and result.error.code == "key-conflict":
             return failed(call, CONFLICT)
-        if call.approver:
-            return replace(call, input=await self.input(call))
+        if result.approver:
+            return replace(call, approver=result.approver, input=await self.input(call))
+        return await self._with_output(call, entry, result.output) if entry and result.ok else call
+
+    async def _view_through(self, stand_in: StandIn, result: Result) -> Call:
+        catalog = self.services.catalog
+        entry = catalog.entry_named(stand_in.name)
+        if result.tool != (
+            entry.bus_tool if entry else stand_in.name if stand_in.name in catalog.default_tools else ""
+        ):
+            raise BridgeError("call-not-found")
+        # The bus shows a provenance only to the call's own principal. Another's data stays off this page, and so does a
+        # parked call, which this page can neither approve nor follow.
+        shown = result.provenance is not None and result.state != "awaiting-approval"
+        call = replace(_described(result, entry, shown=shown), id=stand_in.id(self.seal), order=stand_in.order)
         return await self._with_output(call, entry, result.output) if entry and result.ok else call
 
     async def _with_output(self, call: Call, entry: Entry, output: Any) -> Call:
@@ -194,14 +234,17 @@ class Chat:
             return failed(call, failure("invalid-output", _SPOILED))
         return replace(call, output=output if call.address else None, for_model=for_model)
 
-    async def _own(self, call_id: str) -> Result:
-        """The app's other calls, also those under this chat's id, are not the page's business."""
+    async def _read(self, call_id: str) -> Result:
         if keys.position_of(call_id) is None:
             raise BridgeError("call-not-found")
         try:
-            result = await self._session.wait(call_id, 0)
+            return await self._session.wait(call_id, 0)
         except CallNotFound:
             raise BridgeError("call-not-found") from None
+
+    async def _own(self, call_id: str) -> Result:
+        """The app's other calls, also those under this chat's id, are not the page's business."""
+        result = await self._read(call_id)
         catalog = self.services.catalog
         is_default = result.component is None and result.tool in catalog.default_tools
         if result.session != self.id or not (is_default or catalog.entry_of(result.component, result.tool)):

@@ -22,6 +22,8 @@ from toolbus_bridge.messages import (
     NewCall,
     Orders,
     Problem,
+    Stop,
+    Stopped,
     ToolList,
 )
 from toolbus_contracts.inputs import to_json
@@ -83,6 +85,10 @@ class BridgeClient:
 
     async def cancel(self, call_id: str) -> Call:
         return await self._ask("POST", f"{_path(call_id)}/cancel", Call)
+
+    async def stop(self, turn: str) -> list[Call]:
+        """Cancel a turn's unfinished calls. Returns them as they now stand."""
+        return (await self._ask("POST", "v1/stop", Stopped, Stop(turn=turn))).calls
 
     async def claim(self, call_id: str, claim: str) -> Job:
         """Take a call that runs in the browser, as a tab does. `claim` is a random text for this try."""

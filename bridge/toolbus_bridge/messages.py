@@ -88,6 +88,18 @@ class Call(Part, frozen=True, kw_only=True):
         return self.state not in ("awaiting-approval", "queued", "running")
 
 
+class Stop(Part, frozen=True, kw_only=True):
+    """A turn of the chat endpoint is named in its answer's `x-toolbus-turn` header."""
+
+    turn: Text
+
+
+class Stopped(Part, frozen=True, kw_only=True):
+    """The turn's calls that were unfinished, as they now stand."""
+
+    calls: list[Call]
+
+
 class Claim(Part, frozen=True, kw_only=True):
     """`claim` is a random text that the tab makes for this try. Sending it again is safe."""
 

@@ -10,6 +10,8 @@ from starlette.types import Receive, Send
 from toolbus_actors.runtime.tasks import task_group
 from toolbus_contracts.inputs import to_json
 
+TURN_HEADER = "x-toolbus-turn"
+
 _HEADERS = {
     "content-type": "text/event-stream; charset=utf-8",
     "cache-control": "no-store, no-transform",

@@ -9,19 +9,19 @@ from typing import Any, Self
 import anyio
 from msgspec.structs import replace
 
-from toolbus_actors.client.scope import ToolCall, ToolRoute, ToolScope, default_key
+from toolbus_actors.client.scope import ToolCall, ToolRoute, ToolScope, default_key, parsed_input
 from toolbus_bridge.catalog import Entry
 from toolbus_bridge.chat import CONFLICT, Chat, failed
 from toolbus_bridge.errors import BridgeError
 from toolbus_bridge.messages import Call, Manifest, ModelTool
-from toolbus_contracts.errors import ConfigError, Failure
-from toolbus_contracts.inputs import InputProblem, parse_input, to_json
+from toolbus_contracts.errors import ConfigError
+from toolbus_contracts.inputs import InputProblem
 from toolbus_contracts.settings import KIB
 from toolbus_contracts.tools import ToolSpec
 
 # The most that any bus can be set to take. Its own limits still apply.
 _MAX_BYTES = 768 * KIB
-_MAX_DEPTH = 100
+_PLACED = re.compile(r"[^/]+/(\d+)/\d+/")
 
 
 class Turn:
@@ -57,37 +57,38 @@ class Turn:
 
     async def submit(self, call: ToolCall, *, step: int, position: int = 0, by_place: bool = False) -> Call:
         """Return once the call is accepted or refused. `by_place` leaves the provider's id out of its key."""
-        entry = self.routes.get(call.name)
-        if entry and entry.runs == "worker" and entry.input_check:
-            # The router knows only the worker's schema, and the catalog's may be narrower.
+        entry, invalid = self.routes.get(call.name), None
+        # The router knows only the worker's schema, and the catalog's may be narrower.
+        if entry and entry.runs == "worker" and entry.input_check and (sent := parsed_input(call.input)) is not None:
             try:
-                arguments = arguments_of(call)
-                if problem := entry.input_check.problem(arguments):
-                    raise InputProblem(problem)
-                call = dataclasses.replace(call, input=entry.input_check.with_defaults(arguments))
+                if not (invalid := entry.input_check.problem(sent)):
+                    call = dataclasses.replace(call, input=entry.input_check.with_defaults(sent))
             except InputProblem as error:
-                return _refusal(call.name, error.failure)
+                invalid = error.failure.message
         key = call.key or default_key(self.id, step, position, None if by_place else call.id)
         # Leaving midway would cancel the call, and a page that reloads must find it running.
         with anyio.CancelScope(shield=True):
             result = await self._scope(call.name).submit(
-                dataclasses.replace(call, key=key), step=step, position=position
+                dataclasses.replace(call, key=key), step=step, position=position, invalid=invalid
             )
-        if not result.replayed:
-            return await self._chat.view(result, entry)
+        # A scope always sends a provenance, and a replay through a business id comes without.
+        if result.replayed and result.provenance is None:
+            return replace(await self._chat.met(result.call_id, call.name), replayed=True)
         # Two addresses may share a server tool, and to the bus a call for one is a replay of the other's.
-        made_for = self._chat.services.catalog.entry_of(result.component, result.tool)
-        if result.component and made_for is not entry:
-            return _refusal(call.name, CONFLICT)
-        return replace(await self._chat.reread(result.call_id, entry), replayed=True)
+        if result.replayed and self._chat.services.catalog.entry_of(result.component, result.tool) is not entry:
+            return _conflict(call.name)
+        return await self._chat.view(result)
 
-    async def made(self) -> dict[int, list[Call]]:
+    def bus_tool(self, name: str) -> str:
+        """The name on the bus of what the model calls `name`."""
+        return self.routes[name].bus_tool if name in self.routes else name
+
+    async def made(self, step: int | None = None) -> dict[int, list[Call]]:
         """By step, the calls that this turn has already made with `by_place`, in any tab or copy of the bridge."""
-        prefix = default_key(self.id, "", 0, None).removesuffix("/0/")
-        placed = re.compile(re.escape(prefix) + r"(\d+)/\d+/")
         steps: dict[int, list[Call]] = defaultdict(list)
-        for summary in reversed(await self._chat.recent()):
-            if (found := placed.fullmatch(summary.key)) and (call := await self._chat.find(summary.call_id)):
+        for summary in reversed(await self._chat.of_turn(self.id)):
+            found = _PLACED.fullmatch(summary.key)
+            if found and step in (None, int(found[1])) and (call := await self._chat.find(summary.call_id)):
                 steps[int(found[1])].append(call)
         return dict(sorted(steps.items()))
 
@@ -103,7 +104,9 @@ class Turn:
             limits = chat.services.limits
             options: dict[str, Any] = {"max_output_bytes": _MAX_BYTES if entry else limits.model_output_bytes}
             if entry and callable(rule := entry.approval):
-                options["needs_approval"] = lambda _spec, arguments: rule(arguments)
+                check = entry.input_check
+                # The rule need not cope with an input that is going to be refused.
+                options["needs_approval"] = lambda _spec, input: bool(check and check.problem(input)) or rule(input)
             self._scopes[name] = ToolScope(
                 session, turn=self.id, tools=routes, start_within=limits.start_within, **options
             )
@@ -128,12 +131,7 @@ def _describe(name: str, entry: Entry | None, spec: ToolSpec) -> ModelTool:
     )
 
 
-def arguments_of(call: ToolCall) -> dict[str, Any]:
-    sent = call.input.encode(errors="surrogatepass") if isinstance(call.input, str) else call.input
-    data = (sent.strip() or b"{}") if isinstance(sent, bytes) else to_json(sent or {})
-    return parse_input(data, _MAX_BYTES, _MAX_DEPTH)
-
-
-def _refusal(name: str, error: Failure) -> Call:
-    """For a call that never reached the bus."""
-    return failed(Call(id=f"refused-{os.urandom(8).hex()}", name=name, order=0, state="failed", for_model=None), error)
+def _conflict(name: str) -> Call:
+    """The bus saw no conflict, so this has no id there."""
+    call = Call(id=f"refused-{os.urandom(8).hex()}", name=name, order=0, state="failed", for_model=None)
+    return failed(call, CONFLICT)

@@ -1,9 +1,14 @@
+import os
+import shutil
 from contextlib import AsyncExitStack
 
 import pytest
+from playwright.async_api import async_playwright, expect
 
 from tests.bridge.rig import Page, Rig
 from toolbus.testing import open_testbed
+
+expect.set_options(timeout=30_000)
 
 
 @pytest.fixture(scope="module")
@@ -36,3 +41,11 @@ async def open_page(rig):
 @pytest.fixture
 def page(open_page):
     return open_page()
+
+
+@pytest.fixture(scope="module")
+async def browser():
+    path = os.environ.get("TOOLBUS_TEST_CHROMIUM") or shutil.which("chromium") or shutil.which("chromium-browser")
+    assert path, "Install Chromium, or set TOOLBUS_TEST_CHROMIUM to its path."
+    async with async_playwright() as playwright, await playwright.chromium.launch(executable_path=path) as browser:
+        yield browser

@@ -5,6 +5,7 @@ import os
 from collections import Counter, defaultdict
 from contextlib import AsyncExitStack
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import anyio
 from pydantic_ai.messages import ToolReturnPart, UserPromptPart
@@ -16,6 +17,7 @@ from toolbus.bridge import Address, Bridge, BridgeClient, BridgeError, Catalog, 
 from toolbus.testing import Testbed
 from toolbus_bridge.catalog import model_name
 
+WEB = Path(__file__).parents[2] / "bridge" / "web"
 SECRET = "a secret of the tests, 32 bytes or more"
 PLANTED = "planted-password"
 ANYTHING = {"type": "object"}
@@ -132,11 +134,12 @@ class Rig:
         async def pay_once(bill: str, ctx: toolbus.Context) -> dict:
             """Pay a bill."""
             self.paid[ctx.session].append(bill)
-            await self.gates[ctx.session].wait()
+            if not bill.startswith("quick"):
+                await self.gates[ctx.session].wait()
             return {"receipt": bill}
 
         @worker.tool(effect="read")
-        async def payments(ctx: toolbus.Context) -> list[int]:
+        async def payments(ctx: toolbus.Context) -> list[int | str]:
             """What this chat has paid."""
             return self.paid[ctx.session]
 

@@ -2,7 +2,6 @@
 
 import os
 import re
-import shutil
 import signal
 import sys
 import threading
@@ -13,14 +12,12 @@ from pathlib import Path
 import anyio
 import httpx
 import pytest
-from playwright.async_api import async_playwright, expect
+from playwright.async_api import expect
 
 from tests.bridge.rig import SECRET, eventually
 from toolbus.demo.shop import CARRIER_PASSWORD, Shop
 from toolbus.demo.web.storefront import stock, storefront_worker
 from toolbus.testing import open_testbed
-
-expect.set_options(timeout=30_000)
 
 HOSTILE = '<img src=x onerror="window.attacked = 1"></td><script>window.attacked = 1</script>'
 # A browser tool that counts its runs across reloads and tabs, and waits until the test lets it end.
@@ -87,14 +84,6 @@ async def site(tmp_path_factory):
         finally:
             shop.open.set()
             await stop_process(site.process)
-
-
-@pytest.fixture(scope="module")
-async def browser():
-    path = os.environ.get("TOOLBUS_TEST_CHROMIUM") or shutil.which("chromium") or shutil.which("chromium-browser")
-    assert path, "Install Chromium, or set TOOLBUS_TEST_CHROMIUM to its path."
-    async with async_playwright() as playwright, await playwright.chromium.launch(executable_path=path) as browser:
-        yield browser
 
 
 @pytest.fixture

@@ -3,8 +3,9 @@ from contextlib import aclosing
 import anyio
 import pytest
 
-from tests.bridge.rig import MANIFEST, PLANTED, named
-from toolbus.bridge import Address, BridgeError, Catalog
+from tests.bridge.rig import MANIFEST, NUMBER, PLANTED, SECRET, named
+from toolbus import ToolCall
+from toolbus.bridge import Address, Bridge, BridgeError, Catalog, Manifest, ManifestComponent, Turn
 
 APPLIED = {"status": "applied"}
 
@@ -53,7 +54,44 @@ async def test_a_tool_is_reached_only_by_the_name_that_the_manifest_gave_it(rig,
 async def test_the_catalogs_schema_holds_where_it_is_narrower_than_the_workers(rig, page):
     refused = await page.run("chart.narrow", {"n": 100})
     assert (refused.error.code, rig.runs[page.chat]) == ("invalid-input", 0)
+    assert "99" in refused.error.message and refused.address == Address(component="chart", tool="narrow")
+    assert await rig.copies[1].bridge.chat(page.chat, principal="ada").current() == [refused]
     assert (await page.run("chart.narrow", '{"n": 99}')).state == "succeeded"
+    assert (await page.run("chart.narrow", {"n": 100})).error.code == "adapter-failed"
+
+
+async def test_a_replay_is_not_judged_by_a_schema_that_the_catalog_got_later(rig, page):
+    first = await page.run("chart.show", {"n": 100})
+    catalog = Catalog()
+    catalog.add("chart", "show", server_tool="series", input_schema=NUMBER)
+    bridge = Bridge(catalog, secret=SECRET)
+    async with rig.serve(bridge):
+        manifest = Manifest(version="1", components=[ManifestComponent(id="chart", tools=["show"])])
+        turn = await Turn.open(bridge.chat(page.chat, principal="ada"), "t1", manifest)
+        again = await turn.call(ToolCall(named("chart.show"), {"n": 100}, "call_1"), step=0)
+    assert (again.id, again.output, again.replayed) == (first.id, first.output, True)
+
+
+async def test_the_id_of_a_call_met_through_a_business_id_only_reads_and_only_in_its_chat(page, open_page):
+    bill = {"bill": f"quick-{page.chat}"}
+    other = open_page()
+    first, met = await page.run("form.pay-once", bill), await other.run("form.pay-once", bill)
+    assert (met.replayed, met.address, (await other.get(met.id)).output) == (True, first.address, first.output)
+    moved = met.id.replace(named("form.pay-once"), named("form.pay"))
+    for act, id in [(page.get, met.id), (other.get, first.id), (other.get, moved), (other.cancel, met.id)]:
+        with pytest.raises(BridgeError, match="call-not-found"):
+            await act(id)
+
+
+async def test_stopping_a_turn_cancels_its_calls_and_no_others(page, open_page):
+    done = await page.run("chart.show", {"n": 1})
+    parked = await page.run("form.pay", {"cents": 1}, step=1)
+    later = await page.run("form.pay", {"cents": 1}, turn="t10")
+    assert await open_page().stop("t1") == []
+    assert [(call.id, call.state) for call in await open_page(page.chat, 1).stop("t1")] == [(parked.id, "cancelled")]
+    assert [(await page.get(call.id)).state for call in (done, later)] == ["succeeded", "awaiting-approval"]
+    await page.deny(later.id)
+    assert (await page.cancel(later.id)).state == "denied"
 
 
 async def test_policy_sees_the_address_its_approval_rule_and_the_tokens_claims(rig, page):

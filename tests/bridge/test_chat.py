@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import dataclass, field
+from unittest.mock import AsyncMock
 
 import anyio
 import httpx
@@ -14,6 +15,10 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from tests.bridge.rig import MANIFEST, PLANTED, Page, eventually, named
+from toolbus import ToolCall
+from toolbus.adapters.vercel import Asked
+from toolbus.adapters.vercel import Response as ModelAnswer
+from toolbus.bridge import Turn
 from toolbus_actors.runtime.http import serve_app
 
 APPLIED = {"status": "applied"}
@@ -191,6 +196,42 @@ async def test_two_tabs_that_post_one_turn_at_once_make_its_calls_once(rig, chat
     assert rig.paid[chat.page.chat] == [1]
 
 
+@pytest.mark.parametrize("at_once", [True, False])
+async def test_two_tabs_whose_models_disagree_on_a_step_do_not_pay_twice(rig, open_page, monkeypatch, at_once):
+    pay, show = (
+        Asked(ToolCall(named(tool), input))
+        for tool, input in [("form.pay-large", {"cents": 1}), ("chart.show", {"n": 1})]
+    )
+    answers = [[pay] if at_once else [pay, pay], [show, pay]]
+    both_asked, first_done = anyio.Event(), anyio.Event()
+
+    class Model:
+        async def respond(self, prompt, say):
+            if not answers:
+                return ModelAnswer([])
+            parts = answers.pop()
+            if answers:
+                await both_asked.wait()
+            else:
+                both_asked.set()
+                await first_done.wait()
+            return ModelAnswer(parts)
+
+    async def post(page):
+        await Transcript(page).ask()
+        first_done.set()
+
+    if at_once:
+        # Neither sees the other's calls before it makes its own.
+        monkeypatch.setattr(Turn, "made", AsyncMock(return_value={}))
+    copy = await rig.add_copy(model=Model())
+    page = open_page(copy=copy)
+    async with anyio.create_task_group() as tasks:
+        tasks.start_soon(post, page)
+        tasks.start_soon(post, open_page(page.chat, copy))
+    assert (rig.paid[page.chat], rig.runs[page.chat]) == ([1], 1)
+
+
 async def test_an_edited_question_is_a_new_turn(rig, chat):
     for cents in (1, 2):
         await Transcript(chat.page).ask([["form.pay-large", {"cents": cents}]])
@@ -212,7 +253,9 @@ async def test_a_turn_has_a_limit_on_steps_and_a_chat_none_on_its_length(chat):
 
 
 @pytest.mark.parametrize("principal", ["ada", "grace"])
-async def test_a_business_id_holds_across_chats_and_no_component_data_crosses_over(rig, chat, open_page, principal):
+async def test_a_business_id_holds_across_chats_and_only_its_own_principal_sees_the_data(
+    rig, chat, open_page, principal
+):
     step = [["form.pay-once", {"bill": chat.page.chat}]]
     other = Transcript(open_page(principal=principal))
     async with anyio.create_task_group() as tasks:
@@ -223,8 +266,10 @@ async def test_a_business_id_holds_across_chats_and_no_component_data_crosses_ov
         await eventually(lambda: rig.bus.history(call.call_id), lambda history: "Aliased" in repr(history))
         rig.gates[chat.page.chat].set()
     assert other.calls[0]["output"] == APPLIED
-    assert "address" not in other.calls[0]["callProviderMetadata"]["toolbus"]
-    assert "receipt" not in repr([other.chunks, await other.page.run(*step[0])])
+    assert "receipt" not in repr(other.chunks)
+    assert ("address" in other.calls[0]["callProviderMetadata"]["toolbus"]) == (principal == "ada")
+    for read in (await other.page.get(other.calls[0]["toolCallId"]), await other.page.run(*step[0])):
+        assert read.output == ({"receipt": chat.page.chat} if principal == "ada" else None)
     assert await other.ask() == [APPLIED]
     assert (rig.paid[chat.page.chat], rig.paid[other.page.chat]) == ([chat.page.chat], [])
 

@@ -4,16 +4,13 @@ import json
 import os
 import re
 import subprocess
-from pathlib import Path
 
 import anyio
 
-from tests.bridge.rig import SECRET
+from tests.bridge.rig import SECRET, WEB
 from toolbus.bridge import Address
 from toolbus_bridge.catalog import model_name
 
-ROOT = Path(__file__).parents[2]
-WEB = ROOT / "bridge" / "web"
 TSC = WEB / "node_modules" / ".bin" / "tsc"
 
 

@@ -5,19 +5,20 @@ an approval or a restart, goes on from the calls that it has made, and the model
 """
 
 import hashlib
+from collections import Counter
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, cast
 
 from toolbus.adapters.vercel_history import OpenPart, PostedReply, Reader, Tracked, same_json
 from toolbus.adapters.vercel_model import Asked, ChatModel, Exchange, Prompt, Question, Response, Say, Step, Words
 from toolbus.adapters.vercel_stream import HEADERS, Writer
-from toolbus_actors.client.scope import ToolCall
+from toolbus_actors.client.scope import ToolCall, parsed_input
 from toolbus_actors.runtime.tasks import task_group
 from toolbus_bridge.chat import Chat
 from toolbus_bridge.errors import BridgeError
 from toolbus_bridge.messages import Call, ChatRequest, UIMessage
-from toolbus_bridge.streams import Emit, EventStream
-from toolbus_bridge.turn import Turn, arguments_of
+from toolbus_bridge.streams import TURN_HEADER, Emit, EventStream
+from toolbus_bridge.turn import Turn
 from toolbus_contracts.errors import BusUnavailable, ConfigError
 from toolbus_contracts.inputs import InputProblem, to_json
 
@@ -69,7 +70,7 @@ class VercelChat:
             else:
                 await writer.finish(reason)
 
-        return EventStream(produce, HEADERS)
+        return EventStream(produce, HEADERS | {TURN_HEADER: turn.id})
 
 
 def _through_pydantic_ai(model: "Model | str", settings: Mapping[str, Any] | None) -> ChatModel:
@@ -167,16 +168,18 @@ class _Reply:
         """Add the calls that the turn has on the bus and the page does not know of. Returns the next step's number."""
         made, posted_steps = await self._turn.made(), len(posted.steps)
         for calls in made.values():
-            missing = [
-                Tracked.of(call, await self._chat.input(call)) for call in calls if call.id not in posted.call_ids
-            ]
-            if len(missing) == len(calls):
+            if posted.call_ids.isdisjoint(call.id for call in calls):
                 await self._writer.start_step()
-            for tracked in missing:
-                await self._writer.announce(tracked)
+            missing = await self._adopt([call for call in calls if call.id not in posted.call_ids])
             await self._follow(missing)
             posted.steps.append([tracked.exchange for tracked in missing])
         return max(posted_steps, max(made, default=-1) + 1)
+
+    async def _adopt(self, calls: list[Call]) -> list[Tracked]:
+        adopted = [Tracked.of(call, await self._chat.input(call)) for call in calls]
+        for tracked in adopted:
+            await self._writer.announce(tracked)
+        return adopted
 
     async def _ask_model(self, history: list[Question | Step]) -> Response:
         given = self._options.instructions
@@ -191,14 +194,22 @@ class _Reply:
         return response
 
     async def _submit(self, response: Response, number: int) -> tuple[Step, list[Tracked]]:
+        asks = any(isinstance(part, Asked) for part in response.parts)
+        if asks and (made := (await self._turn.made(number)).get(number)):
+            # Another tab has posted this turn too, and its model was quicker. A step is taken once.
+            adopted = await self._adopt(made)
+            return [tracked.exchange for tracked in adopted], adopted
         step: Step = []
         calls: list[Tracked] = []
+        places: Counter[str] = Counter()
         for part in response.parts:
             if isinstance(part, Words):
                 step.append(part)
                 continue
-            # Two tabs that post one turn get other ids from the model, for what must be the same call.
-            call = await self._turn.submit(part.call, step=number, position=len(calls), by_place=True)
+            # If both get this far, their models may give the same call another id, and another place among other tools.
+            tool = self._turn.bus_tool(part.call.name)
+            call = await self._turn.submit(part.call, step=number, position=places[tool], by_place=True)
+            places[tool] += 1
             accepted = await self._chat.input(call)
             calls.append(
                 tracked := Tracked.of(call, _as_sent(part.call) if accepted is None else accepted, part.provider)
@@ -222,8 +233,8 @@ class _Reply:
 
 
 def _as_sent(call: ToolCall) -> dict[str, object]:
+    arguments = parsed_input(call.input) or {}
     try:
-        arguments = arguments_of(call)
         to_json(arguments)
     except InputProblem:
         return {}

@@ -36,18 +36,18 @@ export function mayPass(error) {
 
 /**
  * @param {number} tries
- * @param {AbortSignal} signal
+ * @param {AbortSignal} [signal]
  * @returns {Promise<void>}
  */
 export function backOff(tries, signal) {
   return new Promise((resolve) => {
     const done = () => {
       clearTimeout(timer);
-      signal.removeEventListener("abort", done);
+      signal?.removeEventListener("abort", done);
       resolve();
     };
     const timer = setTimeout(done, Math.min(100 * 2 ** tries, LONGEST_PAUSE_MS) * (0.5 + Math.random() / 2));
-    signal.addEventListener("abort", done);
+    signal?.addEventListener("abort", done);
   });
 }
 
@@ -97,6 +97,24 @@ export class Connection {
     const json = body === undefined ? {} : { body: JSON.stringify(body), headers: { "content-type": "application/json" } };
     const response = await this.#open(path, { method, ...json, ...init });
     return response.json().catch((error) => Promise.reject(known("unreachable", error)));
+  }
+
+  /**
+   * Post what is safe to send twice, and again after a failure that may pass.
+   * @param {string} path
+   * @param {unknown} body
+   * @param {number} maxTries
+   * @param {{ keepalive?: boolean, until?: AbortSignal }} options `until` ends the tries, but not one that is under way.
+   */
+  async insist(path, body, maxTries, { keepalive, until }) {
+    for (let tries = 0; ; tries++) {
+      try {
+        return await this.ask("POST", path, body, { keepalive });
+      } catch (error) {
+        if (!mayPass(error) || tries === maxTries || until?.aborted) throw error;
+        await backOff(tries, until);
+      }
+    }
   }
 
   /**

@@ -5,6 +5,7 @@ import { LocalTools } from "./local.js";
 import { hintOf, PartLedger } from "./parts.js";
 import { Runner } from "./runner.js";
 import { runTool } from "./tool.js";
+import { newest } from "./transcript.js";
 
 /** @import { Call } from "./connection.js" */
 /** @import { Failure } from "./failure.js" */
@@ -25,7 +26,7 @@ import { runTool } from "./tool.js";
 const MAX_COMPONENTS = 64;
 const MAX_TOOLS = 256;
 const MAX_ID_CHARS = 200;
-const MAX_POSTED_MESSAGES = 200;
+const MAX_STOP_TRIES = 5;
 
 /** The components of one page in one chat. Making one has no side effects, so it may be made while rendering. */
 export class Controller {
@@ -37,6 +38,8 @@ export class Controller {
   #local;
   /** @type {Runner | undefined} */
   #runner;
+  /** @type {Promise<unknown> | undefined} */
+  #stopping;
 
   /** @param {ControllerOptions} options */
   constructor(options) {
@@ -122,15 +125,15 @@ export class Controller {
     };
   }
 
-  /** For `new DefaultChatTransport(controller.transportOptions())`. It adds the token and the manifest. */
+  /** For `new DefaultChatTransport(controller.transportOptions())`. It adds the token and the manifest, and carries `stop()` to the bus. */
   transportOptions() {
     const connection = this.#bridge();
     return {
       api: connection.url("chat"),
-      fetch: /** @type {typeof fetch} */ (connection.fetch),
+      fetch: /** @type {typeof fetch} */ ((url, init) => this.#postTurn(url, init)),
       /** @param {{ messages: unknown[], messageId?: string }} request */
       prepareSendMessagesRequest: ({ messages, messageId }) => ({
-        body: { messages: messages.slice(-MAX_POSTED_MESSAGES), messageId, manifest: this.manifest() },
+        body: { messages: newest(messages), messageId, manifest: this.manifest() },
       }),
     };
   }
@@ -189,10 +192,35 @@ export class Controller {
    * @param {string} action
    */
   async #act(callId, action) {
-    /** @type {Call} */
-    const call = await this.#bridge().ask("POST", `calls/${encodeURIComponent(callId)}/${action}`);
+    return this.#hearOutcome(await this.#bridge().ask("POST", `calls/${encodeURIComponent(callId)}/${action}`));
+  }
+
+  /** @param {Call} call */
+  #hearOutcome(call) {
     // The stream may be further on by now, and tells the steps on the way in their order.
     return call.error || call.state === "succeeded" ? this.#hear(call) : call;
+  }
+
+  /**
+   * @param {RequestInfo | URL} url
+   * @param {RequestInit} [init]
+   */
+  async #postTurn(url, init) {
+    // The same turn may be posted again, and its new calls are not to be cancelled.
+    await this.#stopping;
+    const runner = this.#runner;
+    const response = await this.#bridge().fetch(url, init);
+    const turn = response.headers.get("x-toolbus-turn");
+    // `useChat` also stops when it unmounts. If the controller disconnects with it, the user has only left, as in a reload.
+    const stop = () => queueMicrotask(() => void (turn && (!runner || runner === this.#runner) && this.#stop(turn)));
+    init?.signal?.addEventListener("abort", stop, { once: true });
+    return response;
+  }
+
+  /** @param {string} turn */
+  #stop(turn) {
+    const asked = this.#bridge().insist("stop", { turn }, MAX_STOP_TRIES, { keepalive: true });
+    this.#stopping = asked.then(({ calls }) => calls.forEach((/** @type {Call} */ call) => this.#hearOutcome(call)), this.#report);
   }
 
   /**

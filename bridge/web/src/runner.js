@@ -1,4 +1,4 @@
-import { backOff, mayPass } from "./connection.js";
+import { backOff } from "./connection.js";
 import { ToolError } from "./failure.js";
 import { Recent } from "./memory.js";
 import { randomId } from "./names.js";
@@ -115,15 +115,8 @@ export class Runner {
    * @param {string} path
    * @param {unknown} body
    */
-  async #post(path, body) {
-    for (let tries = 0; ; tries++) {
-      try {
-        return await this.#connection.ask("POST", path, body);
-      } catch (error) {
-        if (!mayPass(error) || tries === MAX_TRIES || this.#signal.aborted) throw error;
-        await backOff(tries, this.#signal);
-      }
-    }
+  #post(path, body) {
+    return this.#connection.insist(path, body, MAX_TRIES, { until: this.#signal });
   }
 
   /** The bridge holds each answer back for a moment, so this needs no timer, which a hidden tab would slow down. */

@@ -42,7 +42,7 @@ for (const name of ["ai6", "ai"]) {
       const note = { execute: (input, call) => (runs.push(input.n), execute ? execute(input, call) : input) };
       controller.mount("chart", { show: points, count: points, broken: points });
       controller.mount("twin", { show: points });
-      controller.mount("form", { pay: {}, "pay-large": {} });
+      controller.mount("form", { pay: {}, "pay-large": {}, "pay-once": {} });
       let unmount = controller.mount("note", { display: note, append: note });
       const render = (all) => {
         state.messages = all;
@@ -216,6 +216,37 @@ for (const name of ["ai6", "ai"]) {
       await until(() => tab.runs.length);
       await tab.controller.cancel(tab.of("note").callId);
       assert.equal((await asked)[0].status, "cancelled");
+    });
+
+    test("stop() cancels a browser tool, and the same turn can then be regenerated", async (context) => {
+      const tab = openTab(context, { execute: (_input, { signal }) => sleep(60_000, null, { signal }) });
+      const posted = tab.post([["note.display", { n: 1 }]], [["chart.count", { n: 1 }]]);
+      await until(() => tab.runs.length && tab.calls().length);
+      await tab.chat.stop();
+      await posted;
+      await tab.chat.regenerate();
+      const [first, second] = await tab.told();
+      assert.deepEqual([first.status, second, tab.errors], ["cancelled", { count: 1 }, []]);
+    });
+
+    test("a replay through a business id updates the component, in another chat and after a newer call", async (context) => {
+      const [first, second] = [randomUUID(), randomUUID()].map((id) => `quick-${id}`);
+      const [tab, other] = [openTab(context), openTab(context)];
+      for (const [where, bill] of [[tab, first], [tab, second], [tab, first], [other, second]]) {
+        await where.ask([["form.pay-once", { bill }]]);
+        await until(() => where.of("form").props?.receipt === bill);
+      }
+      const reloaded = openTab(context, { id: tab.id, messages: tab.chat.messages });
+      await until(() => reloaded.of("form").props?.receipt === first);
+      assert.deepEqual((await tab.ask([["payments", {}]])).at(-1), [first, second]);
+    });
+
+    test("a chat whose pictures add up to more than a request holds goes on", async (context) => {
+      const picture = { type: "file", mediaType: "image/png", url: `data:image/png;base64,${"A".repeat(4_500_000)}` };
+      const messages = ["a", "b"].map((id) => ({ id, role: "user", parts: [picture] }));
+      const tab = openTab(context, { messages });
+      assert.deepEqual(await tab.ask(), []);
+      assert.deepEqual(JSON.parse(tab.posts[0]).messages.map(({ id }) => id), ["b", tab.chat.messages[2].id]);
     });
 
     test("a token that has run out is renewed", async (context) => {

@@ -1,7 +1,8 @@
-// Only type-checked: the module as a React page uses it, imported by its package name.
+// A whole React page with `useChat`. tests/bridge/test_react.py bundles it and runs it in Chromium.
 import { useChat } from "@ai-sdk/react";
-import { DefaultChatTransport, isToolUIPart, lastAssistantMessageIsCompleteWithApprovalResponses } from "ai";
-import { useEffect, useSyncExternalStore } from "react";
+import { DefaultChatTransport, isToolUIPart, lastAssistantMessageIsCompleteWithApprovalResponses, type UIMessage } from "ai";
+import { StrictMode, useEffect, useState, useSyncExternalStore } from "react";
+import { createRoot } from "react-dom/client";
 import { type ComponentTool, Controller } from "toolbus";
 import { z } from "zod";
 
@@ -9,40 +10,81 @@ const controller = new Controller({
   bridge: { url: "/agent", token: async () => (await fetch("/token", { method: "POST" })).text() },
 });
 const transport = new DefaultChatTransport(controller.transportOptions());
+const restored: UIMessage[] = JSON.parse(sessionStorage.messages ?? "[]");
 
-const show: ComponentTool<number[], unknown, { totals: number[] }> = {
-  output: z.object({ totals: z.array(z.number()) }),
-  toProps: (output) => output.totals,
+const show: ComponentTool<string[], unknown, { points: string[] }> = {
+  output: z.object({ points: z.array(z.string()) }),
+  toProps: (output) => output.points,
 };
+const chartTools = { show, narrow: show };
+const formTools = { pay: {} };
 
-export function SalesChart() {
-  useEffect(() => controller.mount("sales-chart", { show }), []);
-  const { subscribe, getSnapshot } = controller.store<number[]>("sales-chart");
-  const snapshot = useSyncExternalStore(subscribe, getSnapshot, getSnapshot);
-  if (snapshot.status === "failure") return <p>{snapshot.error.message}</p>;
-  return <p>{snapshot.status === "success" ? snapshot.props.join(", ") : snapshot.status}</p>;
+function Panel({ id, tools }: { id: string; tools: Record<string, ComponentTool> }) {
+  useEffect(() => controller.mount(id, tools), [id, tools]);
+  const { subscribe, getSnapshot } = controller.store(id);
+  const { status, props, error } = useSyncExternalStore(subscribe, getSnapshot, getSnapshot);
+  return <p id={id}>{error ? error.code : status === "success" ? JSON.stringify(props) : status}</p>;
 }
 
-export function Chat() {
-  const { messages, sendMessage, addToolApprovalResponse } = useChat({
+/** This one's tool runs in the browser. */
+function Note() {
+  const [numbers, setNumbers] = useState<number[]>([]);
+  useEffect(() => {
+    const execute = ({ n }: { n: number }) => (setNumbers((all) => [...all, n]), { added: n });
+    return controller.mount("note", { append: { execute } });
+  }, []);
+  return <p id="note">{numbers.join(" ")}</p>;
+}
+
+function Chat() {
+  const { messages, status, sendMessage, stop, addToolApprovalResponse } = useChat({
     transport,
+    messages: restored,
     onToolCall: controller.handleToolCall,
     sendAutomaticallyWhen: lastAssistantMessageIsCompleteWithApprovalResponses,
   });
   const parts = messages.flatMap((message) => message.parts);
   useEffect(() => controller.connect(), []);
   useEffect(() => parts.forEach(controller.applyToolPart), [messages]);
+
+  // A turn that a reload cut off is posted again, and goes on from its calls.
+  const [cutOff] = useState(sessionStorage.status && sessionStorage.status !== "ready");
+  useEffect(() => void (cutOff && sendMessage()), []);
+  useEffect(() => void Object.assign(sessionStorage, { status, messages: JSON.stringify(messages) }), [status, messages]);
+
+  return (
+    <form id="chat" data-status={status} action={(form) => void sendMessage({ text: String(form.get("text")) })}>
+      {parts.map((part, index) => {
+        if (part.type === "text") return <blockquote key={index}>{part.text}</blockquote>;
+        if (!isToolUIPart(part) || part.state !== "approval-requested") return null;
+        return [true, false].map((approved) => (
+          <button type="button" key={`${approved}`} onClick={() => addToolApprovalResponse({ id: part.approval.id, approved })}>
+            {approved ? "Approve" : "Deny"} {JSON.stringify(part.input)}
+          </button>
+        ));
+      })}
+      <input name="text" aria-label="Your message" />
+      <button>Send</button>
+      <button type="button" onClick={stop}>Stop</button>
+    </form>
+  );
+}
+
+function App() {
+  const [open, setOpen] = useState(true);
   return (
     <>
-      {parts.filter(isToolUIPart).map(
-        (part) =>
-          part.state === "approval-requested" && (
-            <button key={part.toolCallId} onClick={() => addToolApprovalResponse({ id: part.approval.id, approved: true })}>
-              Approve {JSON.stringify(part.input)}
-            </button>
-          ),
-      )}
-      <button onClick={() => sendMessage({ text: "Show the sales." })}>Ask</button>
+      <Panel id="chart" tools={chartTools} />
+      <Panel id="form" tools={formTools} />
+      <Note />
+      {open && <Chat />}
+      <button onClick={() => setOpen(false)}>Leave</button>
     </>
   );
 }
+
+createRoot(document.body.appendChild(document.createElement("main"))).render(
+  <StrictMode>
+    <App />
+  </StrictMode>,
+);

@@ -26,10 +26,10 @@ export type BridgeOptions = {
 export declare function mayPass(error: unknown): boolean;
 /**
  * @param {number} tries
- * @param {AbortSignal} signal
+ * @param {AbortSignal} [signal]
  * @returns {Promise<void>}
  */
-export declare function backOff(tries: number, signal: AbortSignal): Promise<void>;
+export declare function backOff(tries: number, signal?: AbortSignal): Promise<void>;
 /** HTTP to a bridge. The token travels only in a header, which is why events are read without `EventSource`. */
 export declare class Connection {
     #private;
@@ -51,6 +51,17 @@ export declare class Connection {
      * @returns {Promise<any>}
      */
     ask(method: "GET" | "POST", path: string, body?: unknown, init?: RequestInit): Promise<any>;
+    /**
+     * Post what is safe to send twice, and again after a failure that may pass.
+     * @param {string} path
+     * @param {unknown} body
+     * @param {number} maxTries
+     * @param {{ keepalive?: boolean, until?: AbortSignal }} options `until` ends the tries, but not one that is under way.
+     */
+    insist(path: string, body: unknown, maxTries: number, { keepalive, until }: {
+        keepalive?: boolean;
+        until?: AbortSignal;
+    }): Promise<any>;
     /**
      * Follow the chat's calls until `signal` aborts, and resume after every drop.
      * @param {AbortSignal} signal

@@ -59,7 +59,7 @@ export declare class Controller {
      * @returns {() => void} Disconnects.
      */
     connect(): () => void;
-    /** For `new DefaultChatTransport(controller.transportOptions())`. It adds the token and the manifest. */
+    /** For `new DefaultChatTransport(controller.transportOptions())`. It adds the token and the manifest, and carries `stop()` to the bus. */
     transportOptions(): {
         api: string;
         fetch: typeof fetch;
