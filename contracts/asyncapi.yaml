@@ -136,6 +136,10 @@ channels:
         $ref: '#/components/messages/ReadEvents'
       ListTools:
         $ref: '#/components/messages/ListTools'
+      RetireTool:
+        $ref: '#/components/messages/RetireTool'
+      RetireHandler:
+        $ref: '#/components/messages/RetireHandler'
       ListModels:
         $ref: '#/components/messages/ListModels'
       ListCalls:
@@ -278,12 +282,12 @@ channels:
         $ref: '#/components/messages/Pending'
       Progress:
         $ref: '#/components/messages/Progress'
+      Done:
+        $ref: '#/components/messages/Done'
       Retry:
         $ref: '#/components/messages/Retry'
       Rejected:
         $ref: '#/components/messages/Rejected'
-      Done:
-        $ref: '#/components/messages/Done'
       CallInput:
         $ref: '#/components/messages/CallInput'
       EventPage:
@@ -359,6 +363,7 @@ operations:
       - $ref: '#/channels/inbox/messages/CallResult'
       - $ref: '#/channels/inbox/messages/Pending'
       - $ref: '#/channels/inbox/messages/Progress'
+      - $ref: '#/channels/inbox/messages/Done'
       - $ref: '#/channels/inbox/messages/Retry'
       - $ref: '#/channels/inbox/messages/Rejected'
   request:
@@ -676,6 +681,16 @@ components:
       summary: With `more`, ask again after the last name.
       payload:
         $ref: schemas/ToolPage.json
+    RetireTool:
+      name: RetireTool
+      summary: Take a tool that nothing serves or waits for out of the catalog, if it is there. For operators.
+      payload:
+        $ref: schemas/RetireTool.json
+    RetireHandler:
+      name: RetireHandler
+      summary: Forget a durable handler that no live worker runs, if there is one. For operators.
+      payload:
+        $ref: schemas/RetireHandler.json
     ListModels:
       name: ListModels
       summary: Describe the live models.

@@ -39,6 +39,19 @@ class ToolPage(Message, frozen=True, kw_only=True):
     more: bool = False
 
 
+class RetireTool(Message, frozen=True, kw_only=True):
+    """Take a tool that nothing serves or waits for out of the catalog, if it is there. For operators."""
+
+    tool: Text
+
+
+class RetireHandler(Message, frozen=True, kw_only=True):
+    """Forget a durable handler that no live worker runs, if there is one. For operators."""
+
+    worker: Text
+    handler: Text
+
+
 class ListModels(Message, frozen=True, kw_only=True):
     """Describe the live models."""
 
@@ -119,12 +132,13 @@ class WorkerInfo(Part, frozen=True, kw_only=True):
 
 
 class HandlerInfo(Part, frozen=True, kw_only=True):
-    """A durable event handler, and how many events it has failed on for good."""
+    """A durable event handler, the live instances that run it, and how many events it has failed on for good."""
 
     worker: str
     handler: str
     types: list[str]
     tool: str | None
+    copies: int
     set_aside: int
     # The calls of the latest such events. Their histories hold the errors.
     set_aside_calls: list[str]
@@ -215,6 +229,8 @@ Request = (
     | Abandon
     | ReadEvents
     | ListTools
+    | RetireTool
+    | RetireHandler
     | ListModels
     | ListCalls
     | ReadHistory

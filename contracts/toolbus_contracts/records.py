@@ -212,6 +212,21 @@ class Subscribed(Record, frozen=True, kw_only=True):
     since: dict[str, int] = {}
 
 
+class ToolRetired(Record, frozen=True, kw_only=True):
+    """An operator took the tool out of the catalog, with all its versions. Its calls and their keys stay."""
+
+    tool: str
+    via: str
+
+
+class HandlerRetired(Record, frozen=True, kw_only=True):
+    """An operator removed the handler, and with it its cursor."""
+
+    worker: str
+    handler: str
+    via: str
+
+
 class Withdrawn(Record, frozen=True, kw_only=True):
     """A request was refused or abandoned while copies of it may still be under way. None of them is accepted."""
 
@@ -234,7 +249,9 @@ class Carried(Record, frozen=True, kw_only=True):
     records: list[tuple[int, AnyCallRecord]]
 
 
-AnyRecord = AnyCallRecord | Elected | Registered | Subscribed | Withdrawn | Pruned | Carried
+AnyRecord = (
+    AnyCallRecord | Elected | Registered | Subscribed | ToolRetired | HandlerRetired | Withdrawn | Pruned | Carried
+)
 
 
 class Commit(Part, frozen=True, kw_only=True):

@@ -51,7 +51,7 @@ CHANNELS = {
         subjects.call("{app}"),
         "An app makes a call.",
         ["CallRequest"],
-        ("CallResult", "Pending", "Progress", "Retry", "Rejected"),
+        ("CallResult", "Pending", "Progress", "Done", "Retry", "Rejected"),
     ),
     "request": Channel(
         subjects.request(_PEER),

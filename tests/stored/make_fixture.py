@@ -64,6 +64,13 @@ def other_worker():
     return worker
 
 
+def former_worker():
+    worker = toolbus.Worker("former")
+    worker.tool(effect="read", name="retired", description="Do nothing.")(lambda: None)
+    worker.on("call.succeeded", name="retired")(lambda event: None)
+    return worker
+
+
 async def fill(testbed):
     shop, waits = Shop(), dict.fromkeys(["approval_wait", "start_within", "default_timeout"], FOREVER)
     testbed.configure(**KEEP_ALL, **SMALL, **waits, handler_attempts=1)
@@ -77,6 +84,10 @@ async def fill(testbed):
     await call("write", "carried-unsure")
     await all_so_far_is_purged(testbed)
     await restart_core(testbed, **KEEP_ALL)
+
+    await (await testbed.add_worker(former_worker())).stop()
+    await bus.retire_tool("retired")
+    await bus.retire_handler("former", "retired")
 
     for name in ("succeeded", "declined", "crashes"):
         await call("write", name)

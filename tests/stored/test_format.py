@@ -33,6 +33,7 @@ async def test_stored_data_opens_and_its_unfinished_calls_go_on(tmp_path, number
     async with open_testbed(tmp_path) as testbed:
         bus = await testbed.start(**KEEP_ALL, lease=600)
         assert {each.call_id: await describe(bus, each.call_id) for each in await bus.calls(limit=1000)} == calls
+        assert await bus.tools(["retired"]) == []
         session = shop.session(bus)
         assert await session.artifacts.get(calls[ids["report"]]["output"]) == b"a report"
         for name in ("succeeded", "carried-unsure"):

@@ -37,6 +37,7 @@ SECTIONS: dict[str, dict[str, Entry]] = {
         "console": Entry("console", "Serve the web console: approvals, calls, tools and plots."),
         "init": Entry("init", "Write nats-server config and credentials."),
         "doctor": Entry("doctor", "Check that a bus can serve calls safely."),
+        "retire": Entry("retire", "Remove tools and handlers that are gone from the code."),
         "policy": Entry("policy", "Check a policy, and explain what it decides for a call."),
         "backup": Entry("backup", "Copy the journal and the artifacts into one file."),
         "restore": Entry("backup", "Put a backup on a bus whose core actors are stopped."),

@@ -3,11 +3,10 @@
 from contextlib import AbstractAsyncContextManager
 from pathlib import Path
 
+from toolbus.cli.options import CONNECT_WITHIN
 from toolbus_actors.runtime.credentials import Credentials, load_credentials
 from toolbus_actors.runtime.link import Link, open_link
 from toolbus_contracts.errors import ConfigError
-
-_CONNECT_PATIENCE = 2
 
 
 def core_credentials(url: str | None, creds: Path | None) -> Credentials:
@@ -18,4 +17,4 @@ def core_credentials(url: str | None, creds: Path | None) -> Credentials:
 
 
 def core_link(credentials: Credentials, command: str) -> AbstractAsyncContextManager[Link]:
-    return open_link(credentials, f"toolbus {command}", patience=_CONNECT_PATIENCE)
+    return open_link(credentials, f"toolbus {command}", patience=CONNECT_WITHIN)

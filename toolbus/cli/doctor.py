@@ -35,9 +35,6 @@ def doctor(
             help="Credentials whose rights to test; repeat it. Default: the rest of the deployment's folder.",
         ),
     ] = None,
-    retired: Annotated[
-        list[str] | None, typer.Option(metavar="TOOL,...", help="Tools that need no worker any more.")
-    ] = None,
     json: Json = False,
     url: Url = None,
     creds: Creds = None,
@@ -49,11 +46,10 @@ def doctor(
     credentials = core_credentials(url, creds)
     own = Path(creds or os.environ.get("TOOLBUS_CREDS") or data_dir() / "creds" / "dev-core.json")
     files = list(dict.fromkeys([own, *(users or _neighbours(own))]))
-    gone = {name.strip() for text in retired or () for name in text.split(",")}
 
     async def work() -> list[Finding]:
         async with core_link(credentials, "doctor") as link:
-            return await examine(link, files, gone)
+            return await examine(link, files)
 
     findings = run_async(work)
     healthy = all(each.level != "problem" for each in findings)

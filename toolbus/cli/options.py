@@ -6,6 +6,8 @@ from typing import Annotated
 import typer
 
 _PANEL = "Which bus"
+# Someone is waiting for a command, so it tries for only this many seconds to reach NATS.
+CONNECT_WITHIN = 1
 
 Url = Annotated[
     str | None,

@@ -9,6 +9,7 @@ import msgspec
 
 from toolbus.cli.exits import Exit
 from toolbus.cli.invoke import run_async
+from toolbus.cli.options import CONNECT_WITHIN
 from toolbus.cli.terminal import as_json, note
 from toolbus_actors.client.bus import Bus, connect
 from toolbus_actors.client.result import Result
@@ -19,7 +20,7 @@ T = TypeVar("T")
 
 def with_bus(url: str | None, creds: Path | None, work: Callable[[Bus], Awaitable[T]]) -> T:
     async def main() -> T:
-        async with connect(url, creds) as bus:
+        async with connect(url, creds, connect_within=CONNECT_WITHIN) as bus:
             return await work(bus)
 
     try:

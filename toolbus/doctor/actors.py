@@ -1,6 +1,7 @@
 """Checks of the core actors, the workers and the clocks."""
 
-from collections.abc import Collection, Iterator, Mapping
+import shlex
+from collections.abc import Iterator, Mapping
 
 from toolbus.doctor.findings import Finding, listed, ok, problem, warning
 from toolbus.presence import Presence
@@ -34,17 +35,17 @@ def check_clocks(skews: Mapping[str, float]) -> Finding:
     return (warning if spread < _HARMFUL_SKEW else problem)("clocks", found, "Run NTP on every machine.")
 
 
-def check_tools(tools: list[ToolInfo], retired: Collection[str]) -> Iterator[Finding]:
+def check_tools(tools: list[ToolInfo]) -> Iterator[Finding]:
     idle: dict[str, list[ToolInfo]] = {}
     for tool in tools:
-        if not tool.copies and (tool.queued or tool.spec.name not in retired):
+        if not tool.copies:
             idle.setdefault(tool.worker, []).append(tool)
     for worker, unserved in idle.items():
         names, queued = [each.spec.name for each in unserved], sum(each.queued for each in unserved)
         yield problem(
             "tools",
             f"No worker serves {listed(names)}." + (f" Calls in the queue: {queued:,}." if queued else ""),
-            f"Start {f'the worker {worker}' if worker else 'a worker'}. For a tool that is gone, add --retired TOOL.",
+            f"Start the worker {worker}. For a tool that is gone: toolbus retire TOOL" if worker else "Start a worker.",
         )
     if served := [tool.spec.name for tool in tools if tool.copies]:
         yield ok("tools", f"Workers serve {listed(served)}.")
@@ -63,6 +64,10 @@ def check_status(status: Status) -> Iterator[Finding]:
         found = f"Calls with an unknown outcome: {status.unknown_calls:,}."
         yield warning("calls", found, "List them with `toolbus calls --state unknown`, and `toolbus resolve` each.")
     for handler in status.handlers:
+        if not handler.copies:
+            name = shlex.quote(f"{handler.worker}:{handler.handler}")
+            advice = f"Start the worker {handler.worker}. If the handler is gone: toolbus retire --handler {name}"
+            yield warning("handlers", f"No worker runs the handler {name}, so its events wait.", advice)
         if handler.set_aside:
             found = f"Events that {handler.worker}'s handler {handler.handler} failed on: {handler.set_aside:,}."
             yield warning("handlers", found, f"For the latest error, see: toolbus calls {handler.set_aside_calls[0]}")

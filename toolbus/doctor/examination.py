@@ -1,7 +1,6 @@
 """Asking a bus all that the checks need to know."""
 
 import time
-from collections.abc import Collection
 from datetime import datetime
 from pathlib import Path
 
@@ -22,7 +21,7 @@ from toolbus_contracts.settings import Settings
 _PATIENCE = 5
 
 
-async def examine(link: Link, credential_files: list[Path], retired: Collection[str] = ()) -> list[Finding]:
+async def examine(link: Link, credential_files: list[Path]) -> list[Finding]:
     """`link` is the core's. Nothing is changed, and no tool is called."""
     asked_at = time.time()
     reports = await server_reports(link.connection)
@@ -49,7 +48,7 @@ async def examine(link: Link, credential_files: list[Path], retired: Collection[
         *actors.check_actors(present),
     ]
     if present["router"].copies and any(copy.alive.leading for copy in present["executor"].copies):
-        findings += await _work(link.credentials, retired)
+        findings += await _work(link.credentials)
     return findings
 
 
@@ -61,11 +60,11 @@ async def _store(link: Link) -> list[Finding]:
     return list(servers.check_streams(streams, clustered=link.connection.clustered))
 
 
-async def _work(core: Credentials, retired: Collection[str]) -> list[Finding]:
+async def _work(core: Credentials) -> list[Finding]:
     # The core may use any subject, an operator's included.
     operator = replace(core, operator="doctor")
     try:
         async with connect(",".join(core.urls), operator, settings=Settings(unavailable_after=_PATIENCE)) as bus:
-            return [*actors.check_tools(await bus.tools(), retired), *actors.check_status(await bus.status())]
+            return [*actors.check_tools(await bus.tools()), *actors.check_status(await bus.status())]
     except ToolbusError as error:
         return [problem("actors", f"The executor gives no status. {error}", "See its log.")]

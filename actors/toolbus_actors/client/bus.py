@@ -17,7 +17,7 @@ from toolbus_actors.client.session import Session, list_tools
 from toolbus_actors.runtime.credentials import Credentials, load_credentials
 from toolbus_actors.runtime.link import open_link
 from toolbus_actors.runtime.settings import load_settings
-from toolbus_contracts.calls import Cancel, Decide, Rejected, Resolve, Retry, Until, Wait
+from toolbus_contracts.calls import Cancel, Decide, Done, Rejected, Resolve, Retry, Until, Wait
 from toolbus_contracts.errors import Ran, State
 from toolbus_contracts.events import EVENT_TYPES, EventPage, ReadEvents
 from toolbus_contracts.inputs import to_json
@@ -35,6 +35,8 @@ from toolbus_contracts.queries import (
     ReadHistory,
     ReadStatus,
     ReadTotals,
+    RetireHandler,
+    RetireTool,
     Status,
     Tally,
     ToolInfo,
@@ -44,6 +46,7 @@ from toolbus_contracts.records import AnyCallRecord
 from toolbus_contracts.settings import Settings
 from toolbus_contracts.wire import Decoder
 
+_decode_done: Decoder[Done] = Decoder(Done | Rejected | Retry)
 _decode_events: Decoder[EventPage] = Decoder(EventPage | Rejected | Retry)
 _decode_calls: Decoder[CallPage] = Decoder(CallPage | Rejected | Retry)
 _decode_history: Decoder[HistoryPage] = Decoder(HistoryPage | Rejected | Retry)
@@ -51,8 +54,6 @@ _decode_models: Decoder[ModelPage] = Decoder(ModelPage | Rejected | Retry)
 _decode_activity: Decoder[Activity] = Decoder(Activity | Rejected | Retry)
 _decode_totals: Decoder[TotalsPage] = Decoder(TotalsPage | Rejected | Retry)
 _decode_status: Decoder[Status] = Decoder(Status | Rejected | Retry)
-
-_CONNECT_PATIENCE = 10
 
 
 class History(NamedTuple):
@@ -153,6 +154,17 @@ class Bus:
         """Registered tools, by name. Only operators see the size of their queues."""
         return await list_tools(self._caller, names)
 
+    async def retire_tool(self, name: str) -> None:
+        """Take a tool out of the catalog, if it is there. For operators.
+
+        Raises WrongState while a live worker serves it, or one of its calls is unfinished or `unknown`.
+        """
+        await self._caller.ask(RetireTool(tool=name), _decode_done)
+
+    async def retire_handler(self, worker: str, name: str) -> None:
+        """Forget a durable handler and its place, if there is one. Raises WrongState while it runs. For operators."""
+        await self._caller.ask(RetireHandler(worker=worker, handler=name), _decode_done)
+
     async def models(self) -> list[ModelInfo]:
         """Live models with their health, in order of rank."""
         return (await self._caller.ask(ListModels(), _decode_models)).models
@@ -208,14 +220,19 @@ class Bus:
 
 @asynccontextmanager
 async def connect(
-    url: str | None = None, creds: Credentials | str | Path | None = None, *, settings: Settings | None = None
+    url: str | None = None,
+    creds: Credentials | str | Path | None = None,
+    *,
+    settings: Settings | None = None,
+    connect_within: float = 10,
 ) -> AsyncIterator[Bus]:
-    """Connect by the arguments, else TOOLBUS_URL and TOOLBUS_CREDS, else to the `toolbus dev` of TOOLBUS_DIR."""
+    """Connect by the arguments, else TOOLBUS_URL and TOOLBUS_CREDS, else to the `toolbus dev` of TOOLBUS_DIR.
+
+    It keeps trying for `connect_within` seconds, since an app often starts beside its bus, then raises BusUnavailable.
+    """
     credentials, settings = load_credentials("app", url, creds), settings or load_settings()
     peers = {peer for peer in peers_of(credentials) if peer}
-    async with open_link(
-        credentials, credentials.user, peers, min(_CONNECT_PATIENCE, settings.unavailable_after)
-    ) as link:
+    async with open_link(credentials, credentials.user, peers, min(connect_within, settings.unavailable_after)) as link:
         caller = Caller(link, settings)
         try:
             yield Bus(caller)

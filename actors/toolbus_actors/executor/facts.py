@@ -3,11 +3,11 @@
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from toolbus_contracts.records import Pruned, Registered, Subscribed, Withdrawn
+from toolbus_contracts.records import HandlerRetired, Pruned, Registered, Subscribed, ToolRetired, Withdrawn
 from toolbus_contracts.schemas import Schema
 from toolbus_contracts.tools import ToolSpec, version_of
 
-Fact = Registered | Subscribed | Withdrawn | Pruned
+Fact = Registered | Subscribed | ToolRetired | HandlerRetired | Withdrawn | Pruned
 
 
 class Version:
@@ -56,6 +56,13 @@ class Facts:
                 return f"tool {fact.spec.name} {version.id}"
             case Subscribed():
                 self.handlers[fact.worker, fact.handler] = fact
+                return f"handler {fact.worker} {fact.handler}"
+            case ToolRetired():
+                # Pruning may have taken what it retires.
+                self.tools.pop(fact.tool, None)
+                return f"tool {fact.tool} retired"
+            case HandlerRetired():
+                self.handlers.pop((fact.worker, fact.handler), None)
                 return f"handler {fact.worker} {fact.handler}"
             case Withdrawn():
                 return withdrawn_name(fact.app, fact.request_id)

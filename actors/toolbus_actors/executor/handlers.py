@@ -85,7 +85,7 @@ class Handlers:
         name = (worker, request.handler)
         if name not in self._facts.handlers:
             raise RequestRejected("This handler has not subscribed.")
-        self._roster.hear(worker, request.instance)
+        self._roster.hear(worker, request.instance).handlers.add(request.handler)
         window = self._windows.setdefault(name, _Window(self._facts.handlers[name].cursor))
         self._settle(name, window, request)
         # An instance that is busy comes back soon, to report. One that is idle and wants nothing is stopping.
@@ -100,6 +100,9 @@ class Handlers:
         for event in events:
             window.events[event.id].holder = request.instance
         return EventBatch(events=events)
+
+    def forget(self, worker: str, handler: str) -> None:
+        self._windows.pop((worker, handler), None)
 
     def _settle(self, name: tuple[str, str], window: _Window, request: TakeEvents) -> None:
         for handled in request.handled:
@@ -149,7 +152,8 @@ class Handlers:
         return list(itertools.islice(wanted, request.room))
 
     async def _read_more(self, name: tuple[str, str], window: _Window, wait: float) -> None:
-        subscribed = self._facts.handlers[name]
+        if (subscribed := self._facts.handlers.get(name)) is None:
+            raise RequestRejected("This handler has been retired.")
         tools = self._tools_of(subscribed)
         page = await self._feed.read(ReadEvents(after=str(window.read_to), types=subscribed.types), tools, wait)
         # If what the handler wants has changed meanwhile, this page has passed over some of it.

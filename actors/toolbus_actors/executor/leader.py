@@ -24,6 +24,7 @@ from toolbus_actors.executor.models import Models
 from toolbus_actors.executor.overview import Overview
 from toolbus_actors.executor.registration import Registration
 from toolbus_actors.executor.retention import Retention
+from toolbus_actors.executor.retirement import Retirement
 from toolbus_actors.executor.room import Room
 from toolbus_actors.executor.roster import Roster
 from toolbus_actors.executor.schedule import TICKS_PER_SECOND, Schedule
@@ -36,7 +37,7 @@ from toolbus_contracts import rules, subjects
 from toolbus_contracts.calls import Done, Retry
 from toolbus_contracts.core import Command, Lookup, Routed, WhichNamed, WhoRuns
 from toolbus_contracts.errors import CallNotFound, RequestRejected
-from toolbus_contracts.queries import Request
+from toolbus_contracts.queries import Request, RetireHandler, RetireTool
 from toolbus_contracts.settings import Settings
 from toolbus_contracts.state import refusal_result
 from toolbus_contracts.subjects import CORE, Peer
@@ -91,6 +92,7 @@ class Leader:
         overview = Overview(link.id, journal, facts, schedule, roster, models, room, search)
         self._handlers = Handlers(facts, writer, roster, feed, room, settings)
         self._commands = Commands(ledger, writer, self._admission, waiters, fleet, search, feed, overview, settings)
+        self._retirement = Retirement(facts, writer, roster, schedule, self._handlers, search, room)
         rechecks = Rechecks(link, ledger, writer, tasks, settings)
         writer.observers = [schedule.update, room.update, waiters.update, fleet.update, models.update, rechecks.update]
         writer.before_commit, writer.on_events = dispatch.run_round, feed.ring
@@ -203,6 +205,9 @@ class Leader:
         command = _decode_command(data)
         peer, request = Peer(command.role, command.name), _decode_request(bytes(command.request))
         if not peer.owns(command.reply) or self._room.choked:
+            return
+        if isinstance(request, RetireTool | RetireHandler):
+            self._answer_later(peer, command.reply, partial(self._retirement.retire, peer, request))
             return
         if not isinstance(request, Action):
             self._answer_later(peer, command.reply, partial(self._commands.query, peer, request))

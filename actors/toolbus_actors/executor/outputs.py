@@ -34,7 +34,9 @@ def checked(result: RunResult, call: Call, facts: Facts, settings: Settings) -> 
 def _schema_of(call: Call, facts: Facts) -> Schema | None:
     if call.accepted.models:
         return _capability_schema(call.accepted.tool)
-    tool = facts.tools[call.accepted.tool]
+    if (tool := facts.tools.get(call.accepted.tool)) is None:
+        # A late result, for a call that was resolved before its tool was retired.
+        return None
     return tool.versions.get((call.started or call.accepted).version, tool.newest).output
 
 

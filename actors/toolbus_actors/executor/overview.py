@@ -101,6 +101,7 @@ class Overview:
                     handler=each.handler,
                     types=each.types,
                     tool=each.tool,
+                    copies=sum(each.handler in copy.handlers for copy in self._roster.copies(each.worker)),
                     set_aside=count,
                     set_aside_calls=calls,
                 )

@@ -36,6 +36,8 @@ class Instance:
     # 0 until it has said hello.
     concurrency: int = 0
     versions: dict[str, str] = field(default_factory=dict)
+    # The durable handlers that it has taken events for.
+    handlers: set[str] = field(default_factory=set)
     # By capability, then by id.
     models: dict[str, dict[str, ModelOffer]] = field(default_factory=dict)
     registered_at: float = 0
@@ -102,6 +104,9 @@ class Roster:
         known = self._facts.tools.get(tool)
         instances = self._workers.get(known.worker, {}).values() if known else ()
         return [instance for instance in instances if tool in instance.versions]
+
+    def copies(self, worker: str) -> list[Instance]:
+        return list(self._workers.get(worker, {}).values())
 
     def offering(self, capability: str) -> list[tuple[Instance, ModelOffer]]:
         return [

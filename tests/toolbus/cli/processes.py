@@ -66,6 +66,11 @@ async def block(name: str) -> str:
     while not Path(name).exists():
         time.sleep(0.02)
     return name
+
+
+@worker.on("call.denied")
+def audit(event):
+    pass
 '''
 
 

@@ -16,6 +16,7 @@ from toolbus_actors.deploy.process import NatsProcess
 def deployment(tmp_path):
     deployment = Deployment.create(tmp_path / "deployment")
     deployment.add_app("web")
+    deployment.add_operator("ops")
     deployment.add_worker("shop", ["*"])
     return deployment
 
@@ -52,7 +53,11 @@ def test_doctor_passes_a_bus_only_while_every_actor_and_worker_is_up(shell, depl
 
         shell.stop(worker)
         assert "No worker serves" in problems(shell.json("doctor", code=1))
-        shell.run("doctor", "--retired", "echo,pay,erase,crash,lose,block")
+        as_operator = ("--creds", deployment.credentials_path("ops"))
+        assert "no tool named 'eco'" in shell.error("retire", "pay", "eco", *as_operator, code=6)
+        shell.run("retire", "echo", "pay", "erase", "crash", "lose", "block", *as_operator)
+        assert "toolbus retire --handler shop:audit" in shell.run("doctor").stdout
+        assert "Retired the handler" in shell.run("retire", "--handler", "shop:audit", *as_operator).stderr
 
 
 def test_a_server_that_does_not_flush_or_confine_its_users_is_found_out(shell, deployment):
