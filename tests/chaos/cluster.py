@@ -16,6 +16,7 @@ import toolbus
 from tests.chaos import ledger
 from tests.chaos.proxy import Proxy
 from toolbus_actors.deploy.binary import find_server
+from toolbus_actors.deploy.checks import server_reports
 from toolbus_actors.deploy.deployment import Deployment
 from toolbus_actors.deploy.nodes import LOOPBACK
 from toolbus_actors.deploy.process import NatsProcess
@@ -37,6 +38,7 @@ tools = ["*"]
 decision = "allow"
 """
 PATIENCE = 120
+_FORMS_WITHIN = 15
 
 
 async def until(condition, what="a condition"):
@@ -215,6 +217,22 @@ class Cluster:
     async def open_core_link(self):
         self.link = await self._stack.enter_async_context(open_link(self.deployment.credentials("core"), "test"))
 
+    async def form(self):
+        """Now and then a node of a new cluster never joins JetStream. The cure is the one in docs/failures.md."""
+        while len(self.nodes) > 1:
+            with anyio.move_on_after(_FORMS_WITHIN):
+                await until(self._is_formed)
+                return
+            for node in self.nodes:
+                node.kill()
+                await node.restart()
+
+    async def _is_formed(self):
+        reports = await self.link.use_connection(server_reports)
+        # Only the leader lists the others.
+        others = [peer for report in reports for peer in report["jetstream"].get("meta", {}).get("replicas", [])]
+        return sum(peer["current"] for peer in others) == len(self.nodes) - 1
+
     async def jetstream(self, operation, body=b""):
         """The answer to a request about the journal, or {} if none comes."""
         with self.link.exchange() as exchange:
@@ -268,4 +286,5 @@ async def open_cluster(folder, nodes=1, **settings):
             stack.callback(node.kill)
             await node.restart()
         await cluster.open_core_link()
+        await cluster.form()
         yield cluster

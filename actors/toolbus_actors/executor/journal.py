@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 import anyio
 import msgspec
 
+from toolbus_actors.runtime.actor import JetStreamWait
 from toolbus_actors.runtime.link import Link
 from toolbus_contracts import subjects
 from toolbus_contracts.errors import ConfigError
@@ -87,7 +88,7 @@ class Journal:
         settings = self._settings
         if 0 < settings.store_bytes < MIN_STORE_BYTES:
             raise ConfigError(f"TOOLBUS_STORE_BYTES must be at least {MIN_STORE_BYTES}.")
-        size = settings.store_bytes or _DEFAULT_STORE_BYTES
+        size, waiting = settings.store_bytes or _DEFAULT_STORE_BYTES, JetStreamWait()
         while True:
             answer = await self._api(f"STREAM.INFO.{STREAM}")
             if _error_code(answer) == _NO_STREAM:
@@ -110,8 +111,7 @@ class Journal:
                     f"NATS cannot hold the journal: {cause}. See TOOLBUS_STORE_BYTES and TOOLBUS_REPLICAS."
                 )
             else:
-                log.info("Waiting for JetStream: %s.", cause)
-                await anyio.sleep(0.3)
+                await waiting.pause(cause)
 
     def _changed_config(self, info: dict[str, Any]) -> dict[str, Any]:
         config: dict[str, Any] = info["config"]
