@@ -18,12 +18,22 @@ NO_MATCH_CODES = ("no-model", "asset-slot-not-supported", "parameter-not-support
 
 # Values that ask for what a model does anyway.
 _PLAIN = {"response_format": "text", "n": 1, "speed": 1, "timestamps": "none", "format": "text"}
-# Matched against an option's name in lower case without its separators, so that `baseURL` and `base_url` are one.
+_LONGEST_OPTION_NAME = 200
+# Matched against an option's plain name.
 _HOST_ONLY = re.compile(
     r".*(url|urls|uri|endpoint|headers?|apikey|secret|secretkey|accesskey|password|credentials?|token|proxy|client)"
     r"|(api|aws|azure|vertex).*|auth.*|extra.*|.*(models?|modelid|modelname|provider|profile|preset)|.*additional.*"
     r"|deployment.*|engine|fallbacks|route"
-    r"|host|port|address|region.*|key|organi[sz]ation|project.*|timeout|maxretries"
+    r"|host|port|address|region.*|key|organi[sz]ation|project.*|.*(timeout|retries|betas)|lora.*|litellm.*|mock.*"
+    # What the provider's account holds or may do, and the host's own checks.
+    r"|.*(response|message|conversation|session|thread|file|store)ids?|.*(conversation|cachedcontent|container)"
+    r"|.*(datasources|files?|path|dir|tools|plugins|servers|template)|search.*"
+    r"|.*(websearch|filesearch|enablesearch|safety|guardrail|moderation|logitsprocessor).*"
+)
+# Servers fetch these, also from options whose names give no hint.
+_LOCATION = re.compile(r"\s*(file:|[a-z][a-z0-9+.-]*://)", re.IGNORECASE)
+_HOST_ONLY_RULE = (
+    "An input cannot set the address, credentials, headers or model, nor reach tools, files or stored data."
 )
 
 
@@ -31,12 +41,23 @@ def wants_json(input: Input) -> bool:
     return input.get("response_format") == "json" or "json_schema" in input
 
 
-def _keys_in(value: Any) -> Iterator[str]:
-    if isinstance(value, dict):
-        yield from value
-    if isinstance(value, dict | list):
-        for child in value.values() if isinstance(value, dict) else value:
-            yield from _keys_in(child)
+def plain_name(option: str) -> str:
+    """Some servers read `baseURL`, `Base-Url` and `base_url` as one name."""
+    return re.sub(r"[\W_]", "", option.casefold())
+
+
+def _host_only(value: Any) -> Iterator[str]:
+    """Each name or value, at any depth, that only the host may give."""
+    if isinstance(value, str) and _LOCATION.match(value):
+        yield "a URL"
+    elif isinstance(value, dict):
+        for name, child in value.items():
+            if len(name) > _LONGEST_OPTION_NAME or _HOST_ONLY.fullmatch(plain_name(name)):
+                yield clipped(repr(name), 80)
+            yield from _host_only(child)
+    elif isinstance(value, list):
+        for child in value:
+            yield from _host_only(child)
 
 
 def check_input(input: Input, max_schema_bytes: int) -> None:
@@ -44,12 +65,8 @@ def check_input(input: Input, max_schema_bytes: int) -> None:
     options = input.get("provider_options", {})
     if len(to_json(options)) > MAX_OPTIONS_BYTES:
         raise InputProblem(f"$.provider_options: over {MAX_OPTIONS_BYTES:,} bytes.", "input-too-large")
-    for name in _keys_in(options):
-        if _HOST_ONLY.fullmatch(re.sub(r"[\W_]", "", name[:200].lower())):
-            raise InputProblem(
-                f"$.provider_options: {clipped(repr(name), 80)} is not allowed. "
-                "An input cannot set the address, credentials, headers or model."
-            )
+    if refused := next(_host_only(options), None):
+        raise InputProblem(f"$.provider_options: {refused} is not allowed. {_HOST_ONLY_RULE}")
     if "size" in input and "aspect_ratio" in input:
         (width, height), (across, down) = map(int, input["size"].split("x")), map(int, input["aspect_ratio"].split(":"))
         if width * down != height * across:

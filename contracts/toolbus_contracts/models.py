@@ -12,6 +12,7 @@ SPEC_VERSION = 1
 # Provider requests for one call, reruns included.
 MAX_REQUESTS = 4
 MAX_OPTIONS_BYTES = 16 * 1024
+LONGEST_RETRY_AFTER = 3600.0
 
 Capability = Literal[
     "text-generation", "image-to-text", "text-to-image", "text-to-speech", "automatic-speech-recognition"

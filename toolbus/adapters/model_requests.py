@@ -1,15 +1,14 @@
 """What the adapters for hosted models share."""
 
-import time
 from collections.abc import Collection, Mapping
-from email.utils import parsedate_to_datetime
 from typing import Any
 
 from toolbus_actors.worker.model import ModelError, ModelRequest
 from toolbus_contracts.inputs import to_json
+from toolbus_contracts.model_matching import plain_name
 
 
-def http_failure(status: int, retry_after: float | None) -> ModelError:
+def http_failure(status: int, retry_after: float | str | None) -> ModelError:
     if status == 429:
         return ModelError("model-rate-limited", retry_after=retry_after)
     if status in (408, 504):
@@ -20,15 +19,11 @@ def http_failure(status: int, retry_after: float | None) -> ModelError:
     return ModelError("model-unavailable", retry_after=retry_after)
 
 
-def retry_after(headers: Mapping[str, str]) -> float | None:
-    """The header holds seconds or a date."""
-    text = headers.get("retry-after", "")
+def retry_after(headers: Mapping[str, str]) -> float | str | None:
     try:
-        if millis := headers.get("retry-after-ms"):
-            return float(millis) / 1000
-        return parsedate_to_datetime(text).timestamp() - time.time() if ":" in text else float(text)
-    except ValueError:
-        return None
+        return float(headers["retry-after-ms"]) / 1000
+    except (KeyError, ValueError):
+        return headers.get("retry-after")
 
 
 def system_text(input: Mapping[str, Any]) -> str:
@@ -46,7 +41,8 @@ def system_text(input: Mapping[str, Any]) -> str:
 
 def free_options(request: ModelRequest, taken: Collection[str]) -> dict[str, Any]:
     """The provider options, none of which may replace what the adapter sends itself."""
-    if clashes := request.provider_options.keys() & taken:
+    names = {plain_name(name) for name in taken}
+    if clashes := [name for name in request.provider_options if plain_name(name) in names]:
         raise ModelError(
             "parameter-not-supported", f"The provider option {min(clashes)!r} cannot be set for this call."
         )

@@ -1,5 +1,6 @@
 """Calls to capabilities: taking models in, keeping their health, and choosing one by rank, health and load."""
 
+import math
 import time
 from collections import Counter
 from dataclasses import dataclass
@@ -12,9 +13,10 @@ from toolbus_actors.executor.schedule import Schedule
 from toolbus_actors.executor.writer import Writer
 from toolbus_contracts import rules
 from toolbus_contracts.capabilities import CAPABILITIES
-from toolbus_contracts.errors import ModelSpecUnsupported, RequestRejected
-from toolbus_contracts.models import OUTAGES, ModelInfo, ModelOffer, read_spec
+from toolbus_contracts.errors import ModelSpecUnsupported, RequestRejected, failure
+from toolbus_contracts.models import LONGEST_RETRY_AFTER, OUTAGES, ModelInfo, ModelOffer, read_spec
 from toolbus_contracts.queries import ModelPage
+from toolbus_contracts.records import Finished
 from toolbus_contracts.settings import KIB, Settings
 from toolbus_contracts.wire import encode
 from toolbus_contracts.work import RegisterModel
@@ -22,7 +24,6 @@ from toolbus_contracts.work import RegisterModel
 # All envelopes together, so that a list of them fits one message.
 _CATALOG_BYTES = 600 * KIB
 _LONGEST_COOLDOWN = 12
-_LONGEST_RETRY_AFTER = 3600.0
 
 
 @dataclass(slots=True)
@@ -43,6 +44,12 @@ class Models:
         # Running calls, with their offer and the number of their attempt.
         self._running: dict[Entry, tuple[str, int]] = {}
         self._load: Counter[str] = Counter()
+        # Queued calls that a Retry-After may keep from starting in time.
+        self._maybe_barred: set[Entry] = set()
+        # A model that this leader has not heard from yet has a lease in which to come, as a running call's worker has.
+        self._awaited_until = time.monotonic() + settings.lease
+        self._heard_from: set[str] = set()
+        self._placing = False
 
     def register(self, worker: str, capability: str, request: RegisterModel) -> None:
         try:
@@ -60,10 +67,15 @@ class Models:
         instance = self._roster.hear(worker, request.instance)
         instance.models.setdefault(capability, {})[offer.id] = offer
         instance.registered_at = instance.heard_at
+        if time.monotonic() < self._awaited_until:
+            self._heard_from.add(offer.id)
         self._roster.review_tool(capability)
 
     def pick(self, capability: str, wanted: frozenset[str]) -> tuple[Instance, ModelOffer] | None:
         """None if the call has to wait: for room on a healthy model, or for a Retry-After to pass."""
+        # The first worker to find a new leader need not have the best model.
+        if not self._roster.complete:
+            return None
         now = time.monotonic()
         live = [pair for pair in self._roster.offering(capability) if pair[1].id in wanted and not pair[0].silent]
         allowed = [pair for pair in live if self._health_of(pair[1].id).barred_until <= now]
@@ -81,18 +93,23 @@ class Models:
         """Honour a Retry-After."""
         if call.offer:
             health = self._health.setdefault(call.offer, _Health())
-            health.barred_until = max(health.barred_until, time.monotonic() + min(seconds, _LONGEST_RETRY_AFTER))
+            health.barred_until = max(health.barred_until, time.monotonic() + min(seconds, LONGEST_RETRY_AFTER))
+            for (tool, wanted), queue in self._schedule.queues.items():
+                if tool in CAPABILITIES and call.offer in wanted:
+                    self._maybe_barred.update(queue)
 
     def update(self, call: Entry) -> None:
         if not call.accepted.models:
             return
+        if call.state == "queued" and self._health:
+            self._maybe_barred.add(call)
         if call.state == "running":
             if call not in self._running and call.offer:
                 self._running[call] = (call.offer, len(call.tried))
                 self._load[call.offer] += 1
         elif call in self._running:
             offer, attempt = self._running.pop(call)
-            self._load[offer] -= 1
+            self._load -= Counter([offer])
             # A run that never started leaves no attempt behind.
             if len(call.tried) == attempt:
                 self._judge(call, offer)
@@ -122,10 +139,31 @@ class Models:
         """A model's call does not wait for a model that has gone, as a tool's call would for its worker."""
         if not self._roster.complete:
             return
+        if not self._placing:
+            self._placing = True
+            self._writer.wake()
         for (tool, wanted), queue in list(self._schedule.queues.items()):
-            if tool in CAPABILITIES and not any(offer.id in wanted for offer in self._roster.entry(tool).models):
+            if tool in CAPABILITIES and not self._within_reach(tool, wanted):
                 for call in list(queue):
                     self._writer.add_all(rules.strand(call, time.time()))
+        calls, self._maybe_barred = self._maybe_barred, set()
+        for call in calls:
+            if call.state == "queued":
+                self._end_if_barred(call)
+
+    def _within_reach(self, capability: str, wanted: frozenset[str]) -> set[str]:
+        """Those that are live, or may yet turn out to be."""
+        live = {offer.id for offer in self._roster.entry(capability).models if offer.id in wanted}
+        return live | (wanted - self._heard_from) if time.monotonic() < self._awaited_until else live
+
+    def _end_if_barred(self, call: Entry) -> None:
+        """A call is told at once that no provider will take it in time, not when its wait has run out."""
+        now, offers = time.time(), self._within_reach(call.accepted.tool, call.offers_left)
+        wait = min((self._health_of(offer).barred_until for offer in offers), default=0) - time.monotonic()
+        if wait > max(call.wait_ends - now, 0):
+            message = f"The model's provider takes no requests for another {math.ceil(wait)} s."
+            error = call.model_error or failure("model-rate-limited", message, ran="maybe" if call.attempts else "no")
+            self._writer.add(Finished(call_id=call.id, at=now, state="failed", error=error))
 
     def page(self) -> ModelPage:
         now = time.monotonic()

@@ -5,9 +5,8 @@ from collections.abc import Callable, Generator
 from functools import cached_property
 from typing import Any
 
-from toolbus_contracts.artifacts import Artifact
-
 from toolbus_actors.client.artifacts import Artifacts
+from toolbus_contracts.artifacts import Artifact
 from toolbus_contracts.inputs import to_json
 from toolbus_contracts.settings import Settings
 from toolbus_contracts.work import MAX_PROGRESS_BYTES, Job
@@ -49,6 +48,8 @@ class Context:
         self.provider_options = job.provider_options
         # The ids of the files that this run has stored. Each gets an `artifact.created` event.
         self.produced: list[str] = []
+        # For a model: starts its stream over.
+        self.on_progress_lost: Callable[[], None] | None = None
 
     @cached_property
     def artifacts(self) -> Artifacts:

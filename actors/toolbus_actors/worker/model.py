@@ -1,15 +1,17 @@
 """What a model adapter is made of. The adapter talks to its provider, and toolbus does the rest."""
 
+import time
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple, TypedDict
+from email.utils import parsedate_to_datetime
+from typing import Any, Literal, NamedTuple, TypedDict, get_args
 
 import msgspec
 
 from toolbus_actors.worker.context import Context
 from toolbus_contracts.capabilities import CAPABILITIES
 from toolbus_contracts.errors import ConfigError
-from toolbus_contracts.models import SPEC_VERSION, Capability, ModelSpec, read_spec
+from toolbus_contracts.models import LONGEST_RETRY_AFTER, SPEC_VERSION, Capability, ModelSpec, read_spec
 
 FinishReason = Literal["stop", "length", "content-filter", "tool-calls", "error", "other"]
 ModelCode = Literal[
@@ -44,13 +46,26 @@ class ModelError(Exception):
     """Raise this in an adapter to say how a request failed.
 
     Callers see `message`, so it must not hold the provider's text. Operators see the exception's cause.
+    `retry_after` is in seconds, as a number or as the text of the header.
     """
 
-    def __init__(self, code: ModelCode, message: str = "", *, retry_after: float | None = None) -> None:
+    def __init__(self, code: ModelCode, message: str = "", *, retry_after: float | str | None = None) -> None:
+        if code not in get_args(ModelCode):
+            raise ValueError(f"{code!r} is not one of {', '.join(get_args(ModelCode))}.")
         super().__init__(f"{code}: {message}" if message else code)
         self.code: str = code
-        self.message = message
-        self.retry_after = retry_after
+        self.message = str(message)
+        self.retry_after = _seconds(retry_after)
+
+
+def _seconds(retry_after: float | str | None) -> float | None:
+    try:
+        if isinstance(retry_after, str) and ":" in retry_after:
+            retry_after = parsedate_to_datetime(retry_after).timestamp() - time.time()
+        seconds = float(retry_after or 0)
+    except ValueError:
+        return None
+    return min(seconds, LONGEST_RETRY_AFTER) if seconds > 0 else None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,6 +79,8 @@ class ModelRequest:
     references: dict[str, list[Media]]
     # The host's options for this provider, and over them the input's.
     provider_options: dict[str, Any]
+    # The names of those that came from the input, which a model or an end user may have written.
+    untrusted_options: frozenset[str] = frozenset()
     # Send the next piece of text to the caller. It may be called from any thread.
     stream: Callable[[str], None]
     ctx: Context

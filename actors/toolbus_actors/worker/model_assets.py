@@ -27,7 +27,8 @@ async def call_either(fn: Callable[..., Any], *args: Any) -> Any:
     """Call an async function, or a plain one in a thread."""
     if signatures.is_async(fn):
         return await fn(*args)
-    value = await anyio.to_thread.run_sync(partial(fn, *args), abandon_on_cancel=True)
+    # The worker's concurrency is the limit. In anyio's shared pool of 40, a request could time out in the queue.
+    value = await anyio.to_thread.run_sync(partial(fn, *args), abandon_on_cancel=True, limiter=anyio.CapacityLimiter(1))
     return await value if inspect.isawaitable(value) else value
 
 

@@ -19,6 +19,7 @@ MODE_TEXTS = {
     "extract-style": "Describe the image's style, such as medium, colours, light and composition, not its subject.",
 }
 _FENCED = re.compile(r"```(?:json)?[ \t]*\n(.*)\n```", re.DOTALL)
+_RESTART = {"text": "", "restart": True}
 _GATHER = 0.03
 # As JSON, a character takes up to six bytes.
 _PIECE_CHARS = 2500
@@ -78,10 +79,12 @@ class TextStream:
         self._loop = asyncio.get_running_loop()
         self._lock = threading.Lock()
         self._pieces: list[str] = []
+        self._sent: list[str] = []
         self._resting = False
         self._closed = False
         if ctx.attempt > 1:
-            ctx.progress({"text": "", "restart": True})
+            ctx.progress(_RESTART)
+        ctx.on_progress_lost = self._start_over
 
     def __call__(self, text: str) -> None:
         with self._lock:
@@ -96,6 +99,15 @@ class TextStream:
         with self._lock:
             self._closed = True
             self._send()
+        self._ctx.on_progress_lost = None
+
+    def _start_over(self) -> None:
+        """Otherwise the caller would join the pieces from before and after a gap."""
+        with self._lock:
+            if self._sent or self._ctx.attempt > 1:
+                self._ctx.progress(_RESTART)
+                self._pieces, self._sent = self._sent + self._pieces, []
+                self._send()
 
     def _send_and_rest(self) -> None:
         with self._lock:
@@ -106,5 +118,6 @@ class TextStream:
 
     def _send(self) -> None:
         text, self._pieces = "".join(self._pieces).encode(errors="replace").decode(), []
+        self._sent += [text] if text else []
         for start in range(0, len(text), _PIECE_CHARS):
             self._ctx.progress({"text": text[start : start + _PIECE_CHARS]})

@@ -38,17 +38,21 @@ def model_tool(model: Model, envelope: ModelSpec, capability: Capability, assets
     )
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Served:
     model: Model
     envelope: ModelSpec
     capability: Capability
     assets: Assets
+    # The end of the provider's Retry-After. The executor keeps to it too, but a new executor has not heard of it.
+    barred_until: float = 0
 
     async def call(self, data: bytes, ctx: Context) -> Json:
         input = msgspec.json.decode(data)
         # The router may have judged by another copy's envelope, during a deploy.
         require_support([self.envelope], self.capability, input)
+        if (wait := self.barred_until - time.monotonic()) > 0:
+            raise ModelError("model-rate-limited", retry_after=wait)
         references = await self.assets.load(self.capability, input.get("references", {}), ctx)
         stream = TextStream(ctx)
         # From a copy of its own, so that what an adapter changes cannot loosen the check of its reply.
@@ -59,6 +63,7 @@ class _Served:
             input=adapter_input(self.capability, own),
             references=references,
             provider_options=hosts | own.get("provider_options", {}),
+            untrusted_options=frozenset(own.get("provider_options", ())),
             stream=stream,
             ctx=ctx,
         )
@@ -90,7 +95,8 @@ class _Served:
         try:
             async with asyncio.timeout(self.envelope.timeout or request.ctx.settings.default_timeout):
                 reply = await call_either(self.model.run, request)
-        except ModelError:
+        except ModelError as error:
+            self.barred_until = max(self.barred_until, time.monotonic() + (error.retry_after or 0))
             raise
         except Exception as error:
             # A plain function runs on in its thread, and learns this way that nobody is listening.
@@ -103,6 +109,9 @@ class _Served:
     def _text_output(self, input: Json, reply: ModelReply, max_depth: int) -> Json:
         if not isinstance(reply.text, str) or reply.finish_reason == "error":
             raise ModelError("model-failed") from ValueError("The reply has no text, or ended with an error.")
+        # Silence is a transcript, and text-generation has `finish_reason` to say why there is no text.
+        if self.capability == "image-to-text" and not reply.text.strip():
+            raise ModelError("model-failed") from ValueError(f"The reply is empty ({reply.finish_reason}).")
         output: Json = {"text": reply.text}
         if wants_json(input):
             if reply.finish_reason == "length":

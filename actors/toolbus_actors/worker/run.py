@@ -90,6 +90,11 @@ class Run:
         if self._tool.spec.repeatable and self._alarm and not self._alarm.expired():
             self._alarm.reschedule(0)
 
+    def resend_progress(self) -> None:
+        """What was sent lately may have been lost, with a connection or an executor."""
+        if self.context.on_progress_lost:
+            self.context.on_progress_lost()
+
     async def perform(self, threads: anyio.CapacityLimiter) -> RunResult:
         result = await traced_run(self._job, lambda: self._perform(threads))
         produced = self.context.produced
@@ -180,9 +185,8 @@ class Run:
         if not isinstance(error, ModelError):
             # Not the model's fault, but that of a store or a hook, so no other model is tried.
             return replace(failed, ended="raised")
-        message, retry_after = _sendable(error.message)[:MAX_MESSAGE_CHARS], error.retry_after
-        retry_after = min(retry_after, 86_400) if retry_after and retry_after > 0 else None
-        return replace(failed, code=error.code[:64], message=message, retry_after=retry_after)
+        message = _sendable(error.message)[:MAX_MESSAGE_CHARS]
+        return replace(failed, code=error.code, message=message, retry_after=error.retry_after)
 
     async def _keep(self, output: bytes) -> str | None:
         """Store an output that is over its budget, so that the work is not lost."""

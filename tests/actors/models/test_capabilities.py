@@ -147,14 +147,37 @@ async def test_the_inputs_options_go_under_the_adapters_key_and_win_key_by_key(s
         "model",
         "headers",
         "openrouter_models",
+        "anthropic_betas",
+        "request_timeout",
+        "openai_previous_response_id",
+        "google_cached_content",
+        "web_search_options",
+        "chat_template",
+        "lora",
+        "safety_settings",
+        "_" * 200 + "model",
     ],
 )
 def test_the_inputs_options_cannot_redirect_a_request(name):
-    check_input({"provider_options": {"seed": 1, "max_tokens": 2, "reasoning_effort": "low"}}, 1000)
+    harmless = ("seed", "max_tokens", "reasoning_effort", "stop_token_ids", "speaker_id", "chat_template_kwargs")
+    check_input({"provider_options": dict.fromkeys(harmless, "note: low")}, 1000)
     with pytest.raises(InputProblem, match="cannot set the address"):
         check_input({"provider_options": {name: "x"}}, 1000)
     with pytest.raises(InputProblem, match="cannot set the address"):
         check_input({"provider_options": {"images": [{name: "x"}]}}, 1000)
+
+
+@pytest.mark.parametrize("url", ["http://127.0.0.1/a.wav", " S3://bucket/a.wav", "file:a.wav"])
+def test_the_inputs_options_cannot_give_a_provider_a_url_to_fetch(url):
+    with pytest.raises(InputProblem, match="a URL is not allowed"):
+        check_input({"provider_options": {"ref_audio": [url]}}, 1000)
+
+
+async def test_a_vision_model_that_says_nothing_has_failed(serve):
+    mute = scripted(VISION, ModelReply(text=" ", finish_reason="length"))
+    session = await serve(mute, scripted(VISION, ModelReply(text="A square."), name="spare", rank=1))
+    image = await session.artifacts.put(PNG)
+    assert (await session.call(VISION, {"references": {"source": [image.id]}})).output["text"] == "A square."
 
 
 async def test_produced_files_are_stored_in_order_with_one_event_each(serve):

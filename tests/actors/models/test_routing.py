@@ -1,3 +1,4 @@
+import threading
 import time
 
 import anyio
@@ -130,6 +131,40 @@ async def test_a_provider_is_not_asked_again_before_its_retry_after(serve):
     assert (limited.error.code, limited.error.retryable) == ("model-rate-limited", True)
     assert (await session.call(TEXT, HI)).ok
     assert times[1] - times[0] >= 0.8
+
+
+async def test_a_call_that_cannot_outwait_a_retry_after_is_told_at_once(serve):
+    asked = []
+    limited = text_model("a", fails=ModelError("model-rate-limited", retry_after="900"), asked=asked, delay=0.1)
+    session = await serve(limited, text_model("b", rank=1, fails=ModelError("model-unavailable")), concurrency=1)
+    calls = [await session.submit(TEXT, HI, model="a") for _ in range(2)]
+    patient = await session.submit(TEXT, HI, model="a", start_within=2000)
+    errors = [(await session.wait(each.call_id, 20)).error for each in calls]
+    assert [(each.code, each.ran) for each in errors] == [("model-rate-limited", "yes"), ("model-rate-limited", "no")]
+    with anyio.fail_after(20):
+        assert (await session.call(TEXT, HI, model="a")).error.code == "model-rate-limited"
+        assert (await session.call(TEXT, HI)).error.code == "model-unavailable"
+    assert ((await session.wait(patient.call_id, 0)).state, asked) == ("queued", ["a"])
+
+
+async def test_an_adapter_that_makes_up_a_code_has_failed_and_no_more(serve):
+    async def run(request):
+        raise ModelError("rate-limited")
+
+    session = await serve(Model(run, provider="acme", model="a", capabilities=[TEXT]), text_model("b", rank=1))
+    assert tried(await session.call(TEXT, HI)) == [("a", "model-failed"), ("b", None)]
+
+
+async def test_a_plain_function_runs_as_many_times_at_once_as_its_worker_allows(serve):
+    together = threading.Barrier(50, timeout=20)
+
+    def run(request):
+        together.wait()
+        return ModelReply(text="")
+
+    session = await serve(Model(run, provider="acme", model="a", capabilities=[TEXT]), concurrency=50)
+    calls = [await session.submit(TEXT, HI) for _ in range(50)]
+    assert all([(await session.wait(each.call_id)).ok for each in calls])
 
 
 @pytest.mark.parametrize("code", ["model-rejected-input", "model-refused"])

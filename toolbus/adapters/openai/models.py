@@ -180,9 +180,8 @@ def _chat_body(client: AsyncOpenAI, name: str, request: ModelRequest) -> Json:
 async def _chat(client: AsyncOpenAI, name: str, request: ModelRequest) -> ModelReply:
     body = _chat_body(client, name, request)
     limits = ["max_tokens", "max_completion_tokens"] if "max_output_tokens" in request.input else []
-    extra = free_options(request, [*body, *limits, "stream", "n", "tools", "functions"]) | _picked(
-        request.input, "top_k"
-    )
+    sampling = _picked(request.input, "top_k")
+    extra = free_options(request, [*body, *limits, *sampling, "stream", "n", "tools", "functions"]) | sampling
     pieces, reason, usage = [], None, None
     async with await client.chat.completions.create(**body, stream=True, extra_body=extra) as stream:
         async for chunk in stream:

@@ -14,6 +14,8 @@ from toolbus_contracts.models import Capability
 
 _SAMPLING = ("temperature", "top_p", "top_k")
 _SETTINGS = {"max_output_tokens": "max_tokens", "stop_sequences": "stop_sequences"} | {name: name for name in _SAMPLING}
+# Other settings steer the library itself, down to folders on this machine, so only the host may give them.
+_OPEN_TO_INPUT = {*_SETTINGS.values(), "seed", "presence_penalty", "frequency_penalty", "logit_bias", "thinking"}
 # With any of these in a model's profile, pydantic-ai may leave the sampling settings out without a word.
 _DROPS_SAMPLING = (
     "anthropic_disallows_sampling_settings",
@@ -54,19 +56,26 @@ def _ignored_settings(model: models.Model) -> set[str]:
 
 
 def _model(model: models.Model, capability: Capability, parameters: list[str], options: ModelOptions) -> Model:
+    ignored = _ignored_settings(model)
     # The SDK's own retries would be requests that the bus cannot count.
-    fixed = {} if "max_retries" in _ignored_settings(model) else {"max_retries": 0}
+    fixed = {} if "max_retries" in ignored else {"max_retries": 0}
 
     async def run(request: ModelRequest) -> ModelReply:
         settings = fixed | {
             setting: request.input[name] for name, setting in _SETTINGS.items() if name in request.input
         }
+        options = free_options(request, [*settings, *ignored, *(request.untrusted_options - _OPEN_TO_INPUT)])
         try:
-            return await _ask(model, request, settings | free_options(request, settings))
+            return await _ask(model, request, settings | options)
         except exceptions.ContentFilterError as error:
             raise ModelError("model-refused") from error
         except exceptions.ModelAPIError as error:
             raise _failure(error) from error
+        except (exceptions.UserError, TypeError, KeyError, AttributeError) as error:
+            if not request.untrusted_options:
+                raise
+            # Settings are not type-checked. One caller's bad value must not cool the model down for all.
+            raise ModelError("model-rejected-input") from error
 
     chosen: dict[str, Any] = {
         "provider": model.system,

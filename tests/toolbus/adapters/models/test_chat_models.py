@@ -54,10 +54,27 @@ async def test_every_parameter_reaches_the_provider_and_the_reply_streams(make, 
     assert body.get("max_tokens", body.get("max_completion_tokens")) == 5
 
     assert (await session.call(TEXT, HI | {"top_k": 3})).error.code == "parameter-not-supported"
-    clash = await session.call(TEXT, given | {"provider_options": {"temperature": 2}})
-    assert (clash.error.code, len(provider.requests)) == ("parameter-not-supported", 1)
+    # Ollama reads a field's name in any letter case.
+    for options in ({"temperature": 2}, {"Messages": []}):
+        clash = await session.call(TEXT, given | {"provider_options": options})
+        assert (clash.error.code, len(provider.requests)) == ("parameter-not-supported", 1)
     provider.script["chat"] = {"usage": False}
     assert "usage" not in (await session.call(TEXT, HI)).unwrap()
+
+
+async def test_only_the_host_may_steer_pydantic_ai_and_a_bad_value_cools_no_model(serve, provider):
+    chat = OpenAIChatModel("chat", provider=OpenAIProvider(openai_client=provider.client))
+    session = await serve(pydantic_ai.language_model(chat))
+    stored = {"openai_store": True}
+    assert (await session.call(TEXT, HI | {"provider_options": stored})).error.code == "parameter-not-supported"
+    unsent = await session.call(TEXT, HI, provider_options={"openai": {"top_k": 3}})
+    assert (unsent.error.code, provider.requests) == ("parameter-not-supported", [])
+    assert (await session.call(TEXT, HI, provider_options={"openai": stored})).ok
+    assert provider.requests[0][1]["store"] is True
+    for name in ("thinking", "stop_sequences", "logit_bias", "max_tokens"):
+        for value in ({"a": [1]}, 5, "x"):
+            await session.call(TEXT, HI | {"provider_options": {name: value}})
+            assert (await serve.bus.models())[0].healthy, (name, value)
 
 
 async def test_images_go_in_order_before_the_text_and_json_is_asked_for(make, serve, provider):

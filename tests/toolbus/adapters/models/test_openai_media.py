@@ -6,7 +6,7 @@ from openai import OpenAI
 
 import toolbus
 from toolbus.adapters import openai
-from toolbus.adapters.model_requests import retry_after
+from toolbus.adapters.model_requests import http_failure, retry_after
 
 DRAW, SPEAK, HEAR = "text-to-image", "text-to-speech", "automatic-speech-recognition"
 PNG = b"\x89PNG\r\n\x1a\n" + bytes(40)
@@ -80,7 +80,11 @@ def test_a_blocking_client_is_refused():
 
 
 def test_retry_after_may_be_seconds_or_a_date():
-    assert [
-        retry_after(each) for each in ({"retry-after": "3"}, {"retry-after-ms": "250"}, {}, {"retry-after": "a:b"})
-    ] == [3, 0.25, None, None]
-    assert 50 < retry_after({"retry-after": formatdate(time.time() + 60, usegmt=True)}) <= 60
+    def seconds(header):
+        return http_failure(
+            429, retry_after({"retry-after": header} if isinstance(header, str) else header)
+        ).retry_after
+
+    headers = ("3", {"retry-after-ms": "250"}, {}, "a:b", "nan", "-1", "1e99")
+    assert list(map(seconds, headers)) == [3, 0.25, None, None, None, None, 3600]
+    assert 50 < seconds(formatdate(time.time() + 60, usegmt=True)) <= 60
