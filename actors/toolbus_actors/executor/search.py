@@ -1,5 +1,6 @@
 """Queries over the index. Each runs in a thread on a snapshot, off the path of a call."""
 
+import itertools
 import sqlite3
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
@@ -25,7 +26,7 @@ _SUMMARY = (
 _KEPT = "(done_at IS NULL OR done_at >= ? OR calls.position >= ?)"
 # Each column with an index, and what a query must say for SQLite to use it.
 _INDEXED = {"session": "", "principal": "", "state": " AND state != 'succeeded'", "tool": "", "app": ""}
-_SAMPLE_ROWS = 20_000
+_RARE_BELOW = 10_000
 _SCAN_RECORDS = 50_000
 _PAGE_RECORDS = 500
 
@@ -57,32 +58,43 @@ def _equal_to(request: Any, *columns: str) -> tuple[str, list[str]]:
     return "".join(f" AND calls.{column} = ?" for column in given), list(given.values())
 
 
-def _best_index(db: sqlite3.Connection, request: ListCalls, before: int) -> str | None:
-    """The filter whose matches lie furthest apart. SQLite has no statistics here to choose by."""
-    usable = [column for column in _INDEXED if getattr(request, column) is not None]
+def _positions(column: str) -> str:
+    """A query for the calls with a value in that column, before a position. It reads only the index."""
+    using = f"INDEXED BY calls_by_{column}"
+    return f"SELECT position FROM calls {using} WHERE {column} = ? AND position < ?{_INDEXED[column]}"
+
+
+def _candidates(db: sqlite3.Connection, request: ListCalls) -> sqlite3.Cursor:
+    """Positions of calls that may match, newest first. SQLite has no statistics here to choose an index by."""
+    before = int(request.before or 2**62)
+    given = {column: value for column in _INDEXED if (value := getattr(request, column)) is not None}
     if request.state == "succeeded":
-        usable.remove("state")
+        del given["state"]
+    if not given:
+        return db.execute("SELECT position FROM calls WHERE position < ? ORDER BY 1 DESC", (before,))
+    # One rare value is enough to go by. Common ones may never meet, which only their indexes can tell quickly.
+    for column, value in given.items() if len(given) > 1 else ():
+        if not db.execute(f"{_positions(column)} LIMIT 1 OFFSET ?", (value, before, _RARE_BELOW)).fetchone():
+            given = {column: value}
+            break
+    values = [each for value in given.values() for each in (value, before)]
+    return db.execute(" INTERSECT ".join(map(_positions, given)) + " ORDER BY 1 DESC", values)
 
-    def reach(column: str) -> int:
-        found = db.execute(
-            f"SELECT position FROM calls INDEXED BY calls_by_{column} WHERE {column} = ? AND position < ?"
-            f"{_INDEXED[column]} ORDER BY position DESC LIMIT 1 OFFSET ?",
-            (getattr(request, column), before, _SAMPLE_ROWS),
-        ).fetchone()
-        return int(found[0]) if found else 0
 
-    return min(usable, key=reach) if len(usable) > 1 else next(iter(usable), None)
+def _matches(db: sqlite3.Connection, pruned: Pruned, request: ListCalls) -> Iterator[Row]:
+    filters, values = _equal_to(request, *_INDEXED)
+    candidates, batch_size = _candidates(db, request), request.limit
+    while batch := [position for (position,) in candidates.fetchmany(batch_size)]:
+        yield from db.execute(
+            f"SELECT {_SUMMARY} FROM calls NOT INDEXED WHERE position IN (SELECT value FROM json_each(?))"
+            f" AND {_KEPT}{filters} ORDER BY position DESC",
+            (msgspec.json.encode(batch).decode(), pruned.before, pruned.position, *values),
+        )
+        batch_size = 1000
 
 
 def list_calls(db: sqlite3.Connection, pruned: Pruned, request: ListCalls) -> CallPage:
-    filters, values = _equal_to(request, *_INDEXED)
-    before, using = int(request.before or 2**62), ""
-    if column := _best_index(db, request, before):
-        using, filters = f"INDEXED BY calls_by_{column}", filters + _INDEXED[column]
-    rows = db.execute(
-        f"SELECT {_SUMMARY} FROM calls {using} WHERE position < ? AND {_KEPT}{filters} ORDER BY position DESC LIMIT ?",
-        (before, pruned.before, pruned.position, *values, request.limit),
-    )
+    rows = itertools.islice(_matches(db, pruned, request), request.limit)
     pages = in_batches(map(_summary, rows))
     calls = next(pages, [])
     return CallPage(calls=calls, more=len(calls) == request.limit or next(pages, None) is not None)
