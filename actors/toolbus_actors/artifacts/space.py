@@ -4,19 +4,15 @@ NATS sets a stream's whole size aside when it is created, and tells no client ho
 trying: the bucket is created as large as will fit, with a mark, and whoever sees that mark cuts it to its share.
 """
 
-import logging
 from typing import Any
-
-import anyio
 
 from toolbus_actors.artifacts.bucket import NO_STREAM, STREAM, Bucket, TryAgain, error_code
 from toolbus_actors.artifacts.record import ALL_CHUNKS, ALL_RECORDS
+from toolbus_actors.runtime.actor import JetStreamWait
 from toolbus_actors.runtime.link import Link
 from toolbus_contracts import subjects
 from toolbus_contracts.errors import ConfigError
 from toolbus_contracts.settings import GIB, Settings
-
-log = logging.getLogger("toolbus.artifacts")
 
 MIN_BYTES = 1024 * 1024
 _DEFAULT_BYTES = 8 * GIB
@@ -36,12 +32,12 @@ async def reserve_space(link: Link, settings: Settings) -> bool:
     """
     if 0 < settings.artifact_store_bytes < MIN_BYTES:
         raise ConfigError(f"TOOLBUS_ARTIFACT_STORE_BYTES must be at least {MIN_BYTES}.")
+    waiting = JetStreamWait()
     while True:
         try:
             return await _reserve(Bucket(link), settings, clustered=link.connection.clustered)
         except TryAgain as error:
-            log.info("Waiting for JetStream: %s.", str(error) or "no answer")
-            await anyio.sleep(0.3)
+            await waiting.pause(str(error) or "no answer")
 
 
 async def _reserve(bucket: Bucket, settings: Settings, *, clustered: bool) -> bool:
