@@ -1,5 +1,6 @@
 """Strict JSON in and out: parsing an input, its fingerprint, and encoding values without losing any."""
 
+import codecs
 import hashlib
 import json
 import math
@@ -38,9 +39,12 @@ def _number(text: str) -> float | int:
     approximate = float(text)
     if math.isinf(approximate):
         raise InputProblem(f"The number {text[:40]} is too large.")
-    if approximate.is_integer():
-        return round(Decimal(text)) if abs(approximate) >= 2**53 else int(approximate)
-    return approximate
+    if not approximate.is_integer():
+        return approximate
+    exact = Decimal(text)
+    if exact != (whole := int(exact)):
+        raise InputProblem(f"The number {text[:40]} has too many digits to keep its fraction.")
+    return whole
 
 
 def _constant(name: str) -> NoReturn:
@@ -113,6 +117,8 @@ def parse_json(data: bytes, max_depth: int) -> Any:
     except RecursionError:
         too_deep = True
     except json.JSONDecodeError as error:
+        if data.startswith(codecs.BOM_UTF8):
+            raise InputProblem("Not valid JSON: it starts with a byte order mark.") from None
         raise InputProblem(f"Not valid JSON: {error.msg} at line {error.lineno}, column {error.colno}.") from None
     except (ValueError, ArithmeticError):
         raise InputProblem("Not valid JSON: it is not UTF-8, or a number has too many digits.") from None

@@ -17,6 +17,8 @@ REQUEST = "toolbus.operator.dev.request"
 WORK = "toolbus.worker.plain.work"
 REGISTER = "toolbus.worker.plain.register.tool"
 LISTEN = "toolbus.worker.plain.listen.tool"
+ARTIFACTS = "toolbus.app.default.artifacts"
+NO_ARTIFACT = "art_" + "0" * 32
 SPEC = {"name": "tool", "description": "Do.", "effect": "read", "input_schema": {"type": "object"}}
 NO_CALL = "0000000000001" + "0" * 8
 
@@ -25,6 +27,7 @@ CALL_REQUEST |= {"tool": "lookup", "key": "k", "input": {"order_id": "A-1"}}
 WAIT = {"type": "Wait", "call_id": NO_CALL}
 HELLO = {"type": "Hello", "instance": "i", "concurrency": 1}
 SUBSCRIBE = {"type": "Subscribe", "handler": "h", "types": ["call.failed"]}
+DESCRIBE = {"type": "DescribeArtifact", "id": NO_ARTIFACT}
 DOORS = {
     CALL: CALL_REQUEST,
     "toolbus.app.default.request": WAIT,
@@ -33,6 +36,9 @@ DOORS = {
     WORK: HELLO,
     REGISTER: {"type": "Register", "instance": "i", "spec": SPEC},
     LISTEN: SUBSCRIBE,
+    ARTIFACTS: DESCRIBE,
+    "toolbus.operator.dev.artifacts": DESCRIBE,
+    "toolbus.worker.plain.artifacts": DESCRIBE,
 }
 GARBAGE = [
     b"",
@@ -180,6 +186,7 @@ JOB_FIELDS = {"progress": [], "results": [], "obeyed": None, "held": [], "draini
 FILTERS = {"app": None, "principal": None, "session": None, "tool": None}
 TAKE = {"type": "TakeEvents", "instance": "i", "handler": "h", "room": 0, "handled": [], "held": []}
 OPTIONS = ("send", "claims", "provenance", "component", "timeout", "start_within", "max_output_bytes", "traceparent")
+OWNER = {"principal": "p", "run": ...}
 MESSAGES = [
     (CALL, CALL_REQUEST | dict.fromkeys(OPTIONS, ...) | {"unsendable": ...}),
     (REQUEST, WAIT | {"principal": None}),
@@ -189,6 +196,16 @@ MESSAGES = [
     (REQUEST, {"type": "ListCalls", "state": None, "before": None, "limit": 1} | FILTERS),
     (REQUEST, {"type": "ListTools", "names": None, "after": ""}),
     (REQUEST, {"type": "ReadHistory", "call_id": NO_CALL, "skip": 0}),
+    (REQUEST, {"type": "ReadActivity", "period": "15m", "tool": None}),
+    (REQUEST, {"type": "ReadTotals", "after": None}),
+    (REQUEST, {"type": "RetireTool", "tool": "t"}),
+    (REQUEST, {"type": "RetireHandler", "worker": "w", "handler": "h"}),
+    (ARTIFACTS, DESCRIBE | OWNER),
+    ("toolbus.worker.plain.artifacts", DESCRIBE | {"principal": ..., "run": f"{NO_CALL}.1"}),
+    (ARTIFACTS, {"type": "OpenUpload", "upload": "u", "size": 0, "again": False} | OWNER),
+    (ARTIFACTS, {"type": "AbortUpload", "upload": "u"} | OWNER),
+    ("toolbus.operator.dev.artifacts", {"type": "ListArtifacts", "app": None, "before": None, "limit": 1} | OWNER),
+    (ARTIFACTS, {"type": "DeleteArtifact", "id": NO_ARTIFACT, "force": False, "request_id": "r"} | OWNER),
     (WORK, HELLO | {"host": ""}),
     (WORK, {"type": "Beat", "instance": "i"}),
     (WORK, {"type": "Goodbye", "instance": "i", "held": []}),
@@ -224,6 +241,27 @@ async def test_any_value_in_a_report_or_a_tools_definition_is_survived(plain):
         reports.append({"type": "Report", "instance": "i", "clock": 1, "results": [result]})
     for report in reports:
         await plain.connections["worker"].publish(WORK, json.dumps(report).encode())
+
+
+async def test_bad_steps_of_an_upload_or_download_are_answered_and_harm_no_stored_file(plain, shared):
+    files = shared[0].session("s", principal="p", tools=[]).artifacts
+    stored = await files.put(b"kept", media_type="text/plain")
+    opening = {"type": "OpenUpload", "upload": "steps", "principal": "p"}
+    store = f"{ARTIFACTS}-{(await plain.ask(ARTIFACTS, opening))['store']}"
+    for message in GARBAGE:
+        assert (await plain.ask(store, message))["code"] == "bad-request"
+    finish = {"type": "FinishUpload", "upload": "steps", "media_type": "a/b", "size": 1, "sha256": "0" * 64} | OWNER
+    chunks = [
+        json.dumps(each).encode() for each in with_odd_values({"type": "PutChunk", "upload": "steps", "index": 0})
+    ]
+    for message in [*(head + b"\nx" for head in chunks), *with_odd_values(finish)]:
+        await plain.ask(ARTIFACTS, opening)
+        assert (await plain.ask(store, message))["type"] != "ArtifactFound"
+    for message in with_odd_values({"type": "ReadChunk", "id": stored.id, "index": 0} | OWNER):
+        async with plain.sent(ARTIFACTS, message) as answers:
+            own = message["principal"] in ("p", None) and (message["id"], repr(message["index"])) == (stored.id, "0")
+            assert own or (await answers.next_msg(10)).data != b"kept"
+    assert await files.get(stored.id) == b"kept"
 
 
 async def test_a_call_with_no_reply_address_or_with_anothers_is_not_made(plain, shared):

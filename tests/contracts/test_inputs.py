@@ -156,3 +156,9 @@ def test_what_is_not_json_is_a_problem():
     for value in (object(), circle, "\ud800", {(1, 2): 3}):
         with pytest.raises(InputProblem):
             to_json(value)
+
+
+@pytest.mark.parametrize("text", ["1234567890123456.01", "12345678901234567.89", "0.99999999999999999999", "1e-400"])
+def test_a_number_is_refused_rather_than_made_whole(text):
+    with pytest.raises(InputProblem, match="fraction"):
+        parse_input(b'{"a":%b}' % text.encode(), 100, 1)

@@ -16,6 +16,7 @@ from types import ModuleType
 from typing import Any, get_args
 
 import anyio
+import anyio.lowlevel
 import msgspec
 
 from toolbus_actors.authorizer.rules import Decision, Explanation, error_verdict, verdict_of
@@ -75,10 +76,9 @@ class FunctionPolicy:
         try:
             with anyio.move_on_after(self._timeout):
                 return self._verdict(question, await self._answer(question))
-        except (Exception, SystemExit, asyncio.CancelledError) as error:
+        except (Exception, SystemExit, asyncio.CancelledError, BaseExceptionGroup):
             # The function may let out the cancellation of a task of its own. Only ours may pass.
-            if isinstance(error, asyncio.CancelledError) and (task := asyncio.current_task()) and task.cancelling():
-                raise
+            await anyio.lowlevel.checkpoint_if_cancelled()
             return error_verdict(self._label, traceback.format_exc()[-MAX_DETAIL_CHARS:])
         return error_verdict(self._label, f"It did not answer within {self._timeout:g} s.")
 

@@ -152,7 +152,7 @@ class Bus:
 
     async def tools(self, names: Iterable[str] | None = None) -> list[ToolInfo]:
         """Registered tools, by name. Only operators see the size of their queues."""
-        return await list_tools(self._caller, names)
+        return await list_tools(self._caller, [names] if isinstance(names, str) else names)
 
     async def retire_tool(self, name: str) -> None:
         """Take a tool out of the catalog, if it is there. For operators.

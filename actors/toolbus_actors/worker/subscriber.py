@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from functools import partial
 
 import anyio
+import anyio.lowlevel
 import anyio.to_thread
 
 from toolbus_actors.client.event import Event
@@ -71,7 +72,8 @@ class Subscriber:
         except Forbidden:
             wanted = "all tools" if self._tool == ALL_TOOLS else repr(self._tool)
             raise ConfigError(
-                f"Handler {handler.name!r}: the credentials of {worker!r} do not grant the events of {wanted}. Grant them with `toolbus init`."
+                f"Handler {handler.name!r}: the credentials of {worker!r} do not grant the events of {wanted}. "
+                "Grant them with `toolbus init`."
             ) from None
         except RequestRejected as error:
             raise ConfigError(f"Handler {handler.name!r}: {error}") from None
@@ -133,8 +135,8 @@ class Subscriber:
                 if inspect.isawaitable(value):
                     await value
         except BaseException as raised:
-            if (task := asyncio.current_task()) and task.cancelling():
-                raise
+            # Only our own cancellation may pass. A failed asyncio.TaskGroup leaves `task.cancelling()` set.
+            await anyio.lowlevel.checkpoint_if_cancelled()
             log.warning(
                 "Handler %s raised %s on call %s.",
                 self._handler.name,
