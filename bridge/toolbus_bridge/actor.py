@@ -21,12 +21,14 @@ from starlette.types import Receive, Scope, Send
 from toolbus_actors.client.bus import connect
 from toolbus_actors.runtime.credentials import Credentials, load_credentials
 from toolbus_actors.runtime.link import Link, open_link
+from toolbus_actors.runtime.tasks import running
 from toolbus_actors.worker.worker import Worker
 from toolbus_bridge import http, openapi
 from toolbus_bridge.api import OPERATIONS, ChatEndpoint, Operation, Visit
 from toolbus_bridge.catalog import Catalog
 from toolbus_bridge.chat import Chat, Services
 from toolbus_bridge.errors import BridgeError, Incident, Incidents, OnError, log
+from toolbus_bridge.host import when_uvicorn_stops
 from toolbus_bridge.limits import Limits, OpenStreams, Rate
 from toolbus_bridge.messages import ChatRequest, Health
 from toolbus_bridge.streams import TURN_HEADER, EventStream
@@ -114,6 +116,7 @@ class Bridge:
             if (worker := self._worker(name, tabs)).tools:
                 serving = worker.serve(url, as_worker, settings=settings, drain=self.limits.tab_lease)
                 await stack.enter_async_context(serving)
+            await stack.enter_async_context(running(when_uvicorn_stops, self.end_streams))
             self._serving = _Serving(Services(bus, self.catalog, self.tokens, self.limits, self._incidents), link, tabs)
             try:
                 yield

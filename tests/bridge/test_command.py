@@ -1,6 +1,12 @@
 """`toolbus bridge` as it is deployed: real processes, with the credentials that `toolbus init --bridge` writes."""
 
+import os
+import re
+import sys
+from contextlib import suppress
+
 import anyio.to_thread
+import httpx
 import pytest
 
 from tests.bridge.rig import SECRET, claim
@@ -60,3 +66,33 @@ def test_without_a_secret_or_a_bridge_the_command_says_what_to_do(tmp_path):
         (tmp_path / "page.py").write_text(SOURCE)
         assert "TOOLBUS_BRIDGE_SECRET" in shell.error("bridge", "page.py")
         assert "Bridge(catalog)" in shell.error("bridge", "shop.py")
+
+
+MOUNTED = """
+from fastapi import FastAPI
+from toolbus.bridge import Bridge, Catalog, Limits
+
+bridge = Bridge(Catalog(), limits=Limits(stream_lifetime=600))
+app = FastAPI(lifespan=bridge.lifespan)
+app.mount("/agent", bridge)
+"""
+
+
+async def test_an_open_event_stream_does_not_keep_the_hosts_uvicorn_from_stopping(testbed, tmp_path):
+    await testbed.start()
+    (tmp_path / "mounted.py").write_text(MOUNTED)
+    env = os.environ | testbed.env | {"TOOLBUS_BRIDGE_SECRET": SECRET}
+    headers = {"authorization": f"Bearer {Tokens(SECRET).mint(principal='ada', chat='c')}"}
+    command, log = [sys.executable, "-m", "uvicorn", "mounted:app", "--port", "0"], ""
+    async with await anyio.open_process(command, cwd=tmp_path, env=env) as host, httpx.AsyncClient(timeout=60) as http:
+        try:
+            while not (url := re.search(r"running on (\S+) ", log)):
+                log += (await host.stderr.receive()).decode()
+            async with http.stream("GET", f"{url[1]}/agent/v1/events", headers=headers) as stream:
+                assert stream.status_code == 200
+                host.terminate()
+                with anyio.fail_after(30):
+                    await host.wait()
+        finally:
+            with suppress(ProcessLookupError):
+                host.kill()

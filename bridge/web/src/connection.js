@@ -27,7 +27,7 @@ const RENEW_EARLY_MS = 30_000;
 const LONGEST_PAUSE_MS = 3000;
 // The bridge sends something at least every 15 seconds, so a longer silence is a dead connection.
 const LONGEST_SILENCE_MS = 40_000;
-const WORTH_ANOTHER_TRY = new Set(["unreachable", "bus-unavailable", "rate-limited", "internal-error", "request-timeout"]);
+const WORTH_ANOTHER_TRY = new Set(["unreachable", "no-token", "bus-unavailable", "rate-limited", "internal-error", "request-timeout"]);
 
 /** @param {unknown} error */
 export function mayPass(error) {
@@ -159,7 +159,9 @@ export class Connection {
    * @param {RequestInit} init
    */
   async #open(path, init) {
-    const response = await this.fetch(this.url(path), init).catch((error) => Promise.reject(known("unreachable", error)));
+    const response = await this.fetch(this.url(path), init).catch((error) => {
+      throw error instanceof ToolError ? error : known("unreachable", error);
+    });
     if (response.ok) return response;
     // A proxy's error page has no such fields.
     const { code, message } = await response.json().then(Object, () => ({}));
@@ -185,10 +187,11 @@ export class Connection {
 
 /** @param {string} token */
 function expiryOf(token) {
+  if (!/^[\w-]+\.[\w-]+\.[\w-]+$/.test(token)) throw known("no-token");
   try {
     return JSON.parse(atob(token.split(".")[1].replaceAll("-", "+").replaceAll("_", "/"))).exp * 1000;
   } catch (cause) {
-    throw new TypeError("The token function did not return a bridge token.", { cause });
+    throw known("no-token", cause);
   }
 }
 

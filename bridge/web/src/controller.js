@@ -1,6 +1,6 @@
 import { Component, Rank } from "./component.js";
 import { Connection, mayPass } from "./connection.js";
-import { known, redact } from "./failure.js";
+import { known, redact, ToolError } from "./failure.js";
 import { LocalTools } from "./local.js";
 import { hintOf, PartLedger } from "./parts.js";
 import { Runner } from "./runner.js";
@@ -115,7 +115,9 @@ export class Controller {
       call: (call) => runner.notice(this.#hear(call)),
       ready: () => mark(true),
       dropped: (error) => {
-        if (online !== false && !mayPass(error)) this.#report(error);
+        // A missing token may pass, as when the host restarts, but is more often a mistake in the page.
+        const noToken = error instanceof ToolError && error.code === "no-token";
+        if (online !== false && (noToken || !mayPass(error))) this.#report(error);
         mark(false);
       },
     });

@@ -9,6 +9,7 @@ const MESSAGES = {
   cancelled: "The call was cancelled.",
   "invalid-input": "The input does not match the tool's schema.",
   "invalid-output": "The tool ran, but its output could not be used.",
+  "no-token": "The token function must return the bare token, with no quotes or JSON around it.",
   "out-of-scope": "This tool is not available in this turn.",
   "policy-denied": "The page does not allow this call.",
   "policy-error": "The page could not decide, so the call was not run.",

@@ -249,6 +249,15 @@ for (const name of ["ai6", "ai"]) {
       assert.deepEqual(JSON.parse(tab.posts[0]).messages.map(({ id }) => id), ["b", tab.chat.messages[2].id]);
     });
 
+    test("a token function that returns JSON or a login page is named as the cause", async (context) => {
+      for (const text of [JSON.stringify(mint("a")), "<h1>Log in</h1>"]) {
+        const tab = openTab(context, { token: () => text });
+        await tab.post();
+        await until(() => tab.errors.length);
+        assert.deepEqual([tab.chat.error.code, tab.errors[0].code], ["no-token", "no-token"]);
+      }
+    });
+
     test("a token that has run out is renewed", async (context) => {
       const [id, lifetimes] = [randomUUID(), [-5]];
       assert.deepEqual(await openTab(context, { id, token: () => mint(id, lifetimes.pop()) }).ask(), []);

@@ -12,6 +12,7 @@ declare const MESSAGES: {
     cancelled: string;
     "invalid-input": string;
     "invalid-output": string;
+    "no-token": string;
     "out-of-scope": string;
     "policy-denied": string;
     "policy-error": string;
