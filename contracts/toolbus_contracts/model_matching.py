@@ -14,8 +14,6 @@ from toolbus_contracts.schemas import Schema
 
 Input = dict[str, Any]
 
-NO_MATCH_CODES = ("no-model", "asset-slot-not-supported", "parameter-not-supported")
-
 # Values that ask for what a model does anyway.
 _PLAIN = {"response_format": "text", "n": 1, "speed": 1, "timestamps": "none", "format": "text"}
 _LONGEST_OPTION_NAME = 200

@@ -56,7 +56,7 @@ def expire(call: Call, now: float, settings: Settings) -> Records:
     if call.state == "awaiting-approval":
         return [_end(call, now, failure("approval-expired"))]
     if call.state == "queued":
-        return [_end(call, now, failure("timeout", _NOT_STARTED, ran=_ran_while_waiting(call)))]
+        return [_end(call, now, call.model_error or failure("timeout", _NOT_STARTED, ran=_ran_while_waiting(call)))]
     if call.state != "running":
         return [Released(call_id=call.id, at=now, why="overrun")]
     if _may_fall_back(call):
@@ -136,7 +136,8 @@ def lose(call: Call, now: float, settings: Settings, detail: str = _NO_WORD) -> 
     if call.outcome is None:
         if not call.accepted.repeatable:
             return [_end(call, now, failure("outcome-unknown"), detail=detail)]
-        if call.attempts >= settings.max_attempts or len(call.tried) >= MAX_REQUESTS:
+        # A model that failed the call is no lost worker.
+        if call.attempts - len(call.failed_offers) >= settings.max_attempts or len(call.tried) >= MAX_REQUESTS:
             return [_end(call, now, failure("worker-lost"), detail=detail)]
     return [Released(call_id=call.id, at=now, why="lost", detail=detail)]
 

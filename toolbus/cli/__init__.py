@@ -27,6 +27,7 @@ SECTIONS: dict[str, dict[str, Entry]] = {
         "call": Entry("call", "Call a tool."),
         "calls": Entry("calls", "List calls, show one call's history, or export the audit trail."),
         "tools": Entry("tools", "List the tools, or show one."),
+        "models": Entry("models", "List the live models, with their health and load."),
         "approve": Entry("decisions", "Let a call that waits for approval run."),
         "deny": Entry("decisions", "End a call that waits for approval."),
         "cancel": Entry("decisions", "Stop a call, as far as that is safe."),

@@ -1,7 +1,7 @@
 """`toolbus call`: make one call, as an app would."""
 
 from contextlib import suppress
-from typing import Annotated
+from typing import Annotated, Any
 
 import anyio
 import typer
@@ -20,6 +20,10 @@ from toolbus_contracts.subjects import NAME, NAME_RULE
 app = typer.Typer()
 
 _SLOW_SECONDS = 1.5
+
+
+def _choosing(help: str) -> Any:
+    return typer.Option(help=help, rich_help_panel="For a model capability")
 
 
 @app.command()
@@ -42,6 +46,11 @@ def call(
     ] = False,
     wait: Annotated[bool, typer.Option("--wait", help="Wait for an approval too, until there is an outcome.")] = False,
     submit: Annotated[bool, typer.Option("--submit", help="Return as soon as the call is accepted.")] = False,
+    model: Annotated[str | None, _choosing("Pin this model, as NAME or PROVIDER/NAME.")] = None,
+    provider: Annotated[str | None, _choosing("Only this provider's models.")] = None,
+    tier: Annotated[str | None, _choosing("Only models of this tier.")] = None,
+    tag: Annotated[list[str] | None, _choosing("Only models with this tag. It can be repeated.")] = None,
+    provider_options: Annotated[str, _choosing("A JSON object with the options for each provider key.")] = "{}",
     json: Json = False,
     url: Url = None,
     creds: Creds = None,
@@ -55,6 +64,7 @@ def call(
     if wait and submit:
         raise ConfigError("Give --wait or --submit, not both.")
     text, known = json_text(input), json_object(claims, "--claims")
+    options = json_object(provider_options, "--provider-options")
 
     async def work(bus: Bus) -> Result:
         scope = bus.session(session, principal=principal, tools=[tool], claims=known)
@@ -70,6 +80,11 @@ def call(
                 max_output_bytes=max_output_bytes,
                 needs_approval=needs_approval,
                 on_progress=on_progress,
+                model=model,
+                provider=provider,
+                tier=tier,
+                tags=tag,
+                provider_options=options,
             )
             tasks.cancel_scope.cancel()
         if wait and not result.finished:

@@ -43,7 +43,9 @@ def exit_for(result: Result) -> Exit:
 def print_result(result: Result, *, json: bool) -> None:
     """Standard output gets the tool's output alone, or with `json` the whole result."""
     if json:
+        fields: tuple[str, ...]
         fields = ("call_id", "tool", "key", "state", "output", "error", "replayed", "attempts", "approver")
+        fields += ("tried",) if result.tried else ()
         print(as_json({name: msgspec.to_builtins(getattr(result, name)) for name in fields}))
         return
     if result.ok:
@@ -59,6 +61,6 @@ def _explanation(result: Result) -> str:
     said = f": {result.error.code}: {result.error.message}"
     if result.state == "unknown":
         return f"{said} Find out, then: toolbus resolve {result.call_id} succeeded|failed"
-    if result.error.code in ("tool-failed", "invalid-output", "policy-error"):
+    if result.error.code in ("tool-failed", "invalid-output", "policy-error") or result.error.code.startswith("model-"):
         return f"{said} The cause: toolbus calls {result.call_id}"
     return f"{said} The tool may have run." if result.error.ran == "maybe" else said

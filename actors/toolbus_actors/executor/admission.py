@@ -16,9 +16,9 @@ from toolbus_actors.executor.writer import Writer
 from toolbus_actors.runtime.link import Link
 from toolbus_contracts import keys, rules, subjects
 from toolbus_contracts.calls import Abandon, Done, Retry
+from toolbus_contracts.capabilities import CAPABILITIES
 from toolbus_contracts.core import CatalogChanged, Route, Routed
 from toolbus_contracts.errors import CODES, Failure, failure
-from toolbus_contracts.model_matching import NO_MATCH_CODES
 from toolbus_contracts.policy import Question, Verdict
 from toolbus_contracts.records import Accepted, Aliased, Refused, Withdrawn
 from toolbus_contracts.settings import Settings
@@ -76,7 +76,8 @@ class Admission:
             self._link.send(routed.reply, Retry())
         elif earlier:
             self._replay(routed, earlier, by_business_id=False)
-        elif routed.refusal and routed.refusal.code in NO_MATCH_CODES and not self._roster.complete:
+        elif request.tool in CAPABILITIES and not self._roster.complete:
+            # With half of the live models known, it would be refused, or accepted without its fallbacks.
             self._link.send(routed.reply, Retry())
         elif request.only_to_ask and not _asks_principal(routed.verdict):
             self._link.send(routed.reply, Done())

@@ -182,6 +182,8 @@ class WorkerActor:
 
     def _resync(self) -> None:
         self._reporter.report_fully(resend_all=True)
+        for run in self._runs.values():
+            run.resend_progress()
 
     def _on_orders(self, _subject: str, _reply: str, data: bytes | None) -> None:
         reporter = self._reporter
