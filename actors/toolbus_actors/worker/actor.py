@@ -155,7 +155,7 @@ class WorkerActor:
         except Forbidden:
             raise ConfigError(
                 f"The credentials of {worker!r} do not list the tool {name!r}. "
-                f"Add it with `toolbus init --worker {worker}={name}`."
+                f"Add it with `toolbus init --worker {worker}={name}`, or with `--bridge` for a bridge."
             ) from None
         except RequestRejected as error:
             raise ConfigError(str(error)) from None

@@ -11,6 +11,7 @@ from contextlib import suppress
 from typing import Any
 
 import anyio
+import anyio.lowlevel
 import anyio.to_thread
 import msgspec
 from msgspec.structs import replace
@@ -127,8 +128,8 @@ class Run:
                     self._alarm = alarm
                     value = await value
         except BaseException as error:
-            if (task := asyncio.current_task()) and task.cancelling():
-                raise
+            # Not `task.cancelling()`: before Python 3.13, a failed asyncio.TaskGroup in the tool leaves that set.
+            await anyio.lowlevel.checkpoint_if_cancelled()
             return self._failed(error, interrupted=bool(alarm and alarm.expired()))
         finally:
             self._alarm = None
@@ -174,9 +175,9 @@ class Run:
             self._job.call_id,
             extra={"call_id": self._job.call_id},
         )
-        return RunResult(
-            run=run, ended="unknown" if isinstance(error, OutcomeUnknown) else "raised", detail=describe(error)
-        )
+        # A task group in the tool wraps it.
+        unsure = BaseExceptionGroup("", [error]).subgroup(OutcomeUnknown)
+        return RunResult(run=run, ended="unknown" if unsure else "raised", detail=describe(error))
 
     def _model_failed(self, error: BaseException) -> RunResult:
         failed = RunResult(run=self._job.run, ended="model-failed", code="model-failed", detail=describe(error))
