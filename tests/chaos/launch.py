@@ -12,27 +12,32 @@ def leave_with_parent():
     os._exit(1)
 
 
-def forget_to_store_started():
-    """The fault that the checker must find: the executor knows of a start only in its memory."""
+def run_without_storing_started():
+    """The fault that the checker must find: `Started` is stored only with the call's next record, after the run."""
     from toolbus_actors.executor.writer import Writer
     from toolbus_contracts.records import Started
 
-    store = Writer.add
+    store, unstored = Writer.add_all, {}
 
-    def add(writer, record):
-        if not isinstance(record, Started):
-            return store(writer, record)
-        call = writer._ledger.find(record.call_id)
-        call.apply(writer.next_position, record)
+    def add_all(writer, records):
+        records = list(records)
+        call = writer._ledger.find(records[0].call_id) if records and hasattr(records[0], "call_id") else None
+        if call in unstored:
+            started, (call.state, call.started, call.held, call.runs, call.attempts) = unstored.pop(call)
+            return store(writer, [started, *records])
+        if call is None or not isinstance(records[0], Started):
+            return store(writer, records)
+        unstored[call] = records[0], (call.state, call.started, call.held, call.runs, call.attempts)
+        call.apply(writer.next_position, records[0])
         for observer in writer.observers:
             observer(call)
         return call
 
-    Writer.add = add
+    Writer.add_all = add_all
 
 
 if __name__ == "__main__":
     threading.Thread(target=leave_with_parent, daemon=True).start()
     if os.environ.get("CHAOS_WITHOUT_STARTED") and "executor" in sys.argv:
-        forget_to_store_started()
+        run_without_storing_started()
     main()
