@@ -53,7 +53,6 @@ class ToolRoute:
 
     tool: str
     description: str | None = None
-    input_schema: dict[str, Any] | None = None
     component: Component | None = None
     needs_approval: bool = False
     # What the model gets for a success, in place of the output.
@@ -114,12 +113,7 @@ class ToolScope:
         if len(self._definitions) < len(self.routes):
             specs = {spec.name: spec for spec in await self.session.definitions()}
             self._definitions = {
-                name: msgspec.structs.replace(
-                    spec,
-                    name=name,
-                    description=route.description or spec.description,
-                    input_schema=route.input_schema or spec.input_schema,
-                )
+                name: msgspec.structs.replace(spec, name=name, description=route.description or spec.description)
                 for name, route in self.routes.items()
                 if (spec := specs.get(route.tool))
             }
