@@ -1,5 +1,6 @@
 """`toolbus policy check`: whether a policy loads, and why it decides a call as it does."""
 
+from difflib import get_close_matches
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
@@ -15,10 +16,11 @@ from toolbus.cli.results import with_bus
 from toolbus.cli.tables import cell, print_table
 from toolbus.cli.terminal import as_json, block, one_line
 from toolbus_actors.authorizer.function_policy import FunctionPolicy
-from toolbus_actors.authorizer.policy import Explanation, load_policy
+from toolbus_actors.authorizer.policy import Explanation, FilePolicy, Policy, load_policy
 from toolbus_actors.client.bus import Bus
 from toolbus_actors.runtime.settings import load_settings
 from toolbus_contracts.calls import Provenance
+from toolbus_contracts.capabilities import CAPABILITIES
 from toolbus_contracts.errors import BusUnavailable, ConfigError
 from toolbus_contracts.inputs import InputProblem, canonical
 from toolbus_contracts.policy import Question
@@ -56,6 +58,9 @@ def check(
     model: Annotated[str | None, _about("The model that asked.")] = None,
     needs_approval: Annotated[bool, _about("The caller wants approval.", "--needs-approval", metavar=None)] = False,
     call: Annotated[str | None, _about("Explain this stored call instead.", metavar="CALL_ID")] = None,
+    names: Annotated[
+        bool, typer.Option("--names", help="Ask the bus for its tools, and exit with 1 if a rule's name fits none.")
+    ] = False,
     json: Json = False,
     url: Url = None,
     creds: Creds = None,
@@ -64,9 +69,11 @@ def check(
 
     The exit code is 0 for allow, 4 for ask, 1 for deny or an error in a rule, and 2 for a policy that does not load.
     """
-    if tool is not None and call is not None:
-        raise ConfigError("Give a tool or --call, not both.")
+    if (tool is not None) + (call is not None) + names > 1:
+        raise ConfigError("Give only one of a tool, --call and --names.")
     loaded = load_policy(source, load_settings())
+    if names:
+        raise typer.Exit(_check_names(loaded, url, creds, json=json))
     if call is not None:
         question = with_bus(url, creds, partial(_stored_question, call_id=call))
     elif tool is not None:
@@ -93,6 +100,23 @@ def check(
         explanation = loaded.explain(question)
     _print(explanation, json=json)
     raise typer.Exit(_EXITS[explanation.verdict.decision])
+
+
+def _check_names(loaded: Policy, url: str | None, creds: Path | None, *, json: bool) -> Exit:
+    """A misspelt name in a rule that asks or denies hands its calls to a later rule, without a sign."""
+    if not isinstance(loaded, FilePolicy):
+        raise ConfigError("--names is for a file of rules.")
+    tools = [each.spec.name for each in with_bus(url, creds, lambda bus: bus.tools())] + list(CAPABILITIES)
+    unmatched = loaded.unmatched(tools)
+    if json:
+        print(as_json({"valid": True, "unmatched": [{"rule": rule, "name": name} for rule, name in unmatched]}))
+    elif not unmatched:
+        print("Each name in the policy fits a registered tool.")
+    else:
+        for rule, name in unmatched:
+            hint = "".join(f" Did you mean {close!r}?" for close in get_close_matches(name, tools, 1))
+            print(one_line(f"{rule}: {name!r} fits no registered tool.{hint}"))
+    return Exit.FAILED if unmatched else Exit.OK
 
 
 def _encoded(arguments: dict[str, Any]) -> msgspec.Raw:

@@ -4,6 +4,7 @@ import time
 from datetime import datetime
 from pathlib import Path
 
+import anyio
 from msgspec.structs import replace
 
 from toolbus import jetstream
@@ -11,14 +12,16 @@ from toolbus.core import ACTORS
 from toolbus.doctor import access, actors, servers
 from toolbus.doctor.findings import Finding, problem
 from toolbus.presence import find_actors, skew
-from toolbus_actors.client.bus import connect
+from toolbus_actors.client.bus import Bus, connect
 from toolbus_actors.deploy.checks import server_reports
 from toolbus_actors.runtime.credentials import Credentials
 from toolbus_actors.runtime.link import Link
 from toolbus_contracts.errors import ToolbusError
+from toolbus_contracts.queries import Status, ToolInfo
 from toolbus_contracts.settings import Settings
 
 _PATIENCE = 5
+_REPORTS_WITHIN = 4
 
 
 async def examine(link: Link, credential_files: list[Path]) -> list[Finding]:
@@ -65,6 +68,19 @@ async def _work(core: Credentials) -> list[Finding]:
     operator = replace(core, operator="doctor")
     try:
         async with connect(",".join(core.urls), operator, settings=Settings(unavailable_after=_PATIENCE)) as bus:
-            return [*actors.check_tools(await bus.tools()), *actors.check_status(await bus.status())]
+            tools, status = await _once_workers_have_reported(bus)
+            return [*actors.check_tools(tools), *actors.check_status(status)]
     except ToolbusError as error:
         return [problem("actors", f"The executor gives no status. {error}", "See its log.")]
+
+
+async def _once_workers_have_reported(bus: Bus) -> tuple[list[ToolInfo], Status]:
+    """After its start or a change of leader, a live worker needs a moment to say all that it has."""
+    give_up = time.monotonic() + _REPORTS_WITHIN
+    while True:
+        tools, status = await bus.tools(), await bus.status()
+        lacking = {each.worker for each in tools if not each.copies}
+        lacking |= {each.worker for each in status.handlers if not each.copies}
+        if lacking.isdisjoint(each.worker for each in status.workers) or time.monotonic() > give_up:
+            return tools, status
+        await anyio.sleep(0.2)

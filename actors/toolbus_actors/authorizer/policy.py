@@ -3,7 +3,8 @@
 import logging
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Collection
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -15,7 +16,7 @@ from toolbus_contracts.errors import ConfigError
 from toolbus_contracts.policy import Question, Verdict
 from toolbus_contracts.settings import Settings
 
-__all__ = ["Ask", "Explanation", "Policy", "PolicyRequest", "PolicySource", "Step", "load_policy"]
+__all__ = ["Ask", "Explanation", "FilePolicy", "Policy", "PolicyRequest", "PolicySource", "Step", "load_policy"]
 
 log = logging.getLogger("toolbus.policy")
 
@@ -76,6 +77,11 @@ class FilePolicy:
     def explain(self, question: Question) -> Explanation:
         steps: list[Step] = []
         return Explanation(steps, decide_by(self._rules, question, steps))
+
+    def unmatched(self, tools: Collection[str]) -> list[tuple[str, str]]:
+        """Each name or pattern that fits none of these tools, after its rule's label."""
+        names = ((rule.label, name) for rule in self._rules for name in rule.tools if name != "*")
+        return [(label, name) for label, name in names if not any(fnmatchcase(tool, name) for tool in tools)]
 
     async def watch(self) -> None:
         # Its own thread, which tools that fill the shared pool cannot hold up.

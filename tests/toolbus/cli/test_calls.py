@@ -140,6 +140,13 @@ def test_policy_check_explains_a_call_as_the_bus_would_see_it(shell):
     assert shell.run(*check, "--call", stored, code=1).stdout.endswith("deny: policy.toml rule 1\n")
 
 
+def test_policy_check_finds_a_misspelt_name(shell):
+    rule = '[[rule]]\ntools = ["era*", "text-generation", "%s"]\ndecision = "ask"\n'
+    for name, code, said in [("pay", 0, "Each name"), ("pai", 1, "rule 1: 'pai' fits no registered tool. Did you")]:
+        (shell.folder / "names.toml").write_text(rule % name)
+        assert said in shell.run("policy", "check", "names.toml", "--names", code=code).stdout
+
+
 def test_policy_check_needs_no_bus_when_it_is_given_the_effect(tmp_path):
     with Shell(tmp_path) as shell:
         (tmp_path / "rules.py").write_text("def decide(request):\n    return 'allow'\n")
