@@ -231,7 +231,7 @@ class Link:
                 problem = f"Cannot connect to NATS at {url.rpartition('@')[2]} as {self.credentials.user}: {cause}."
                 if first and lasting:
                     raise ConfigError(problem) from None
-                if time.monotonic() >= give_up:
+                if time.monotonic() >= give_up and tries + 1 >= len(self.credentials.urls):
                     raise BusUnavailable(f"{problem} Is the bus running?") from None
                 if tries % 100 == 10:
                     log.warning("%s Still trying.", problem)
