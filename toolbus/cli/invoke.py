@@ -60,7 +60,8 @@ def invoke(name: str, module: str, arguments: list[str]) -> int:
     except typer.Abort:
         return Exit.INTERRUPTED
     except typer.TyperException as error:
-        complain(f"{error.format_message().rstrip('.')}. See toolbus {name} --help.")
+        said = error.format_message().rstrip(".")
+        complain(f"{said}{'' if said.endswith('?') else '.'} See toolbus {name} --help.")
         return Exit.MISTAKE
     except ToolbusError as error:
         log.debug("The command failed.", exc_info=True)
