@@ -138,13 +138,17 @@ class Forbidden(RequestRejected):
 class ToolError(Exception):
     """Raise this in a tool to fail with a message that callers and models may see. It says that nothing changed."""
 
-    def __init__(self, message: str, *, code: str = "tool-error", retryable: bool = False) -> None:
-        if not 1 <= len(code) <= 64:
-            raise ValueError("An error code has 1 to 64 characters.")
+    # A subclass may set its own.
+    code = "tool-error"
+    retryable = False
+
+    def __init__(self, message: str, *, code: str | None = None, retryable: bool | None = None) -> None:
         super().__init__(message)
         self.message = message
-        self.code = code
-        self.retryable = retryable
+        self.code = self.code if code is None else code
+        self.retryable = self.retryable if retryable is None else retryable
+        if not isinstance(self.code, str) or not 1 <= len(self.code) <= 64:
+            raise ValueError("An error code is a text of 1 to 64 characters.")
 
 
 class OutcomeUnknown(Exception):

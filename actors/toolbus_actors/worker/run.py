@@ -54,6 +54,18 @@ def describe(error: BaseException) -> str:
     return _sendable("".join(traceback.format_exception(error)))[-MAX_DETAIL_CHARS:]
 
 
+def _declined(run: str, error: ToolError) -> RunResult:
+    """A subclass, such as a dataclass, may never have run ToolError's own `__init__`."""
+    return RunResult(
+        run=run,
+        ended="error",
+        code=_sendable(error.code)[:64] or ToolError.code,
+        message=_sendable(str(getattr(error, "message", error)))[:MAX_MESSAGE_CHARS],
+        retryable=bool(error.retryable),
+        detail=describe(error.__cause__) if error.__cause__ else None,
+    )
+
+
 def _encoded(value: Any) -> msgspec.Raw:
     data = to_json(value)
     if data.count(b"[") + data.count(b"{") > _SENDABLE_DEPTH and len(data) <= MAX_LIST_BYTES:
@@ -159,14 +171,10 @@ class Run:
         if self._job.model and not isinstance(error, ToolError):
             return self._model_failed(error)
         if isinstance(error, ToolError):
-            return RunResult(
-                run=run,
-                ended="error",
-                code=_sendable(error.code)[:64],
-                message=_sendable(str(error.message))[:MAX_MESSAGE_CHARS],
-                retryable=bool(error.retryable),
-                detail=describe(error.__cause__) if error.__cause__ else None,
-            )
+            try:
+                return _declined(run, error)
+            except Exception as broken:
+                error = broken
         # The text may hold input or secrets, so it goes to the call's history and not to the log.
         log.warning(
             "Tool %s raised %s. See: toolbus calls %s",
@@ -201,7 +209,7 @@ class Run:
         try:
             output = _encoded(value)
             for_model = _encoded(project(value)) if project else NULL
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             return RunResult(run=job.run, ended="invalid-output", detail=describe(error))
         sizes = (len(output), len(for_model) if project else 0)
         if max(sizes) > job.max_output_bytes or sum(sizes) > MAX_LIST_BYTES:
