@@ -24,6 +24,7 @@ from toolbus_actors.worker.model_tool import ModelTool, tool_key
 from toolbus_actors.worker.reporter import Reporter
 from toolbus_actors.worker.run import Run
 from toolbus_actors.worker.subscriber import EventHandler, Subscriber
+from toolbus_actors.worker.user_tasks import UserTasks
 from toolbus_contracts import subjects
 from toolbus_contracts.calls import Done, Rejected, Retry
 from toolbus_contracts.errors import BusUnavailable, ConfigError, Forbidden, RequestRejected
@@ -44,6 +45,7 @@ _HURRIED_GOODBYE = 0.5
 
 class WorkerActor:
     _tasks: TaskGroup
+    _performing: UserTasks
 
     def __init__(
         self,
@@ -86,6 +88,7 @@ class WorkerActor:
         try:
             async with (
                 task_group() as self._tasks,
+                UserTasks() as self._performing,
                 link.listen(subjects.orders(self._peer.name, link.id), self._on_orders),
             ):
                 await self._hello()
@@ -210,7 +213,7 @@ class WorkerActor:
                 self._runs[job.run] = Run(
                     job, tool, orders.start_by, reporter.add_progress, self._open_artifacts, self._settings
                 )
-                self._tasks.start_soon(self._perform, job.run)
+                self._performing.start(self._perform(job.run))
         for run in orders.stop:
             if run in self._runs:
                 self._runs[run].stop()

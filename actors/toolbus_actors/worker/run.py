@@ -11,7 +11,6 @@ from contextlib import suppress
 from typing import Any
 
 import anyio
-import anyio.lowlevel
 import anyio.to_thread
 import msgspec
 from msgspec.structs import replace
@@ -21,6 +20,7 @@ from toolbus_actors.worker.context import Context, OpenArtifacts
 from toolbus_actors.worker.definition import Tool
 from toolbus_actors.worker.model import ModelError
 from toolbus_actors.worker.model_tool import tool_key
+from toolbus_actors.worker.user_tasks import raise_if_stopping
 from toolbus_contracts.artifacts import ArtifactNotFound, ArtifactQuotaExceeded, ArtifactTooLarge
 from toolbus_contracts.errors import (
     MAX_DETAIL_CHARS,
@@ -140,8 +140,7 @@ class Run:
                     self._alarm = alarm
                     value = await value
         except BaseException as error:
-            # Not `task.cancelling()`: before Python 3.13, a failed asyncio.TaskGroup in the tool leaves that set.
-            await anyio.lowlevel.checkpoint_if_cancelled()
+            raise_if_stopping()
             return self._failed(error, interrupted=bool(alarm and alarm.expired()))
         finally:
             self._alarm = None

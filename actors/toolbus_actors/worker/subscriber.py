@@ -8,15 +8,14 @@ from dataclasses import dataclass
 from functools import partial
 
 import anyio
-import anyio.lowlevel
 import anyio.to_thread
 
 from toolbus_actors.client.event import Event
 from toolbus_actors.client.result import Result
 from toolbus_actors.runtime.link import Link
-from toolbus_actors.runtime.tasks import task_group
 from toolbus_actors.worker import signatures
 from toolbus_actors.worker.run import describe
+from toolbus_actors.worker.user_tasks import UserTasks, raise_if_stopping
 from toolbus_contracts import subjects
 from toolbus_contracts.calls import CallResult, Done, Rejected, Retry
 from toolbus_contracts.errors import BusUnavailable, ConfigError, Forbidden, RequestRejected
@@ -84,13 +83,13 @@ class Subscriber:
 
     async def run(self) -> None:
         """Returns once drained."""
-        async with task_group() as tasks:
+        async with UserTasks() as tasks:
             with self._polling:
                 while True:
                     for event in await self._take(_EVENTS_AT_ONCE - len(self._held)):
                         if event.id not in self._held:
                             self._held.add(event.id)
-                            tasks.start_soon(self._handle, event)
+                            tasks.start(self._handle(event))
                     # Quick handlers are reported with the next request, and do not count as held in it.
                     if self._held:
                         with anyio.move_on_after(0.02 if len(self._held) < _EVENTS_AT_ONCE else 1):
@@ -135,8 +134,7 @@ class Subscriber:
                 if inspect.isawaitable(value):
                     await value
         except BaseException as raised:
-            # Only our own cancellation may pass. A failed asyncio.TaskGroup leaves `task.cancelling()` set.
-            await anyio.lowlevel.checkpoint_if_cancelled()
+            raise_if_stopping()
             log.warning(
                 "Handler %s raised %s on call %s.",
                 self._handler.name,

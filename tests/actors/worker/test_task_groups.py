@@ -1,6 +1,7 @@
 """Users' code that fails inside a task group of its own fails alone, and takes no worker with it."""
 
 import asyncio
+import gc
 
 import anyio
 
@@ -59,3 +60,42 @@ async def test_a_failed_task_group_ends_only_its_own_call_or_event(testbed):
         assert (await session.call("fan_out", {"kind": "unsure"})).state == "unknown"
         await until(lambda: len(handled) == 2)
         assert (await session.call("fan_out", {"kind": "bug"})).error.code == "tool-failed"
+
+
+async def test_an_abandoned_generator_that_holds_a_task_group_ends_no_worker(testbed):
+    worker, broke = toolbus.Worker("shop"), []
+
+    async def fail_later():
+        await asyncio.sleep(0.01)
+        broke.append(True)
+        raise RuntimeError
+
+    async def pages():
+        async with anyio.create_task_group() as group:
+            group.start_soon(fail_later)
+            yield 1
+            yield 2
+
+    @worker.tool(effect="write")
+    async def first_page() -> int:
+        """Read one page, and leave the rest."""
+        async for page in pages():
+            return page
+
+    @worker.on("call.succeeded")
+    async def handler(event):
+        await first_page()
+        broke.append(event.id)
+
+    # Python closes such a generator in another task, and reports to the loop what anyio says about that.
+    loop, complaints = asyncio.get_running_loop(), []
+    usual = loop.get_exception_handler()
+    loop.set_exception_handler(lambda _, report: complaints.append(report["message"]))
+    session = (await testbed.start(worker)).session("chat", principal="ann", tools=worker.tools)
+    with anyio.fail_after(30):
+        for _ in range(3):
+            broke.clear()
+            assert (await session.call("first_page")).output == 1
+            await until(lambda: any(isinstance(each, str) for each in broke))
+        await until(lambda: gc.collect() >= 0 and len(complaints) == 6)
+    loop.set_exception_handler(usual)
