@@ -22,7 +22,8 @@ x-nats: &nats
   depends_on:
     init: { condition: service_completed_successfully }
   healthcheck:
-    test: [CMD, wget, -q, -O, /dev/null, "http://127.0.0.1:8222/healthz"]
+    # Docker gives containers the proxy in its client's config, if there is one. A health check must not use it.
+    test: [CMD, wget, -q, -Y, "off", -O, /dev/null, "http://127.0.0.1:8222/healthz"]
     interval: 5s
     timeout: 5s
     start_period: 60s
@@ -43,7 +44,11 @@ x-toolbus: &toolbus
     nats2: { condition: service_healthy }
     nats3: { condition: service_healthy }
   healthcheck:
-    test: [CMD, python, -c, "import urllib.request as u; u.urlopen('http://127.0.0.1:9464/readyz')"]
+    test:
+      - CMD
+      - python
+      - -c
+      - import urllib.request as u; u.build_opener(u.ProxyHandler({})).open('http://127.0.0.1:9464/readyz')
     interval: 5s
     timeout: 10s
     start_period: 60s

@@ -1,6 +1,12 @@
 import json
+import os
 import re
+import signal
+import socket
+import subprocess
+import sys
 from contextlib import ExitStack
+from pathlib import Path
 
 import anyio
 import anyio.to_thread
@@ -61,9 +67,42 @@ def test_a_second_start_keeps_the_credentials(stack):
     assert len(before) == 5 and secrets() == before
 
 
+@pytest.mark.parametrize("service", ["nats1", "router"])
+def test_a_health_check_passes_when_docker_gives_the_container_a_proxy(stack, service):
+    with socket.socket() as refusing:
+        refusing.bind(("127.0.0.1", 0))
+        path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+        env = {"PATH": path, "http_proxy": f"http://127.0.0.1:{refusing.getsockname()[1]}"}
+        assert subprocess.run(stack.containers[service][0].health_check, env=env, timeout=60).returncode == 0
+
+
+def test_the_documented_call_works_and_no_service_writes_outside_its_volumes(stack):
+    called = stack.run("console", "toolbus", "call", "lookup_order", '{"order_id": "A-1"}')
+    assert called.returncode == 0, called.stdout + called.stderr
+    for service in SERVICES:
+        root = stack.folder / "containers" / service
+        # Mount points are links, which os.walk does not enter.
+        found = {Path(folder, name) for folder, folders, files in os.walk(root) for name in folders + files}
+        points = [root / target[1:] for target in mounts(service)]
+        assert found <= {path for point in points for path in (point, *point.parents)}, service
+
+
 def test_the_doctor_finds_the_deployment_safe(stack):
     checked = stack.run("router", "toolbus", "doctor")
     assert checked.returncode == 0, checked.stdout + checked.stderr
+
+
+async def test_an_operator_who_is_added_as_the_docs_say_can_sign_in_without_a_restart(stack):
+    *shell, script = SERVICES["init"]["command"]
+    assert stack.run("init", *shell, script.replace("--app backend", "--app backend --operator grace")).returncode == 0
+    for node in NODES:
+        stack.containers[node][0].process.send_signal(signal.SIGHUP)
+    grace = json.loads((stack.volume("deployment") / "creds" / "grace.json").read_text())
+    form = {"name": "grace", "password": grace["password"]}
+    async with httpx.AsyncClient(timeout=30, trust_env=False) as browser:
+        with anyio.fail_after(60):
+            while not (await browser.post(f"http://127.0.0.1:{stack.ports['8700']}/sign-in", data=form)).is_redirect:
+                await anyio.sleep(0.1)
 
 
 async def test_a_refund_from_a_page_is_approved_in_the_console_and_read_by_the_backend(stack, backend):
