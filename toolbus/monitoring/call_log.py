@@ -7,6 +7,7 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from toolbus_actors.runtime.credentials import Credentials
 from toolbus_actors.runtime.link import open_link
 from toolbus_contracts.events import EVENT_TYPES, CallEvent
+from toolbus_contracts.subjects import NO_TOOL
 from toolbus_contracts.wire import Decoder
 
 log = logging.getLogger("toolbus.calls")
@@ -26,8 +27,8 @@ _LEVELS = dict.fromkeys(EVENT_TYPES, logging.DEBUG) | {
 
 def _write_line(subject: str, _reply: str, data: bytes | None) -> None:
     event = _decode_event(data or b"")
-    # The event's message may quote the input. So may the name of a refused tool, which the subject leaves out.
-    tool = subject.split(".")[3]
+    # The event's message may quote the input, and a name outside the scope is a model's own text.
+    tool = NO_TOOL if event.code == "out-of-scope" else subject.split(".")[3]
     log.log(
         _LEVELS[event.event],
         "%s %s %s%s",

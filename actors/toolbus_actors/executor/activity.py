@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from toolbus_contracts.capabilities import CAPABILITIES
 from toolbus_contracts.errors import CODES
 from toolbus_contracts.queries import (
     LATENCY_BANDS,
@@ -40,7 +41,7 @@ _NEW_OUTCOMES = f"""
 WITH ended AS MATERIALIZED (
     SELECT
         CAST(at / 10 AS INTEGER) * 10 AS start,
-        CASE WHEN NOT refused
+        CASE WHEN NOT refused OR tool IN {tuple(CAPABILITIES)}
             OR EXISTS (SELECT 1 FROM facts WHERE name > 'tool ' || tool || ' ' AND name < 'tool ' || tool || '!')
             THEN tool ELSE '{NO_TOOL}' END AS tool,
         substr(events, 6) AS outcome,

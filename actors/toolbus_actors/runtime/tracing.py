@@ -1,6 +1,7 @@
 """OpenTelemetry spans for a call: one around the caller's wait, and under it one around each run of the tool.
 
-They hold names, ids and codes. Never an input, an output, a message or an exception, any of which may hold a secret.
+They hold names, ids, codes and a model's numeric settings. Never other input, an output, a message or an exception,
+any of which may hold a secret.
 """
 
 import sys
@@ -20,6 +21,17 @@ if TYPE_CHECKING:
 
 # What this task or thread is running, so that a tool's own log lines can name their call.
 current_job: ContextVar[Job | None] = ContextVar("toolbus_job", default=None)
+
+# From our words to those of OpenTelemetry's GenAI conventions.
+_MODEL_SETTINGS = {
+    "max_output_tokens": "max_tokens",
+    "temperature": "temperature",
+    "top_p": "top_p",
+    "top_k": "top_k",
+    "seed": "seed",
+    "n": "choice.count",
+}
+_OUTPUT_TYPES = {"text-to-image": "image", "text-to-speech": "speech"}
 
 
 class Answer(Protocol):
@@ -100,7 +112,7 @@ async def _run_in_span(found: "Tracer", job: Job, perform: Callable[[], Awaitabl
     from opentelemetry.trace import SpanKind
     from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
-    attributes: dict[str, str | int] = {
+    attributes: dict[str, str | float] = {
         "gen_ai.conversation.id": job.session,
         "toolbus.call.id": job.call_id,
         "toolbus.app": job.app,
@@ -110,6 +122,7 @@ async def _run_in_span(found: "Tracer", job: Job, perform: Callable[[], Awaitabl
         operation = "chat" if job.tool == "text-generation" else "generate_content"
         provider, _, target = job.model.partition("/")
         attributes |= {"gen_ai.provider.name": provider, "gen_ai.request.model": target, "toolbus.capability": job.tool}
+        attributes |= _requested(job)
     else:
         operation, target = "execute_tool", job.tool
         attributes |= {"gen_ai.tool.name": job.tool, "gen_ai.tool.type": "function"}
@@ -129,11 +142,18 @@ async def _run_in_span(found: "Tracer", job: Job, perform: Callable[[], Awaitabl
         return result
 
 
+def _requested(job: Job) -> dict[str, str | float]:
+    asked = msgspec.json.decode(job.input)
+    wants_json = asked.get("response_format") == "json" or "json_schema" in asked
+    settings = {f"gen_ai.request.{name}": asked[ours] for ours, name in _MODEL_SETTINGS.items() if ours in asked}
+    return settings | {"gen_ai.output.type": "json" if wants_json else _OUTPUT_TYPES.get(job.tool, "text")}
+
+
 def _add_usage(span: "Span", output: msgspec.Raw) -> None:
     reply = msgspec.json.decode(output)
     span.set_attributes({f"gen_ai.usage.{name}": count for name, count in reply.get("usage", {}).items()})
-    if "finish_reason" in reply:
-        span.set_attribute("gen_ai.response.finish_reasons", [reply["finish_reason"]])
+    if reason := reply.get("finish_reason"):
+        span.set_attribute("gen_ai.response.finish_reasons", ["tool_call" if reason == "tool-calls" else reason])
 
 
 def _mark_failed(span: "Span", kind: str) -> None:

@@ -54,6 +54,13 @@ async def test_each_outcome_is_counted_once_and_again_the_same_after_a_rebuild(t
     assert await bus.totals() == totals
 
 
+async def test_a_refused_call_to_a_capability_counts_under_its_name(testbed):
+    bus = await testbed.start()
+    refused = await bus.session("s", principal="p", tools=["text-to-image"]).call("text-to-image", {"prompt": "A cat"})
+    totals = {tool: outcomes(tally) for tool, tally in (await bus.totals()).items()}
+    assert totals == {"text-to-image": {("refused", refused.error.code): 1}}
+
+
 async def test_latency_leaves_out_the_wait_for_an_approver(testbed):
     bus = await testbed.start(worker())
     call_id = (await bus.session("s", principal="p", tools=["delete"]).call("delete")).call_id

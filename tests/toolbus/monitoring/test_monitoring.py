@@ -110,7 +110,7 @@ async def watched(anyio_backend, tmp_path_factory):
         found = Watched(dev, worker, bus, exports, called.stdout.decode().strip())
 
         async def all_exported():
-            return len(found.spans()) == 11
+            return len(found.spans()) == 12
 
         await until(all_exported)
         yield found
@@ -127,9 +127,12 @@ async def test_one_trace_leads_from_the_apps_span_to_the_tool(watched):
     assert attributes(run).items() >= (common | {"gen_ai.operation.name": "execute_tool"}).items()
 
 
-async def test_a_models_span_has_its_name_and_usage(watched):
-    expected = {"gen_ai.provider.name": "acme", "gen_ai.request.model": "small", "gen_ai.usage.input_tokens": 7}
-    assert attributes(watched.span("chat small")).items() >= expected.items()
+async def test_a_models_span_has_its_name_settings_and_usage(watched):
+    found = {name.removeprefix("gen_ai."): value for name, value in attributes(watched.span("chat small")).items()}
+    expected = {"provider.name": "acme", "request.model": "small", "operation.name": "chat", "output.type": "text"}
+    expected |= {"request.temperature": 0.5, "request.max_tokens": 64, "usage.input_tokens": 7}
+    assert found.items() >= expected.items()
+    assert [each.string_value for each in found["response.finish_reasons"].values] == ["tool_call"]
 
 
 async def test_a_failure_is_a_code_in_its_span_and_no_text(watched):
@@ -162,7 +165,7 @@ async def test_outcomes_are_counted_under_bounded_labels(watched):
         ("invalid-input", "refused", "echo"): 1,
         ("tool-failed", "failed", "crash"): 1,
         ("tool-error", "failed", "decline"): 1,
-        ("out-of-scope", "refused", "@none"): 1,
+        ("out-of-scope", "refused", "@none"): 2,
     }.items()
     assert metrics["toolbus_call_duration_seconds_count", "echo"] == 1
     assert metrics["toolbus_model_healthy", "acme/small", "vault"] == metrics["toolbus_worker_copies", "vault"] == 1

@@ -21,7 +21,9 @@ async def main(secret: str) -> None:
             await session.call("decline", {"secret": secret})
             await session.call("echo", {secret: secret})
             await session.call(f"made up {secret}")
-            assert (await session.call("text-generation", {"prompt": secret})).output["text"] == secret
+            await session.call(secret)
+            asked = {"prompt": secret, "stop_sequences": [secret], "temperature": 0.5, "max_output_tokens": 64}
+            assert (await session.call("text-generation", asked)).output["text"] == secret
     print(echoed.call_id)
 
 

@@ -46,7 +46,11 @@ async def block(ctx: toolbus.Context) -> None:
 
 
 async def write(request: toolbus.ModelRequest) -> toolbus.ModelReply:
-    return toolbus.ModelReply(text=request.input["prompt"], finish_reason="stop", input_tokens=7, output_tokens=3)
+    text = request.input["prompt"]
+    return toolbus.ModelReply(text=text, finish_reason="tool-calls", input_tokens=7, output_tokens=3)
 
 
-worker.add_model(toolbus.Model(write, provider="acme", model="small", capabilities=["text-generation"]))
+settings = ["temperature", "max_output_tokens", "stop_sequences"]
+worker.add_model(
+    toolbus.Model(write, provider="acme", model="small", capabilities=["text-generation"], parameters=settings)
+)
