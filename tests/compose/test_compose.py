@@ -103,6 +103,8 @@ async def test_an_operator_who_is_added_as_the_docs_say_can_sign_in_without_a_re
         with anyio.fail_after(60):
             while not (await browser.post(f"http://127.0.0.1:{stack.ports['8700']}/sign-in", data=form)).is_redirect:
                 await anyio.sleep(0.1)
+    # Each sign-in opens and closes a connection with TLS.
+    assert "eof_received" not in stack.containers["console"][0].log.read_text()
 
 
 async def test_a_refund_from_a_page_is_approved_in_the_console_and_read_by_the_backend(stack, backend):

@@ -78,6 +78,13 @@ class Connection(Client):
         except Exception:
             log.exception("Failed to handle a message on %r.", bytes(subject[:200]))
 
+    async def _process_connect_init(self) -> None:
+        await super()._process_connect_init()
+        # nats-py does not tell its protocol about the upgrade to TLS, so asyncio would log a warning at each close.
+        writer = getattr(self._transport, "_io_writer", None)
+        if writer is not None and writer.get_extra_info("sslcontext"):
+            writer.transport.get_protocol()._over_ssl = True
+
     def abort(self) -> None:
         """Drop the socket now. nats-py's own close waits to flush, which a frozen server never lets it."""
         writer = getattr(self._transport, "_io_writer", None)
