@@ -1,8 +1,10 @@
 import itertools
+import json
 import shutil
 import sqlite3
 
 import pytest
+from msgspec import Raw
 
 import toolbus
 from tests.actors.deploy.plain_nats import connect
@@ -21,7 +23,7 @@ from tests.promises.harness import (
 )
 from toolbus_actors.executor.index import Index
 from toolbus_contracts import subjects
-from toolbus_contracts.calls import Abandon
+from toolbus_contracts.calls import Abandon, CallRequest
 from toolbus_contracts.wire import encode
 
 
@@ -178,3 +180,27 @@ async def test_an_index_that_cannot_grow_refuses_new_calls_and_forgets_no_key(te
     indexes[-1].db.execute("PRAGMA max_page_count=1000000")
     await until(lambda: accepting(bus))
     assert len(await bus.calls(state="succeeded", limit=1000)) == len(shop.started) == len(calls)
+
+
+async def test_a_call_that_was_sent_twice_is_refused_for_good_by_a_store_too_full_to_log_it(testbed, shop):
+    bus = await testbed.start(shop.worker(), store_bytes=STORE)
+    session = shop.session(bus)
+    parked = [await session.call("erase", {"name": "big", "size": 400_000}) for _ in range(16)]
+    for call in parked:
+        await bus.approve(call.call_id, by="ops")
+        assert (await bus.wait(call.call_id, PATIENCE)).ok
+    app = subjects.Peer("app", "default")
+
+    async def send(number):
+        names = dict.fromkeys(["request_id", "principal", "session", "key"], "x")
+        request = CallRequest(**names, send=number, scope=["write"], tool="write", input=Raw(b'{"name":"late"}'))
+        async with connect(testbed.server.credentials("app"), app.inbox) as nc:
+            answer = json.loads((await nc.request(subjects.call(app.name), encode(request), PATIENCE)).data)
+        return answer["error"]["code"], answer["provisional"]
+
+    assert await send(2) == ("overloaded", False)
+    assert await bus.calls(tool="write") == []
+    await restart_core(testbed, cold=True, store_bytes=2 * STORE)
+    assert (await session.call("write", {"name": "new"})).ok
+    assert await send(1) == ("overloaded", False)
+    assert "late" not in shop.started

@@ -95,7 +95,10 @@ class Admission:
     def abandon(self, app: str, request: Abandon) -> None:
         call = self._ledger.find_key(keys.identity(app, request.principal, request.session, request.tool, request.key))
         if call is None and not self._ledger.find_withdrawn(app, request.request_id):
-            self._withdraw(app, request.request_id, keys.new_call_id(self._writer.next_position), failure("cancelled"))
+            call_id, error = keys.new_call_id(self._writer.next_position), failure("cancelled")
+            withdrawn = Withdrawn(at=time.time(), app=app, request_id=request.request_id, call_id=call_id, error=error)
+            if self._may_note(withdrawn):
+                self._writer.add(withdrawn)
         elif call and call.accepted.request_id == request.request_id:
             self._writer.add_all(rules.cancel(call, time.time(), "its caller"))
 
@@ -216,7 +219,7 @@ class Admission:
 
     def _withdraw(self, app: str, request_id: str, call_id: str, error: Failure) -> bool:
         withdrawn = Withdrawn(at=time.time(), app=app, request_id=request_id, call_id=call_id, error=error)
-        if not self._may_note(withdrawn):
+        if not self._room.to_withdraw(len(encode(withdrawn)), len(self._schedule)):
             return False
         self._writer.add(withdrawn)
         return True

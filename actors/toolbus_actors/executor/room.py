@@ -16,6 +16,7 @@ from toolbus_contracts.wire import MAX_LIST_BYTES
 _ADMIT_BELOW = 0.8
 _NOTE_BELOW = 0.85
 _START_BELOW = 0.9
+_WITHDRAW_BELOW = 0.93
 _WORK_BELOW = 0.95
 # Set aside for each active call: its later records and a usual output.
 _CALL_BYTES = 20 * KIB
@@ -27,6 +28,8 @@ _LARGEST_ENDING = MAX_LIST_BYTES + _ERROR_BYTES
 _MAX_UNSTORED_BYTES = 64 * KIB * KIB
 # The log of refusals gets a burst of this share of the store, and the same again in each retention period.
 _REFUSAL_SHARE = 0.02
+# Past the mark for notes, withdrawals of refused calls get this share until the store is below that mark again.
+_WITHDRAWAL_SHARE = 0.01
 
 
 def _largest_ending(call: Entry) -> int:
@@ -43,6 +46,7 @@ class Room:
         self._running_bytes = 0
         self._disk_low = False
         self._refusal_debt = 0.0
+        self._withdrawn_bytes = 0
         self._measured_at = time.monotonic()
 
     @property
@@ -58,6 +62,17 @@ class Room:
     def to_note(self, size: int, active: int) -> bool:
         """For a record that callers can cause without end, and that no accepted call needs."""
         return self._spares(size, active, _NOTE_BELOW)
+
+    def to_withdraw(self, size: int, active: int) -> bool:
+        """A call that was sent twice can be refused only on record, and a full store is when it must be."""
+        if self.to_note(size, active):
+            self._withdrawn_bytes = 0
+            return True
+        within_share = self._withdrawn_bytes + size <= self._journal.limit_bytes * _WITHDRAWAL_SHARE
+        if not within_share or not self._fits(self._running_bytes + size + active * ENDING_BYTES, _WITHDRAW_BELOW):
+            return False
+        self._withdrawn_bytes += size
+        return True
 
     def to_start(self, call: Entry, active: int) -> bool:
         """A call starts only if the largest result that it may give can be stored."""
