@@ -9,6 +9,8 @@ from tests.chaos.workload import is_refusal
 
 UNFINISHED = ("awaiting-approval", "queued", "running")
 _MAX_ATTEMPTS = 3
+# For a call that is not repeatable, each of these says `ran: no`.
+_NEVER_STARTED = ("timeout", "cancelled", "approval-denied", "approval-expired", "policy-denied", "policy-error")
 
 
 class Violation(NamedTuple):
@@ -52,6 +54,7 @@ def _effects(evidence):
 
 def _outcomes(evidence):
     done = {entry.call_id for entry in evidence.ledger if entry.event == "done"}
+    ran = {entry.call_id for entry in _starts(evidence)}
     for call_id, call in evidence.stored.items():
         if call.state in UNFINISHED:
             yield "no outcome", f"{call_id} is still {call.state}"
@@ -59,6 +62,12 @@ def _outcomes(evidence):
             yield "false success", f"{call_id} is stored as succeeded, and its tool never returned"
         elif call.state == "unknown" and call.tool in REPEATABLE:
             yield "needless unknown", f"{call_id} is repeatable"
+        # An `unknown` call may be settled after its caller has gone, so no answer need show this.
+        elif call.code in _NEVER_STARTED and call.tool not in REPEATABLE and call_id in ran:
+            yield "ran after no", f"{call_id} is stored as {call.code}, and ran"
+        # Calls may wait far longer than any fault lasts, so only a locked lane or a stalled queue ends one like this.
+        elif call.code == "timeout" and not call.attempts:
+            yield "starved", f"{call_id} never got its turn"
 
 
 def _answers(evidence):

@@ -46,10 +46,11 @@ def told(call_id, code=None, *, key=None, output=None, message=""):
     return call_id, Result.of(sent)
 
 
-def stored(**outcomes):
+def stored(tool="charge", attempts=1, **outcomes):
     return {
         call_id: SimpleNamespace(
-            tool="charge",
+            tool=tool,
+            attempts=attempts,
             state=CODES[outcome].state if outcome in CODES else outcome,
             code=outcome if outcome in CODES else None,
         )
@@ -58,6 +59,7 @@ def stored(**outcomes):
 
 
 A, BOTH = stored(a="succeeded"), stored(a="succeeded", b="succeeded")
+TWO_OUTPUTS = [told("a"), told("a", output="x")]
 OVERLAP = [entry("start", "a"), *ran("b"), entry("done", "a")]
 
 
@@ -72,12 +74,17 @@ OVERLAP = [entry("start", "a"), *ran("b"), entry("done", "a")]
         ("false run", Evidence([], [told("a", "tool-failed")], stored(a="tool-failed"))),
         ("ran after no", Evidence(ran("a"), [told("a", "cancelled")], stored(a="cancelled"))),
         ("ran after no", Evidence(ran("b", ticket="a"), [told("a", "policy-denied")], stored(b="succeeded"))),
+        ("ran after no", Evidence(ran("a"), [told("a", "outcome-unknown")], stored(a="timeout"))),
+        ("ran after no", Evidence(ran("a", tool="store"), [told("a", "cancelled")], stored("store", a="cancelled"))),
+        ("needless unknown", Evidence(ran("a", tool="store"), [], stored("store", a="outcome-unknown"))),
         ("ran unrecorded", Evidence(ran("a"), [], {})),
         ("ran unapproved", Evidence(ran("a", tool="erase"), [], A, [("a", False)])),
         ("two decisions", Evidence(ran("a", tool="erase"), [], A, [("a", False), ("a", True)])),
         ("no outcome", Evidence([], [], stored(a="queued"))),
+        ("starved", Evidence([], [], stored(attempts=0, a="timeout"))),
         ("lost", Evidence([], [told("a", "cancelled")], {})),
         ("outcome changed", Evidence(ran("a"), [told("a")], stored(a="outcome-unknown"))),
+        ("outcome changed", Evidence([*ran("a", tool="store"), *ran("a", "x", tool="store")], TWO_OUTPUTS, A)),
         ("two calls for a key", Evidence([*ran("a"), *ran("b")], [told("a"), told("b", key="a")], BOTH)),
         ("lane overlap", Evidence(OVERLAP, [], BOTH)),
         ("lane overlap", Evidence(OVERLAP, [], BOTH, given_up={("a", 1): 11})),
@@ -86,6 +93,7 @@ OVERLAP = [entry("start", "a"), *ran("b"), entry("done", "a")]
         ("leak", Evidence([], [], {}, sightings=1)),
         ("leak", Evidence(ran("a"), [told("a", "tool-failed", message=SECRET)], stored(a="tool-failed"))),
         (None, Evidence([*ran("a"), *ran("b")], [told("a"), told("b")], BOTH)),
+        (None, Evidence(ran("a", tool="store"), [], stored("store", a="timeout"))),
         (None, Evidence(OVERLAP, [], BOTH, given_up={("a", 1): 9})),
     ],
 )

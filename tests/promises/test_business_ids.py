@@ -1,7 +1,7 @@
 import pytest
 
 import toolbus
-from tests.promises.harness import ending, restart_core, together
+from tests.promises.harness import ending, record_types, restart_core, together, until
 
 
 async def test_many_sessions_and_keys_with_one_business_id_give_one_run(testbed, shop):
@@ -77,3 +77,21 @@ async def test_policy_decides_who_sees_the_result_behind_a_business_id(testbed, 
     await shop.session(bus).call("refund", {"name": "a"})
     denied = await shop.session(bus, principal="eve").call("refund", {"name": "a"})
     assert (*ending(denied), denied.output) == ("denied", "replay-denied", "maybe", False, None)
+
+
+async def test_a_second_user_learns_nothing_of_the_first_when_the_executor_changes_while_they_wait(testbed, shop):
+    bus = await testbed.start(shop.worker())
+    ann, bob = (shop.session(bus, f"{name}'s chat", name) for name in ("ann", "bob"))
+    first = await ann.submit("refund", {"name": "hold"}, key="ann's key", provenance={"tool_call_id": "ann's id"})
+
+    async def change_executor():
+        async def met():
+            return "Aliased" in await record_types(bus, first)
+
+        await until(met)
+        await restart_core(testbed)
+        shop.release("hold")
+
+    result, _ = await together(bob.call("refund", {"name": "hold"}, key="bob's key"), change_executor())
+    assert (result.output, result.key, result.replayed) == ("hold", "bob's key", True)
+    assert "ann" not in repr(result._sent)

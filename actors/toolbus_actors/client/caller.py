@@ -86,7 +86,7 @@ class Caller:
                     return Result.of(first)
                 wait = Wait(call_id=first.result.call_id, until=request.until, progress=request.progress)
                 last = await self._follow(self.app, exchange, wait, on_progress, key=request.key)
-                return Result.of(last, replayed=first.result.replayed)
+                return Result.of(_as_first_shown(last, first.result), replayed=first.result.replayed)
             except asyncio.CancelledError:
                 await self._abandon(self.app, request)
                 raise
@@ -173,6 +173,11 @@ class Caller:
     def close(self) -> None:
         for task in self._abandoning:
             task.cancel()
+
+
+def _as_first_shown(last: CallResult, first: CallResult) -> CallResult:
+    """A call met through its business id may be another user's, which a new executor cannot tell from a `Wait`."""
+    return replace(last, key=first.key, session=first.session, component=first.component, provenance=first.provenance)
 
 
 def peers_of(credentials: Credentials) -> tuple[Peer | None, Peer]:
