@@ -57,14 +57,17 @@ class EventNote(Part, frozen=True, kw_only=True):
     artifact: str | None = None
 
 
+_NOTED = (Progressed, Produced, Finished, Refused, LateResult)
+
+
 def note_of(record: CallRecord) -> EventNote | None:
+    if not isinstance(record, _NOTED):
+        return None
     if isinstance(record, Progressed):
         return EventNote(data=record.data)
     if isinstance(record, Produced):
         return EventNote(artifact=record.artifact)
-    if isinstance(record, Finished | Refused | LateResult) and record.error:
-        return EventNote(code=record.error.code, message=record.error.message)
-    return None
+    return EventNote(code=record.error.code, message=record.error.message) if record.error else None
 
 
 def events_of(

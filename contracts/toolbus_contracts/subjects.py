@@ -5,6 +5,7 @@ permissions hold it to that, so the subject of a message proves who sent it.
 """
 
 import re
+from functools import lru_cache
 from typing import Literal, NamedTuple
 
 # An approver is an app that holds the right to answer any `ask` on its own calls.
@@ -52,6 +53,7 @@ class Peer(NamedTuple):
 CORE = Peer("core", "core")
 
 
+@lru_cache(maxsize=4096)
 def sender(subject: str) -> Peer | None:
     """Who published on a `toolbus.<role>.<name>.…` subject; None if the name is not a valid one."""
     _, role, name, *_ = subject.split(".", 3)
@@ -99,6 +101,7 @@ def ping(actor: str) -> str:
     return f"toolbus.core.ping.{actor}"
 
 
+@lru_cache(maxsize=4096)
 def event(app: str, tool: str, event_type: str) -> str:
     # A refused call may name a tool with any text that a model made up.
     return f"toolbus.events.{app}.{tool if NAME.fullmatch(tool) else NO_TOOL}.{event_type}"

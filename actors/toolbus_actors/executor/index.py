@@ -108,6 +108,16 @@ class Index:
             Path(f"{self.path}{suffix}").unlink(missing_ok=True)
         self._open()
 
+    def look_up(self, query: str, value: object) -> Row | None:
+        """Taking the file's lock costs more than such a query, so it is kept until `end_lookups`."""
+        if not self.db.in_transaction:
+            self.db.execute("BEGIN")
+        row: Row | None = self.db.execute(query, (value,)).fetchone()
+        return row
+
+    def end_lookups(self) -> None:
+        self.db.commit()
+
     def write(self, changes: Changes, bookmark: Bookmark) -> None:
         with self.db as db:
             db.executemany(f"INSERT OR REPLACE INTO calls VALUES ({','.join('?' * 19)})", changes.calls.values())

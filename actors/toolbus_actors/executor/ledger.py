@@ -46,6 +46,7 @@ _KEPT_INPUT_BYTES = 512
 # A mark is a place at which pruning can cut the journal.
 MARK_EVERY = 0.5
 _MARK_BYTES = 128 * 1024
+_KEYED = (Accepted, Aliased)
 _ARTIFACT_ID = re.compile(rb"art_[0-9a-f]{32}")
 
 
@@ -116,9 +117,9 @@ class Ledger:
     def find_key(self, key: bytes) -> Entry | None:
         if entry := self._new_keys.get(key):
             return entry
-        row = self.index.db.execute(
-            "SELECT call_id FROM keys JOIN calls ON calls.position = keys.call WHERE keys.key=?", (key,)
-        ).fetchone()
+        row = self.index.look_up(
+            "SELECT call_id FROM keys JOIN calls ON calls.position = keys.call WHERE keys.key=?", key
+        )
         return self.find(row[0]) if row else None
 
     def find_refusal(self, call_id: str) -> Refused | None:
@@ -130,7 +131,7 @@ class Ledger:
         name = withdrawn_name(app, request_id)
         if name in self._new_withdrawn:
             return self._new_withdrawn[name]
-        row = self.index.db.execute("SELECT body FROM facts WHERE name=?", (name,)).fetchone()
+        row = self.index.look_up("SELECT body FROM facts WHERE name=?", name)
         return msgspec.json.decode(row[0], type=Withdrawn) if row else None
 
     def input_of(self, entry: Entry) -> msgspec.Raw:
@@ -216,7 +217,7 @@ class Ledger:
         else:
             # Its beginning has been pruned. If the call is still kept, it comes again whole as Carried.
             return None, ()
-        if isinstance(record, Accepted | Aliased):
+        if isinstance(record, _KEYED):
             first = entry.accepted
             self._add_key(
                 entry, keys.identity(first.app, record.principal, record.session, first.tool, record.key), position
@@ -265,6 +266,7 @@ class Ledger:
 
     def flush(self) -> None:
         """Bring the index up to the journal, and let go of what it now holds."""
+        self.index.end_lookups()
         changes = self._unflushed
         if self.bookmark != self.index.bookmark:
             try:
