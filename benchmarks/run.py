@@ -9,6 +9,7 @@ from pathlib import Path
 import uvloop
 
 from benchmarks import peers, scenarios
+from benchmarks.million import million
 
 Rounds = dict[str, list[float]]
 
@@ -67,7 +68,7 @@ def plot(rounds: Rounds, path: Path) -> None:
 
 
 def main() -> None:
-    parts = [*peers.PEERS, *scenarios.SCENARIOS]
+    parts = [*peers.PEERS, *scenarios.SCENARIOS, "million"]
     parser = argparse.ArgumentParser(prog="scripts/bench", description=__doc__)
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"Any of {', '.join(parts)}. Default: all.")
     parser.add_argument("--rounds", type=int, default=3)
@@ -76,13 +77,16 @@ def main() -> None:
     if unknown := set(options.parts) - set(parts):
         parser.error(f"There is no part {min(unknown)!r}.")
     rounds: Rounds = defaultdict(list)
+    chosen = options.parts or parts
     for number in range(1, options.rounds + 1):
-        for part in options.parts or parts:
+        for part in [each for each in chosen if each != "million"]:
             figures = peers.measure(part) if part in peers.PEERS else uvloop.run(scenarios.SCENARIOS[part]())
             shown = ", ".join(f"{name} {_number(value)}" for name, value in figures.items())
             print(f"Round {number}: {shown}", file=sys.stderr, flush=True)
             for name, value in figures.items():
                 rounds[name].append(value)
+    if "million" in chosen:
+        rounds |= uvloop.run(million(options.rounds))
     print(report(rounds))
     if options.plot:
         plot(rounds, options.plot)

@@ -122,24 +122,6 @@ async def backlog() -> Figures:
         return {"no backlog ms": before, "backlog ms": await load.median_ms(running.caller())}
 
 
-async def million() -> Figures:
-    figures = {}
-    async with dev_bus() as running:
-        call, first = running.caller(), next(_keys)
-        for stored in (10_000, 1_000_000):
-            await load.repeat(call, stored - (next(_keys) - first))
-            figures[f"{stored:,} stored rate"] = await load.calls_per_second(call)
-            figures[f"{stored:,} stored core MiB"] = running.core.memory_info().rss / MIB
-            server = next(child for child in running.core.children(True) if "nats" in child.name())
-            figures[f"{stored:,} stored server MiB"] = server.memory_info().rss / MIB
-        began = time.perf_counter()
-        subprocess.run(
-            [sys.executable, "-m", "toolbus", "calls"], env=running.stage.env, check=True, capture_output=True
-        )
-        figures["1,000,000 stored listing s"] = time.perf_counter() - began
-    return figures
-
-
 async def nodes() -> Figures:
     figures = {}
     for count in (1, 3):
@@ -182,6 +164,5 @@ async def idle() -> Figures:
 
 
 SCENARIOS = {
-    each.__name__: each
-    for each in (basics, sizes, scaling, tools, backlog, nodes, artifacts, artifact_memory, idle, million)
+    each.__name__: each for each in (basics, sizes, scaling, tools, backlog, nodes, artifacts, artifact_memory, idle)
 }

@@ -1,6 +1,7 @@
 """Running a long-lived service: logging, the `ready` line and signals."""
 
 import asyncio
+import gc
 import logging
 import os
 import signal
@@ -123,3 +124,9 @@ def _on_stop_signal(stop: Callable[[], None]) -> None:
         signal.signal(number, handle)
     # A process that a tool forks must still die when it is told to.
     os.register_at_fork(after_in_child=restore)
+
+
+def collect_garbage_rarely() -> None:
+    """For the core, once it has started. Its calls make many objects and no cycles, so looking for cycles is waste."""
+    gc.freeze()
+    gc.set_threshold(20_000)
