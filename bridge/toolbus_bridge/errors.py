@@ -2,11 +2,12 @@
 
 import inspect
 import logging
+import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from toolbus_contracts.errors import ToolbusError
+from toolbus_contracts.errors import BusUnavailable, ConfigError, ToolbusError
 
 log = logging.getLogger("toolbus.bridge")
 
@@ -75,12 +76,28 @@ class Incidents:
         try:
             if inspect.isawaitable(told := self._on_error(incident)):
                 await told
-        except Exception:
-            log.exception("The on_error callback failed.")
+        except Exception as error:
+            log.error("The on_error callback failed.\n%s", _outline(error))
 
 
 def _log(incident: Incident) -> None:
+    extra = {"call_id": incident.call_id, "code": incident.code}
     if incident.call_id and isinstance(incident.cause, PageError):
-        log.warning("A tool failed in the page. See: toolbus calls %s", incident.call_id)
+        log.warning("A tool failed in the page. See: toolbus calls %s", incident.call_id, extra=extra)
+    elif isinstance(incident.cause, BusUnavailable | ConfigError):
+        log.error("%s in the chat %r: %s", incident.code, incident.chat, incident.cause, extra=extra)
     else:
-        log.error("%s in the chat %r.", incident.code, incident.chat, exc_info=incident.cause)
+        line = "%s in the chat %r. For the exception's text, give the bridge `on_error`.\n%s"
+        log.error(line, incident.code, incident.chat, _outline(incident.cause), extra=extra)
+
+
+def _outline(error: BaseException) -> str:
+    """A traceback with each exception's type and place. Its text may quote a prompt, an input or an output."""
+    found, lines = [error], []
+    for each in found:
+        status = getattr(each, "status_code", None)
+        lines.append(type(each).__name__ + (f" with status {status}" if isinstance(status, int) else "") + ", at:\n")
+        lines += traceback.format_tb(each.__traceback__)
+        behind = [*(each.exceptions if isinstance(each, BaseExceptionGroup) else ()), each.__cause__]
+        found += [other for other in behind if other is not None and other not in found]
+    return "".join(lines).rstrip()

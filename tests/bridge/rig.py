@@ -79,7 +79,7 @@ class Rig:
     async def start(self):
         self.bus = await self.testbed.start(self._worker(), policy=self._policy)
 
-    async def add_copy(self, catalog=None, *, name=None, model=None, origins=(), **limits):
+    async def add_copy(self, catalog=None, *, name=None, model=None, origins=(), on_error=..., **limits):
         limits = {"tab_lease": 2, "requests_per_minute": 100_000, "turns_per_minute": 10_000} | limits
         bridge = Bridge(
             catalog or make_catalog(),
@@ -88,7 +88,7 @@ class Rig:
             ),
             secret=SECRET,
             origins=origins,
-            on_error=self.incidents.append,
+            on_error=self.incidents.append if on_error is ... else on_error,
             limits=Limits(**limits),
             name=name,
         )
