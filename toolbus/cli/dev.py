@@ -7,7 +7,7 @@ import anyio.to_thread
 import typer
 
 from toolbus.cli.options import MonitorAt, Policy
-from toolbus.cli.service import Service, collect_garbage_rarely, run_service
+from toolbus.cli.service import Service, run_service, tune_memory
 from toolbus.console import serve_console
 from toolbus.core import Core
 from toolbus_actors.deploy.local import LocalServer
@@ -40,7 +40,7 @@ def dev(
         await tasks.start(Core(server.credentials("core"), settings, folder, policy=policy).run)
         await service.report_on_bus(server.credentials("core"))
         link = await service.enter(serve_console(server.credentials("app"), settings, port=console_port))
-        collect_garbage_rarely()
+        tune_memory()
         return f"{server.url} with data in {folder} and the console at {link}"
 
     run_service(start, monitor)

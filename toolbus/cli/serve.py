@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from toolbus.cli.options import Creds, MonitorAt, Policy, Url
-from toolbus.cli.service import Service, collect_garbage_rarely, run_service
+from toolbus.cli.service import Service, run_service, tune_memory
 from toolbus.core import ACTORS, Core
 from toolbus_actors.runtime.credentials import data_dir, load_credentials
 from toolbus_actors.runtime.settings import load_settings
@@ -35,7 +35,7 @@ def serve(
         await (await service.tasks()).start(core.run)
         if "executor" in names:
             await service.report_on_bus(credentials)
-        collect_garbage_rarely()
+        tune_memory()
         return ", ".join(names)
 
     run_service(start, monitor)

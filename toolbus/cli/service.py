@@ -126,7 +126,10 @@ def _on_stop_signal(stop: Callable[[], None]) -> None:
     os.register_at_fork(after_in_child=restore)
 
 
-def collect_garbage_rarely() -> None:
-    """For the core, once it has started. Its calls make many objects and no cycles, so looking for cycles is waste."""
+def tune_memory() -> None:
+    """For the core's processes, once they have started."""
+    # Calls make many objects and no cycles, so looking for cycles often is waste.
     gc.freeze()
     gc.set_threshold(20_000)
+    # Having freed one large block, glibc reuses memory for large messages. Until then it maps new pages for each.
+    bytes(8 * 1024 * 1024)
