@@ -87,6 +87,7 @@ def fill(index: Path, count: int) -> None:
                 [(position + n, position, times[n], events[n], step["body"]) for n, step in enumerate(steps)],
             )
         db.execute("DELETE FROM activity")
+        db.execute("DELETE FROM latest")
         activity.count_new(db, 0)
 
 

@@ -24,12 +24,19 @@ from toolbus_contracts.subjects import NO_TOOL
 from toolbus_contracts.wire import in_batches
 
 # Rows with a step of 0 are the totals. A band of -1 holds the calls that have no latency.
-TABLE = """
+# The newest ten seconds wait in `latest`, so that a call changes one row and not one for each step.
+TABLES = """
 CREATE TABLE activity (
     step INTEGER, start INTEGER, tool TEXT, outcome TEXT, code TEXT, band INTEGER, count INTEGER, seconds REAL,
     PRIMARY KEY (step, start, tool, outcome, code, band)
 ) WITHOUT ROWID;
+CREATE TABLE latest (
+    start INTEGER, tool TEXT, outcome TEXT, code TEXT, band INTEGER, count INTEGER, seconds REAL,
+    PRIMARY KEY (start, tool, outcome, code, band)
+) WITHOUT ROWID;
 """
+_COLUMNS = "tool, outcome, code, band, count, seconds"
+_ADD_UP = "ON CONFLICT DO UPDATE SET count = count + excluded.count, seconds = seconds + excluded.seconds"
 
 # The seconds in a step, and the number of steps.
 _STEPS: dict[Period, tuple[int, int]] = {"15m": (10, 90), "1h": (60, 60), "24h": (900, 96), "7d": (7200, 84)}
@@ -37,7 +44,7 @@ _STEPS: dict[Period, tuple[int, int]] = {"15m": (10, 90), "1h": (60, 60), "24h":
 _BAND = " ".join(f"WHEN seconds <= {limit} THEN {band}" for band, limit in enumerate(LATENCY_BANDS))
 # Tools and codes must stay few, but a model can make up a tool's name, and a tool its codes.
 # An `unknown` call that is settled later has been timed already.
-_NEW_OUTCOMES = f"""
+_COUNT_NEW = f"""
 WITH ended AS MATERIALIZED (
     SELECT
         CAST(at / 10 AS INTEGER) * 10 AS start,
@@ -55,22 +62,29 @@ WITH ended AS MATERIALIZED (
     WHERE records.position > ?
         AND events IN ('call.succeeded', 'call.failed', 'call.denied', 'call.cancelled', 'call.unknown', 'call.refused')
 )
+INSERT INTO latest
 SELECT start, tool, outcome, code, CASE WHEN seconds IS NULL THEN -1 {_BAND} ELSE {len(LATENCY_BANDS)} END,
-    count(*), total(seconds)
-FROM ended GROUP BY 1, 2, 3, 4, 5
+    1, coalesce(seconds, 0)
+FROM ended WHERE true {_ADD_UP}
 """
 
 
 def count_new(db: sqlite3.Connection, after: int) -> None:
     """Add the outcomes among the records after that position, in the transaction that wrote them."""
-    if not (groups := db.execute(_NEW_OUTCOMES, (after,)).fetchall()):
-        return
-    rows = [(step, start - start % step, *rest) for step, _ in _STEPS.values() for start, *rest in groups]
+    db.execute(_COUNT_NEW, (after,))
+    oldest, newest = db.execute("SELECT (SELECT min(start) FROM latest), (SELECT max(start) FROM latest)").fetchone()
+    if oldest != newest:
+        _roll_up(db, newest)
+
+
+def _roll_up(db: sqlite3.Connection, before: int) -> None:
+    # For the totals, the remainder of a division by 0 is NULL.
     db.executemany(
-        "INSERT INTO activity VALUES (?,?,?,?,?,?,?,?)"
-        " ON CONFLICT DO UPDATE SET count = count + excluded.count, seconds = seconds + excluded.seconds",
-        rows + [(0, 0, *rest) for _, *rest in groups],
+        f"INSERT INTO activity SELECT :step, coalesce(start - start % :step, 0), {_COLUMNS}"
+        f" FROM latest WHERE start < :before {_ADD_UP}",
+        [{"step": step, "before": before} for step in (0, *(step for step, _ in _STEPS.values()))],
     )
+    db.execute("DELETE FROM latest WHERE start < ?", (before,))
     now = time.time()
     db.executemany(
         "DELETE FROM activity WHERE step = ? AND start < ?",
@@ -82,9 +96,11 @@ def read_activity(db: sqlite3.Connection, _pruned: Pruned, request: ReadActivity
     now, (step, steps) = time.time(), _STEPS[request.period]
     first = (int(now) // step - steps + 1) * step
     rows = db.execute(
-        "SELECT start, outcome, code, band, sum(count), sum(seconds) FROM activity"
-        " WHERE step = ? AND start >= ? AND tool = coalesce(?, tool) GROUP BY 1, 2, 3, 4 ORDER BY 1",
-        (step, first, request.tool),
+        "SELECT start, outcome, code, band, sum(count), sum(seconds) FROM ("
+        f" SELECT start, {_COLUMNS} FROM activity WHERE step = :step"
+        f" UNION ALL SELECT start - start % :step, {_COLUMNS} FROM latest"
+        ") WHERE start >= :first AND tool = coalesce(:tool, tool) GROUP BY 1, 2, 3, 4 ORDER BY 1",
+        {"step": step, "first": first, "tool": request.tool},
     )
     found = dict(_tallies(rows))
     tallies = [found.get(first + number * step) or _tally(()) for number in range(steps)]
@@ -93,9 +109,9 @@ def read_activity(db: sqlite3.Connection, _pruned: Pruned, request: ReadActivity
 
 def read_totals(db: sqlite3.Connection, _pruned: Pruned, request: ReadTotals) -> TotalsPage:
     rows = db.execute(
-        "SELECT tool, outcome, code, band, count, seconds FROM activity"
-        " WHERE step = 0 AND start = 0 AND tool > ? ORDER BY tool",
-        (request.after or "",),
+        f"SELECT {_COLUMNS} FROM activity WHERE step = 0 AND start = 0 AND tool > :after"
+        f" UNION ALL SELECT {_COLUMNS} FROM latest WHERE tool > :after ORDER BY tool",
+        {"after": request.after or ""},
     )
     pages = in_batches(_tallies(rows))
     return TotalsPage(tools=next(pages, []), more=next(pages, None) is not None)

@@ -23,7 +23,7 @@ from toolbus_contracts.records import FORMAT
 log = logging.getLogger("toolbus.executor")
 
 # An index of another layout is thrown away, so changing the tables needs only a new number.
-_LAYOUT = 3
+_LAYOUT = 4
 _TABLES = """
 CREATE TABLE calls (
     position INTEGER PRIMARY KEY, call_id TEXT, app TEXT, principal TEXT, session TEXT, tool TEXT, key TEXT,
@@ -98,7 +98,7 @@ class Index:
             "PRAGMA wal_autocheckpoint=30000; PRAGMA journal_size_limit=67108864;"
         )
         if not found:
-            self.db.executescript(f"BEGIN; {_TABLES} {activity.TABLE} PRAGMA user_version={version}; COMMIT;")
+            self.db.executescript(f"BEGIN; {_TABLES} {activity.TABLES} PRAGMA user_version={version}; COMMIT;")
         sequence, digest, self.position = self.db.execute("SELECT * FROM bookmark").fetchone()
         self.bookmark = Bookmark(sequence, digest)
 

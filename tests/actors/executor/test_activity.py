@@ -1,9 +1,15 @@
+import random
 import shutil
+import time
+from collections import Counter
 
 import anyio
 import pytest
 
 import toolbus
+from toolbus_actors.executor.activity import count_new, read_activity, read_totals
+from toolbus_actors.executor.index import open_index
+from toolbus_contracts.queries import ReadActivity, ReadTotals
 
 
 def worker():
@@ -79,3 +85,21 @@ async def test_only_operators_read_the_activity(testbed):
     for read in (app.activity, app.totals):
         with pytest.raises(toolbus.Forbidden):
             await read()
+
+
+def test_outcomes_of_many_minutes_fall_into_their_steps_also_when_the_clock_goes_back(tmp_path):
+    chance, began = random.Random(1), time.time() - 700
+    ended = [(began + 2 * number - chance.choice([0, 0, 25]), chance.choice("ab")) for number in range(300)]
+    with open_index(tmp_path) as index, index.db as db:
+        for position, (at, tool) in enumerate(ended, 1):
+            db.execute("INSERT INTO calls (position, tool, attempts, refused) VALUES (?, ?, 0, 0)", (position, tool))
+            db.execute("INSERT INTO records VALUES (?1, ?1, ?2, 'call.succeeded', NULL, NULL)", (position, at))
+            if position % 3 == 0:
+                count_new(db, position - 3)
+
+        totals = read_totals(db, None, ReadTotals()).tools
+        assert {tool: outcomes(tally)["succeeded", ""] for tool, tally in totals} == Counter(tool for _, tool in ended)
+        for period in ("15m", "1h", "24h", "7d"):
+            read = read_activity(db, None, ReadActivity(period=period, tool="a"))
+            counted = Counter({n: sum(outcomes(tally).values()) for n, tally in enumerate(read.tallies)})
+            assert counted == Counter((at - read.start) // read.step for at, tool in ended if tool == "a")
