@@ -46,6 +46,15 @@ async def calls_per_second(call: Call, callers: int = CALLERS, seconds: float = 
     return counted / seconds
 
 
+async def rates_in_turns(calls: dict[str, Call], turns: int = 5) -> dict[str, float]:
+    """For rates that differ by less than the machine's speed drifts from one long window to the next."""
+    rates = dict.fromkeys(calls, 0.0)
+    for _ in range(turns):
+        for name, call in calls.items():
+            rates[name] += await calls_per_second(call, seconds=2) / turns
+    return rates
+
+
 async def repeat(call: Call, count: int, callers: int = 256) -> None:
     numbers = itertools.count()
 

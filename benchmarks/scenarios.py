@@ -99,13 +99,9 @@ async def scaling() -> Figures:
 
 
 async def tools() -> Figures:
-    figures = {}
-    for count in (1, 500):
-        async with dev_bus(BENCH_TOOLS=count) as running:
-            call = running.caller([f"read_{number}" for number in range(count)])
-            await load.repeat(call, 1000)
-            figures[f"{count} tools rate"] = await load.calls_per_second(call)
-    return figures
+    async with dev_bus(BENCH_TOOLS=1) as one, dev_bus(BENCH_TOOLS=500) as many:
+        every_tool = many.caller([f"read_{number}" for number in range(500)])
+        return await load.rates_in_turns({"1 tools rate": one.caller(["read_0"]), "500 tools rate": every_tool})
 
 
 async def backlog() -> Figures:
