@@ -11,6 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import nats
+import psutil
 
 import toolbus
 from benchmarks.stage import Stage
@@ -70,15 +71,17 @@ async def artifact_memory() -> dict[str, float]:
     """Peak memory for a file of 1 GiB, beyond that for a file of one byte. Linux only."""
     with Stage() as stage:
         core = stage.start_toolbus("dev")
+        (server,) = [child.pid for child in psutil.Process(core.pid).children() if child.name().startswith("nats")]
         peaks = []
         for name, block, count in ("small", b"x", 1), ("large", os.urandom(MIB), MEMORY_MIB):
             source, copy = stage.folder / name, stage.folder / f"{name}.copy"
             with source.open("wb") as file:
                 file.writelines(block for _ in range(count))
             id, putting = _run(stage, "put", source)
+            server_putting = _peak_mib(server)
             _, getting = _run(stage, "get", id, copy)
             if not filecmp.cmp(source, copy, shallow=False):
                 raise SystemExit("The copy differs.")
-            peaks.append((putting, getting, _peak_mib(core.pid)))
-    names = ("put", "get", "store")
+            peaks.append((putting, getting, _peak_mib(core.pid), server_putting, _peak_mib(server)))
+    names = ("put", "get", "store", "nats-server put", "nats-server get")
     return {f"1 GiB {name} extra MiB": large - small for name, small, large in zip(names, *peaks, strict=True)}

@@ -3,6 +3,7 @@
 import base64
 import time
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import msgspec
@@ -25,12 +26,17 @@ STREAM = f"OBJ_{BUCKET}"
 NO_STREAM = 10059
 _NO_MESSAGE = 10037
 _WRONG_SEQUENCE = (10071, 10164)
+_AFTER_IN_STREAM, _AFTER_IN_SUBJECT = "Nats-Expected-Last-Sequence", "Nats-Expected-Last-Subject-Sequence"
 _FULL_SIGNS = ("maximum bytes", "insufficient resources", "resource limits")
 _PATIENCE = 3.0
 
 
 class TryAgain(Exception):
     """JetStream did not answer, or another write came first. A write that raises this may have been stored."""
+
+
+class _Overtaken(TryAgain):
+    """Another write came first."""
 
 
 class Extent(NamedTuple):
@@ -56,6 +62,8 @@ def error_code(answer: dict[str, Any]) -> int | None:
 class Bucket:
     def __init__(self, link: Link) -> None:
         self._link = link
+        # The sequence of the latest chunk, if nothing came between it and its upload's chunk before.
+        self._unbroken_to: int | None = None
 
     async def extent(self) -> Extent | None:
         """None if there is no bucket."""
@@ -84,13 +92,21 @@ class Bucket:
         self._link.connection.post(f"$JS.API.DIRECT.GET.{STREAM}", request, reply)
 
     async def append_chunk(self, id: str, data: bytes, after: int) -> int:
-        return await self._write(chunk_subject(id), data, after, {})
+        subject, sequence = chunk_subject(id), 0
+        # To check a subject, NATS loads its last block and keeps it for seconds, so a fast upload fills its memory.
+        # The check of the whole stream is stricter and loads nothing, but passes only while nobody else writes.
+        if after == self._unbroken_to:
+            with suppress(_Overtaken):
+                sequence = await self._write(subject, data, {_AFTER_IN_STREAM: str(after)})
+        sequence = sequence or await self._write(subject, data, {_AFTER_IN_SUBJECT: str(after)})
+        self._unbroken_to = sequence if sequence == after + 1 else None
+        return sequence
 
     async def rewrite(self, record: Record, **changes: Any) -> Record:
         """Store a change to a record, unless somebody else has changed it since."""
         changed = replace(record, at=time.time(), **changes)
-        headers = {"Nats-Rollup": "sub"}
-        sequence = await self._write(record_subject(record.id), encode_record(changed), record.sequence, headers)
+        headers = {"Nats-Rollup": "sub", _AFTER_IN_SUBJECT: str(record.sequence)}
+        sequence = await self._write(record_subject(record.id), encode_record(changed), headers)
         return replace(changed, sequence=sequence)
 
     async def remove(self, record: Record, request_id: str = "") -> None:
@@ -127,14 +143,14 @@ class Bucket:
             return None
         raise TryAgain
 
-    async def _write(self, subject: str, data: bytes, after: int, headers: dict[str, str]) -> int:
-        answer = await self._request(subject, data, headers | {"Nats-Expected-Last-Subject-Sequence": str(after)})
+    async def _write(self, subject: str, data: bytes, headers: dict[str, str]) -> int:
+        answer = await self._request(subject, data, headers)
         if "error" not in answer:
             return int(answer["seq"])
         cause = answer["error"].get("description", "")
         if any(sign in cause for sign in _FULL_SIGNS):
             raise store_full()
-        raise TryAgain("" if error_code(answer) in _WRONG_SEQUENCE else cause)
+        raise _Overtaken if error_code(answer) in _WRONG_SEQUENCE else TryAgain(cause)
 
     async def _request(self, subject: str, data: bytes, headers: Mapping[str, str] | None = None) -> dict[str, Any]:
         with self._link.exchange() as exchange:

@@ -22,7 +22,7 @@ from tests.promises.deployed import deploy
 from toolbus_actors.artifacts import bucket
 from toolbus_actors.artifacts.record import BUCKET
 from toolbus_actors.client import artifacts_transfer
-from toolbus_actors.runtime.link import Exchange
+from toolbus_actors.runtime.link import Exchange, open_link
 
 DATA = noise(24 * CHUNK + 11)
 
@@ -117,6 +117,25 @@ async def test_on_three_nodes_an_upload_outlives_the_node_that_leads_the_bucket(
             leader.kill()
 
         assert await mine.get(await mine.put(interrupted(DATA, kill_the_leader))) == DATA
+
+
+async def test_a_copy_appends_past_other_uploads_but_not_to_one_that_was_taken_over(testbed):
+    await testbed.start()
+    async with open_link(testbed.server.credentials("core"), "test") as link:
+        first, second = bucket.Bucket(link), bucket.Bucket(link)
+
+        async def append_three(after):
+            for _ in range(3):
+                after = await first.append_chunk("upload", b"x", after)
+            return after
+
+        end = await append_three(0)
+        await second.append_chunk("another", b"x", 0)
+        end = await append_three(end)
+        await second.append_chunk("upload", b"x", end)
+        with pytest.raises(bucket.TryAgain):
+            await first.append_chunk("upload", b"x", end)
+    assert await stored_chunks(testbed) == 8
 
 
 async def test_a_removal_that_was_cut_short_is_completed(testbed, monkeypatch):

@@ -6,6 +6,7 @@ from contextlib import AsyncExitStack
 from functools import partial
 
 import anyio
+import psutil
 import pytest
 
 import toolbus
@@ -56,6 +57,14 @@ async def test_a_large_file_goes_in_and_out_in_little_memory(testbed, tmp_path):
     finally:
         tracemalloc.stop()
     assert filecmp.cmp(source, tmp_path / "out", shallow=False)
+
+
+async def test_an_upload_does_not_stay_in_the_memory_of_nats(testbed):
+    mine = artifacts_of(await testbed.start())
+    server = psutil.Process(testbed.server.process.pid)
+    before = server.memory_info().rss
+    await mine.put(bytes(128 * MIB))
+    assert server.memory_info().rss - before < 100 * MIB
 
 
 async def test_quotas_hold_for_each_principal_and_app_and_a_removal_frees_them(testbed):
