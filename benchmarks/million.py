@@ -49,7 +49,9 @@ async def million(rounds: int) -> dict[str, list[float]]:
         for before, stored in itertools.pairwise((0, FEW, 100_000, 500_000, MANY)):
             await _fill(full, stored - before)
             for name, process in processes.items():
-                figures[f"{stored:,} stored, {name} MiB"].append(process.memory_info().rss / MIB)
+                # The system takes mapped files back as it likes, which could hide growth.
+                memory = process.memory_info()
+                figures[f"{stored:,} stored, {name} MiB"].append((memory.rss - memory.shared) / MIB)
         figures["journal bytes a call"].append((await full.bus.status()).store_used_bytes / MANY)
         figures["index bytes a call"].append(sum(each.stat().st_size for each in (folder / "index").iterdir()) / MANY)
         for _ in range(rounds):
