@@ -94,7 +94,7 @@ class Bucket:
     async def append_chunk(self, id: str, data: bytes, after: int) -> int:
         subject, sequence = chunk_subject(id), 0
         # To check a subject, NATS loads its last block and keeps it for seconds, so a fast upload fills its memory.
-        # The check of the whole stream is stricter and loads nothing, but passes only while nobody else writes.
+        # The check of the whole stream loads nothing, but passes only while nobody else writes.
         if after == self._unbroken_to:
             with suppress(_Overtaken):
                 sequence = await self._write(subject, data, {_AFTER_IN_STREAM: str(after)})
@@ -113,12 +113,15 @@ class Bucket:
         gone = {"stage": "removed", "size": 0, "media_type": "", "sha256": "", "chunks": "", "request_id": request_id}
         try:
             await self.rewrite(record, **gone)
-        except ArtifactQuotaExceeded:
-            # A full stream refuses this record too, so the chunks must go first.
-            if await self.record(record.id) != record:
+        except (ArtifactQuotaExceeded, _Overtaken):
+            # A full stream refuses this record too, so the chunks must go first. An upload loses its record before
+            # them, so that it cannot finish without them. A record that is missing means that this was cut short.
+            if record.unfinished:
+                await self.purge_record(record)
+            if (found := await self.record(record.id)) and found.sequence != record.sequence:
                 raise TryAgain from None
             await self.purge_chunks(record.id)
-            await self.rewrite(record, **gone)
+            await self.rewrite(found or replace(record, sequence=0), **gone)
         await self.purge_chunks(record.id)
 
     async def purge_chunks(self, id: str) -> None:

@@ -46,6 +46,12 @@ async def stored_chunks(testbed):
         return sum(((await js.stream_info(STREAM, ALL_CHUNKS)).state.subjects or {}).values())
 
 
+async def fill_to_the_last_byte(testbed):
+    async with jetstream(testbed.server.credentials("core")) as js:
+        info = await js.stream_info(STREAM)
+        await js.update_stream(info.config, max_bytes=info.state.bytes)
+
+
 async def no_chunks(testbed):
     return await stored_chunks(testbed) == 0
 

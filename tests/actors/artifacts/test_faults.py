@@ -11,6 +11,7 @@ from tests.actors.artifacts.support import (
     CHUNK,
     WITHOUT_STORE,
     artifacts_of,
+    fill_to_the_last_byte,
     jetstream,
     no_chunks,
     noise,
@@ -149,6 +150,34 @@ async def test_a_removal_that_was_cut_short_is_completed(testbed, monkeypatch):
         broken.setattr(bucket.Bucket, "purge_chunks", fail)
         await mine.delete(artifact)
         assert await stored_chunks(testbed) == 1
+    await until(lambda: no_chunks(testbed))
+
+
+@pytest.mark.parametrize("chunks_before", [8, 25])
+async def test_an_upload_cannot_finish_after_half_a_removal_from_a_full_stream(testbed, monkeypatch, chunks_before):
+    mine = artifacts_of(await testbed.start(upload_timeout=4))
+    append, appended = bucket.Bucket.append_chunk, []
+
+    class DiesAfterPurging(bucket.Bucket):
+        async def purge_chunks(self, id):
+            await super().purge_chunks(id)
+            raise bucket.TryAgain
+
+    async def append_and_remove(self, id, data, after):
+        appended.append(await append(self, id, data, after))
+        if len(appended) == chunks_before:
+            await fill_to_the_last_byte(testbed)
+            async with open_link(testbed.server.credentials("core"), "test") as link:
+                with pytest.raises(bucket.TryAgain):
+                    await DiesAfterPurging(link).remove(await self.record(id))
+            async with jetstream(testbed.server.credentials("core")) as js:
+                await js.update_stream((await js.stream_info(bucket.STREAM)).config, max_bytes=2 * len(DATA))
+        return appended[-1]
+
+    monkeypatch.setattr(bucket.Bucket, "append_chunk", append_and_remove)
+    with pytest.raises(toolbus.UploadExpired):
+        await mine.put(DATA)
+    assert await mine.list() == []
     await until(lambda: no_chunks(testbed))
 
 

@@ -15,6 +15,7 @@ from tests.actors.artifacts.support import (
     MIB,
     WITHOUT_STORE,
     artifacts_of,
+    fill_to_the_last_byte,
     jetstream,
     no_chunks,
     noise,
@@ -146,11 +147,16 @@ async def test_on_a_small_server_a_full_store_leaves_the_journal_its_room(tmp_pa
 async def test_a_stream_that_is_full_to_the_last_byte_still_lets_an_artifact_go(testbed):
     mine = artifacts_of(await testbed.start())
     artifact = await mine.put(bytes(MIB))
-    async with jetstream(testbed.server.credentials("core")) as js:
-        info = await js.stream_info(STREAM)
-        await js.update_stream(info.config, max_bytes=info.state.bytes)
+    await fill_to_the_last_byte(testbed)
     await mine.delete(artifact)
     assert await no_chunks(testbed) and await is_empty(mine)
+
+
+async def test_an_artifact_expires_in_a_stream_that_is_full_to_the_last_byte(testbed):
+    mine = artifacts_of(await testbed.start(artifact_retention=2))
+    await mine.put(bytes(MIB))
+    await fill_to_the_last_byte(testbed)
+    await until(partial(no_chunks, testbed))
 
 
 async def test_a_smaller_store_size_never_drops_artifacts(testbed):
