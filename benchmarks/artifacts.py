@@ -1,24 +1,32 @@
 """Artifacts through `toolbus dev`, beside nats-py's own object store client on the same server, flushed alike."""
 
 import filecmp
-import io
+import hashlib
 import os
+import statistics
 import subprocess
 import sys
 import time
+from collections import defaultdict
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import nats
 import psutil
+from nats.js import JetStreamContext
+from nats.js.api import AckPolicy, ConsumerConfig, ObjectMeta, ObjectMetaOptions
 
 import toolbus
 from benchmarks.stage import Stage
 from toolbus_actors.deploy.deployment import Deployment
+from toolbus_contracts.artifacts import CHUNK_BYTES
 
 MIB = 1024 * 1024
 SPEED_MIB, MEMORY_MIB = 256, 1024
+# A transfer's speed depends on whether the system has used pages at hand, so the two sides take turns.
+TURNS = 5
 
 
 async def _speed(transfer: Callable[[], Awaitable[object]]) -> float:
@@ -27,9 +35,21 @@ async def _speed(transfer: Callable[[], Awaitable[object]]) -> float:
     return SPEED_MIB / (time.perf_counter() - began)
 
 
+async def _pull_object(js: JetStreamContext) -> bytes:
+    """nats-py's own `get` sleeps between its answers to flow control, so it would measure a timer."""
+    pull = await js.pull_subscribe("$O.bare.C.>", stream="OBJ_bare", config=ConsumerConfig(ack_policy=AckPolicy.NONE))
+    digest, chunks = hashlib.sha256(), []
+    while len(chunks) < SPEED_MIB * MIB // CHUNK_BYTES:
+        for message in await pull.fetch(8):
+            digest.update(message.data)
+            chunks.append(message.data)
+    return b"".join(chunks)
+
+
 async def artifacts() -> dict[str, float]:
-    """From memory to memory. Both sides check a SHA-256."""
+    """From memory to memory. Both sides compute a SHA-256, and use chunks of one size."""
     data = os.urandom(SPEED_MIB * MIB)
+    speeds: dict[str, list[float]] = defaultdict(list)
     with Stage() as stage:
         stage.start_toolbus("dev")
         deployment = Deployment.open(stage.folder / "bus")
@@ -38,14 +58,17 @@ async def artifacts() -> dict[str, float]:
         bare = await client.jetstream(timeout=60).create_object_store("bare")
         async with toolbus.connect(creds=deployment.credentials("dev-app")) as bus:
             ours = bus.session("bench", principal="user", tools=[]).artifacts
-            figures = {"bare put MiB/s": await _speed(lambda: bare.put("data", data))}
-            figures["artifact put MiB/s"] = await _speed(lambda: ours.put(data, "application/octet-stream"))
-            [stored] = await ours.list()
-            # Without `writeinto`, nats-py takes quadratic time.
-            figures["bare get MiB/s"] = await _speed(lambda: bare.get("data", writeinto=io.BytesIO()))
-            figures["artifact get MiB/s"] = await _speed(lambda: ours.get(stored))
+            same_chunks = ObjectMeta(name="data", options=ObjectMetaOptions(max_chunk_size=CHUNK_BYTES))
+            for _ in range(TURNS):
+                speeds["bare put"].append(await _speed(lambda: bare.put("data", data, same_chunks)))
+                speeds["bare get"].append(await _speed(lambda: _pull_object(client.jetstream(timeout=60))))
+                await bare.delete("data")
+                speeds["artifact put"].append(await _speed(lambda: ours.put(data, "application/octet-stream")))
+                [stored] = await ours.list()
+                speeds["artifact get"].append(await _speed(partial(ours.get, stored)))
+                await ours.delete(stored)
         await client.close()
-    return figures
+    return {f"{name} MiB/s": statistics.median(each) for name, each in speeds.items()}
 
 
 def _peak_mib(pid: int) -> float:

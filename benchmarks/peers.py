@@ -22,6 +22,9 @@ from benchmarks.stage import Stage, free_port
 Figures = dict[str, float]
 HOST = "127.0.0.1"
 ARGUMENTS = {"a": 1, "b": 2, "note": load.NOTE}
+# No one set-up of these is best for both figures, so each is run, and a figure is the best that any gave.
+SET_UPS = {"Taskiq": ("1", "16", "64"), "Celery": ("solo", "prefork")}
+SET_UP = os.environ.get("BENCH_SET_UP", "")
 
 
 async def add(a: int, b: int, note: str) -> int:
@@ -33,6 +36,10 @@ async def _measure(call: Callable[[], Awaitable[object]]) -> Figures:
         load.expect_sum(await call())
 
     return {"ms": await load.median_ms(checked), "rate": await load.calls_per_second(checked)}
+
+
+def _best(tries: list[Figures]) -> Figures:
+    return {"ms": min(each["ms"] for each in tries), "rate": max(each["rate"] for each in tries)}
 
 
 async def _faststream(serving: bool, nats: int, _other: int) -> Figures:
@@ -58,7 +65,10 @@ async def _taskiq(serving: bool, nats: int, redis: int) -> Figures:
     from taskiq_redis import RedisAsyncResultBackend
 
     results = RedisAsyncResultBackend(f"redis://{HOST}:{redis}")
-    broker = PullBasedJetStreamBroker(f"nats://{HOST}:{nats}").with_result_backend(results)
+    batch = int(SET_UP)
+    broker = PullBasedJetStreamBroker(
+        f"nats://{HOST}:{nats}", pull_consume_batch=batch, pull_consume_timeout=0.005 if batch > 1 else None
+    ).with_result_backend(results)
     task = broker.register_task(add, "add")
     await broker.startup()
     if serving:
@@ -71,9 +81,8 @@ async def _taskiq(serving: bool, nats: int, redis: int) -> Figures:
 
         return await _measure(call)
 
-    # Its callers poll for results. A short pause suits one caller and a longer one suits many, so it gets both.
-    tries = [await polling(interval) for interval in (0.0005, 0.02)]
-    return {"ms": min(each["ms"] for each in tries), "rate": max(each["rate"] for each in tries)}
+    # Its callers poll for results. A short pause suits one caller and a longer one suits many, so it gets each.
+    return _best([await polling(interval) for interval in (0.0005, 0.005, 0.01, 0.02)])
 
 
 async def _celery(serving: bool, _other: int, redis: int) -> Figures:
@@ -89,7 +98,7 @@ async def _celery(serving: bool, _other: int, redis: int) -> Figures:
     task = app.task(name="add")(plain_add)
     if serving:
         quiet = ["--without-gossip", "--without-mingle", "--without-heartbeat", "--loglevel=ERROR"]
-        app.worker_main(["worker", "--pool=solo", *quiet])
+        app.worker_main(["worker", f"--pool={SET_UP}", *quiet])
     # Its client blocks, so one thread keeps the calls in flight, and waits for the oldest.
     in_flight: collections.deque[Any] = collections.deque()
 
@@ -191,6 +200,8 @@ def _start_servers(name: str, stage: Stage, first: int, second: int) -> None:
         _start_postgres(stage, first)
     if name == "Temporal":
         values = ["activity.enableStandalone=true"]
+        # By default it looks for new tasks 20 times a second, which would set its latency.
+        values += ["history.transferProcessorMaxPollRPS=10000"]
         values += [f"matching.numTaskqueue{side}Partitions=1" for side in ("Read", "Write")]
         flags = [
             "--headless",
@@ -204,7 +215,13 @@ def _start_servers(name: str, stage: Stage, first: int, second: int) -> None:
 
 
 def measure(name: str) -> Figures:
+    best = _best([_measure_set_up(name, each) for each in SET_UPS.get(name, [""])])
+    return {f"{name} {what}": value for what, value in best.items()}
+
+
+def _measure_set_up(name: str, set_up: str) -> Figures:
     with Stage() as stage:
+        stage.env["BENCH_SET_UP"] = set_up
         ports = free_port(), free_port()
         process = (sys.executable, "-m", "benchmarks.peers", name)
         _start_servers(name, stage, *ports)
@@ -218,7 +235,7 @@ def measure(name: str) -> Figures:
         printed, _ = caller.communicate(timeout=180)
         if caller.returncode:
             raise stage.failure(name)
-        return {f"{name} {what}": value for what, value in json.loads(printed.splitlines()[-1]).items()}
+        return dict(json.loads(printed.splitlines()[-1]))
 
 
 if __name__ == "__main__":

@@ -21,7 +21,9 @@ def free_port() -> int:
 class Stage:
     def __enter__(self) -> Self:
         self.stack = ExitStack()
-        self.folder = Path(self.stack.enter_context(tempfile.TemporaryDirectory(prefix="toolbus-bench-")))
+        # /tmp is often in memory, where a flush costs nothing. /var/tmp must outlast a reboot.
+        temporary = tempfile.TemporaryDirectory(prefix="toolbus-bench-", dir="/var/tmp")
+        self.folder = Path(self.stack.enter_context(temporary))
         inherited = {
             name: value for name, value in os.environ.items() if not name.startswith(("TOOLBUS_", "PYTHONDONTWRITE"))
         }
