@@ -3,13 +3,16 @@
 import hashlib
 import time
 from collections import OrderedDict
+from functools import partial
 
 import anyio
+import anyio.to_thread
 from msgspec.structs import replace
 
 from toolbus_actors.artifacts.bucket import Bucket, TryAgain
 from toolbus_actors.artifacts.catalog import Catalog
 from toolbus_actors.artifacts.record import Owner, Record, to_ranges
+from toolbus_actors.runtime.tasks import task_group
 from toolbus_contracts.artifacts import (
     CHUNK_BYTES,
     Artifact,
@@ -49,10 +52,9 @@ class _Upload:
     def end(self) -> int:
         return self.positions[-1] if self.positions else 0
 
-    def add(self, data: bytes, position: int) -> None:
+    def add(self, size: int, position: int) -> None:
         self.positions.append(position)
-        self.size += len(data)
-        self.digest.update(data)
+        self.size += size
 
 
 class Uploads:
@@ -62,6 +64,8 @@ class Uploads:
         self._settings = settings
         # The one used last is last.
         self._open: OrderedDict[tuple[Peer, str], _Upload] = OrderedDict()
+        # Not anyio's shared threads, which code that waits for an upload may have used up.
+        self._hashers = anyio.CapacityLimiter(4)
 
     def window(self) -> int:
         """How many chunks each sender may have on their way."""
@@ -118,7 +122,13 @@ class Uploads:
             await self._make_room(upload, len(data))
             # If no answer comes, the chunk may be there all the same.
             upload.behind = True
-            upload.add(data, await self._bucket.append_chunk(upload.record.id, data, upload.end))
+            digest = upload.digest.copy()
+            async with task_group() as tasks:
+                # While NATS flushes the chunk.
+                tasks.start_soon(partial(anyio.to_thread.run_sync, digest.update, data, limiter=self._hashers))
+                position = await self._bucket.append_chunk(upload.record.id, data, upload.end)
+            upload.digest = digest
+            upload.add(len(data), position)
             upload.behind = False
 
     async def finish(self, peer: Peer, owner: Owner, request: FinishUpload) -> Artifact:
@@ -152,7 +162,8 @@ class Uploads:
 
     async def _catch_up(self, upload: _Upload) -> None:
         while upload.behind and (chunk := await self._bucket.chunk_after(upload.record.id, upload.end)):
-            upload.add(chunk.data, chunk.sequence)
+            upload.digest.update(chunk.data)
+            upload.add(len(chunk.data), chunk.sequence)
         upload.behind = False
 
     async def _make_room(self, upload: _Upload, more: int) -> None:
