@@ -78,6 +78,9 @@ def main() -> None:
         parser.error(f"There is no part {min(unknown)!r}.")
     rounds: Rounds = defaultdict(list)
     chosen = options.parts or parts
+    # First, as it reads the memory of this process, which the other parts leave large.
+    if "million" in chosen:
+        rounds |= uvloop.run(million(options.rounds))
     for number in range(1, options.rounds + 1):
         for part in [each for each in chosen if each != "million"]:
             figures = peers.measure(part) if part in peers.PEERS else uvloop.run(scenarios.SCENARIOS[part]())
@@ -85,8 +88,6 @@ def main() -> None:
             print(f"Round {number}: {shown}", file=sys.stderr, flush=True)
             for name, value in figures.items():
                 rounds[name].append(value)
-    if "million" in chosen:
-        rounds |= uvloop.run(million(options.rounds))
     print(report(rounds))
     if options.plot:
         plot(rounds, options.plot)
