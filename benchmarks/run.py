@@ -63,6 +63,7 @@ def plot(rounds: Rounds, path: Path) -> None:
         axes.bar_label(axes.barh(labels, medians, xerr=spread, color=colours), map(_number, medians), padding=4)
         axes.set_title(title, fontsize=11)
         axes.margins(x=0.15)
+        axes.locator_params(axis="x", nbins=5)
         axes.spines[["top", "right"]].set_visible(False)
     figure.savefig(path, dpi=110)
 
