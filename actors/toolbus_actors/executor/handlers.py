@@ -81,11 +81,15 @@ class Handlers:
             if window := self._windows.get(name):
                 window.events = {id: each for id, each in window.events.items() if each.event.event in types}
 
+    def hear(self, worker: str, request: TakeEvents) -> None:
+        """Call it as the request arrives. `take` runs later, perhaps after the instance's goodbye."""
+        if (worker, request.handler) in self._facts.handlers:
+            self._roster.hear(worker, request.instance).handlers.add(request.handler)
+
     async def take(self, worker: str, request: TakeEvents) -> EventBatch:
         name = (worker, request.handler)
         if name not in self._facts.handlers:
             raise RequestRejected("This handler has not subscribed.")
-        self._roster.hear(worker, request.instance).handlers.add(request.handler)
         window = self._windows.setdefault(name, _Window(self._facts.handlers[name].cursor))
         self._settle(name, window, request)
         # An instance that is busy comes back soon, to report. One that is idle and wants nothing is stopping.
@@ -96,7 +100,8 @@ class Handlers:
                 continue
             async with window.reading:
                 await self._read_more(name, window, min(left, 0.1) if window.events else left)
-        events = next(in_batches(ready), [])
+        # An event that went to an instance which has left would lose one of its attempts.
+        events = next(in_batches(ready), []) if self._roster.get(worker, request.instance) else []
         for event in events:
             window.events[event.id].holder = request.instance
         return EventBatch(events=events)

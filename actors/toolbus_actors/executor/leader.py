@@ -241,6 +241,7 @@ class Leader:
                 self._handlers.subscribe(peer.name, None, message)
                 self.writer.send(reply, Done())
             case TakeEvents():
+                self._handlers.hear(peer.name, message)
                 self._answer_later(peer, reply, partial(self._handlers.take, peer.name, message))
 
     def _on_register(self, peer: Peer, subject: str, reply: str, data: bytes) -> None:

@@ -1,10 +1,16 @@
 """Tools and handlers that are gone from the code can be taken out of the catalog, and nothing else can."""
 
+import json
+
 import pytest
 from msgspec.structs import replace
 
 import toolbus
 from tests.promises.harness import Shop, all_so_far_is_purged, restart_core, until
+from toolbus_actors.runtime.link import open_link
+from toolbus_contracts import subjects
+from toolbus_contracts.wire import encode
+from toolbus_contracts.work import Goodbye, TakeEvents
 
 
 def mailer(heard, *names):
@@ -90,6 +96,21 @@ async def test_a_retirement_holds_through_restarts_an_index_rebuild_and_pruning(
             await all_so_far_is_purged(testbed)
         assert {each.spec.name: each.worker for each in await bus.tools()} == expected
         assert await handlers(bus) == {"kept": 0}
+
+
+async def test_a_request_for_events_just_before_a_goodbye_neither_revives_the_copy_nor_gets_any(testbed):
+    shop, peer = Shop(), subjects.Peer("worker", "mailer")
+    bus = await testbed.start(shop.worker())
+    await (await testbed.add_worker(mailer([], "gone"))).stop()
+    await shop.session(bus).call("write", {"name": "done"})
+    async with open_link(testbed.server.credentials("worker"), "test", [peer]) as link:
+        with link.exchange(peer) as taking, link.exchange(peer) as leaving:
+            taking.send(subjects.work("mailer"), encode(TakeEvents(instance="i", handler="gone", room=1)))
+            leaving.send(subjects.work("mailer"), encode(Goodbye(instance="i")))
+            answer = json.loads(await taking.receive(30))
+    assert await handlers(bus) == {"gone": 0}
+    assert answer["events"] == []
+    await bus.retire_handler("mailer", "gone")
 
 
 async def test_a_new_leader_retires_nothing_before_it_has_heard_from_the_workers(testbed):
