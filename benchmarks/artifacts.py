@@ -14,12 +14,11 @@ from functools import partial
 from pathlib import Path
 
 import nats
-import psutil
 from nats.js import JetStreamContext
 from nats.js.api import AckPolicy, ConsumerConfig, ObjectMeta, ObjectMetaOptions
 
 import toolbus
-from benchmarks.stage import Stage
+from benchmarks.stage import Stage, server_of
 from toolbus_actors.deploy.deployment import Deployment
 from toolbus_contracts.artifacts import CHUNK_BYTES
 
@@ -94,7 +93,7 @@ async def artifact_memory() -> dict[str, float]:
     """Peak memory for a file of 1 GiB, beyond that for a file of one byte. Linux only."""
     with Stage() as stage:
         core = stage.start_toolbus("dev")
-        (server,) = [child.pid for child in psutil.Process(core.pid).children() if child.name().startswith("nats")]
+        server = server_of(core.pid).pid
         peaks = []
         for name, block, count in ("small", b"x", 1), ("large", os.urandom(MIB), MEMORY_MIB):
             source, copy = stage.folder / name, stage.folder / f"{name}.copy"

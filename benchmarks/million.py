@@ -15,6 +15,7 @@ import psutil
 
 from benchmarks import load
 from benchmarks.scenarios import MIB, Running, dev_bus
+from benchmarks.stage import server_of
 
 TOOLS = ["read", "write", "write_in_lane"]
 FEW, MANY = 10_000, 1_000_000
@@ -37,8 +38,7 @@ async def _fill(running: Running, count: int) -> None:
 def _processes(running: Running) -> dict[str, psutil.Process]:
     caller = psutil.Process()
     (worker,) = [child for child in caller.children() if "worker" in child.cmdline()]
-    (server,) = [child for child in running.core.children() if child.name().startswith("nats-server")]
-    return {"core": running.core, "worker": worker, "caller": caller, "nats-server": server}
+    return {"core": running.core, "worker": worker, "caller": caller, "nats-server": server_of(running.core.pid)}
 
 
 async def million(rounds: int) -> dict[str, list[float]]:

@@ -10,12 +10,20 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any, Self
 
+import psutil
+
 ROOT = Path(__file__).parent.parent
 
 
 def free_port() -> int:
     with socket.create_server(("127.0.0.1", 0)) as listener:
         return int(listener.getsockname()[1])
+
+
+def server_of(dev_pid: int) -> psutil.Process:
+    """The nats-server that a `toolbus dev` has started."""
+    (server,) = [child for child in psutil.Process(dev_pid).children() if child.name().startswith("nats-server")]
+    return server
 
 
 class Stage:
