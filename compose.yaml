@@ -1,4 +1,4 @@
-# toolbus on one machine: three NATS nodes, each actor as a service, and a demo shop. See docs/deploy.md.
+# toolbus on one machine: three NATS nodes, each actor as a service, and a demo shop. See docs/how-to/deploy.md.
 #
 #   docker compose up --build --wait
 #   docker compose up --wait --scale worker=3

@@ -19,7 +19,7 @@ from nats.js.api import AckPolicy, ConsumerConfig, ObjectMeta, ObjectMetaOptions
 
 import toolbus
 from benchmarks.stage import Stage, server_of
-from toolbus_actors.deploy.deployment import Deployment
+from toolbus.deploy.deployment import Deployment
 from toolbus_contracts.artifacts import CHUNK_BYTES
 
 MIB = 1024 * 1024

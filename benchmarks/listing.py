@@ -23,7 +23,7 @@ import httpx
 import toolbus
 from toolbus.console import serve_console
 from toolbus.testing import open_testbed
-from toolbus_actors.executor import activity
+from toolbus_actors.executor.store import activity
 
 _SECONDS = 6 * 86_400
 _PAGES = [

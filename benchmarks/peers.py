@@ -190,7 +190,7 @@ def _start_postgres(stage: Stage, port: int) -> None:
 
 
 def _start_servers(name: str, stage: Stage, first: int, second: int) -> None:
-    from toolbus_actors.deploy.binary import find_server
+    from toolbus.deploy.binary import find_server
 
     if name in ("Taskiq", "FastStream"):
         stage.start_server(first, find_server().path, "-a", HOST, "-p", first, "-js", "-sd", stage.folder)

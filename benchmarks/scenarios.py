@@ -21,9 +21,9 @@ import toolbus
 from benchmarks import load
 from benchmarks.artifacts import artifact_memory, artifacts
 from benchmarks.stage import ROOT, Stage
-from toolbus_actors.deploy.binary import find_server
-from toolbus_actors.deploy.deployment import Deployment
-from toolbus_actors.deploy.process import NatsProcess
+from toolbus.deploy.binary import find_server
+from toolbus.deploy.deployment import Deployment
+from toolbus.deploy.process import NatsProcess
 
 Figures = dict[str, float]
 POLICY = ROOT / "benchmarks" / "policy.toml"

@@ -7,7 +7,7 @@ if TYPE_CHECKING:
     from toolbus.embedded import local as local
     from toolbus_actors.authorizer.function_policy import Ask as Ask
     from toolbus_actors.authorizer.function_policy import PolicyRequest as PolicyRequest
-    from toolbus_actors.client.artifacts import Artifacts as Artifacts
+    from toolbus_actors.client.artifacts.store import Artifacts as Artifacts
     from toolbus_actors.client.bus import Bus as Bus
     from toolbus_actors.client.bus import connect as connect
     from toolbus_actors.client.caller import ProgressUpdate as ProgressUpdate
@@ -19,14 +19,14 @@ if TYPE_CHECKING:
     from toolbus_actors.client.scope import ToolScope as ToolScope
     from toolbus_actors.client.session import Session as Session
     from toolbus_actors.worker.context import Context as Context
-    from toolbus_actors.worker.model import Media as Media
-    from toolbus_actors.worker.model import Model as Model
-    from toolbus_actors.worker.model import ModelError as ModelError
-    from toolbus_actors.worker.model import ModelOptions as ModelOptions
-    from toolbus_actors.worker.model import ModelReply as ModelReply
-    from toolbus_actors.worker.model import ModelRequest as ModelRequest
-    from toolbus_actors.worker.model import Price as Price
-    from toolbus_actors.worker.model import Span as Span
+    from toolbus_actors.worker.models.model import Media as Media
+    from toolbus_actors.worker.models.model import Model as Model
+    from toolbus_actors.worker.models.model import ModelError as ModelError
+    from toolbus_actors.worker.models.model import ModelOptions as ModelOptions
+    from toolbus_actors.worker.models.model import ModelReply as ModelReply
+    from toolbus_actors.worker.models.model import ModelRequest as ModelRequest
+    from toolbus_actors.worker.models.model import Price as Price
+    from toolbus_actors.worker.models.model import Span as Span
     from toolbus_actors.worker.worker import Worker as Worker
     from toolbus_contracts.artifacts import Artifact as Artifact
     from toolbus_contracts.artifacts import ArtifactDamaged as ArtifactDamaged
@@ -58,7 +58,7 @@ if TYPE_CHECKING:
 _HOMES = {
     "toolbus.embedded": "local",
     "toolbus_actors.authorizer.function_policy": "Ask PolicyRequest",
-    "toolbus_actors.client.artifacts": "Artifacts",
+    "toolbus_actors.client.artifacts.store": "Artifacts",
     "toolbus_actors.client.bus": "Bus connect",
     "toolbus_actors.client.caller": "ProgressUpdate",
     "toolbus_actors.client.event": "Event",
@@ -66,7 +66,7 @@ _HOMES = {
     "toolbus_actors.client.scope": "ToolCall ToolRoute ToolScope",
     "toolbus_actors.client.session": "Session",
     "toolbus_actors.worker.context": "Context",
-    "toolbus_actors.worker.model": "Media Model ModelError ModelOptions ModelReply ModelRequest Price Span",
+    "toolbus_actors.worker.models.model": "Media Model ModelError ModelOptions ModelReply ModelRequest Price Span",
     "toolbus_actors.worker.worker": "Worker",
     "toolbus_contracts.artifacts": "Artifact ArtifactDamaged ArtifactId ArtifactInUse ArtifactNotFound "
     "ArtifactQuotaExceeded ArtifactTooLarge ImportFailed UploadExpired",

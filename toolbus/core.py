@@ -9,11 +9,11 @@ from typing import Any, Protocol
 import anyio
 from anyio.abc import TaskStatus
 
+from toolbus.deploy.checks import server_problem
 from toolbus_actors.artifacts.actor import ArtifactStore
 from toolbus_actors.artifacts.space import reserve_space
 from toolbus_actors.authorizer.actor import Authorizer
 from toolbus_actors.authorizer.policy import load_policy
-from toolbus_actors.deploy.checks import server_problem
 from toolbus_actors.executor.actor import Executor
 from toolbus_actors.router.actor import Router
 from toolbus_actors.runtime.credentials import Credentials

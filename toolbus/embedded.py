@@ -9,8 +9,8 @@ from typing import Any
 import anyio.to_thread
 
 from toolbus.core import Core, PolicySource
+from toolbus.deploy.local import LocalServer
 from toolbus_actors.client.bus import Bus, connect
-from toolbus_actors.deploy.local import LocalServer
 from toolbus_actors.runtime.settings import load_settings
 from toolbus_actors.worker.worker import Worker
 

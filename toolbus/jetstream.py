@@ -7,7 +7,7 @@ import anyio
 import msgspec
 
 from toolbus_actors.artifacts.bucket import STREAM as ARTIFACTS
-from toolbus_actors.executor.journal import STREAM as JOURNAL
+from toolbus_actors.executor.store.journal import STREAM as JOURNAL
 from toolbus_actors.runtime.link import Link
 from toolbus_contracts import subjects
 from toolbus_contracts.errors import BusUnavailable, ToolbusError

@@ -4,8 +4,8 @@ import os
 import re
 import socket
 
-from toolbus_actors.deploy.nodes import LOOPBACK
-from toolbus_actors.deploy.plan import address
+from toolbus.deploy.nodes import LOOPBACK
+from toolbus.deploy.plan import address
 from toolbus_contracts.errors import ConfigError
 
 _ADDRESS = re.compile(r"(?:\[(?P<ipv6>[^]]+)\]:|(?P<host>[^:]+):)?(?P<port>[0-9]{1,5})")

@@ -9,8 +9,8 @@ import anyio.to_thread
 from msgspec import structs
 
 from toolbus.core import ACTORS, Core, PolicySource
+from toolbus.deploy.local import LocalServer
 from toolbus_actors.client.bus import Bus, connect
-from toolbus_actors.deploy.local import LocalServer
 from toolbus_actors.runtime.credentials import Credentials
 from toolbus_actors.runtime.settings import load_settings
 from toolbus_actors.worker.worker import Worker

@@ -11,7 +11,7 @@ from toolbus_bridge.errors import BridgeError
 from toolbus_bridge.messages import MAX_ID_CHARS, MAX_TOOLS, Address, Manifest, Runs
 from toolbus_contracts.calls import Component
 from toolbus_contracts.errors import ConfigError
-from toolbus_contracts.schemas import Schema, object_rooted
+from toolbus_contracts.schema.checking import Schema, object_rooted
 from toolbus_contracts.subjects import NAME, NAME_RULE
 from toolbus_contracts.tools import Effect
 from toolbus_contracts.wire import encode

@@ -13,7 +13,7 @@ from msgspec import Meta
 
 from toolbus_contracts.errors import RequestRejected, ToolbusError
 from toolbus_contracts.subjects import Peer
-from toolbus_contracts.wire import Message, Part, Text, Token, encode
+from toolbus_contracts.wire import Answer, AnswerPart, Message, Text, Token, encode
 
 CHUNK_BYTES = 512 * 1024
 ARTIFACT_ID = re.compile(r"art_[0-9a-f]{32}")
@@ -77,7 +77,7 @@ def too_large(limit: int) -> ArtifactTooLarge:
     return ArtifactTooLarge(f"An artifact may have at most {limit:,} bytes.")
 
 
-class Artifact(Part, frozen=True, kw_only=True):
+class Artifact(AnswerPart, frozen=True, kw_only=True):
     """A stored file. Its bytes are fetched by its id."""
 
     id: ArtifactId
@@ -125,7 +125,7 @@ class OpenUpload(ArtifactRequest, frozen=True, kw_only=True):
     again: bool = False
 
 
-class UploadOpened(Message, frozen=True, kw_only=True):
+class UploadOpened(Answer, frozen=True, kw_only=True):
     """Which copy of the store takes the rest of the upload. If it answers Retry or nothing, open it again."""
 
     store: Token
@@ -138,7 +138,7 @@ class PutChunk(Message, frozen=True, kw_only=True):
     index: Count
 
 
-class ChunkStored(Message, frozen=True, kw_only=True):
+class ChunkStored(Answer, frozen=True, kw_only=True):
     """The chunk is on disk. `window` is how many the sender may have on their way at once."""
 
     window: Annotated[int, Meta(ge=1)]
@@ -165,7 +165,7 @@ class DescribeArtifact(ArtifactRequest, frozen=True, kw_only=True):
     id: ArtifactId
 
 
-class ArtifactFound(Message, frozen=True, kw_only=True):
+class ArtifactFound(Answer, frozen=True, kw_only=True):
     """The artifact is on disk."""
 
     artifact: Artifact
@@ -186,7 +186,7 @@ class ListArtifacts(ArtifactRequest, frozen=True, kw_only=True):
     limit: Annotated[int, Meta(ge=1, le=1000)] = 100
 
 
-class ArtifactPage(Message, frozen=True, kw_only=True):
+class ArtifactPage(Answer, frozen=True, kw_only=True):
     """One page of a list."""
 
     artifacts: list[ArtifactEntry]

@@ -6,8 +6,8 @@ import msgspec
 from msgspec import Meta
 
 from toolbus_contracts.errors import Failure, Ran, State
-from toolbus_contracts.models import ModelAttempt, ModelChoice
-from toolbus_contracts.wire import NULL, Message, Part, Seconds, Text, Token
+from toolbus_contracts.models.specs import ModelAttempt, ModelChoice
+from toolbus_contracts.wire import NULL, Answer, Message, Part, Seconds, Text, Token
 
 Approver = Literal["operator", "principal"]
 # `accepted` answers at once; `parked` at an outcome or a wait for approval; `outcome` only at an outcome.
@@ -64,7 +64,7 @@ class CallRequest(Message, frozen=True, kw_only=True):
     traceparent: Annotated[str, Meta(max_length=128)] | None = None
 
 
-class CallResult(Message, frozen=True, kw_only=True):
+class CallResult(Answer, frozen=True, kw_only=True):
     """A call as its caller may see it."""
 
     call_id: str
@@ -88,13 +88,13 @@ class CallResult(Message, frozen=True, kw_only=True):
     provisional: bool = False
 
 
-class Pending(Message, frozen=True, kw_only=True):
+class Pending(Answer, frozen=True, kw_only=True):
     """The call is on disk and not yet where the caller wants it. Send `Wait` every few seconds to keep listening."""
 
     result: CallResult
 
 
-class Progress(Message, frozen=True, kw_only=True):
+class Progress(Answer, frozen=True, kw_only=True):
     """What a tool reported while it ran. `index` counts from 0 in each attempt."""
 
     attempt: int
@@ -102,15 +102,15 @@ class Progress(Message, frozen=True, kw_only=True):
     data: msgspec.Raw
 
 
-class Retry(Message, frozen=True, kw_only=True):
+class Retry(Answer, frozen=True, kw_only=True):
     """Send the same request again."""
 
 
-class Done(Message, frozen=True, kw_only=True):
+class Done(Answer, frozen=True, kw_only=True):
     """The request was carried out."""
 
 
-class Rejected(Message, frozen=True, kw_only=True):
+class Rejected(Answer, frozen=True, kw_only=True):
     """The request is malformed, or may not be carried out."""
 
     code: str
@@ -135,7 +135,7 @@ class ReadInput(AboutCall, frozen=True, kw_only=True):
     """Read the input that a call was accepted with. The answer is `CallInput`."""
 
 
-class CallInput(Message, frozen=True, kw_only=True):
+class CallInput(Answer, frozen=True, kw_only=True):
     """Exactly what the tool gets."""
 
     input: msgspec.Raw

@@ -4,11 +4,11 @@ import msgspec
 
 from toolbus_contracts.calls import CallRequest
 from toolbus_contracts.errors import Failure
-from toolbus_contracts.models import ModelOffer
+from toolbus_contracts.models.specs import ModelOffer
 from toolbus_contracts.policy import Question, Verdict
 from toolbus_contracts.subjects import Role
 from toolbus_contracts.tools import Effect, ToolSpec
-from toolbus_contracts.wire import Message, Part
+from toolbus_contracts.wire import Answer, Message, Part
 
 
 class Route(Part, frozen=True, kw_only=True):
@@ -72,7 +72,7 @@ class Lookup(Message, frozen=True, kw_only=True):
     tool: str
 
 
-class CatalogEntry(Message, frozen=True, kw_only=True):
+class CatalogEntry(Answer, frozen=True, kw_only=True):
     """The versions of a tool that new calls may use, newest first. Empty if it was never registered."""
 
     revision: str
@@ -94,7 +94,7 @@ class WhoRuns(Message, frozen=True, kw_only=True):
     run: str
 
 
-class RunOwner(Message, frozen=True, kw_only=True):
+class RunOwner(Answer, frozen=True, kw_only=True):
     """The run may reach the artifacts of this app and principal."""
 
     app: str
@@ -107,13 +107,13 @@ class WhichNamed(Message, frozen=True, kw_only=True):
     artifacts: list[tuple[str, str, str]]
 
 
-class Named(Message, frozen=True, kw_only=True):
+class Named(Answer, frozen=True, kw_only=True):
     """These artifacts must stay."""
 
     ids: list[str]
 
 
-class Alive(Message, frozen=True, kw_only=True):
+class Alive(Answer, frozen=True, kw_only=True):
     """A core actor's answer to a ping."""
 
     actor: str

@@ -5,7 +5,7 @@ from typing import Annotated, Literal, NamedTuple
 
 from msgspec import Meta
 
-from toolbus_contracts.wire import Part
+from toolbus_contracts.wire import AnswerPart
 
 State = Literal["awaiting-approval", "queued", "running", "succeeded", "failed", "denied", "cancelled", "unknown"]
 Ran = Literal["no", "yes", "maybe"]
@@ -15,7 +15,7 @@ MAX_DETAIL_CHARS = 8000
 Code = Annotated[str, Meta(min_length=1, max_length=64)]
 
 
-class Failure(Part, frozen=True, kw_only=True):
+class Failure(AnswerPart, frozen=True, kw_only=True):
     """Why a call did not succeed. Safe to show to callers and models."""
 
     code: Code

@@ -6,8 +6,8 @@ from typing import Annotated
 import msgspec
 from msgspec import Meta
 
-from toolbus_contracts.records import CallRecord, Finished, LateResult, Produced, Progressed, Refused
-from toolbus_contracts.wire import NULL, Message, Part, Text
+from toolbus_contracts.lifecycle.records import CallRecord, Finished, LateResult, Produced, Progressed, Refused
+from toolbus_contracts.wire import NULL, Answer, Message, Part, Text
 
 EVENT_TYPES = (
     "call.accepted",
@@ -30,7 +30,8 @@ Cursor = Annotated[str, Meta(pattern=r"^[0-9]{1,18}$")]
 EVENTS_PER_RECORD = 4
 
 
-class CallEvent(Message, frozen=True, kw_only=True, tag="Event"):
+# Plain NATS clients read events by field name, so every field is sent.
+class CallEvent(Answer, frozen=True, kw_only=True, tag="Event", omit_defaults=False):
     """One step of a call. `id` is also the cursor to resume after it. `data` is progress, never input or output."""
 
     id: str
@@ -107,7 +108,7 @@ class ReadEvents(Message, frozen=True, kw_only=True):
     types: Annotated[list[Text], Meta(max_length=32)] = []
 
 
-class EventPage(Message, frozen=True, kw_only=True):
+class EventPage(Answer, frozen=True, kw_only=True):
     """Events in order, and the cursor for the next read."""
 
     events: list[CallEvent]

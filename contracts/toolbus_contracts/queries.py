@@ -7,10 +7,10 @@ from msgspec import Meta
 from toolbus_contracts.calls import Abandon, Approver, Cancel, Decide, ReadInput, Resolve, Wait
 from toolbus_contracts.errors import State
 from toolbus_contracts.events import Cursor, ReadEvents
-from toolbus_contracts.models import ModelInfo
-from toolbus_contracts.records import AnyCallRecord
+from toolbus_contracts.lifecycle.records import AnyCallRecord
+from toolbus_contracts.models.specs import ModelInfo
 from toolbus_contracts.tools import ToolSpec
-from toolbus_contracts.wire import Message, Part, Text
+from toolbus_contracts.wire import Answer, AnswerPart, Message, Text
 
 
 class ListTools(Message, frozen=True, kw_only=True):
@@ -20,7 +20,7 @@ class ListTools(Message, frozen=True, kw_only=True):
     after: str = ""
 
 
-class ToolInfo(Part, frozen=True, kw_only=True):
+class ToolInfo(AnswerPart, frozen=True, kw_only=True):
     """A tool and its queue. `copies` counts live instances of its worker; `oldest` is as in `QueueInfo`."""
 
     spec: ToolSpec
@@ -32,7 +32,7 @@ class ToolInfo(Part, frozen=True, kw_only=True):
     oldest: float | None = None
 
 
-class ToolPage(Message, frozen=True, kw_only=True):
+class ToolPage(Answer, frozen=True, kw_only=True):
     """With `more`, ask again after the last name."""
 
     tools: list[ToolInfo]
@@ -56,7 +56,7 @@ class ListModels(Message, frozen=True, kw_only=True):
     """Describe the live models."""
 
 
-class ModelPage(Message, frozen=True, kw_only=True):
+class ModelPage(Answer, frozen=True, kw_only=True):
     """In order of rank."""
 
     models: list[ModelInfo]
@@ -74,7 +74,7 @@ class ListCalls(Message, frozen=True, kw_only=True):
     limit: Annotated[int, Meta(ge=1, le=1000)] = 50
 
 
-class CallSummary(Part, frozen=True, kw_only=True):
+class CallSummary(AnswerPart, frozen=True, kw_only=True):
     """One line of a list of calls. Pass `cursor` as `before` to get those after it."""
 
     cursor: str
@@ -93,7 +93,7 @@ class CallSummary(Part, frozen=True, kw_only=True):
     refused: bool
 
 
-class CallPage(Message, frozen=True, kw_only=True):
+class CallPage(Answer, frozen=True, kw_only=True):
     """With `more`, there may be older calls."""
 
     calls: list[CallSummary]
@@ -107,7 +107,7 @@ class ReadHistory(Message, frozen=True, kw_only=True):
     skip: Annotated[int, Meta(ge=0, le=2**31)] = 0
 
 
-class HistoryPage(Message, frozen=True, kw_only=True):
+class HistoryPage(Answer, frozen=True, kw_only=True):
     """With `more`, ask again and skip what has come."""
 
     call: CallSummary
@@ -119,7 +119,7 @@ class ReadStatus(Message, frozen=True, kw_only=True):
     """Workers, handlers and the store. For operators."""
 
 
-class WorkerInfo(Part, frozen=True, kw_only=True):
+class WorkerInfo(AnswerPart, frozen=True, kw_only=True):
     """One instance of a worker. `silent_for` is the seconds since it was last heard."""
 
     worker: str
@@ -131,7 +131,7 @@ class WorkerInfo(Part, frozen=True, kw_only=True):
     silent_for: float
 
 
-class HandlerInfo(Part, frozen=True, kw_only=True):
+class HandlerInfo(AnswerPart, frozen=True, kw_only=True):
     """A durable event handler, the live instances that run it, and how many events it has failed on for good."""
 
     worker: str
@@ -144,7 +144,7 @@ class HandlerInfo(Part, frozen=True, kw_only=True):
     set_aside_calls: list[str]
 
 
-class QueueInfo(Part, frozen=True, kw_only=True):
+class QueueInfo(AnswerPart, frozen=True, kw_only=True):
     """The unfinished calls of one tool or capability. `oldest` is when its oldest queued call began to wait."""
 
     tool: str
@@ -154,7 +154,7 @@ class QueueInfo(Part, frozen=True, kw_only=True):
     oldest: float | None
 
 
-class Status(Message, frozen=True, kw_only=True):
+class Status(Answer, frozen=True, kw_only=True):
     """The bus as the leading executor sees it at `at`."""
 
     at: float
@@ -181,7 +181,7 @@ class ReadActivity(Message, frozen=True, kw_only=True):
     tool: Text | None = None
 
 
-class OutcomeCount(Part, frozen=True, kw_only=True):
+class OutcomeCount(AnswerPart, frozen=True, kw_only=True):
     """`outcome` is a final state or `refused`. All codes that tools choose themselves count as `tool-error`."""
 
     outcome: str
@@ -189,7 +189,7 @@ class OutcomeCount(Part, frozen=True, kw_only=True):
     count: int
 
 
-class Tally(Part, frozen=True, kw_only=True):
+class Tally(AnswerPart, frozen=True, kw_only=True):
     """Calls that ended. Latency runs from joining the queue to the outcome, for the calls that were started."""
 
     outcomes: list[OutcomeCount]
@@ -198,7 +198,7 @@ class Tally(Part, frozen=True, kw_only=True):
     seconds: float
 
 
-class Activity(Message, frozen=True, kw_only=True):
+class Activity(Answer, frozen=True, kw_only=True):
     """One tally for each `step` seconds from `start`. The last step is still under way at `at`."""
 
     start: float
@@ -213,7 +213,7 @@ class ReadTotals(Message, frozen=True, kw_only=True):
     after: Text | None = None
 
 
-class TotalsPage(Message, frozen=True, kw_only=True):
+class TotalsPage(Answer, frozen=True, kw_only=True):
     """Refusals for names that are no tool are under `@none`. With `more`, ask again after the last name."""
 
     tools: list[tuple[str, Tally]]

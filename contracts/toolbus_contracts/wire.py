@@ -24,10 +24,22 @@ class Part(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
     """A value inside a message or a record."""
 
 
-class Message(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, tag=True, tag_field="type"):
-    """What travels on a subject. `type` is the class name and `v` the version of the protocol."""
+class AnswerPart(Part, frozen=True, kw_only=True, forbid_unknown_fields=False):
+    """A value inside an answer. Its reader passes over fields that it does not know."""
+
+
+class Message(Part, frozen=True, kw_only=True, tag=True, tag_field="type"):
+    """What travels on a subject. `type` is the class name and `v` the version of the protocol.
+
+    A field that has its default is left out. A request with an unknown field is refused, because its sender may count
+    on what that field asks for.
+    """
 
     v: Literal[1] = 1
+
+
+class Answer(Message, frozen=True, kw_only=True, forbid_unknown_fields=False):
+    """An answer, order or event from the core. It may gain fields, which older apps and workers pass over."""
 
 
 class BadMessage(ValueError):

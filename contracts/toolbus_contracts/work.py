@@ -13,7 +13,7 @@ from msgspec import Meta
 from toolbus_contracts.errors import MAX_DETAIL_CHARS, MAX_MESSAGE_CHARS, Code
 from toolbus_contracts.events import CallEvent, Cursor
 from toolbus_contracts.tools import ToolSpec
-from toolbus_contracts.wire import NULL, Message, Part, Text, Token
+from toolbus_contracts.wire import NULL, Answer, AnswerPart, Message, Part, Text, Token
 
 Detail = Annotated[str, Meta(max_length=MAX_DETAIL_CHARS)]
 # (epoch, number): orders are totally ordered, across changes of the leading executor too.
@@ -51,13 +51,13 @@ class Hello(Message, frozen=True, kw_only=True):
     host: Annotated[str, Meta(max_length=256)] = ""
 
 
-class Welcome(Message, frozen=True, kw_only=True):
+class Welcome(Answer, frozen=True, kw_only=True):
     """The instance must now `Register` each of its tools, and report at least five times a `lease`."""
 
     lease: float
 
 
-class Job(Part, frozen=True, kw_only=True):
+class Job(AnswerPart, frozen=True, kw_only=True):
     """One run of a call. `run` names it in reports."""
 
     run: str
@@ -80,7 +80,7 @@ class Job(Part, frozen=True, kw_only=True):
     provider_options: dict[str, dict[str, Any]] = {}
 
 
-class Orders(Message, frozen=True, kw_only=True):
+class Orders(Answer, frozen=True, kw_only=True):
     """What the executor wants of an instance. Drop any whose `mark` is not above the last one obeyed."""
 
     mark: Mark
@@ -156,7 +156,7 @@ class Beat(Message, frozen=True, kw_only=True):
     instance: Token
 
 
-class Renewed(Message, frozen=True, kw_only=True):
+class Renewed(Answer, frozen=True, kw_only=True):
     """The instance's claims hold for another lease. `stop` repeats the runs that should stop."""
 
     stop: list[str] = []
@@ -202,7 +202,7 @@ class TakeEvents(Message, frozen=True, kw_only=True):
     tool: Text | None = None
 
 
-class EventBatch(Message, frozen=True, kw_only=True):
+class EventBatch(Answer, frozen=True, kw_only=True):
     """Events for a handler. If there are none, the answer may take a second."""
 
     events: list[CallEvent]

@@ -7,7 +7,7 @@ from pathlib import Path
 from scripts.generation import asyncapi, reference, schemas
 from toolbus.cli.reference import cli_reference
 from toolbus_bridge import openapi
-from toolbus_contracts.capabilities import CAPABILITIES
+from toolbus_contracts.models.capabilities import CAPABILITIES
 
 SCHEMAS = "contracts/schemas"
 

@@ -11,14 +11,14 @@ from unittest.mock import patch
 import msgspec
 
 import toolbus_contracts
-from toolbus_contracts.models import ModelSpec
+from toolbus_contracts.models.specs import ModelSpec
 from toolbus_contracts.wire import Message
 
 _COMMENTED_FIELD = re.compile(r"^((?:    # .*\n)+)    (\w+):", re.MULTILINE)
 
 CLASSES: list[type] = [
     value
-    for module in pkgutil.iter_modules(toolbus_contracts.__path__, "toolbus_contracts.")
+    for module in pkgutil.walk_packages(toolbus_contracts.__path__, "toolbus_contracts.")
     for value in vars(importlib.import_module(module.name)).values()
     if isinstance(value, type) and value.__module__ == module.name
 ]

@@ -1,6 +1,5 @@
 """A small worker that notes each run, and ways to wait for what it does."""
 
-import inspect
 from collections import Counter, defaultdict
 from dataclasses import dataclass
 
@@ -68,29 +67,6 @@ class Shop:
 
     def session(self, bus, id="chat", principal="ann", **options):
         return bus.session(id, principal=principal, tools=list(self.worker.tools), **options)
-
-
-async def until(condition):
-    """Return the first true value of a plain or async function."""
-    with anyio.fail_after(30):
-        while True:
-            value = condition()
-            if value := (await value if inspect.isawaitable(value) else value):
-                return value
-            await anyio.sleep(0.01)
-
-
-async def together(*calls):
-    """The results of these coroutines, all started at once."""
-    results = [None] * len(calls)
-
-    async def run(index):
-        results[index] = await calls[index]
-
-    async with anyio.create_task_group() as tasks:
-        for index in range(len(calls)):
-            tasks.start_soon(run, index)
-    return results
 
 
 async def events_until(bus, last_type, **filters):

@@ -7,8 +7,9 @@ from contextlib import asynccontextmanager
 
 import pytest
 
-from tests.actors.deploy.plain_nats import connect, settle
-from tests.actors.shop import Shop, until
+from tests.actors.shop import Shop
+from tests.kit import until
+from tests.toolbus.deploy.plain_nats import connect, settle
 from toolbus.testing import open_testbed
 from toolbus_contracts import subjects
 

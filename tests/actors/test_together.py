@@ -7,7 +7,8 @@ import anyio
 import pytest
 
 import toolbus
-from tests.actors.shop import Shop, granted, together, until
+from tests.actors.shop import Shop, granted
+from tests.kit import together, until
 
 ORDER = {"order_id": "A-1"}
 

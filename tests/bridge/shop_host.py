@@ -3,7 +3,7 @@
 import sys
 
 from toolbus import ToolCall
-from toolbus.adapters.vercel import Asked, Question, Response, VercelChat
+from toolbus.adapters.vercel.chat import Asked, Question, Response, VercelChat
 from toolbus.bridge import Bridge, Limits, serve_http
 from toolbus.cli.service import run_service
 from toolbus.demo.web.script import ScriptedModel

@@ -16,8 +16,8 @@ from starlette.routing import Route
 
 from tests.bridge.rig import MANIFEST, PLANTED, Page, eventually, named
 from toolbus import ToolCall
-from toolbus.adapters.vercel import Asked
-from toolbus.adapters.vercel import Response as ModelAnswer
+from toolbus.adapters.vercel.chat import Asked
+from toolbus.adapters.vercel.chat import Response as ModelAnswer
 from toolbus.bridge import Turn
 from toolbus_actors.runtime.http import serve_app
 

@@ -15,12 +15,13 @@ import msgspec
 import toolbus
 from tests.chaos import ledger
 from tests.chaos.proxy import Proxy
-from toolbus_actors.deploy.binary import find_server
-from toolbus_actors.deploy.checks import server_reports
-from toolbus_actors.deploy.deployment import Deployment
-from toolbus_actors.deploy.nodes import LOOPBACK
-from toolbus_actors.deploy.process import NatsProcess
-from toolbus_actors.executor.journal import STREAM
+from tests.kit import until
+from toolbus.deploy.binary import find_server
+from toolbus.deploy.checks import server_reports
+from toolbus.deploy.deployment import Deployment
+from toolbus.deploy.nodes import LOOPBACK
+from toolbus.deploy.process import NatsProcess
+from toolbus_actors.executor.store.journal import STREAM
 from toolbus_actors.runtime.link import open_link
 from toolbus_contracts import subjects
 from toolbus_contracts.core import Alive
@@ -39,17 +40,6 @@ decision = "allow"
 """
 PATIENCE = 120
 _FORMS_WITHIN = 15
-
-
-async def until(condition, what="a condition"):
-    """Returns the first true value of `condition`, which may be async."""
-    with anyio.move_on_after(PATIENCE):
-        while True:
-            value = condition()
-            if value := await value if hasattr(value, "__await__") else value:
-                return value
-            await anyio.sleep(0.02)
-    raise TimeoutError(f"Waited {PATIENCE} s for {what}.")
 
 
 class Signalled:
@@ -218,7 +208,7 @@ class Cluster:
         self.link = await self._stack.enter_async_context(open_link(self.deployment.credentials("core"), "test"))
 
     async def form(self):
-        """Now and then a node of a new cluster never joins JetStream. The cure is the one in docs/failures.md."""
+        """Now and then a node of a new cluster never joins JetStream. docs/concepts/failures.md has the cure."""
         while len(self.nodes) > 1:
             with anyio.move_on_after(_FORMS_WITHIN):
                 await until(self._is_formed)

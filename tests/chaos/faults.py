@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 import anyio
 
-from tests.chaos.cluster import until
+from tests.kit import until
 
 # How often each is in one round. The leader is an executor, and a front is a router with an authorizer.
 KINDS = {

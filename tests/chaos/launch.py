@@ -14,8 +14,8 @@ def leave_with_parent():
 
 def run_without_storing_started():
     """The fault that the checker must find: `Started` is stored only with the call's next record, after the run."""
-    from toolbus_actors.executor.writer import Writer
-    from toolbus_contracts.records import Started
+    from toolbus_actors.executor.store.writer import Writer
+    from toolbus_contracts.lifecycle.records import Started
 
     store, unstored = Writer.add_all, {}
 

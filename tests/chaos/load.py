@@ -5,7 +5,7 @@ from contextlib import asynccontextmanager
 
 import anyio
 
-from tests.chaos.cluster import until
+from tests.kit import until
 
 
 class Load:

@@ -3,7 +3,7 @@
 import asyncio
 from functools import partial
 
-from toolbus_actors.deploy.nodes import LOOPBACK
+from toolbus.deploy.nodes import LOOPBACK
 
 
 class _End(asyncio.Protocol):

@@ -13,7 +13,7 @@ from tests.chaos.checker import UNFINISHED, Evidence, Violation
 from tests.chaos.cluster import PATIENCE, open_cluster
 from tests.chaos.shop import SECRET
 from tests.chaos.workload import Workload
-from toolbus_contracts.records import Finished, Released, Started
+from toolbus_contracts.lifecycle.records import Finished, Released, Started
 
 # Short, so that a freeze or a cut often outlasts them.
 SETTINGS = {"lease": 2, "failover_after": 1, "overrun": 2}

@@ -4,8 +4,9 @@ import shutil
 import anyio
 import msgspec
 
-from tests.chaos.cluster import open_cluster, until
+from tests.chaos.cluster import open_cluster
 from tests.chaos.load import flawless_load
+from tests.kit import until
 from toolbus_contracts import subjects
 
 FRONT, EXECUTOR = ("router", "authorizer"), ("executor",)

@@ -2,8 +2,8 @@ import shutil
 
 import anyio
 
-from tests.chaos.cluster import until
 from tests.chaos.load import flawless_load
+from tests.kit import until
 
 
 async def test_nothing_is_lost_with_the_leading_node_and_its_disk(open_shop):

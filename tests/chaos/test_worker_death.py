@@ -5,7 +5,7 @@ import anyio
 import pytest
 
 import toolbus
-from tests.chaos.cluster import until
+from tests.kit import until
 
 LEASE = 1.5
 

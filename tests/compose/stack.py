@@ -15,8 +15,8 @@ from pathlib import Path
 
 import yaml
 
-from toolbus_actors.deploy.binary import find_server
-from toolbus_actors.deploy.nodes import loopback_nodes
+from toolbus.deploy.binary import find_server
+from toolbus.deploy.nodes import loopback_nodes
 
 ROOT = Path(__file__).parents[2]
 COMPOSE = yaml.safe_load((ROOT / "compose.yaml").read_text())

@@ -92,9 +92,11 @@ def test_the_links_lead_somewhere_and_the_code_compiles(page):
 
 
 def test_each_test_that_is_said_to_hold_a_promise_exists():
-    cited = re.findall(r"\[`(test_\w+)`\]\((.+?)\)", (ROOT / "docs/promises.md").read_text("utf-8"))
+    cited = re.findall(r"\[`(test_\w+)`\]\((.+?)\)", (ROOT / "docs/concepts/promises.md").read_text("utf-8"))
     assert cited
-    assert [name for name, file in cited if f"def {name}(" not in (ROOT / "docs" / file).read_text("utf-8")] == []
+    assert [
+        name for name, file in cited if f"def {name}(" not in (ROOT / "docs/concepts" / file).read_text("utf-8")
+    ] == []
 
 
 def written(folder: Path, text: str) -> Page:

@@ -13,8 +13,9 @@ import jsonschema
 import pytest
 import yaml
 
-from tests.actors.deploy.plain_nats import connect, settle
-from tests.actors.shop import outcome, together, until
+from tests.actors.shop import outcome
+from tests.kit import together, until
+from tests.toolbus.deploy.plain_nats import connect, settle
 
 ROOT = Path(__file__).parents[2]
 CHANNELS = yaml.safe_load((ROOT / "contracts/asyncapi.yaml").read_text())["channels"]

@@ -6,10 +6,10 @@ from contextlib import AsyncExitStack, asynccontextmanager
 
 import toolbus
 from toolbus.core import Core
-from toolbus_actors.deploy.binary import find_server
-from toolbus_actors.deploy.deployment import Deployment
-from toolbus_actors.deploy.nodes import loopback_nodes
-from toolbus_actors.deploy.process import NatsProcess
+from toolbus.deploy.binary import find_server
+from toolbus.deploy.deployment import Deployment
+from toolbus.deploy.nodes import loopback_nodes
+from toolbus.deploy.process import NatsProcess
 
 
 class Deployed:

@@ -5,8 +5,9 @@ from contextlib import asynccontextmanager
 
 import msgspec
 
-from tests.actors.deploy.plain_nats import connect
-from tests.promises.harness import PATIENCE, until
+from tests.kit import until
+from tests.promises.harness import PATIENCE
+from tests.toolbus.deploy.plain_nats import connect
 from toolbus_contracts import subjects
 from toolbus_contracts.tools import ToolSpec
 from toolbus_contracts.wire import encode

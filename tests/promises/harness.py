@@ -1,6 +1,5 @@
 """Tools that a test can hold and release, and ways to restart or watch a bus."""
 
-import inspect
 import json
 import shutil
 from collections import defaultdict
@@ -9,24 +8,15 @@ from contextlib import asynccontextmanager
 import anyio
 
 import toolbus
-from tests.actors.deploy.plain_nats import connect
+from tests.kit import until
+from tests.toolbus.deploy.plain_nats import connect
 from toolbus.core import ACTORS
-from toolbus_actors.executor.journal import STREAM
+from toolbus_actors.executor.store.journal import STREAM
 
 PATIENCE = 60
 # The smallest store there can be.
 STORE = 8 * 1024 * 1024
 OVERLOADED = ("failed", "overloaded", "no", True)
-
-
-async def until(condition):
-    """Wait for a plain or async function to give something true, and return that."""
-    with anyio.fail_after(PATIENCE):
-        while True:
-            value = condition()
-            if value := await value if inspect.isawaitable(value) else value:
-                return value
-            await anyio.sleep(0.02)
 
 
 async def reaches(bus, call, state):
@@ -67,22 +57,6 @@ async def accepting(bus):
 
 async def record_types(bus, call):
     return [type(record).__name__ for record in (await bus.history(call.call_id)).records]
-
-
-async def together(*jobs):
-    """Run coroutines at once. A toolbus error is returned in place of its result."""
-    results = [None] * len(jobs)
-
-    async def run(number, job):
-        try:
-            results[number] = await job
-        except toolbus.ToolbusError as error:
-            results[number] = error
-
-    async with anyio.create_task_group() as tasks:
-        for number, job in enumerate(jobs):
-            tasks.start_soon(run, number, job)
-    return results
 
 
 async def restart_core(testbed, *, cold=False, actors=ACTORS, policy=None, **settings):

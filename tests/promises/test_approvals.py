@@ -3,7 +3,8 @@ import time
 import pytest
 
 import toolbus
-from tests.promises.harness import ending, journal_api, record_types, restart_core, together, until
+from tests.kit import together, until
+from tests.promises.harness import ending, journal_api, record_types, restart_core
 
 
 @pytest.mark.parametrize("cold", [False, True])

@@ -7,21 +7,11 @@ import pytest
 from msgspec import Raw
 
 import toolbus
-from tests.actors.deploy.plain_nats import connect
+from tests.kit import together, until
 from tests.promises.hand_worker import hand_worker, spec
-from tests.promises.harness import (
-    OVERLOADED,
-    PATIENCE,
-    STORE,
-    accepting,
-    ending,
-    fill,
-    reaches,
-    restart_core,
-    together,
-    until,
-)
-from toolbus_actors.executor.index import Index
+from tests.promises.harness import OVERLOADED, PATIENCE, STORE, accepting, ending, fill, reaches, restart_core
+from tests.toolbus.deploy.plain_nats import connect
+from toolbus_actors.executor.store.index import Index
 from toolbus_contracts import subjects
 from toolbus_contracts.calls import Abandon, CallRequest
 from toolbus_contracts.wire import encode

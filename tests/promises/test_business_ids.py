@@ -1,7 +1,8 @@
 import pytest
 
 import toolbus
-from tests.promises.harness import ending, record_types, restart_core, together, until
+from tests.kit import together, until
+from tests.promises.harness import ending, record_types, restart_core
 
 
 async def test_many_sessions_and_keys_with_one_business_id_give_one_run(testbed, shop):

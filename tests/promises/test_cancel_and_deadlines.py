@@ -5,8 +5,9 @@ import anyio
 import pytest
 
 import toolbus
+from tests.kit import together, until
 from tests.promises.deployed import deploy
-from tests.promises.harness import Shop, ending, reaches, record_types, restart_core, together, until
+from tests.promises.harness import Shop, ending, reaches, record_types, restart_core
 
 
 async def test_a_parked_call_that_is_cancelled_can_no_longer_be_approved(testbed, shop):

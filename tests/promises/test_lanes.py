@@ -6,7 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.promises.harness import reaches, restart_core, together, until
+from tests.kit import together, until
+from tests.promises.harness import reaches, restart_core
 
 TOOLS = ["in_session", "by_field", "by_same_field"]
 

@@ -6,6 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 import toolbus
+from tests.kit import together, until
 from tests.promises.hand_worker import hand_worker, spec
 from tests.promises.harness import (
     STORE,
@@ -18,11 +19,9 @@ from tests.promises.harness import (
     reaches,
     record_types,
     restart_core,
-    together,
-    until,
 )
 from toolbus_actors.executor import retention
-from toolbus_actors.executor.ledger import MARK_EVERY
+from toolbus_actors.executor.store.ledger import MARK_EVERY
 
 SHORT = 0.1
 LONG = 3600

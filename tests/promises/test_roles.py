@@ -9,11 +9,12 @@ import pytest
 from msgspec.structs import replace
 
 import toolbus
-from tests.actors.deploy.plain_nats import allowed, connect, settle
+from tests.kit import until
 from tests.promises.deployed import deploy
 from tests.promises.hand_worker import hand_worker, spec
-from tests.promises.harness import PATIENCE, Shop, journal_api, reaches, record_types, until
-from toolbus_actors.deploy.tls import generate_certificates
+from tests.promises.harness import PATIENCE, Shop, journal_api, reaches, record_types
+from tests.toolbus.deploy.plain_nats import allowed, connect, settle
+from toolbus.deploy.tls import generate_certificates
 from toolbus_contracts import subjects
 from toolbus_contracts.calls import Abandon, CallRequest, Cancel, Decide, ReadInput, Resolve, Wait
 from toolbus_contracts.core import Command, Route, Routed

@@ -12,12 +12,13 @@ from pathlib import Path
 import anyio
 
 import toolbus
-from tests.actors.deploy.plain_nats import connect
-from tests.promises.harness import Shop, all_so_far_is_purged, reaches, record_types, restart_core, until
+from tests.kit import until
+from tests.promises.harness import Shop, all_so_far_is_purged, reaches, record_types, restart_core
+from tests.toolbus.deploy.plain_nats import connect
 from toolbus.testing import open_testbed
 from toolbus_contracts import subjects
 from toolbus_contracts.calls import Abandon
-from toolbus_contracts.records import FORMAT
+from toolbus_contracts.lifecycle.records import FORMAT
 from toolbus_contracts.wire import encode
 
 HERE = Path(__file__).parent

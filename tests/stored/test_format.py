@@ -14,10 +14,10 @@ import toolbus
 from tests.promises.harness import Shop, journal_state, restart_core
 from tests.stored.make_fixture import HERE, KEEP_ALL, describe
 from toolbus.testing import open_testbed
-from toolbus_actors.executor import index, journal
+from toolbus_actors.executor.store import index, journal
 from toolbus_actors.runtime.link import open_link
 from toolbus_contracts.errors import State
-from toolbus_contracts.records import FORMAT, AnyRecord
+from toolbus_contracts.lifecycle.records import FORMAT, AnyRecord
 
 
 def unpack(number, folder):

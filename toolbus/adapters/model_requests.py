@@ -3,9 +3,9 @@
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from toolbus_actors.worker.model import ModelError, ModelRequest
+from toolbus_actors.worker.models.model import ModelError, ModelRequest
 from toolbus_contracts.inputs import to_json
-from toolbus_contracts.model_matching import plain_name
+from toolbus_contracts.models.matching import plain_name
 
 
 def http_failure(status: int, retry_after: float | str | None) -> ModelError:

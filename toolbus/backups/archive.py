@@ -14,11 +14,11 @@ import msgspec
 
 from toolbus import jetstream
 from toolbus.backups.snapshots import download
-from toolbus_actors.deploy.files import explained
-from toolbus_actors.executor.journal import STREAM as JOURNAL
+from toolbus.deploy.files import explained
+from toolbus_actors.executor.store.journal import STREAM as JOURNAL
 from toolbus_actors.runtime.link import Link
 from toolbus_contracts.errors import ConfigError
-from toolbus_contracts.records import FORMAT
+from toolbus_contracts.lifecycle.records import FORMAT
 
 _MANIFEST = "toolbus-backup.json"
 

@@ -12,16 +12,16 @@ from toolbus.backups.sizes import fitting_limits
 from toolbus.backups.snapshots import upload
 from toolbus.backups.unfinished import end_unfinished
 from toolbus.core import ACTORS
+from toolbus.deploy.checks import server_reports
 from toolbus.jetstream import Json
 from toolbus.presence import find_actors
-from toolbus_actors.deploy.checks import server_reports
-from toolbus_actors.executor.journal import STREAM as JOURNAL
-from toolbus_actors.executor.journal import Journal
-from toolbus_actors.executor.ledger import decode_record
+from toolbus_actors.executor.store.journal import STREAM as JOURNAL
+from toolbus_actors.executor.store.journal import Journal
+from toolbus_actors.executor.store.ledger import decode_record
 from toolbus_actors.runtime.link import Link
 from toolbus_contracts import subjects
 from toolbus_contracts.errors import State, ToolbusError, WrongState
-from toolbus_contracts.records import CallRecord, Carried, Commit
+from toolbus_contracts.lifecycle.records import CallRecord, Carried, Commit
 from toolbus_contracts.settings import Settings
 from toolbus_contracts.wire import Decoder
 

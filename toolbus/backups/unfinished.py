@@ -8,12 +8,12 @@ from pathlib import Path
 
 import msgspec
 
-from toolbus_actors.executor.index import open_index
-from toolbus_actors.executor.journal import Journal
-from toolbus_actors.executor.ledger import Ledger
+from toolbus_actors.executor.store.index import open_index
+from toolbus_actors.executor.store.journal import Journal
+from toolbus_actors.executor.store.ledger import Ledger
 from toolbus_contracts.errors import CODES, State, failure
-from toolbus_contracts.records import AnyCallRecord, Commit, Finished, Released
-from toolbus_contracts.state import Call
+from toolbus_contracts.lifecycle.records import AnyCallRecord, Commit, Finished, Released
+from toolbus_contracts.lifecycle.state import Call
 from toolbus_contracts.wire import encode, in_batches
 
 _RESTORED = "The bus was restored from a backup in which this call was unfinished, so it may have run."

@@ -16,7 +16,7 @@ from toolbus.cli.invoke import clean_up_on_sigterm, run_async
 from toolbus.cli.options import Creds, Url
 from toolbus.cli.tables import local_time
 from toolbus.cli.terminal import one_line
-from toolbus_actors.deploy.local import LocalServer
+from toolbus.deploy.local import LocalServer
 from toolbus_actors.runtime.credentials import data_dir
 from toolbus_actors.runtime.settings import load_settings
 from toolbus_contracts.errors import State

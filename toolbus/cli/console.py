@@ -7,7 +7,7 @@ import typer
 from toolbus.cli.options import Creds, MonitorAt, Url
 from toolbus.cli.service import Service, run_service
 from toolbus.console import serve_console
-from toolbus_actors.deploy.nodes import LOOPBACK
+from toolbus.deploy.nodes import LOOPBACK
 from toolbus_actors.runtime.credentials import load_credentials
 from toolbus_actors.runtime.settings import load_settings
 

@@ -10,8 +10,8 @@ from toolbus.cli.options import MonitorAt, Policy
 from toolbus.cli.service import Service, run_service, tune_memory
 from toolbus.console import serve_console
 from toolbus.core import Core
-from toolbus_actors.deploy.local import LocalServer
-from toolbus_actors.deploy.process import NatsProcess
+from toolbus.deploy.local import LocalServer
+from toolbus.deploy.process import NatsProcess
 from toolbus_actors.runtime.credentials import data_dir
 from toolbus_actors.runtime.settings import load_settings
 from toolbus_contracts.errors import ToolbusError

@@ -13,9 +13,9 @@ from toolbus.cli.exits import Exit
 from toolbus.cli.invoke import run_async
 from toolbus.cli.options import Creds, Json, Url
 from toolbus.cli.terminal import as_json, one_line
+from toolbus.deploy.deployment import Deployment
 from toolbus.doctor.examination import examine
 from toolbus.doctor.findings import Finding
-from toolbus_actors.deploy.deployment import Deployment
 from toolbus_actors.runtime.credentials import data_dir
 
 app = typer.Typer()

@@ -8,8 +8,8 @@ import msgspec
 from toolbus.cli.tables import local_time
 from toolbus.cli.terminal import as_json, block, one_line, printable_json
 from toolbus_actors.client.bus import History
+from toolbus_contracts.lifecycle.records import CallRecord
 from toolbus_contracts.queries import CallSummary
-from toolbus_contracts.records import CallRecord
 
 # The heading has these, or they matter only to the bus. --json gives them all.
 _LEFT_OUT = {"at", "call_id", "request_id", "fingerprint", "version", "traceparent", "max_output_bytes", "projected"}

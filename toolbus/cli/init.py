@@ -9,12 +9,12 @@ from typing import Annotated, Any
 
 import typer
 
-from toolbus_actors.deploy import users
-from toolbus_actors.deploy.deployment import Deployment
-from toolbus_actors.deploy.files import explained
-from toolbus_actors.deploy.nodes import LOOPBACK, ip_address, is_loopback
-from toolbus_actors.deploy.plan import Node, User
-from toolbus_actors.deploy.tls import OwnCertificate
+from toolbus.deploy import users
+from toolbus.deploy.deployment import Deployment
+from toolbus.deploy.files import explained
+from toolbus.deploy.nodes import LOOPBACK, ip_address, is_loopback
+from toolbus.deploy.plan import Node, User
+from toolbus.deploy.tls import OwnCertificate
 from toolbus_contracts.errors import ConfigError
 
 app = typer.Typer(add_completion=False)

@@ -9,7 +9,7 @@ from toolbus.cli.options import Creds, Json, Url
 from toolbus.cli.results import with_bus
 from toolbus.cli.tables import cell, print_table
 from toolbus.cli.terminal import as_json, note
-from toolbus_contracts.models import ModelInfo
+from toolbus_contracts.models.specs import ModelInfo
 
 app = typer.Typer()
 

@@ -20,12 +20,12 @@ from toolbus_actors.authorizer.policy import Explanation, FilePolicy, Policy, lo
 from toolbus_actors.client.bus import Bus
 from toolbus_actors.runtime.settings import load_settings
 from toolbus_contracts.calls import Provenance
-from toolbus_contracts.capabilities import CAPABILITIES
 from toolbus_contracts.errors import BusUnavailable, ConfigError
 from toolbus_contracts.inputs import InputProblem, canonical
+from toolbus_contracts.lifecycle.records import Accepted
+from toolbus_contracts.models.capabilities import CAPABILITIES
 from toolbus_contracts.policy import Question
-from toolbus_contracts.records import Accepted
-from toolbus_contracts.schemas import Schema
+from toolbus_contracts.schema.checking import Schema
 from toolbus_contracts.tools import Effect
 
 app = typer.Typer()

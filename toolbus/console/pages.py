@@ -16,8 +16,8 @@ from toolbus.console.plots import Plots
 from toolbus.console.story import Story
 from toolbus.console.visit import Visit
 from toolbus_contracts.artifacts import Artifact, ArtifactNotFound
-from toolbus_contracts.capabilities import CAPABILITIES
 from toolbus_contracts.errors import BusUnavailable, CallNotFound, State
+from toolbus_contracts.models.capabilities import CAPABILITIES
 from toolbus_contracts.queries import CallSummary, ListCalls, Period, ReadActivity
 
 _LIST_PAGE = 50

@@ -6,9 +6,9 @@ from typing import NamedTuple, TypeVar
 import msgspec
 
 from toolbus_actors.client.bus import History
-from toolbus_contracts import records
 from toolbus_contracts.artifacts import ARTIFACT_ID
-from toolbus_contracts.records import CallRecord
+from toolbus_contracts.lifecycle import records
+from toolbus_contracts.lifecycle.records import CallRecord
 
 R = TypeVar("R", bound=CallRecord)
 

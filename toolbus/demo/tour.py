@@ -10,7 +10,7 @@ from toolbus.cli.terminal import as_json
 from toolbus.demo.narrator import Narrator, until
 from toolbus.demo.shop import CARRIER_PASSWORD
 from toolbus.demo.stage import LEASE, Stage, open_stage
-from toolbus_contracts.records import Finished
+from toolbus_contracts.lifecycle.records import Finished
 
 _SCOPE = ["lookup_order", "refund_order", "track_parcel"]
 _PATIENCE = 30

@@ -6,9 +6,9 @@ from urllib.parse import urlsplit
 
 from msgspec.structs import replace
 
+from toolbus.deploy.nodes import is_loopback
 from toolbus.doctor.findings import Finding, listed, ok, problem, warning
 from toolbus.jetstream import Json
-from toolbus_actors.deploy.nodes import is_loopback
 from toolbus_actors.runtime.credentials import Credentials, load_credentials
 from toolbus_actors.runtime.link import Link, open_link
 from toolbus_contracts import subjects

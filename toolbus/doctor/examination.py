@@ -9,11 +9,11 @@ from msgspec.structs import replace
 
 from toolbus import jetstream
 from toolbus.core import ACTORS
+from toolbus.deploy.checks import server_reports
 from toolbus.doctor import access, actors, servers
 from toolbus.doctor.findings import Finding, problem
 from toolbus.presence import find_actors, skew
 from toolbus_actors.client.bus import Bus, connect
-from toolbus_actors.deploy.checks import server_reports
 from toolbus_actors.runtime.credentials import Credentials
 from toolbus_actors.runtime.link import Link
 from toolbus_contracts.errors import ToolbusError

@@ -6,12 +6,12 @@ from collections.abc import Iterator
 from rich.filesize import decimal
 
 from toolbus import jetstream
+from toolbus.deploy.binary import FLUSHES_SINCE
+from toolbus.deploy.checks import permission_problem
+from toolbus.deploy.config import SERVER_REPORTS
 from toolbus.doctor.findings import Finding, listed, ok, problem, warning
 from toolbus.jetstream import Json
-from toolbus_actors.deploy.binary import FLUSHES_SINCE
-from toolbus_actors.deploy.checks import permission_problem
-from toolbus_actors.deploy.config import SERVER_REPORTS
-from toolbus_actors.executor.journal import STREAM as JOURNAL
+from toolbus_actors.executor.store.journal import STREAM as JOURNAL
 
 _SAFE_REPLICAS = 3
 _NEARLY_FULL = 0.7

@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple
 import msgspec
 from msgspec.structs import replace
 
-from toolbus_actors.client.artifacts import Artifacts
+from toolbus_actors.client.artifacts.store import Artifacts
 from toolbus_actors.client.caller import Caller, OnProgress, peers_of
 from toolbus_actors.client.event import Event
 from toolbus_actors.client.result import Result
@@ -21,7 +21,8 @@ from toolbus_contracts.calls import Cancel, Decide, Done, Rejected, Resolve, Ret
 from toolbus_contracts.errors import Ran, State
 from toolbus_contracts.events import EVENT_TYPES, EventPage, ReadEvents
 from toolbus_contracts.inputs import to_json
-from toolbus_contracts.models import ModelInfo
+from toolbus_contracts.lifecycle.records import AnyCallRecord
+from toolbus_contracts.models.specs import ModelInfo
 from toolbus_contracts.queries import (
     Activity,
     CallPage,
@@ -42,7 +43,6 @@ from toolbus_contracts.queries import (
     ToolInfo,
     TotalsPage,
 )
-from toolbus_contracts.records import AnyCallRecord
 from toolbus_contracts.settings import Settings
 from toolbus_contracts.wire import Decoder
 

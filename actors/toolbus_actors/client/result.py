@@ -7,7 +7,7 @@ import msgspec
 
 from toolbus_contracts.calls import Approver, CallResult, Component, Provenance
 from toolbus_contracts.errors import Failure, State, ToolbusError
-from toolbus_contracts.models import ModelAttempt
+from toolbus_contracts.models.specs import ModelAttempt
 
 _UNFINISHED = {
     "awaiting-approval": "This call waits for a person's approval and has not run. Do not call it again.",

@@ -20,7 +20,7 @@ from toolbus_actors.runtime.tasks import task_group
 from toolbus_contracts.calls import Component, Provenance, Until
 from toolbus_contracts.errors import AlreadyDecided, CallNotFound, ToolbusError, WrongState
 from toolbus_contracts.inputs import InputProblem, parse_json, to_json
-from toolbus_contracts.schemas import Schema
+from toolbus_contracts.schema.checking import Schema
 from toolbus_contracts.settings import KIB
 from toolbus_contracts.tools import ToolSpec
 

@@ -7,7 +7,7 @@ from typing import Any, TypedDict, Unpack
 
 import msgspec
 
-from toolbus_actors.client.artifacts import Artifacts
+from toolbus_actors.client.artifacts.store import Artifacts
 from toolbus_actors.client.caller import Caller, OnProgress
 from toolbus_actors.client.result import Result
 from toolbus_actors.runtime.tracing import traced_call
@@ -26,7 +26,7 @@ from toolbus_contracts.calls import (
     Wait,
 )
 from toolbus_contracts.inputs import InputProblem, canonical, parse_json, to_json
-from toolbus_contracts.models import MAX_OPTIONS_BYTES, ModelChoice
+from toolbus_contracts.models.specs import MAX_OPTIONS_BYTES, ModelChoice
 from toolbus_contracts.queries import ListTools, ToolInfo, ToolPage
 from toolbus_contracts.settings import KIB
 from toolbus_contracts.subjects import NAME, NAME_RULE

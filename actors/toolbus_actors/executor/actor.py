@@ -13,10 +13,10 @@ import anyio
 import anyio.to_thread
 from anyio.abc import TaskStatus
 
-from toolbus_actors.executor.index import Index, open_index
-from toolbus_actors.executor.journal import Bookmark, Diverged, Journal
 from toolbus_actors.executor.leader import Leader
-from toolbus_actors.executor.ledger import Ledger
+from toolbus_actors.executor.store.index import Index, open_index
+from toolbus_actors.executor.store.journal import Bookmark, Diverged, Journal
+from toolbus_actors.executor.store.ledger import Ledger
 from toolbus_actors.runtime.actor import answering_pings
 from toolbus_actors.runtime.link import Link
 from toolbus_actors.runtime.tasks import task_group

@@ -10,36 +10,37 @@ from functools import partial
 import anyio
 from anyio.abc import TaskGroup
 
-from toolbus_actors.executor import artifact_facts
-from toolbus_actors.executor.admission import Admission
-from toolbus_actors.executor.approvals import Rechecks
-from toolbus_actors.executor.commands import Action, Commands
-from toolbus_actors.executor.dispatch import Dispatch
-from toolbus_actors.executor.feed import Feed
-from toolbus_actors.executor.fleet import Fleet
-from toolbus_actors.executor.handlers import Handlers
-from toolbus_actors.executor.journal import Journal
-from toolbus_actors.executor.ledger import Ledger
-from toolbus_actors.executor.models import Models
-from toolbus_actors.executor.overview import Overview
-from toolbus_actors.executor.registration import Registration
+from toolbus_actors.executor.api import artifacts
+from toolbus_actors.executor.api.admission import Admission
+from toolbus_actors.executor.api.commands import Action, Commands
+from toolbus_actors.executor.api.overview import Overview
+from toolbus_actors.executor.api.retirement import Retirement
+from toolbus_actors.executor.calls.rechecks import Rechecks
+from toolbus_actors.executor.calls.schedule import TICKS_PER_SECOND, Schedule
+from toolbus_actors.executor.calls.waiters import Waiters
+from toolbus_actors.executor.events.feed import Feed
+from toolbus_actors.executor.events.subscriptions import Subscriptions
 from toolbus_actors.executor.retention import Retention
-from toolbus_actors.executor.retirement import Retirement
-from toolbus_actors.executor.room import Room
-from toolbus_actors.executor.roster import Roster
-from toolbus_actors.executor.schedule import TICKS_PER_SECOND, Schedule
-from toolbus_actors.executor.search import Search
-from toolbus_actors.executor.waiters import Waiters
-from toolbus_actors.executor.writer import Writer
+from toolbus_actors.executor.store.budget import Budget
+from toolbus_actors.executor.store.journal import Journal
+from toolbus_actors.executor.store.ledger import Ledger
+from toolbus_actors.executor.store.queries import Queries
+from toolbus_actors.executor.store.writer import Writer
+from toolbus_actors.executor.workers.dispatch import Dispatch
+from toolbus_actors.executor.workers.fleet import Fleet
+from toolbus_actors.executor.workers.models import Models
+from toolbus_actors.executor.workers.registration import Registration
+from toolbus_actors.executor.workers.roster import Roster
 from toolbus_actors.runtime.actor import from_core, from_peers, rejected
 from toolbus_actors.runtime.link import Link
-from toolbus_contracts import rules, subjects
+from toolbus_contracts import subjects
 from toolbus_contracts.calls import Done, Retry
 from toolbus_contracts.core import Command, Lookup, Routed, WhichNamed, WhoRuns
 from toolbus_contracts.errors import CallNotFound, RequestRejected
+from toolbus_contracts.lifecycle import rules
+from toolbus_contracts.lifecycle.state import refusal_result
 from toolbus_contracts.queries import Request, RetireHandler, RetireTool
 from toolbus_contracts.settings import Settings
-from toolbus_contracts.state import refusal_result
 from toolbus_contracts.subjects import CORE, Peer
 from toolbus_contracts.wire import Decoder, Message
 from toolbus_contracts.work import (
@@ -79,22 +80,31 @@ class Leader:
         self.writer = writer = Writer(link, journal, ledger)
         self._schedule = schedule = Schedule(settings)
         self._roster = roster = Roster(link, facts)
-        self._room = room = Room(journal, ledger, writer, settings)
+        self._budget = budget = Budget(journal, ledger, writer, settings)
         self._waiters = waiters = Waiters(writer)
         self._models = models = Models(writer, schedule, roster, settings)
-        self._dispatch = dispatch = Dispatch(link, ledger, writer, schedule, roster, models, room, settings)
-        self._fleet = fleet = Fleet(ledger, writer, roster, dispatch, models, waiters, room, settings)
-        self._registration = Registration(link, facts, writer, roster, dispatch, room, tasks, settings)
-        self._admission = Admission(link, ledger, writer, schedule, roster, waiters, room, tasks, settings)
-        self._retention = Retention(journal, ledger, writer, roster, room, settings)
-        self._search = search = Search(ledger)
-        feed = Feed(search)
-        overview = Overview(link.id, journal, facts, schedule, roster, models, room, search)
-        self._handlers = Handlers(facts, writer, roster, feed, room, settings)
-        self._commands = Commands(ledger, writer, self._admission, waiters, fleet, search, feed, overview, settings)
-        self._retirement = Retirement(facts, writer, roster, schedule, self._handlers, search, room)
+        self._dispatch = dispatch = Dispatch(link, ledger, writer, schedule, roster, models, budget, settings)
+        self._fleet = fleet = Fleet(ledger, writer, roster, dispatch, models, waiters, budget, settings)
+        self._registration = Registration(link, facts, writer, roster, dispatch, budget, tasks, settings)
+        self._admission = Admission(link, ledger, writer, schedule, roster, waiters, budget, tasks, settings)
+        self._retention = Retention(journal, ledger, writer, roster, budget, settings)
+        self._queries = index_queries = Queries(ledger)
+        feed = Feed(index_queries)
+        overview = Overview(link.id, journal, facts, schedule, roster, models, budget, index_queries)
+        self._subscriptions = Subscriptions(facts, writer, roster, feed, budget, settings)
+        self._commands = Commands(
+            ledger, writer, self._admission, waiters, fleet, index_queries, feed, overview, settings
+        )
+        self._retirement = Retirement(facts, writer, roster, schedule, self._subscriptions, index_queries, budget)
         rechecks = Rechecks(link, ledger, writer, tasks, settings)
-        writer.observers = [schedule.update, room.update, waiters.update, fleet.update, models.update, rechecks.update]
+        writer.observers = [
+            schedule.update,
+            budget.update,
+            waiters.update,
+            fleet.update,
+            models.update,
+            rechecks.update,
+        ]
         writer.before_commit, writer.on_events = dispatch.run_round, feed.ring
         self._open_queries: dict[Peer, set[str]] = {}
         self._listening_since = 0.0
@@ -111,7 +121,7 @@ class Leader:
             self._fleet.inherit(call)
             for observer in self.writer.observers:
                 observer(call)
-        self._room.measure()
+        self._budget.measure()
         link = self._link
         doors = {
             subjects.ACCEPT: from_core(self._on_routed),
@@ -175,7 +185,7 @@ class Leader:
                 await self.writer.stored()
             else:
                 await self._journal.extent()
-            self._room.measure()
+            self._budget.measure()
             self._waiters.forget_silent()
 
     def _on_routed(self, _reply: str, data: bytes) -> None:
@@ -199,12 +209,12 @@ class Leader:
     def _on_artifact_question(self, reply: str, data: bytes) -> None:
         if reply:
             question = _decode_artifact_question(data)
-            self._answer_later(CORE, reply, partial(artifact_facts.answer, self._ledger, self._search, question))
+            self._answer_later(CORE, reply, partial(artifacts.answer, self._ledger, self._queries, question))
 
     def _on_command(self, _reply: str, data: bytes) -> None:
         command = _decode_command(data)
         peer, request = Peer(command.role, command.name), _decode_request(bytes(command.request))
-        if not peer.owns(command.reply) or self._room.choked:
+        if not peer.owns(command.reply) or self._budget.choked:
             return
         if isinstance(request, RetireTool | RetireHandler):
             self._answer_later(peer, command.reply, partial(self._retirement.retire, peer, request))
@@ -238,11 +248,11 @@ class Leader:
                 self._fleet.goodbye(peer.name, message)
                 self.writer.send(reply, Done())
             case Subscribe():
-                self._handlers.subscribe(peer.name, None, message)
+                self._subscriptions.subscribe(peer.name, None, message)
                 self.writer.send(reply, Done())
             case TakeEvents():
-                self._handlers.hear(peer.name, message)
-                self._answer_later(peer, reply, partial(self._handlers.take, peer.name, message))
+                self._subscriptions.hear(peer.name, message)
+                self._answer_later(peer, reply, partial(self._subscriptions.take, peer.name, message))
 
     def _on_register(self, peer: Peer, subject: str, reply: str, data: bytes) -> None:
         name, message = subject.rpartition(".")[2], _decode_register(data)
@@ -259,7 +269,7 @@ class Leader:
         if not reply:
             return
         if isinstance(message, Subscribe):
-            self._handlers.subscribe(peer.name, tool, message)
+            self._subscriptions.subscribe(peer.name, tool, message)
             self.writer.send(reply, Done())
             return
         call = self._ledger.find(message.call_id)

@@ -12,12 +12,12 @@ import anyio
 import anyio.to_thread
 from msgspec.structs import replace
 
-from toolbus_actors.executor.journal import Journal
-from toolbus_actors.executor.ledger import MARK_EVERY, Ledger
-from toolbus_actors.executor.room import Room
-from toolbus_actors.executor.roster import Roster
-from toolbus_actors.executor.writer import Writer
-from toolbus_contracts.records import Carried, Pruned, Registered
+from toolbus_actors.executor.store.budget import Budget
+from toolbus_actors.executor.store.journal import Journal
+from toolbus_actors.executor.store.ledger import MARK_EVERY, Ledger
+from toolbus_actors.executor.store.writer import Writer
+from toolbus_actors.executor.workers.roster import Roster
+from toolbus_contracts.lifecycle.records import Carried, Pruned, Registered
 from toolbus_contracts.settings import KIB, Settings
 from toolbus_contracts.wire import encode
 
@@ -71,13 +71,13 @@ def _plan(db: sqlite3.Connection, before: float, budget: float) -> _Step | None:
 
 class Retention:
     def __init__(
-        self, journal: Journal, ledger: Ledger, writer: Writer, roster: Roster, room: Room, settings: Settings
+        self, journal: Journal, ledger: Ledger, writer: Writer, roster: Roster, budget: Budget, settings: Settings
     ) -> None:
         self._journal = journal
         self._ledger = ledger
         self._writer = writer
         self._roster = roster
-        self._room = room
+        self._budget = budget
         self._settings = settings
         # Its own thread, which tools that fill the shared pool cannot hold up.
         self._thread = anyio.CapacityLimiter(1)
@@ -121,7 +121,7 @@ class Retention:
         return True
 
     def _has_room(self, size: int) -> bool:
-        if size and not self._room.to_work(size):
+        if size and not self._budget.to_work(size):
             log.error("The store is too full to be pruned. If this lasts, raise TOOLBUS_STORE_BYTES.")
             return False
         return True

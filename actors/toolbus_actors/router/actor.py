@@ -14,10 +14,10 @@ from toolbus_actors.runtime.link import Link
 from toolbus_actors.runtime.tasks import Signal
 from toolbus_contracts import subjects
 from toolbus_contracts.calls import CallRequest, Resolve
-from toolbus_contracts.capabilities import CAPABILITIES
 from toolbus_contracts.core import CatalogChanged, CatalogEntry, Command, Lookup
 from toolbus_contracts.errors import BusUnavailable
 from toolbus_contracts.inputs import InputProblem, parse_json
+from toolbus_contracts.models.capabilities import CAPABILITIES
 from toolbus_contracts.queries import Request
 from toolbus_contracts.settings import Settings
 from toolbus_contracts.subjects import CORE, Peer

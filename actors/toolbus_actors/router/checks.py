@@ -16,8 +16,8 @@ from toolbus_contracts.inputs import (
     parse_input,
     parse_json,
 )
-from toolbus_contracts.models import MAX_OPTIONS_BYTES, ModelChoice
-from toolbus_contracts.schemas import Schema
+from toolbus_contracts.models.specs import MAX_OPTIONS_BYTES, ModelChoice
+from toolbus_contracts.schema.checking import Schema
 from toolbus_contracts.settings import Settings
 from toolbus_contracts.tools import ToolSpec, fill_template, lane_of, version_of
 from toolbus_contracts.wire import NULL, encode

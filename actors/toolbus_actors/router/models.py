@@ -2,12 +2,12 @@
 
 from typing import Any
 
-from toolbus_contracts.capabilities import CAPABILITIES
 from toolbus_contracts.core import CatalogEntry, Route
 from toolbus_contracts.inputs import InputProblem
-from toolbus_contracts.model_matching import candidates, check_input
-from toolbus_contracts.models import ModelChoice
-from toolbus_contracts.schemas import Schema
+from toolbus_contracts.models.capabilities import CAPABILITIES
+from toolbus_contracts.models.matching import candidates, check_input
+from toolbus_contracts.models.specs import ModelChoice
+from toolbus_contracts.schema.checking import Schema
 from toolbus_contracts.settings import Settings
 from toolbus_contracts.tools import version_of
 

@@ -15,15 +15,15 @@ import anyio
 import msgspec
 from anyio.abc import TaskGroup, TaskStatus
 
-from toolbus_actors.client.artifacts import Artifacts
+from toolbus_actors.client.artifacts.store import Artifacts
 from toolbus_actors.runtime.link import Link
 from toolbus_actors.runtime.tasks import Signal, task_group
-from toolbus_actors.worker.definition import Tool
 from toolbus_actors.worker.heartbeat import BEATS_PER_LEASE, Heartbeat, decode_renewed
-from toolbus_actors.worker.model_tool import ModelTool, tool_key
+from toolbus_actors.worker.models.tool import ModelTool, tool_key
 from toolbus_actors.worker.reporter import Reporter
 from toolbus_actors.worker.run import Run
 from toolbus_actors.worker.subscriber import EventHandler, Subscriber
+from toolbus_actors.worker.tools.definition import Tool
 from toolbus_actors.worker.user_tasks import UserTasks
 from toolbus_contracts import subjects
 from toolbus_contracts.calls import Done, Rejected, Retry

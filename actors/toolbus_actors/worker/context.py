@@ -5,7 +5,7 @@ from collections.abc import Callable, Generator
 from functools import cached_property
 from typing import Any
 
-from toolbus_actors.client.artifacts import Artifacts
+from toolbus_actors.client.artifacts.store import Artifacts
 from toolbus_contracts.artifacts import Artifact
 from toolbus_contracts.inputs import to_json
 from toolbus_contracts.settings import Settings

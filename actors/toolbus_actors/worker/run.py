@@ -17,9 +17,9 @@ from msgspec.structs import replace
 
 from toolbus_actors.runtime.tracing import traced_run
 from toolbus_actors.worker.context import Context, OpenArtifacts
-from toolbus_actors.worker.definition import Tool
-from toolbus_actors.worker.model import ModelError
-from toolbus_actors.worker.model_tool import tool_key
+from toolbus_actors.worker.models.model import ModelError
+from toolbus_actors.worker.models.tool import tool_key
+from toolbus_actors.worker.tools.definition import Tool
 from toolbus_actors.worker.user_tasks import raise_if_stopping
 from toolbus_contracts.artifacts import ArtifactNotFound, ArtifactQuotaExceeded, ArtifactTooLarge
 from toolbus_contracts.errors import (

@@ -13,8 +13,8 @@ import anyio.to_thread
 from toolbus_actors.client.event import Event
 from toolbus_actors.client.result import Result
 from toolbus_actors.runtime.link import Link
-from toolbus_actors.worker import signatures
 from toolbus_actors.worker.run import describe
+from toolbus_actors.worker.tools import signatures
 from toolbus_actors.worker.user_tasks import UserTasks, raise_if_stopping
 from toolbus_contracts import subjects
 from toolbus_contracts.calls import CallResult, Done, Rejected, Retry

@@ -15,9 +15,13 @@ from toolbus_actors.runtime.credentials import Credentials, load_credentials
 from toolbus_actors.runtime.link import open_link
 from toolbus_actors.runtime.settings import load_settings
 from toolbus_actors.runtime.tasks import running
-from toolbus_actors.worker import signatures
 from toolbus_actors.worker.actor import WorkerActor
-from toolbus_actors.worker.definition import (
+from toolbus_actors.worker.models.assets import Assets, LoadAsset, MintAsset
+from toolbus_actors.worker.models.model import Model
+from toolbus_actors.worker.models.tool import model_tool, tool_key
+from toolbus_actors.worker.subscriber import EventHandler
+from toolbus_actors.worker.tools import signatures
+from toolbus_actors.worker.tools.definition import (
     DEFAULT_LANE,
     DefaultLane,
     ModelOutput,
@@ -25,14 +29,10 @@ from toolbus_actors.worker.definition import (
     tool_from_function,
     tool_from_schema,
 )
-from toolbus_actors.worker.model import Model
-from toolbus_actors.worker.model_assets import Assets, LoadAsset, MintAsset
-from toolbus_actors.worker.model_tool import model_tool, tool_key
-from toolbus_actors.worker.subscriber import EventHandler
-from toolbus_contracts.capabilities import CAPABILITIES
 from toolbus_contracts.errors import ConfigError
 from toolbus_contracts.events import EVENT_TYPES
-from toolbus_contracts.schemas import check_spec
+from toolbus_contracts.models.capabilities import CAPABILITIES
+from toolbus_contracts.schema.checking import check_spec
 from toolbus_contracts.settings import Settings
 from toolbus_contracts.subjects import ALL_TOOLS, NAME, NAME_RULE, Peer
 from toolbus_contracts.tools import Effect

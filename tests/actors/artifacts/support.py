@@ -25,12 +25,6 @@ def artifacts_of(bus, principal="ann"):
     return bus.session("chat", principal=principal, tools=[]).artifacts
 
 
-async def until(condition):
-    with anyio.fail_after(60):
-        while not await condition():
-            await anyio.sleep(0.05)
-
-
 @asynccontextmanager
 async def jetstream(credentials):
     """nats-py's own client."""

@@ -17,12 +17,12 @@ from tests.actors.artifacts.support import (
     noise,
     stored_chunks,
     toolbus_process,
-    until,
 )
+from tests.kit import until
 from tests.promises.deployed import deploy
 from toolbus_actors.artifacts import bucket
 from toolbus_actors.artifacts.record import BUCKET
-from toolbus_actors.client import artifacts_transfer
+from toolbus_actors.client.artifacts import transfer
 from toolbus_actors.runtime.link import Exchange, open_link
 
 DATA = noise(24 * CHUNK + 11)
@@ -56,8 +56,8 @@ async def test_transfers_survive_lost_requests_and_answers_on_every_hop(testbed,
 
         return sometimes
 
-    monkeypatch.setattr(artifacts_transfer, "_FIRST_WAIT", 0.1)
-    monkeypatch.setattr(artifacts_transfer, "_LONGEST_WAIT", 0.4)
+    monkeypatch.setattr(transfer, "_FIRST_WAIT", 0.1)
+    monkeypatch.setattr(transfer, "_LONGEST_WAIT", 0.4)
     monkeypatch.setattr(bucket, "_PATIENCE", 0.2)
     monkeypatch.setattr(Exchange, "send", lossy(Exchange.send))
     monkeypatch.setattr(Exchange, "deliver", lossy(Exchange.deliver))

@@ -18,7 +18,7 @@ from msgspec.structs import replace
 import toolbus
 from tests.actors.artifacts.support import MIB, artifacts_of, noise
 from toolbus.testing import open_testbed
-from toolbus_actors.client.artifacts_import import is_public
+from toolbus_actors.client.artifacts.importing import is_public
 
 BODY = noise(MIB + 1)
 GIF = b"GIF89a\x01\x00\x01\x00" + bytes(20)

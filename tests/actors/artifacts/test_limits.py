@@ -20,12 +20,12 @@ from tests.actors.artifacts.support import (
     no_chunks,
     noise,
     stored_chunks,
-    until,
 )
+from tests.kit import until
+from toolbus.deploy.local import LocalServer
 from toolbus.testing import Testbed
 from toolbus_actors.artifacts import catalog, sweeper
 from toolbus_actors.artifacts.bucket import STREAM
-from toolbus_actors.deploy.local import LocalServer
 from toolbus_contracts.errors import ConfigError
 
 

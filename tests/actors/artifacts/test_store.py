@@ -17,8 +17,8 @@ import toolbus
 from tests.actors.artifacts.support import CHUNK, artifacts_of, jetstream, noise
 from tests.promises.deployed import deploy
 from toolbus_actors.artifacts.record import BUCKET, chunk_subject
-from toolbus_actors.client.artifacts import Artifacts
-from toolbus_actors.client.artifacts_source import sniff
+from toolbus_actors.client.artifacts.source import sniff
+from toolbus_actors.client.artifacts.store import Artifacts
 from toolbus_actors.runtime.link import open_link
 from toolbus_contracts import artifacts as messages
 from toolbus_contracts import subjects

@@ -3,7 +3,8 @@
 import pytest
 
 import toolbus
-from tests.actors.shop import Shop, granted, outcome, together, until
+from tests.actors.shop import Shop, granted, outcome
+from tests.kit import together, until
 
 ORDER = {"order_id": "A-1"}
 

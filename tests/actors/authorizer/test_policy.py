@@ -10,7 +10,7 @@ import msgspec
 import pytest
 
 import toolbus
-from tests.actors.shop import together, until
+from tests.kit import together, until
 from toolbus_actors.authorizer.policy import load_policy
 from toolbus_contracts.policy import Question
 

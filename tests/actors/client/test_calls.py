@@ -9,7 +9,8 @@ import msgspec
 import pytest
 
 import toolbus
-from tests.actors.shop import Shop, events_until, granted, outcome, together, until
+from tests.actors.shop import Shop, events_until, granted, outcome
+from tests.kit import together, until
 
 ORDER = {"order_id": "A-1"}
 CONFLICT = ("failed", "key-conflict", "no", False)

@@ -8,7 +8,8 @@ import msgspec
 import pytest
 
 import toolbus
-from tests.actors.shop import PASSWORD, Shop, events_until, outcome, until
+from tests.actors.shop import PASSWORD, Shop, events_until, outcome
+from tests.kit import until
 
 ORDER = {"order_id": "A-1"}
 

@@ -2,9 +2,9 @@ import anyio
 import pytest
 
 from toolbus import Media, Model, ModelReply, Price, Span
-from toolbus_actors.worker.model_texts import MODE_TEXTS, adapter_input
+from toolbus_actors.worker.models.texts import MODE_TEXTS, adapter_input
 from toolbus_contracts.inputs import InputProblem
-from toolbus_contracts.model_matching import check_input
+from toolbus_contracts.models.matching import check_input
 
 TEXT, VISION, DRAW, SPEAK = "text-generation", "image-to-text", "text-to-image", "text-to-speech"
 HEAR = "automatic-speech-recognition"

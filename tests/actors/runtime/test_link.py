@@ -3,8 +3,9 @@ import anyio.abc
 import pytest
 from msgspec.structs import replace
 
-from tests.chaos.cluster import open_cluster, until
-from toolbus_actors.deploy.checks import flush_problem
+from tests.chaos.cluster import open_cluster
+from tests.kit import until
+from toolbus.deploy.checks import flush_problem
 from toolbus_actors.runtime.credentials import Credentials
 from toolbus_actors.runtime.link import open_link
 from toolbus_contracts.errors import BusUnavailable

@@ -7,8 +7,9 @@ import anyio
 import pytest
 
 import toolbus
-from tests.actors.deploy.plain_nats import connect, settle
-from tests.actors.shop import PASSWORD, Shop, events_until, granted, together, until
+from tests.actors.shop import PASSWORD, Shop, events_until, granted
+from tests.kit import together, until
+from tests.toolbus.deploy.plain_nats import connect, settle
 
 ORDER = {"order_id": "A-1"}
 

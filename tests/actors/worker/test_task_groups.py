@@ -6,7 +6,8 @@ import gc
 import anyio
 
 import toolbus
-from tests.actors.shop import outcome, until
+from tests.actors.shop import outcome
+from tests.kit import until
 
 ERRORS = {"bug": RuntimeError, "unsure": toolbus.OutcomeUnknown}
 

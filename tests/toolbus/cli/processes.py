@@ -4,7 +4,6 @@ import json
 import os
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import psutil
@@ -72,14 +71,6 @@ async def block(name: str) -> str:
 def audit(event):
     pass
 '''
-
-
-def until(condition):
-    give_up = time.monotonic() + PATIENCE
-    while not (value := condition()):
-        assert time.monotonic() < give_up, "The condition never came true."
-        time.sleep(0.02)
-    return value
 
 
 def is_gone(process: psutil.Process) -> bool:

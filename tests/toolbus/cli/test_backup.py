@@ -13,13 +13,13 @@ from tests.toolbus.cli.processes import PATIENCE, Shell
 from toolbus.backups import restore as restoring
 from toolbus.backups.archive import open_backup
 from toolbus.core import Core
+from toolbus.deploy.binary import find_server
+from toolbus.deploy.deployment import Deployment
+from toolbus.deploy.local import LocalServer
+from toolbus.deploy.process import NatsProcess
 from toolbus.jetstream import own_streams
 from toolbus.testing import open_testbed
-from toolbus_actors.deploy.binary import find_server
-from toolbus_actors.deploy.deployment import Deployment
-from toolbus_actors.deploy.local import LocalServer
-from toolbus_actors.deploy.process import NatsProcess
-from toolbus_actors.executor.journal import Journal
+from toolbus_actors.executor.store.journal import Journal
 from toolbus_actors.runtime.link import open_link
 
 RECEIPT = os.urandom(3_000_000)

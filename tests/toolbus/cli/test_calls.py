@@ -6,7 +6,8 @@ import anyio
 import pytest
 
 import toolbus
-from tests.toolbus.cli.processes import PATIENCE, TOOLBUS, Shell, until
+from tests.kit import block_until
+from tests.toolbus.cli.processes import PATIENCE, TOOLBUS, Shell
 from toolbus.cli.json_argument import json_text
 
 HOSTILE = "\x1b[2J\x9b31m\u202e[bold]x[/nope]\r\nready Zoë"
@@ -55,7 +56,7 @@ def test_a_parked_call_runs_once_it_is_approved(shell):
 @pytest.mark.parametrize(("command", "state"), [("deny", "denied"), ("cancel", "cancelled")])
 def test_a_call_that_is_denied_or_cancelled_never_runs(shell, command, state):
     waiting = shell.spawn("call", "erase", '{"name": "never"}', "--wait", "--json")
-    call_id = until(waiting.log.read_text).split()[0]
+    call_id = block_until(waiting.log.read_text).split()[0]
     assert shell.json(command, call_id)["state"] == state
     assert waiting.wait(PATIENCE) == 1 and json.load(waiting.stdout)["state"] == state
     assert not shell.runs("never")
@@ -63,7 +64,7 @@ def test_a_call_that_is_denied_or_cancelled_never_runs(shell, command, state):
 
 def test_cancelling_a_running_write_does_not_claim_that_it_stopped(shell):
     running = shell.spawn("call", "block", '{"name": "gate"}', "--json")
-    until(lambda: shell.runs("gate"))
+    block_until(lambda: shell.runs("gate"))
     call_id = shell.json("calls", "--tool", "block", "--limit", 1)["call_id"]
     assert shell.json("cancel", call_id, code=4)["state"] == "running"
     (shell.folder / "gate").touch()
@@ -163,7 +164,7 @@ def test_a_call_with_no_worker_says_so_and_ctrl_c_cancels_it(shell):
     )
     shell.stop(shell.start("worker", "other"))
     waiting = shell.spawn("call", "idle")
-    until(lambda: "No copy of the worker other is up" in waiting.log.read_text())
+    block_until(lambda: "No copy of the worker other is up" in waiting.log.read_text())
     waiting.send_signal(signal.SIGINT)
     assert waiting.wait(PATIENCE) == 130 and "Traceback" not in waiting.log.read_text()
     assert shell.json("calls", "--tool", "idle")["state"] == "cancelled"

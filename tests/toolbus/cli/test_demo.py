@@ -4,7 +4,8 @@ import psutil
 import pytest
 
 import toolbus
-from tests.toolbus.cli.processes import Shell, is_gone, until
+from tests.kit import block_until
+from tests.toolbus.cli.processes import Shell, is_gone
 from toolbus.demo.narrator import ClaimFailed
 from toolbus.demo.tour import run_tour
 
@@ -32,7 +33,7 @@ def test_a_killed_demo_leaves_no_process(shell):
     children = psutil.Process(demo.pid).children(recursive=True)
     demo.kill()
     assert len(children) >= 3
-    until(lambda: all(map(is_gone, children)))
+    block_until(lambda: all(map(is_gone, children)))
 
 
 async def test_the_demo_fails_if_a_refund_is_booked_twice(monkeypatch, capsys):

@@ -5,11 +5,11 @@ import time
 import pytest
 
 from tests.toolbus.cli.processes import Shell
+from toolbus.deploy.binary import find_server
+from toolbus.deploy.deployment import Deployment
+from toolbus.deploy.process import NatsProcess
 from toolbus.doctor import actors, servers
 from toolbus.presence import skew
-from toolbus_actors.deploy.binary import find_server
-from toolbus_actors.deploy.deployment import Deployment
-from toolbus_actors.deploy.process import NatsProcess
 
 
 @pytest.fixture

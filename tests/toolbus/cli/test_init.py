@@ -4,11 +4,11 @@ import pytest
 from typer.testing import CliRunner
 
 from toolbus.cli.init import app
-from toolbus_actors.deploy.binary import find_server
-from toolbus_actors.deploy.deployment import Deployment
-from toolbus_actors.deploy.nodes import loopback_nodes
-from toolbus_actors.deploy.process import NatsProcess
-from toolbus_actors.deploy.tls import generate_certificates
+from toolbus.deploy.binary import find_server
+from toolbus.deploy.deployment import Deployment
+from toolbus.deploy.nodes import loopback_nodes
+from toolbus.deploy.process import NatsProcess
+from toolbus.deploy.tls import generate_certificates
 from toolbus_contracts.errors import ConfigError
 
 

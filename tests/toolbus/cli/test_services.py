@@ -5,7 +5,8 @@ import signal
 import psutil
 import pytest
 
-from tests.toolbus.cli.processes import PATIENCE, Shell, is_gone, until
+from tests.kit import block_until
+from tests.toolbus.cli.processes import PATIENCE, Shell, is_gone
 from toolbus.cli.logs import TextFormatter
 
 
@@ -22,7 +23,7 @@ def test_a_killed_dev_leaves_no_process_and_a_restart_keeps_its_port_and_keys(sh
     children = psutil.Process(dev.pid).children(recursive=True)
     assert any("nats" in child.name() for child in children)
     dev.kill()
-    until(lambda: all(map(is_gone, children)))
+    block_until(lambda: all(map(is_gone, children)))
     again = shell.start("dev")
     assert again.ready.split()[1] == dev.ready.split()[1]
     assert shell.json("call", "pay", '{"name": "ada"}', "--key", "k")["replayed"] and shell.runs("ada") == 1
@@ -43,7 +44,7 @@ def test_sigterm_finishes_running_calls_and_a_second_signal_does_not_wait(shell)
     shell.start("dev")
     worker = shell.start("worker", "shop.py")
     call = shell.spawn("call", "block", '{"name": "first"}', "--json")
-    until(lambda: shell.runs("first"))
+    block_until(lambda: shell.runs("first"))
     worker.terminate()
     assert "first" in shell.run("calls", "--state", "running", "--json").stdout and worker.poll() is None
     (shell.folder / "first").touch()
@@ -51,8 +52,8 @@ def test_sigterm_finishes_running_calls_and_a_second_signal_does_not_wait(shell)
 
     worker = shell.start("worker", "shop:worker")
     call = shell.spawn("call", "block", '{"name": "second"}')
-    until(lambda: shell.runs("second"))
-    until(lambda: worker.terminate() or worker.poll() is not None)
+    block_until(lambda: shell.runs("second"))
+    block_until(lambda: worker.terminate() or worker.poll() is not None)
     assert worker.returncode == 128 + signal.SIGTERM
     assert call.wait(PATIENCE) == 5
 
@@ -60,7 +61,7 @@ def test_sigterm_finishes_running_calls_and_a_second_signal_does_not_wait(shell)
 def test_a_worker_that_still_waits_for_the_bus_stops_at_the_first_signal(shell):
     shell.stop(shell.start("dev"))
     worker = shell.spawn("worker", "shop.py")
-    until(lambda: "Still trying" in worker.log.read_text())
+    block_until(lambda: "Still trying" in worker.log.read_text())
     shell.stop(worker)
     assert not worker.stdout.read()
 

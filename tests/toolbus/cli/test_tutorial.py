@@ -5,7 +5,8 @@ import sys
 from pathlib import Path
 
 from tests.docs.pages import Page
-from tests.toolbus.cli.processes import PATIENCE, TOOLBUS, Shell, until
+from tests.kit import block_until
+from tests.toolbus.cli.processes import PATIENCE, TOOLBUS, Shell
 
 CALL_ID = re.compile(r"\b[0-9a-f]{21}\b")
 
@@ -40,8 +41,8 @@ def test_the_tutorial_prints_what_it_shows(tmp_path):
         follow(calls + approval + policy)
         compare(app_output, output_of(sys.executable, "app.py"))
         slow = shell.spawn(*arguments(slow_call))
-        until(lambda: shell.json("call", "lookup_order", '{"order_id": "A-3"}')["output"]["refunded_cents"])
-        until(lambda: shop.terminate() or shop.poll() is not None)
+        block_until(lambda: shell.json("call", "lookup_order", '{"order_id": "A-3"}')["output"]["refunded_cents"])
+        block_until(lambda: shop.terminate() or shop.poll() is not None)
         assert slow.wait(PATIENCE) == 5
         compare(lost, slow.log.read_text().splitlines(keepends=True)[-1])
         shell.start(*arguments(worker))

@@ -10,7 +10,7 @@ import pytest
 
 import toolbus
 from toolbus.console import access, serve_console
-from toolbus_contracts.records import Decided
+from toolbus_contracts.lifecycle.records import Decided
 
 
 @pytest.fixture

@@ -7,7 +7,7 @@ import pytest
 from playwright.async_api import async_playwright, expect
 
 from tests.toolbus.console.scene import PAGE_FROM_A_TOOL, PASSWORD_IN_ERROR
-from toolbus_contracts.records import Decided, Finished
+from toolbus_contracts.lifecycle.records import Decided, Finished
 
 expect.set_options(timeout=30_000)
 

@@ -18,19 +18,13 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 import toolbus
+from tests.kit import until
 from toolbus.monitoring.endpoints import serve_monitor
 from toolbus_actors.runtime.http import serve_app
 
 HERE = Path(__file__).parent
 SECRET = "planted_4111_1111"
 OUTSIDE = {name: value for name, value in os.environ.items() if not name.startswith(("TOOLBUS_", "OTEL_"))}
-
-
-async def until(check):
-    with anyio.fail_after(60):
-        while not (found := await check()):
-            await anyio.sleep(0.05)
-    return found
 
 
 async def get(url):

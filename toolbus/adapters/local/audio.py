@@ -12,7 +12,7 @@ from huggingface_hub import hf_hub_download
 from piper import PiperVoice, SynthesisConfig
 
 from toolbus.adapters.local.shared import local_model, name_of, pipeline_for, until_cancelled
-from toolbus_actors.worker.model import Media, Model, ModelError, ModelOptions, ModelReply, ModelRequest, Span
+from toolbus_actors.worker.models.model import Media, Model, ModelError, ModelOptions, ModelReply, ModelRequest, Span
 from toolbus_contracts.errors import ConfigError
 
 _VOICE_NAME = re.compile(r"(([a-z]+)_[A-Z]+)-(\w+)-(\w+)")

@@ -11,8 +11,8 @@ import torch
 import transformers
 
 from toolbus_actors.worker.context import Context
-from toolbus_actors.worker.model import Model, ModelOptions, ModelReply, ModelRequest
-from toolbus_contracts.models import Capability
+from toolbus_actors.worker.models.model import Model, ModelOptions, ModelReply, ModelRequest
+from toolbus_contracts.models.specs import Capability
 
 # A CPU is slow, and the wait for a turn counts too.
 _TIMEOUT = 300

@@ -8,7 +8,7 @@ from PIL import Image, ImageOps
 
 from toolbus.adapters.local.shared import local_model, name_of, pipeline_for, until_cancelled
 from toolbus.adapters.model_requests import system_text
-from toolbus_actors.worker.model import Media, Model, ModelError, ModelOptions, ModelReply, ModelRequest
+from toolbus_actors.worker.models.model import Media, Model, ModelError, ModelOptions, ModelReply, ModelRequest
 from toolbus_contracts.errors import ConfigError
 
 _JSON_MODE = ["response_format", "json_schema"]

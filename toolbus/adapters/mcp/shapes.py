@@ -7,7 +7,7 @@ import mcp_types as types
 
 from toolbus_actors.client.result import Result
 from toolbus_contracts.inputs import to_json
-from toolbus_contracts.schemas import object_rooted
+from toolbus_contracts.schema.checking import object_rooted
 from toolbus_contracts.tools import ToolSpec
 
 KEY = "toolbus/key"

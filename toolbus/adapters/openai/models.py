@@ -9,7 +9,7 @@ import openai
 from openai import AsyncOpenAI
 
 from toolbus.adapters.model_requests import free_options, http_failure, retry_after, system_text
-from toolbus_actors.worker.model import (
+from toolbus_actors.worker.models.model import (
     FinishReason,
     Media,
     Model,
@@ -20,7 +20,7 @@ from toolbus_actors.worker.model import (
     Span,
 )
 from toolbus_contracts.errors import ConfigError
-from toolbus_contracts.models import Capability
+from toolbus_contracts.models.specs import Capability
 
 Json = dict[str, Any]
 Send = Callable[[AsyncOpenAI, str, ModelRequest], Awaitable[ModelReply]]

@@ -9,8 +9,8 @@ from pydantic_ai.output import OutputObjectDefinition
 from pydantic_ai.settings import ModelSettings
 
 from toolbus.adapters.model_requests import free_options, http_failure, system_text
-from toolbus_actors.worker.model import FinishReason, Model, ModelError, ModelOptions, ModelReply, ModelRequest
-from toolbus_contracts.models import Capability
+from toolbus_actors.worker.models.model import FinishReason, Model, ModelError, ModelOptions, ModelReply, ModelRequest
+from toolbus_contracts.models.specs import Capability
 
 _SAMPLING = ("temperature", "top_p", "top_k")
 _SETTINGS = {"max_output_tokens": "max_tokens", "stop_sequences": "stop_sequences"} | {name: name for name in _SAMPLING}

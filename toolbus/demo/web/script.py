@@ -6,7 +6,7 @@ from typing import Any
 import anyio
 
 from toolbus import ToolCall
-from toolbus.adapters.vercel import Asked, Exchange, Prompt, Question, Response, Say, Words
+from toolbus.adapters.vercel.chat import Asked, Exchange, Prompt, Question, Response, Say, Words
 
 _HELP = (
     "I am a script, and know only a few phrases. Ask for the sales, for someone's orders, to refund an amount of an "

@@ -14,7 +14,7 @@ from starlette.responses import JSONResponse, Response, StreamingResponse
 from starlette.routing import Route
 
 import toolbus
-from toolbus_contracts.capabilities import CAPABILITIES
+from toolbus_contracts.models.capabilities import CAPABILITIES
 
 PNG = b"\x89PNG\r\n\x1a\n" + bytes(40)
 

@@ -1,0 +1,245 @@
+"""The executor's front door: each call that arrives is a replay, a refusal or a new call."""
+
+import logging
+import time
+
+from anyio.abc import TaskGroup
+from msgspec.structs import replace
+
+from toolbus_actors.executor.calls.rechecks import ask_policy
+from toolbus_actors.executor.calls.schedule import Schedule
+from toolbus_actors.executor.calls.waiters import Waiters
+from toolbus_actors.executor.store.budget import ENDING_BYTES, Budget
+from toolbus_actors.executor.store.ledger import Ledger, LedgerCall
+from toolbus_actors.executor.store.writer import Writer
+from toolbus_actors.executor.workers.roster import Roster
+from toolbus_actors.runtime.link import Link
+from toolbus_contracts import keys, subjects
+from toolbus_contracts.calls import Abandon, Done, Retry
+from toolbus_contracts.core import CatalogChanged, Route, Routed
+from toolbus_contracts.errors import CODES, Failure, failure
+from toolbus_contracts.lifecycle import rules
+from toolbus_contracts.lifecycle.records import Accepted, Aliased, Refused, Withdrawn
+from toolbus_contracts.lifecycle.state import refusal_result
+from toolbus_contracts.models.capabilities import CAPABILITIES
+from toolbus_contracts.policy import Question, Verdict
+from toolbus_contracts.settings import Settings
+from toolbus_contracts.wire import encode
+
+log = logging.getLogger("toolbus.executor")
+
+_MAX_ALIASES = 1000
+_MAX_JUDGED_REPLAYS = 4096
+_OTHER_INPUT = "This business id was already used with other input."
+
+
+def _asks_principal(verdict: Verdict | None) -> bool:
+    return verdict is not None and (verdict.decision, verdict.approver) == ("ask", "principal")
+
+
+class Admission:
+    def __init__(
+        self,
+        link: Link,
+        ledger: Ledger,
+        writer: Writer,
+        schedule: Schedule,
+        roster: Roster,
+        waiters: Waiters,
+        budget: Budget,
+        tasks: TaskGroup,
+        settings: Settings,
+    ) -> None:
+        self._link = link
+        self._ledger = ledger
+        self._writer = writer
+        self._schedule = schedule
+        self._roster = roster
+        self._waiters = waiters
+        self._budget = budget
+        self._tasks = tasks
+        self._settings = settings
+        # The reply addresses of replays that policy is being asked about.
+        self._judging: set[str] = set()
+
+    def admit(self, routed: Routed) -> None:
+        if self._budget.choked:
+            return
+        request, route = routed.request, routed.route
+        identity = keys.identity(routed.app, request.principal, request.session, request.tool, request.key)
+        earlier = self._ledger.find_key(identity)
+        if earlier and earlier.accepted.request_id == request.request_id:
+            self._waiters.add(earlier, routed.reply, request.until, progress=request.progress)
+        elif withdrawn := self._ledger.find_withdrawn(routed.app, request.request_id):
+            self._writer.send(routed.reply, refusal_result(self._refusal(routed, withdrawn.call_id, withdrawn.error)))
+        elif routed.revision is not None and routed.revision != self._roster.entry(request.tool).revision:
+            self._link.send(subjects.CATALOG_CHANGED, CatalogChanged(tool=request.tool))
+            self._link.send(routed.reply, Retry())
+        elif earlier:
+            self._replay(routed, earlier, by_business_id=False)
+        elif request.tool in CAPABILITIES and not self._roster.complete:
+            # With half of the live models known, it would be refused, or accepted without its fallbacks.
+            self._link.send(routed.reply, Retry())
+        elif request.only_to_ask and not _asks_principal(routed.verdict):
+            self._link.send(routed.reply, Done())
+        elif route is None or routed.verdict is None:
+            self._refuse(routed, routed.refusal or failure("policy-error"))
+        elif route.once and (holder := self._holder_of(routed.app, route.once)):
+            self._replay(routed, holder, by_business_id=True)
+        elif routed.verdict.decision in ("deny", "error"):
+            self._refuse(routed, failure("policy-denied" if routed.verdict.decision == "deny" else "policy-error"))
+        elif not self._has_room(routed):
+            self._refuse(routed, failure("overloaded"))
+        else:
+            self._accept(routed, route, routed.verdict)
+
+    def abandon(self, app: str, request: Abandon) -> None:
+        call = self._ledger.find_key(keys.identity(app, request.principal, request.session, request.tool, request.key))
+        if call is None and not self._ledger.find_withdrawn(app, request.request_id):
+            call_id, error = keys.new_call_id(self._writer.next_position), failure("cancelled")
+            withdrawn = Withdrawn(at=time.time(), app=app, request_id=request.request_id, call_id=call_id, error=error)
+            if self._may_note(withdrawn):
+                self._writer.add(withdrawn)
+        elif call and call.accepted.request_id == request.request_id:
+            self._writer.add_all(rules.cancel(call, time.time(), "its caller"))
+
+    def has_room_for(self, records: rules.Records) -> bool:
+        """Budget is always kept for a plain ending. A long reason or an operator's output needs more."""
+        size = sum(len(encode(record)) for record in records)
+        return size <= ENDING_BYTES or self._budget.to_work(size)
+
+    def _holder_of(self, app: str, once: str) -> LedgerCall | None:
+        holder = self._ledger.find_key(keys.business_id(app, once))
+        return None if holder is None or holder.frees_business_id else holder
+
+    def _has_room(self, routed: Routed) -> bool:
+        counts, request = self._schedule.counts, routed.request
+        waiting = counts[request.tool, "queued"] + counts[request.tool, "awaiting-approval"]
+        return waiting < self._settings.max_waiting and self._budget.to_accept(len(request.input), len(self._schedule))
+
+    def _accept(self, routed: Routed, route: Route, verdict: Verdict) -> None:
+        request, settings, now = routed.request, self._settings, time.time()
+        timeout = route.timeout or settings.default_timeout
+        parked = verdict.decision == "ask"
+        call = self._writer.add(
+            Accepted(
+                call_id=keys.new_call_id(self._writer.next_position),
+                at=now,
+                app=routed.app,
+                principal=request.principal,
+                session=request.session,
+                tool=request.tool,
+                key=request.key,
+                provenance=request.provenance,
+                component=request.component,
+                rule=verdict.rule,
+                request_id=request.request_id,
+                fingerprint=routed.fingerprint or "",
+                # A Raw would keep its whole message alive.
+                input=request.input.copy(),
+                version=route.version,
+                effect=route.effect,
+                repeatable=route.repeatable,
+                timeout=min(timeout, request.timeout or timeout),
+                start_within=request.start_within or request.timeout or settings.start_within,
+                max_output_bytes=min(request.max_output_bytes or settings.max_output_bytes, settings.max_output_bytes),
+                lane=route.lane,
+                once=route.once,
+                claims=request.claims,
+                needs_approval=request.needs_approval,
+                approver=verdict.approver if parked else None,
+                expires_at=now + settings.approval_wait if parked else 0,
+                traceparent=request.traceparent,
+                models=route.models,
+                choice=request.choice,
+            )
+        )
+        assert call is not None
+        self._waiters.add(call, routed.reply, request.until, progress=request.progress, quiet=request.send == 1)
+
+    def _replay(self, routed: Routed, earlier: LedgerCall, *, by_business_id: bool) -> None:
+        """Today's schema and a full queue do not matter here. Scope and policy decide only who may see the result."""
+        request, accepted = routed.request, earlier.accepted
+        same = (routed.fingerprint, request.tool) == (accepted.fingerprint, accepted.tool)
+        if routed.refusal and routed.refusal.code == "out-of-scope":
+            self._refuse(routed, failure("replay-denied") if same else routed.refusal)
+        elif routed.refusal and routed.fingerprint is None:
+            self._refuse(routed, routed.refusal)
+        elif not same:
+            self._refuse(routed, failure("key-conflict", _OTHER_INPUT if by_business_id else ""))
+        elif routed.verdict is None:
+            # The router turned the input down, so policy has not seen it. Show it the input that was accepted.
+            if routed.reply not in self._judging and len(self._judging) < _MAX_JUDGED_REPLAYS:
+                self._judging.add(routed.reply)
+                question = routed.question(accepted.effect, self._ledger.input_of(earlier))
+                self._tasks.start_soon(self._judge_replay, routed, question)
+        elif routed.verdict.decision in ("deny", "error"):
+            self._refuse(routed, failure("replay-denied"))
+        else:
+            self._show(routed, earlier, new_key=by_business_id)
+
+    def _show(self, routed: Routed, earlier: LedgerCall, *, new_key: bool) -> None:
+        request, accepted, alias = routed.request, earlier.accepted, None
+        if (request.principal, request.session, request.key) != (accepted.principal, accepted.session, accepted.key):
+            alias = Aliased(
+                call_id=earlier.id,
+                at=time.time(),
+                principal=request.principal,
+                session=request.session,
+                key=request.key,
+            )
+        if not new_key and earlier.done_at is not None and earlier.last <= self._ledger.stored_position:
+            # Stored and final, so even a leader that has been deposed is right about it.
+            self._link.send(routed.reply, earlier.result(replayed=True, alias=alias))
+            return
+        if alias and new_key and len(earlier.aliases) < _MAX_ALIASES and self._may_note(alias):
+            self._writer.add(alias)
+        self._waiters.add(earlier, routed.reply, request.until, replayed=True, progress=request.progress, alias=alias)
+
+    async def _judge_replay(self, routed: Routed, question: Question) -> None:
+        verdict = await ask_policy(self._link, question, self._settings)
+        self._judging.remove(routed.reply)
+        if verdict:
+            self.admit(replace(routed, verdict=verdict))
+
+    def _may_note(self, record: Aliased | Withdrawn) -> bool:
+        return self._budget.to_note(len(encode(record)), len(self._schedule))
+
+    def _refuse(self, routed: Routed, error: Failure) -> None:
+        request, writer = routed.request, self._writer
+        refused = self._refusal(routed, keys.new_call_id(writer.next_position), error)
+        if self._budget.to_log_refusal(len(encode(refused)), len(self._schedule)):
+            writer.add(refused)
+        else:
+            log.info("Refused call %s with %s. The log of refusals is full.", refused.call_id, error.code)
+            # With no record to store, nothing else would show that another executor has accepted the call.
+            writer.prove_lead()
+        # Another copy of the request may still be on its way, and must not run after the caller was told "no".
+        if request.send == 1 or self._withdraw(routed.app, request.request_id, refused.call_id, error):
+            writer.send(routed.reply, refusal_result(refused, provisional=request.send == 1))
+
+    def _withdraw(self, app: str, request_id: str, call_id: str, error: Failure) -> bool:
+        withdrawn = Withdrawn(at=time.time(), app=app, request_id=request_id, call_id=call_id, error=error)
+        if not self._budget.to_withdraw(len(encode(withdrawn)), len(self._schedule)):
+            return False
+        self._writer.add(withdrawn)
+        return True
+
+    @staticmethod
+    def _refusal(routed: Routed, call_id: str, error: Failure) -> Refused:
+        request, verdict = routed.request, routed.verdict
+        return Refused(
+            call_id=call_id,
+            at=time.time(),
+            app=routed.app,
+            principal=request.principal,
+            session=request.session,
+            tool=request.tool,
+            key=request.key,
+            provenance=request.provenance,
+            component=request.component,
+            state=CODES[error.code].state,
+            error=error,
+            rule=verdict.rule if verdict else None,
+            detail=verdict.detail if verdict else None,
+        )

@@ -1,0 +1,165 @@
+"""Everything that apps and operators ask of the executor besides making a call."""
+
+import time
+
+from msgspec.structs import replace
+
+from toolbus_actors.executor.api.admission import Admission
+from toolbus_actors.executor.api.overview import Overview
+from toolbus_actors.executor.calls.outputs import checked
+from toolbus_actors.executor.calls.waiters import Waiters
+from toolbus_actors.executor.events.feed import Feed
+from toolbus_actors.executor.store import activity, queries
+from toolbus_actors.executor.store.ledger import Ledger, LedgerCall
+from toolbus_actors.executor.store.queries import Queries
+from toolbus_actors.executor.store.writer import Writer
+from toolbus_actors.executor.workers.fleet import Fleet
+from toolbus_contracts.calls import (
+    Abandon,
+    AboutCall,
+    Approver,
+    CallInput,
+    Cancel,
+    Decide,
+    Done,
+    ReadInput,
+    Resolve,
+    Wait,
+)
+from toolbus_contracts.errors import CallNotFound, Forbidden, RequestRejected
+from toolbus_contracts.events import ReadEvents
+from toolbus_contracts.lifecycle import rules
+from toolbus_contracts.lifecycle.records import Aliased, Opening
+from toolbus_contracts.lifecycle.state import refusal_result
+from toolbus_contracts.queries import (
+    ListCalls,
+    ListModels,
+    ListTools,
+    ReadActivity,
+    ReadHistory,
+    ReadStatus,
+    ReadTotals,
+)
+from toolbus_contracts.settings import Settings
+from toolbus_contracts.subjects import Peer
+from toolbus_contracts.wire import Message
+from toolbus_contracts.work import RunResult
+
+Action = Wait | ReadInput | Decide | Cancel | Resolve | Abandon
+Query = ReadEvents | ListTools | ListModels | ListCalls | ReadHistory | ReadStatus | ReadActivity | ReadTotals
+
+
+def _may_see(peer: Peer, request: AboutCall, first: Opening) -> bool:
+    return (peer.role == "operator" or first.app == peer.name) and request.principal in (None, first.principal)
+
+
+def _alias_of(request: AboutCall, call: LedgerCall) -> Aliased | None:
+    """Another user who met the call through its business id may read it, though not act on it."""
+    if not isinstance(request, Wait | ReadInput) or request.principal == call.accepted.principal:
+        return None
+    return next((alias for alias in reversed(call.aliases) if alias.principal == request.principal), None)
+
+
+def _require_operator(peer: Peer, principal: str | None = None) -> None:
+    if peer.role != "operator" or principal is not None:
+        raise Forbidden("This needs an operator's credentials.")
+
+
+class Commands:
+    def __init__(
+        self,
+        ledger: Ledger,
+        writer: Writer,
+        admission: Admission,
+        waiters: Waiters,
+        fleet: Fleet,
+        index_queries: Queries,
+        feed: Feed,
+        overview: Overview,
+        settings: Settings,
+    ) -> None:
+        self._ledger = ledger
+        self._writer = writer
+        self._admission = admission
+        self._waiters = waiters
+        self._fleet = fleet
+        self._queries = index_queries
+        self._feed = feed
+        self._overview = overview
+        self._settings = settings
+
+    def act(self, peer: Peer, request: Action, reply: str) -> None:
+        if isinstance(request, Abandon):
+            self._admission.abandon(peer.name, request)
+            self._writer.send(reply, Done())
+            return
+        call = self._ledger.find(request.call_id)
+        alias = _alias_of(request, call) if call else None
+        if call is None or not _may_see(peer, replace(request, principal=None) if alias else request, call.accepted):
+            refused = None if call else self._ledger.find_refusal(request.call_id)
+            if refused is None or not _may_see(peer, request, refused):
+                raise CallNotFound(f"No call has the id {request.call_id!r}.")
+            if isinstance(request, ReadInput):
+                raise CallNotFound("That call was refused, so its input was not kept.")
+            if isinstance(request, Decide | Resolve):
+                raise RequestRejected(
+                    f"That call was refused with {refused.error.code}, so there is nothing to decide."
+                )
+            self._writer.send(reply, refusal_result(refused))
+            return
+        if isinstance(request, Wait):
+            self._waiters.add(call, reply, request.until, progress=request.progress, alias=alias)
+            return
+        if isinstance(request, ReadInput):
+            self._writer.send(reply, CallInput(input=self._ledger.input_of(call)))
+            return
+        records = self._records(peer, request, call)
+        if not self._admission.has_room_for(records):
+            raise RequestRejected("The store is too full to record this. Raise TOOLBUS_STORE_BYTES on the executor.")
+        self._writer.add_all(records)
+        # Whoever approves hears what policy then said, unless they have had to ask twice.
+        self._waiters.add(call, reply, "rechecked" if records else "accepted", quiet=True)
+
+    def _records(self, peer: Peer, request: Decide | Cancel | Resolve, call: LedgerCall) -> rules.Records:
+        now, via = time.time(), f"{peer.role} {peer.name}"
+        if isinstance(request, Cancel):
+            return rules.cancel(call, now, request.by or request.principal or via)
+        if isinstance(request, Decide):
+            authority: Approver = "principal" if peer.role == "app" or request.principal is not None else "operator"
+            return rules.decide(call, now, request, authority, via)
+        _require_operator(peer, request.principal)
+        if call.state == "unknown" and request.state == "succeeded":
+            given = RunResult(run=call.run, ended="returned", output=request.output)
+            # An operator may know that it worked without knowing what it returned.
+            if bytes(request.output) != b"null" and (
+                problem := checked(given, call, self._ledger.facts, self._settings).detail
+            ):
+                raise RequestRejected(f"That is not an output of {call.accepted.tool}: {problem}")
+        return rules.resolve(call, now, request, via, worker_alive=self._fleet.holder(call) is not None)
+
+    async def query(self, peer: Peer, request: Query) -> Message:
+        if isinstance(request, ReadEvents | ListCalls) and peer.role != "operator":
+            if request.app not in (None, peer.name):
+                raise Forbidden("An app sees only its own calls.")
+            request = replace(request, app=peer.name)
+        match request:
+            case ReadEvents():
+                return await self._feed.read(request)
+            case ListCalls():
+                return await self._queries.run(queries.list_calls, request)
+            case ListTools():
+                return self._overview.tools(request, with_load=peer.role == "operator")
+            case ListModels():
+                return self._overview.models()
+            case ReadHistory():
+                _require_operator(peer)
+                return await self._queries.run(queries.read_history, request)
+            case ReadActivity():
+                _require_operator(peer)
+                return await self._queries.run(activity.read_activity, request)
+            case ReadTotals():
+                _require_operator(peer)
+                return await self._queries.run(activity.read_totals, request)
+            case ReadStatus():
+                _require_operator(peer)
+                return await self._overview.status()

@@ -1,0 +1,113 @@
+"""Taking a tool or a handler that is gone from the code out of the catalog."""
+
+import logging
+import sqlite3
+import time
+
+from toolbus_actors.executor.calls.schedule import Schedule
+from toolbus_actors.executor.events.subscriptions import Subscriptions
+from toolbus_actors.executor.store.budget import Budget
+from toolbus_actors.executor.store.facts import Facts
+from toolbus_actors.executor.store.queries import Queries
+from toolbus_actors.executor.store.writer import Writer
+from toolbus_actors.executor.workers.roster import Roster
+from toolbus_contracts.calls import Done, Retry
+from toolbus_contracts.errors import Forbidden, RequestRejected, WrongState
+from toolbus_contracts.lifecycle.records import HandlerRetired, Pruned, ToolRetired
+from toolbus_contracts.models.capabilities import CAPABILITIES
+from toolbus_contracts.queries import RetireHandler, RetireTool
+from toolbus_contracts.settings import KIB
+from toolbus_contracts.subjects import Peer
+
+log = logging.getLogger("toolbus.executor")
+
+# A copy that has just said hello, or registered a tool, may be about to register more.
+_REGISTERS_WITHIN = 1.0
+# A handler that asked the former leader for events gives it 3 s before it asks again.
+_TAKES_WITHIN = 3.5
+_STOP_IT = "Stop its copies that have it first. One that was killed counts as live until its lease ends."
+
+
+def _count_unknown(db: sqlite3.Connection, _pruned: Pruned, tool: str) -> int:
+    (count,) = db.execute(
+        "SELECT count(*) FROM calls INDEXED BY calls_by_state"
+        " WHERE state = 'unknown' AND state != 'succeeded' AND tool = ?",
+        (tool,),
+    ).fetchone()
+    return int(count)
+
+
+class Retirement:
+    def __init__(
+        self,
+        facts: Facts,
+        writer: Writer,
+        roster: Roster,
+        schedule: Schedule,
+        subscriptions: Subscriptions,
+        index_queries: Queries,
+        budget: Budget,
+    ) -> None:
+        self._facts = facts
+        self._writer = writer
+        self._roster = roster
+        self._schedule = schedule
+        self._subscriptions = subscriptions
+        self._queries = index_queries
+        self._budget = budget
+
+    async def retire(self, peer: Peer, request: RetireTool | RetireHandler) -> Done | Retry:
+        """What is not in the catalog counts as retired, so a resend gets the same answer."""
+        if peer.role != "operator":
+            raise Forbidden("This needs an operator's credentials.")
+        via = f"{peer.role} {peer.name}"
+        if isinstance(request, RetireTool):
+            return await self._retire_tool(request.tool, via)
+        return self._retire_handler(request.worker, request.handler, via)
+
+    async def _retire_tool(self, tool: str, via: str) -> Done | Retry:
+        if tool in CAPABILITIES:
+            raise RequestRejected(f"{tool!r} is a model capability. It is listed only while it has models or calls.")
+        await self._writer.stored()
+        unknown = await self._queries.run(_count_unknown, tool)
+        if (known := self._facts.tools.get(tool)) is None:
+            return Done()
+        if self._roster.serving(tool):
+            raise WrongState(f"The worker {known.worker} serves {tool}. {_STOP_IT}")
+        if waiting := len(self._schedule.by_tool.get(tool, ())):
+            raise WrongState(
+                f"Unfinished calls of {tool}: {waiting:,}. Let them run or cancel them: toolbus calls --tool {tool}"
+            )
+        if unknown:
+            raise WrongState(
+                f"Calls of {tool} with an unknown outcome: {unknown:,}. "
+                f"Resolve them first: toolbus calls --tool {tool} --state unknown"
+            )
+        if not self._knows_all_of(known.worker, _REGISTERS_WITHIN):
+            return Retry()
+        self._record(ToolRetired(at=time.time(), tool=tool, via=via))
+        self._roster.review_tool(tool)
+        log.info("The %s retired the tool %s.", via, tool)
+        return Done()
+
+    def _retire_handler(self, worker: str, handler: str, via: str) -> Done | Retry:
+        if (worker, handler) not in self._facts.handlers:
+            return Done()
+        if any(handler in copy.handlers for copy in self._roster.copies(worker)):
+            raise WrongState(f"The worker {worker} runs the handler {handler!r}. {_STOP_IT}")
+        if not self._knows_all_of(worker, _TAKES_WITHIN):
+            return Retry()
+        self._record(HandlerRetired(at=time.time(), worker=worker, handler=handler, via=via))
+        self._subscriptions.forget(worker, handler)
+        log.info("The %s retired the handler %r of %s.", via, handler, worker)
+        return Done()
+
+    def _knows_all_of(self, worker: str, quiet: float) -> bool:
+        """Whether every live copy of the worker has had the time to tell this leader what it has."""
+        roster = self._roster
+        return roster.complete and (not roster.copies(worker) or roster.settled(worker, quiet))
+
+    def _record(self, record: ToolRetired | HandlerRetired) -> None:
+        if not self._budget.to_work(KIB):
+            raise RequestRejected("The store is too full to record this. Raise TOOLBUS_STORE_BYTES on the executor.")
+        self._writer.add(record)

@@ -1,0 +1,63 @@
+"""Asking the policy again about calls that are already stored."""
+
+import time
+from contextlib import suppress
+
+from anyio.abc import TaskGroup
+
+from toolbus_actors.executor.store.ledger import Ledger, LedgerCall
+from toolbus_actors.executor.store.writer import Writer
+from toolbus_actors.runtime.link import Link
+from toolbus_contracts import subjects
+from toolbus_contracts.errors import BusUnavailable
+from toolbus_contracts.lifecycle import rules
+from toolbus_contracts.policy import Question, Recheck, Verdict
+from toolbus_contracts.settings import Settings
+from toolbus_contracts.subjects import CORE
+from toolbus_contracts.wire import BadMessage, Decoder
+
+_decode_verdict: Decoder[Verdict] = Decoder(Verdict)
+
+
+async def ask_policy(link: Link, question: Question, settings: Settings) -> Verdict | None:
+    """None if no authorizer answers."""
+    with suppress(BusUnavailable, BadMessage):
+        return await link.ask(
+            CORE, subjects.RECHECK, Recheck(question=question), _decode_verdict, settings.policy_timeout + 2
+        )
+    return None
+
+
+class Rechecks:
+    def __init__(self, link: Link, ledger: Ledger, writer: Writer, tasks: TaskGroup, settings: Settings) -> None:
+        self._link = link
+        self._ledger = ledger
+        self._writer = writer
+        self._tasks = tasks
+        self._settings = settings
+        self._asking: set[LedgerCall] = set()
+
+    def update(self, call: LedgerCall) -> None:
+        if call.rechecking and call not in self._asking:
+            self._asking.add(call)
+            self._tasks.start_soon(self._recheck, call)
+
+    async def _recheck(self, call: LedgerCall) -> None:
+        accepted = call.accepted
+        # With no authorizer the call goes nowhere, until its time to start runs out.
+        while call.rechecking:
+            question = Question(
+                app=accepted.app,
+                principal=accepted.principal,
+                session=accepted.session,
+                tool=accepted.tool,
+                effect=accepted.effect,
+                input=self._ledger.input_of(call),
+                claims=accepted.claims,
+                provenance=accepted.provenance,
+                component=accepted.component,
+                needs_approval=accepted.needs_approval,
+            )
+            if verdict := await ask_policy(self._link, question, self._settings):
+                self._writer.add_all(rules.recheck(call, time.time(), verdict, self._settings))
+        self._asking.remove(call)

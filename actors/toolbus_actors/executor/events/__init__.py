@@ -1,0 +1,1 @@
+"""Reading stored events, and delivering them to durable handlers."""

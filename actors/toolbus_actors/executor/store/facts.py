@@ -1,0 +1,71 @@
+"""What the journal says about the bus itself: its tools, its durable handlers and how far it has been pruned."""
+
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from toolbus_contracts.lifecycle.records import HandlerRetired, Pruned, Registered, Subscribed, ToolRetired, Withdrawn
+from toolbus_contracts.schema.checking import Schema
+from toolbus_contracts.tools import ToolSpec, version_of
+
+Fact = Registered | Subscribed | ToolRetired | HandlerRetired | Withdrawn | Pruned
+
+
+class Version:
+    def __init__(self, spec: ToolSpec) -> None:
+        self.spec = spec
+        self.id = version_of(spec)
+
+    @cached_property
+    def input(self) -> Schema:
+        return Schema(self.spec.input_schema)
+
+    @cached_property
+    def output(self) -> Schema | None:
+        return None if self.spec.output_schema is None else Schema(self.spec.output_schema)
+
+
+@dataclass
+class KnownTool:
+    worker: str
+    # Oldest first.
+    versions: dict[str, Version] = field(default_factory=dict)
+
+    @property
+    def newest(self) -> Version:
+        return next(reversed(self.versions.values()))
+
+
+def withdrawn_name(app: str, request_id: str) -> str:
+    return f"withdrawn {app} {request_id}"
+
+
+class Facts:
+    def __init__(self) -> None:
+        self.tools: dict[str, KnownTool] = {}
+        self.handlers: dict[tuple[str, str], Subscribed] = {}
+        self.pruned = Pruned(at=0, before=0, position=0)
+
+    def apply(self, fact: Fact) -> str:
+        """Returns the fact's name. A later fact of the same name replaces it."""
+        match fact:
+            case Registered():
+                tool = self.tools.setdefault(fact.spec.name, KnownTool(fact.worker))
+                version = Version(fact.spec)
+                tool.worker = fact.worker
+                tool.versions[version.id] = tool.versions.pop(version.id, version)
+                return f"tool {fact.spec.name} {version.id}"
+            case Subscribed():
+                self.handlers[fact.worker, fact.handler] = fact
+                return f"handler {fact.worker} {fact.handler}"
+            case ToolRetired():
+                # Pruning may have taken what it retires.
+                self.tools.pop(fact.tool, None)
+                return f"tool {fact.tool} retired"
+            case HandlerRetired():
+                self.handlers.pop((fact.worker, fact.handler), None)
+                return f"handler {fact.worker} {fact.handler}"
+            case Withdrawn():
+                return withdrawn_name(fact.app, fact.request_id)
+            case Pruned():
+                self.pruned = fact
+                return "pruned"

@@ -1,0 +1,103 @@
+"""Taking a worker's tools into the catalog."""
+
+import time
+
+from anyio.abc import TaskGroup
+
+from toolbus_actors.executor.store.budget import Budget
+from toolbus_actors.executor.store.facts import Facts
+from toolbus_actors.executor.store.writer import Writer
+from toolbus_actors.executor.workers.dispatch import Dispatch
+from toolbus_actors.executor.workers.roster import Roster
+from toolbus_actors.runtime.link import Link
+from toolbus_contracts import subjects
+from toolbus_contracts.calls import Done, Rejected, Retry
+from toolbus_contracts.errors import ConfigError, RequestRejected
+from toolbus_contracts.lifecycle.records import Registered
+from toolbus_contracts.models.capabilities import CAPABILITIES
+from toolbus_contracts.schema.checking import check_spec
+from toolbus_contracts.settings import Settings
+from toolbus_contracts.tools import version_of
+from toolbus_contracts.wire import encode
+from toolbus_contracts.work import Register
+
+_MAX_TOOLS = 10_000
+
+
+class Registration:
+    def __init__(
+        self,
+        link: Link,
+        facts: Facts,
+        writer: Writer,
+        roster: Roster,
+        dispatch: Dispatch,
+        budget: Budget,
+        tasks: TaskGroup,
+        settings: Settings,
+    ) -> None:
+        self._link = link
+        self._facts = facts
+        self._writer = writer
+        self._roster = roster
+        self._dispatch = dispatch
+        self._budget = budget
+        self._tasks = tasks
+        self._settings = settings
+
+    def register(self, worker: str, tool: str, request: Register, reply: str) -> None:
+        """`tool` comes from the subject, which the worker's credentials had to allow."""
+        if request.spec.name != tool:
+            raise RequestRejected("The tool's name differs from the one in the subject.")
+        if tool in CAPABILITIES:
+            raise RequestRejected(f"{tool!r} is a model capability. Serve it with add_model, or rename the tool.")
+        known = self._facts.tools.get(tool)
+        if known is None and len(self._facts.tools) >= _MAX_TOOLS:
+            raise RequestRejected(f"A bus holds at most {_MAX_TOOLS:,} tools.")
+        if known is None or version_of(request.spec) not in known.versions:
+            try:
+                check_spec(request.spec, self._settings)
+            except ConfigError as error:
+                raise RequestRejected(str(error)) from None
+            if not self._budget.to_work(len(encode(request.spec))):
+                raise RequestRejected("The store is full. Raise TOOLBUS_STORE_BYTES on the executor.")
+        if known is None or known.worker == worker:
+            self._accept(worker, request, reply)
+        else:
+            self._tasks.start_soon(self._take_over, known.worker, worker, request, reply)
+
+    async def _take_over(self, owner: str, worker: str, request: Register, reply: str) -> None:
+        tool = request.spec.name
+        with self._link.exchange() as exchange:
+            exchange.send(subjects.presence(owner), b"")
+            await exchange.receive(0.3)
+        # A live owner that has been heard, and does not serve the tool, has given it up.
+        given_up = not self._roster.serving(tool) and self._roster.settled(owner, self._settings.lease / 5)
+        if self._facts.tools[tool].worker != owner:
+            self._writer.send(reply, Retry())
+        elif exchange.unheard or given_up:
+            self._accept(worker, request, reply)
+        elif not self._roster.serving(tool):
+            self._writer.send(reply, Retry())
+        else:
+            message = (
+                f"The live worker {owner!r} already serves a tool named {tool!r}. Rename one, or stop {owner!r} first."
+            )
+            self._writer.send(reply, Rejected(code=RequestRejected.code, message=message))
+
+    def _accept(self, worker: str, request: Register, reply: str) -> None:
+        tool, version = request.spec.name, version_of(request.spec)
+        known = self._facts.tools.get(tool)
+        if (
+            known is None
+            or known.worker != worker
+            or version not in known.versions
+            or (known.newest.id != version and not request.again)
+        ):
+            self._writer.add(Registered(at=time.time(), worker=worker, spec=request.spec))
+            # A killed copy should not keep its version of the tool live for a whole lease.
+            self._dispatch.to_probe.update(self._roster.serving(tool))
+        instance = self._roster.hear(worker, request.instance)
+        instance.versions[tool], instance.registered_at = version, instance.heard_at
+        self._roster.review_tool(tool)
+        self._writer.send(reply, Done())

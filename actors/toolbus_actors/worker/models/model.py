@@ -1,0 +1,192 @@
+"""What a model adapter is made of. The adapter talks to its provider, and toolbus does the rest."""
+
+import time
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from email.utils import parsedate_to_datetime
+from typing import Any, Literal, NamedTuple, TypedDict, get_args
+
+import msgspec
+
+from toolbus_actors.worker.context import Context
+from toolbus_contracts.errors import ConfigError
+from toolbus_contracts.models.capabilities import CAPABILITIES
+from toolbus_contracts.models.specs import LONGEST_RETRY_AFTER, SPEC_VERSION, Capability, ModelSpec, read_spec
+
+FinishReason = Literal["stop", "length", "content-filter", "tool-calls", "error", "other"]
+ModelCode = Literal[
+    "model-rate-limited",
+    "model-unavailable",
+    "model-timeout",
+    "model-failed",
+    "model-rejected-input",
+    "model-refused",
+    "model-output-invalid",
+    "parameter-not-supported",
+    "asset-slot-not-supported",
+]
+
+
+class Media(NamedTuple):
+    """A file. A media type that is left out is sniffed."""
+
+    data: bytes
+    media_type: str | None = None
+
+
+class Span(NamedTuple):
+    """A segment or a word of a transcript, with its times in seconds."""
+
+    text: str
+    start: float
+    end: float
+
+
+class ModelError(Exception):
+    """Raise this in an adapter to say how a request failed.
+
+    Callers see `message`, so it must not hold the provider's text. Operators see the exception's cause.
+    `retry_after` is in seconds, as a number or as the text of the header.
+    """
+
+    def __init__(self, code: ModelCode, message: str = "", *, retry_after: float | str | None = None) -> None:
+        if code not in get_args(ModelCode):
+            raise ValueError(f"{code!r} is not one of {', '.join(get_args(ModelCode))}.")
+        super().__init__(f"{code}: {message}" if message else code)
+        self.code: str = code
+        self.message = str(message)
+        self.retry_after = _seconds(retry_after)
+
+
+def _seconds(retry_after: float | str | None) -> float | None:
+    try:
+        if isinstance(retry_after, str) and ":" in retry_after:
+            retry_after = parsedate_to_datetime(retry_after).timestamp() - time.time()
+        seconds = float(retry_after or 0)
+    except ValueError:
+        return None
+    return min(seconds, LONGEST_RETRY_AFTER) if seconds > 0 else None
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelRequest:
+    """One request to a provider. It is made anew for each attempt, so an adapter may change it."""
+
+    capability: Capability
+    # The call's input, without `references` and `provider_options`. It holds only what the model has declared.
+    input: dict[str, Any]
+    # The files of each slot that has any, in order, each with its media type.
+    references: dict[str, list[Media]]
+    # The host's options for this provider, and over them the input's.
+    provider_options: dict[str, Any]
+    # The names of those that came from the input, which a model or an end user may have written.
+    untrusted_options: frozenset[str] = frozenset()
+    # Send the next piece of text to the caller. It may be called from any thread.
+    stream: Callable[[str], None]
+    ctx: Context
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelReply:
+    """Leave out what the provider did not report."""
+
+    text: str | None = None
+    finish_reason: FinishReason = "other"
+    assets: Sequence[Media] = ()
+    segments: Sequence[Span] | None = None
+    words: Sequence[Span] | None = None
+    audio_duration_ms: int | None = None
+    input_tokens: int | None = None
+    output_tokens: int | None = None
+    cost: float | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Price:
+    """A price list, in the host's currency. A cost is computed only if every priced quantity is known."""
+
+    per_million_input_tokens: float | None = None
+    per_million_output_tokens: float | None = None
+    per_million_characters: float | None = None
+    per_asset: float | None = None
+    per_audio_minute: float | None = None
+
+    def __post_init__(self) -> None:
+        if any(rate is not None and not 0 <= rate < float("inf") for rate in vars(self).values()):
+            raise ConfigError("A price must be a number of at least 0.")
+        if (self.per_million_input_tokens is None) != (self.per_million_output_tokens is None):
+            raise ConfigError("Give the price of both input and output tokens, or of neither. A price may be 0.")
+
+
+class ModelOptions(TypedDict, total=False):
+    """What a user may set on any adapter. An adapter passes these on to `Model`."""
+
+    provider: str
+    model: str
+    tags: Sequence[str]
+    tier: str | None
+    rank: int
+    timeout: float | None
+    price: Price | None
+    options_key: str | None
+    parameters: Sequence[str] | Mapping[str, Sequence[str | int] | None]
+
+
+@dataclass(frozen=True)
+class Model:
+    """A model for `Worker.add_model`. `run` is an async or plain function that makes one request to the provider."""
+
+    run: Callable[[ModelRequest], ModelReply | Awaitable[ModelReply]]
+    provider: str = field(kw_only=True)
+    model: str = field(kw_only=True)
+    capabilities: Sequence[Capability] = field(kw_only=True)
+    # The optional inputs that it honours: names, or a mapping from each to its values (None for any).
+    parameters: Sequence[str] | Mapping[str, Sequence[str | int] | None] = field(default=(), kw_only=True)
+    # The optional slots that it takes. `source` goes without saying.
+    slots: Sequence[str] = field(default=(), kw_only=True)
+    source: str = field(default="custom", kw_only=True)
+    tags: Sequence[str] = field(default=(), kw_only=True)
+    tier: str | None = field(default=None, kw_only=True)
+    rank: int = field(default=0, kw_only=True)
+    timeout: float | None = field(default=None, kw_only=True)
+    price: Price | None = field(default=None, kw_only=True)
+    # Which of the host's provider options are meant for it. By default, those under `provider`.
+    options_key: str | None = field(default=None, kw_only=True)
+    spec_version: int = field(default=SPEC_VERSION, kw_only=True)
+
+    def envelope(self) -> ModelSpec:
+        """Raises ConfigError."""
+        try:
+            return self._envelope()
+        except (msgspec.ValidationError, ValueError) as error:
+            raise ConfigError(f"Model {self.provider}/{self.model}: {error}.") from None
+
+    def _envelope(self) -> ModelSpec:
+        if any(isinstance(names, str) for names in (self.capabilities, self.parameters, self.slots, self.tags)):
+            raise ValueError("capabilities, parameters, slots and tags are lists, not one text")
+        given = self.parameters
+        parameters = dict(given) if isinstance(given, Mapping) else dict.fromkeys(given)
+        # Subtitles are made here, from any model's segments.
+        if "timestamps" in parameters and "segment" in (parameters["timestamps"] or ["segment"]):
+            parameters["format"] = None
+        jobs = [CAPABILITIES[name] for name in self.capabilities if name in CAPABILITIES]
+        kinds = {slot: kind for job in jobs for slot, kind in job.slots.items()}
+        slots = list(dict.fromkeys([*(["source"] if "source" in kinds else []), *self.slots]))
+        spec = read_spec(
+            {name: getattr(self, name) for name in _AS_GIVEN}
+            | {
+                "parameters": parameters,
+                "slots": slots,
+                "input_modalities": sorted(
+                    {"text"} | {kind for job in jobs for slot, kind in job.slots.items() if slot in slots}
+                ),
+                "output_modalities": sorted({job.makes for job in jobs}),
+            }
+        )
+        inputs = {name for job in jobs for name in job.spec.input_schema["properties"]}
+        if unknown := (parameters.keys() - inputs) | (set(slots) - kinds.keys()):
+            raise ValueError(f"{min(unknown)!r} is no parameter or slot of {' or '.join(self.capabilities)}")
+        return spec
+
+
+_AS_GIVEN = ("spec_version", "provider", "model", "source", "capabilities", "tags", "tier", "rank", "timeout")

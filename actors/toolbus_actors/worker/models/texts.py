@@ -1,0 +1,123 @@
+"""The texts of a model call: the prompts that go in, and the stream, JSON and subtitles that come out."""
+
+import asyncio
+import re
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+from toolbus_actors.worker.context import Context
+from toolbus_actors.worker.models.model import ModelError, Span
+from toolbus_contracts.inputs import InputProblem, canonical, parse_json, to_json
+from toolbus_contracts.models.matching import parameters_of, wants_json
+from toolbus_contracts.schema.checking import Schema
+
+MODE_TEXTS = {
+    "caption": "Write a caption of one sentence for the image.",
+    "describe": "Describe the image in detail: its subjects, its setting, and any text in it.",
+    "judge": "Judge the quality of the image. Say what works and what does not, and end with a verdict.",
+    "extract-style": "Describe the image's style, such as medium, colours, light and composition, not its subject.",
+}
+_FENCED = re.compile(r"```(?:json)?[ \t]*\n(.*)\n```", re.DOTALL)
+_RESTART = {"text": "", "restart": True}
+_GATHER = 0.03
+# As JSON, a character takes up to six bytes.
+_PIECE_CHARS = 2500
+
+
+def adapter_input(capability: str, input: dict[str, Any]) -> dict[str, Any]:
+    """The input with what toolbus handles itself worked in."""
+    given: dict[str, Any] = {name: input[name] for name in ("prompt", "text", "system") if name in input}
+    given |= parameters_of(capability, input)
+    given.pop("provider_options", None)
+    if given.pop("format", None):
+        given.setdefault("timestamps", "segment")
+    if capability == "image-to-text":
+        if "system" not in given and "prompt" not in given:
+            given["system"] = MODE_TEXTS[input.get("mode", "caption")]
+        if "max_length" in input and not wants_json(input):
+            request = f"Answer in at most {input['max_length']} characters."
+            given["prompt"] = f"{given['prompt']}\n\n{request}" if "prompt" in given else request
+    return given
+
+
+def checked_json(text: str, schema: dict[str, Any] | None, max_depth: int) -> str:
+    fenced = _FENCED.fullmatch(text.strip())
+    try:
+        value = parse_json((fenced[1] if fenced else text).encode(errors="surrogatepass"), max_depth)
+        canonical(value)
+    except InputProblem as error:
+        raise ModelError("model-output-invalid", "The model's reply is not JSON.") from error
+    # The problem may quote the reply, which events must not hold.
+    if schema is not None and (problem := Schema(schema).problem(value)):
+        raise ModelError("model-output-invalid", "The model's reply does not match the schema.") from ValueError(
+            problem
+        )
+    return to_json(value).decode()
+
+
+def subtitles(segments: Sequence[Span], form: str) -> str:
+    def clock(seconds: float) -> str:
+        whole, millis = divmod(round(seconds * 1000), 1000)
+        return f"{whole // 3600:02}:{whole // 60 % 60:02}:{whole % 60:02}{',' if form == 'srt' else '.'}{millis:03}"
+
+    cues = ["WEBVTT\n"] if form == "vtt" else []
+    for number, span in enumerate(segments, 1):
+        # An empty line would end the cue, and WebVTT reads markup.
+        text = " ".join(span.text.split())
+        if form == "vtt":
+            text = text.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
+        cues.append(f"{number}\n{clock(span.start)} --> {clock(span.end)}\n{text}\n")
+    return "\n".join(cues)
+
+
+class TextStream:
+    """Sends the first piece at once and gathers later ones, since each progress event is a stored record."""
+
+    def __init__(self, ctx: Context) -> None:
+        self._ctx = ctx
+        self._loop = asyncio.get_running_loop()
+        self._lock = threading.Lock()
+        self._pieces: list[str] = []
+        self._sent: list[str] = []
+        self._resting = False
+        self._closed = False
+        if ctx.attempt > 1:
+            ctx.progress(_RESTART)
+        ctx.on_progress_lost = self._start_over
+
+    def __call__(self, text: str) -> None:
+        with self._lock:
+            if self._closed or not text:
+                return
+            self._pieces.append(text)
+            if not self._resting:
+                self._resting = True
+                self._loop.call_soon_threadsafe(self._send_and_rest)
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed = True
+            self._send()
+        self._ctx.on_progress_lost = None
+
+    def _start_over(self) -> None:
+        """Otherwise the caller would join the pieces from before and after a gap."""
+        with self._lock:
+            if self._sent or self._ctx.attempt > 1:
+                self._ctx.progress(_RESTART)
+                self._pieces, self._sent = self._sent + self._pieces, []
+                self._send()
+
+    def _send_and_rest(self) -> None:
+        with self._lock:
+            self._resting = bool(self._pieces)
+            if self._resting:
+                self._send()
+                self._loop.call_later(_GATHER, self._send_and_rest)
+
+    def _send(self) -> None:
+        text, self._pieces = "".join(self._pieces).encode(errors="replace").decode(), []
+        self._sent += [text] if text else []
+        for start in range(0, len(text), _PIECE_CHARS):
+            self._ctx.progress({"text": text[start : start + _PIECE_CHARS]})

@@ -1,0 +1,261 @@
+"""What is stored. A call is its records: its state is a function of them, and they are its audit trail.
+
+Changing anything here changes the stored format: raise FORMAT and keep reading the older one.
+"""
+
+from typing import Any, Literal
+
+import msgspec
+
+from toolbus_contracts.calls import Approver, Component, Provenance
+from toolbus_contracts.errors import Failure, State
+from toolbus_contracts.models.specs import ModelChoice, ModelName
+from toolbus_contracts.tools import Effect, ToolSpec
+from toolbus_contracts.wire import NULL, AnswerPart, Part
+
+FORMAT = 1
+
+
+class Record(AnswerPart, frozen=True, kw_only=True, tag=True, tag_field="type"):
+    at: float
+
+
+class CallRecord(Record, frozen=True, kw_only=True):
+    call_id: str
+
+
+class Opening(CallRecord, frozen=True, kw_only=True):
+    """The first record of a call."""
+
+    app: str
+    principal: str
+    session: str
+    tool: str
+    key: str
+    provenance: Provenance | None = None
+    component: Component | None = None
+    rule: str | None = None
+
+
+class Accepted(Opening, frozen=True, kw_only=True):
+    """The call exists. With an `approver` it is parked until `expires_at`; otherwise it is queued."""
+
+    request_id: str
+    fingerprint: str
+    input: msgspec.Raw
+    version: str
+    effect: Effect
+    repeatable: bool
+    timeout: float
+    start_within: float
+    max_output_bytes: int
+    lane: str | None = None
+    once: str | None = None
+    claims: dict[str, Any] = {}
+    needs_approval: bool = False
+    approver: Approver | None = None
+    expires_at: float = 0
+    traceparent: str | None = None
+    # For a capability: the ids of the offers that may get it, and what the host asked for.
+    models: list[str] = []
+    choice: ModelChoice | None = None
+
+
+class Refused(Opening, frozen=True, kw_only=True):
+    """A call that was never accepted. Its input is not kept, and its key stays free."""
+
+    state: State
+    error: Failure
+    detail: str | None = None
+
+
+class Aliased(CallRecord, frozen=True, kw_only=True):
+    """Another key met this call through its business id, and now stands for it too."""
+
+    principal: str
+    session: str
+    key: str
+
+
+class Decided(CallRecord, frozen=True, kw_only=True):
+    """An approver answered. `via` is the NATS identity that the answer came through."""
+
+    approved: bool
+    by: str
+    via: str
+    authority: Approver
+    reason: str = ""
+
+
+class Rechecked(CallRecord, frozen=True, kw_only=True):
+    """Policy was asked again after an approval. With an `approver`, it now wants a higher one."""
+
+    rule: str
+    approver: Approver | None = None
+    expires_at: float = 0
+
+
+class Started(CallRecord, frozen=True, kw_only=True):
+    """One instance of a worker got the right to run the call. It is on disk before the worker hears of it."""
+
+    worker: str
+    instance: str
+    version: str
+    model: ModelName | None = None
+
+
+class Progressed(CallRecord, frozen=True, kw_only=True):
+    data: msgspec.Raw
+
+
+class Produced(CallRecord, frozen=True, kw_only=True):
+    """The run stored a file, in the artifact store or in its host's own."""
+
+    artifact: str
+
+
+class Tried(CallRecord, frozen=True, kw_only=True):
+    """The latest run's model failed. The worker no longer holds the call, which is queued for another model."""
+
+    error: Failure
+    detail: str | None = None
+
+
+class CancelRequested(CallRecord, frozen=True, kw_only=True):
+    by: str
+
+
+class Released(CallRecord, frozen=True, kw_only=True):
+    """The worker no longer holds the call. If it had no outcome yet, it is queued again."""
+
+    why: Literal["unstarted", "lost", "ended", "overrun"]
+    detail: str | None = None
+
+
+class Finished(CallRecord, frozen=True, kw_only=True):
+    """The outcome. Only `unknown` is ever followed by another. `by` is set when an operator resolved it."""
+
+    state: State
+    output: msgspec.Raw = NULL
+    projected: bool = False
+    model_output: msgspec.Raw = NULL
+    error: Failure | None = None
+    detail: str | None = None
+    # The tool may still be running, so its worker keeps the call and its lane.
+    held: bool = False
+    # The tool itself raised ToolError, which says that nothing changed.
+    declined: bool = False
+    by: str | None = None
+    via: str | None = None
+
+
+class LateResult(CallRecord, frozen=True, kw_only=True):
+    """What the worker reported after an operator had resolved the call. It changes nothing."""
+
+    state: State
+    contradicts: bool
+    output: msgspec.Raw = NULL
+    error: Failure | None = None
+    detail: str | None = None
+
+
+class SetAside(CallRecord, frozen=True, kw_only=True):
+    """A handler kept failing on one of this call's events, and is not given it again."""
+
+    worker: str
+    handler: str
+    event: str
+    detail: str
+
+
+AnyCallRecord = (
+    Accepted
+    | Refused
+    | Aliased
+    | Decided
+    | Rechecked
+    | Started
+    | Progressed
+    | Produced
+    | Tried
+    | CancelRequested
+    | Released
+    | Finished
+    | LateResult
+    | SetAside
+)
+
+
+class Elected(Record, frozen=True, kw_only=True):
+    """An executor took the lead."""
+
+    executor: str
+
+
+class Registered(Record, frozen=True, kw_only=True):
+    """`spec` is now the newest version of its tool, and `worker` serves it."""
+
+    worker: str
+    spec: ToolSpec
+
+
+class Subscribed(Record, frozen=True, kw_only=True):
+    """What a durable handler wants. It has dealt with every event up to `cursor`."""
+
+    worker: str
+    handler: str
+    types: list[str]
+    # None stands for the worker's own tools.
+    tool: str | None
+    cursor: int
+    # For each type that was added later, the cursor from which it counts.
+    since: dict[str, int] = {}
+
+
+class ToolRetired(Record, frozen=True, kw_only=True):
+    """An operator took the tool out of the catalog, with all its versions. Its calls and their keys stay."""
+
+    tool: str
+    via: str
+
+
+class HandlerRetired(Record, frozen=True, kw_only=True):
+    """An operator removed the handler, and with it its cursor."""
+
+    worker: str
+    handler: str
+    via: str
+
+
+class Withdrawn(Record, frozen=True, kw_only=True):
+    """A request was refused or abandoned while copies of it may still be under way. None of them is accepted."""
+
+    app: str
+    request_id: str
+    call_id: str
+    error: Failure
+
+
+class Pruned(Record, frozen=True, kw_only=True):
+    """Calls that finished before `before` are gone, and their keys are free. All began before `position`."""
+
+    before: float
+    position: int
+
+
+class Carried(Record, frozen=True, kw_only=True):
+    """All records of a call with their positions, written again so that the journal's oldest part can go."""
+
+    records: list[tuple[int, AnyCallRecord]]
+
+
+AnyRecord = (
+    AnyCallRecord | Elected | Registered | Subscribed | ToolRetired | HandlerRetired | Withdrawn | Pruned | Carried
+)
+
+
+class Commit(Part, frozen=True, kw_only=True):
+    """Records that are stored together or not at all. The first is at `position`, and the others follow it."""
+
+    position: int
+    records: list[msgspec.Raw]

@@ -1,0 +1,124 @@
+"""What the bus knows about a model, and what a call may ask of one."""
+
+from typing import Annotated, Any, Literal
+
+import msgspec
+from msgspec import Meta
+
+from toolbus_contracts.errors import ModelSpecUnsupported
+from toolbus_contracts.wire import AnswerPart, Part, Seconds
+
+SPEC_VERSION = 1
+# Provider requests for one call, reruns included.
+MAX_REQUESTS = 4
+MAX_OPTIONS_BYTES = 16 * 1024
+LONGEST_RETRY_AFTER = 3600.0
+
+Capability = Literal[
+    "text-generation", "image-to-text", "text-to-image", "text-to-speech", "automatic-speech-recognition"
+]
+Modality = Literal["text", "image", "audio"]
+Label = Annotated[str, Meta(min_length=1, max_length=200)]
+Labels = Annotated[list[Label], Meta(max_length=32)]
+
+# After these another model is tried, and this one cools down.
+OUTAGES = ("model-rate-limited", "model-unavailable", "model-timeout", "model-failed")
+# How else a model's run can fail. The call ends there, since the fault is in the call or the reply.
+FINAL_FAILURES = (
+    "model-rejected-input",
+    "model-refused",
+    "model-output-invalid",
+    "asset-slot-not-supported",
+    "parameter-not-supported",
+    "asset-id-invalid",
+    "artifact-not-found",
+    "invalid-input",
+    "input-too-large",
+)
+
+
+class ModelSpec(Part, frozen=True, kw_only=True):
+    """A model's envelope. `parameters` holds each optional input that it honours, with its values or None for any."""
+
+    spec_version: int
+    provider: Label
+    model: Label
+    # The adapter that serves it.
+    source: Label
+    capabilities: Annotated[list[Capability], Meta(min_length=1, max_length=5)]
+    input_modalities: list[Modality]
+    output_modalities: list[Modality]
+    slots: Labels = []
+    parameters: Annotated[dict[Label, list[str | int] | None], Meta(max_length=32)] = {}
+    tags: Labels = []
+    tier: Label | None = None
+    # Lower goes first.
+    rank: int = 0
+    # For each request to the provider.
+    timeout: Seconds | None = None
+
+    @property
+    def name(self) -> str:
+        return f"{self.provider}/{self.model}"
+
+
+def read_spec(envelope: dict[str, Any]) -> ModelSpec:
+    """Raises ModelSpecUnsupported, or msgspec's ValidationError."""
+    if (version := envelope.get("spec_version")) != SPEC_VERSION:
+        raise ModelSpecUnsupported(
+            f"{ModelSpecUnsupported.code}: the model's spec version is {str(version)[:40]}, and this toolbus knows "
+            f"{SPEC_VERSION}. Upgrade toolbus or the model's adapter."
+        )
+    return msgspec.convert(envelope, ModelSpec)
+
+
+class ModelOffer(Part, frozen=True, kw_only=True):
+    """A model as one worker serves it. Two workers may hold other keys for it, so each has its own health."""
+
+    worker: str
+    spec: ModelSpec
+
+    @property
+    def id(self) -> str:
+        return offer_id(self.worker, self.spec.name)
+
+
+def offer_id(worker: str, name: str) -> str:
+    return f"{worker} {name}"
+
+
+class ModelChoice(Part, frozen=True, kw_only=True):
+    """What the host adds to a call to a capability. `model` pins one, as `model` or `provider/model`."""
+
+    model: Annotated[str, Meta(min_length=1, max_length=401)] | None = None
+    provider: Label | None = None
+    tier: Label | None = None
+    tags: Labels = []
+    # By the key under which an adapter takes its options, such as "openai".
+    provider_options: dict[Label, dict[str, Any]] = {}
+
+
+class ModelName(AnswerPart, frozen=True, kw_only=True):
+    provider: str
+    model: str
+
+    @property
+    def name(self) -> str:
+        return f"{self.provider}/{self.model}"
+
+
+class ModelAttempt(ModelName, frozen=True, kw_only=True):
+    """One request to a provider. `code` says how it failed; it is None if it succeeded or is under way."""
+
+    code: str | None = None
+
+
+class ModelInfo(AnswerPart, frozen=True, kw_only=True):
+    """A live model. `cooling_for` is the seconds until a model that failed is preferred again."""
+
+    envelope: ModelSpec
+    worker: str
+    copies: int
+    running: int
+    healthy: bool
+    cooling_for: float

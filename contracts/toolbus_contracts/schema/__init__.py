@@ -1,0 +1,1 @@
+"""JSON Schema: checking a schema, checking a value against one, and filling in defaults."""

@@ -1,0 +1,203 @@
+import json
+import ssl
+from concurrent.futures import ThreadPoolExecutor
+
+import anyio
+import nats.errors
+import nats.js.errors
+import pytest
+from msgspec.structs import replace
+
+from tests.toolbus.deploy.plain_nats import allowed, connect, eventually
+from toolbus.deploy.checks import flush_problem, permission_problem, server_problem, server_reports
+from toolbus.deploy.deployment import Deployment
+from toolbus.deploy.tls import OwnCertificate, generate_certificates
+from toolbus_actors.runtime.credentials import load_credentials
+from toolbus_contracts.errors import ConfigError
+
+pytestmark = pytest.mark.anyio
+
+NOT_YET = (nats.errors.TimeoutError, nats.js.errors.APIError, nats.js.errors.NoStreamResponseError, AssertionError)
+
+
+def edit(path, old, new):
+    assert old in path.read_text()
+    path.write_text(path.read_text().replace(old, new))
+
+
+def own_certificate(folder, host="127.0.0.1"):
+    folder.mkdir()
+    made = generate_certificates([host])
+    own = OwnCertificate(folder / "cert.pem", folder / "key.pem", folder / "ca.pem")
+    for path, content in zip(own, (*made.nodes[0], made.ca.encode()), strict=True):
+        path.write_bytes(content)
+    return own
+
+
+def test_only_the_owner_can_read_a_deployment(tmp_path):
+    deployment = Deployment.create(tmp_path / "d", tls=True)
+    credentials = deployment.add_app("web")
+    for path in (deployment.folder, *deployment.folder.rglob("*")):
+        assert path.stat().st_mode & 0o777 == (0o700 if path.is_dir() else 0o600), path
+    assert load_credentials("app", creds=deployment.credentials_path("web")) == credentials
+    assert credentials.password not in repr(deployment.plan) + repr(deployment.users)
+
+
+async def test_the_server_runs_with_the_promised_settings_in_a_folder_of_any_name(tmp_path, run):
+    deployment = Deployment.create(tmp_path / "a \"b\" '$HOME' \\n #é\n}", max_file_store=10**8)
+    run(deployment)
+    async with connect(deployment.credentials("core")) as nc:
+        assert await server_problem(nc) is None
+        [report] = await server_reports(nc)
+    assert report["jetstream"]["config"]["store_dir"] == str(deployment.folder / "node1/store/jetstream")
+    assert report["jetstream"]["config"]["max_storage"] == 10**8
+    assert (report["ping_interval"], report["ping_max"]) == (5 * 10**9, 3)
+    assert (report["host"], report["http_port"]) == ("127.0.0.1", 0)
+
+
+async def test_a_server_that_does_not_flush_each_write_is_found_out(tmp_path, run):
+    deployment = Deployment.create(tmp_path, flush=False)
+    run(deployment)
+    async with connect(deployment.credentials("core")) as nc:
+        assert "sync_interval: always" in await flush_problem(nc, trust_unknown=True)
+
+
+async def test_a_server_that_hides_its_settings_passes_only_on_trust(tmp_path, run):
+    deployment = Deployment.create(tmp_path)
+    edit(deployment.config_paths[0], "PING.VARZ", "PING.IDZ")
+    run(deployment)
+    async with connect(deployment.credentials("core")) as nc:
+        assert "Cannot tell" in await flush_problem(nc)
+        assert await flush_problem(nc, trust_unknown=True) is None
+
+
+def test_releases_whose_traces_bypass_permissions_are_named():
+    assert all(map(permission_problem, [(2, 11, 0), (2, 11, 14), (2, 12, 0), (2, 12, 5)]))
+    assert not any(map(permission_problem, [(2, 10, 27), (2, 11, 15), (2, 12, 6), (2, 14, 0)]))
+
+
+async def test_a_reload_adds_extends_and_removes_users_and_keeps_the_rest_connected(tmp_path, run):
+    deployment = Deployment.create(tmp_path)
+    shop, old = deployment.add_worker("shop", ["lookup"]), deployment.add_app("old")
+    [server] = run(deployment)
+    async with connect(shop) as worker, connect(old) as removed, connect(deployment.credentials("core")) as core:
+        assert not await allowed(worker, "publish", "toolbus.worker.shop.register.refund")
+        later = Deployment.open(tmp_path)
+        assert later.add_worker("shop", ["refund"]) == shop
+        new = later.add_app("new")
+        later.remove("old")
+        server.reload()
+        assert await allowed(worker, "publish", "toolbus.worker.shop.register.refund")
+        assert await allowed(worker, "publish", "toolbus.worker.shop.register.lookup")
+        async with connect(new) as nc:
+            assert await allowed(nc, "publish", "toolbus.app.new.call")
+        with anyio.fail_after(30):
+            while removed.is_connected:
+                await anyio.sleep(0.01)
+        assert await flush_problem(core) is None
+    assert not later.credentials_path("old").exists()
+
+
+async def test_three_nodes_with_tls_keep_a_stream_through_the_loss_of_one(tmp_path, run):
+    deployment = Deployment.create(tmp_path, nodes=3, tls=True)
+    servers = run(deployment)
+    core = deployment.credentials("core")
+    async with connect(replace(core, urls=core.urls[1:])) as nc:
+        js = nc.jetstream(timeout=1)
+        await eventually(lambda: js.add_stream(name="s", subjects=["s"], num_replicas=3), *NOT_YET)
+        first = await eventually(lambda: js.publish("s", b"kept"), *NOT_YET)
+
+        async def all_report():
+            reports = await server_reports(nc)
+            assert [report["cluster"]["tls_verify"] for report in reports] == [True] * 3
+
+        await eventually(all_report, AssertionError)
+        servers[0].kill()
+        assert (await eventually(lambda: js.publish("s", b"later"), *NOT_YET)).seq > first.seq
+        assert (await eventually(lambda: js.get_msg("s", first.seq), *NOT_YET)).data == b"kept"
+        assert await flush_problem(nc) is None
+
+
+async def test_a_node_with_the_wrong_route_password_cannot_join(tmp_path, run):
+    deployment = Deployment.create(tmp_path, nodes=3)
+    edit(deployment.config_paths[2], deployment.plan.route_password, "wrong")
+    servers = run(deployment)
+    with anyio.fail_after(30):
+        while "authentication error" not in servers[0].log.read_text():
+            await anyio.sleep(0.02)
+    system = deployment.credentials("system")
+    async with connect(replace(system, urls=system.urls[:1])) as nc:
+        assert "node3" not in [report["server_name"] for report in await server_reports(nc)]
+
+
+async def test_a_client_talks_only_to_a_server_that_its_authority_signed(tmp_path, run):
+    deployment = Deployment.create(tmp_path / "d", tls=own_certificate(tmp_path / "own"))
+    run(deployment)
+    core = deployment.credentials("core")
+    async with connect(core) as nc:
+        assert (await server_reports(nc))[0]["tls_required"]
+    with pytest.raises(ssl.SSLCertVerificationError):
+        async with connect(replace(core, tls_ca=generate_certificates([]).ca)):
+            pass
+
+
+def test_certificates_that_clients_would_refuse_are_refused_at_once(tmp_path):
+    own, other = own_certificate(tmp_path / "own", "bus.example"), own_certificate(tmp_path / "other")
+    for files, host, cause in [
+        (own, "elsewhere.example", "Hostname mismatch"),
+        (own._replace(key=other.key), "bus.example", "is not the key of"),
+        (own._replace(ca=other.ca), "bus.example", "fails a check"),
+        (own._replace(key=own.cert), "bus.example", "holds no private key"),
+        (own._replace(ca=tmp_path / "missing"), "bus.example", "No such file"),
+    ]:
+        with pytest.raises(ConfigError, match=cause):
+            Deployment.create(tmp_path / "d", nodes=[(host, 4222, 6222)], tls=files)
+    assert not (tmp_path / "d").exists()
+
+
+def test_an_authority_file_from_windows_that_also_holds_a_key_gives_only_its_certificate(tmp_path):
+    own = own_certificate(tmp_path / "own")
+    ca = own.ca.read_text()
+    own.ca.write_text(ca + own.key.read_text(), encoding="utf-8-sig", newline="\r\n")
+    assert Deployment.create(tmp_path / "d", nodes=3, tls=own).credentials("core").tls_ca == ca
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        (lambda d: d.add_app("a.b"), "cannot be the name of an app"),
+        (lambda d: d.add_app("../x"), "cannot be the name of an app"),
+        (lambda d: d.add_worker("*", ["x"]), "cannot be the name of a worker"),
+        (lambda d: d.add_worker("w", [">"]), "cannot be the name of a tool"),
+        (lambda d: d.add_worker("w", "refund"), "as a list"),
+        (lambda d: d.add_operator("web"), "is taken by the app"),
+        (lambda d: d.add_app("WEB"), "is taken by the app"),
+        (lambda d: d.add_app("core"), "is taken by the core"),
+        (lambda d: d.add_bridge("gate", app="ops"), "an operator's name"),
+        (lambda d: d.remove("core"), "cannot be removed"),
+        (lambda d: d.remove("nobody"), "no user 'nobody'"),
+        (lambda d: Deployment.create(d.folder), "already holds"),
+    ],
+)
+def test_a_mistake_is_named_and_changes_nothing(tmp_path, change, cause):
+    deployment = Deployment.create(tmp_path)
+    deployment.add_app("web")
+    deployment.add_operator("ops")
+    before = deployment.plan
+    with pytest.raises(ConfigError, match=cause):
+        change(deployment)
+    assert Deployment.open(tmp_path).plan == before
+
+
+def test_users_added_at_the_same_time_are_all_kept(tmp_path):
+    Deployment.create(tmp_path)
+    names = [f"app{number}" for number in range(6)]
+    with ThreadPoolExecutor(6) as pool:
+        list(pool.map(lambda name: Deployment.open(tmp_path).add_app(name), names))
+    assert set(Deployment.open(tmp_path).users) == {"core", "system", *names}
+
+
+def test_a_newer_format_is_refused(tmp_path):
+    (tmp_path / "deployment.json").write_text(json.dumps({"format": 2, "novelty": True}))
+    with pytest.raises(ConfigError, match="Upgrade toolbus"):
+        Deployment.open(tmp_path)

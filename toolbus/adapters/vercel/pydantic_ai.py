@@ -1,0 +1,116 @@
+"""A pydantic-ai model behind the chat endpoint."""
+
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+from pydantic_ai.direct import model_request_stream
+from pydantic_ai.messages import (
+    BinaryContent,
+    ModelMessage,
+    ModelRequest,
+    ModelResponse,
+    ModelResponsePart,
+    PartDeltaEvent,
+    PartStartEvent,
+    TextPart,
+    TextPartDelta,
+    ThinkingPart,
+    ThinkingPartDelta,
+    ToolCallPart,
+    ToolReturnPart,
+    UserContent,
+    UserPromptPart,
+)
+from pydantic_ai.models import Model, ModelRequestParameters, infer_model
+from pydantic_ai.settings import ModelSettings
+from pydantic_ai.tools import ToolDefinition
+
+from toolbus.adapters.vercel.model import Asked, Exchange, Kind, Prompt, Question, Response, Say, Step, Words
+from toolbus_actors.client.scope import ToolCall
+
+_WANTED_BACK = ("id", "tool_call_id", "signature", "provider_name", "provider_details")
+
+
+class PydanticModel:
+    def __init__(self, model: Model | str, settings: ModelSettings | None = None) -> None:
+        self._model = infer_model(model)
+        self._settings = settings
+
+    async def respond(self, prompt: Prompt, say: Say) -> Response:
+        tools = [
+            ToolDefinition(name=tool.name, description=tool.description, parameters_json_schema=tool.input_schema)
+            for tool in prompt.tools
+        ]
+        async with model_request_stream(
+            self._model,
+            _messages(prompt),
+            model_settings=self._settings,
+            model_request_parameters=ModelRequestParameters(function_tools=tools),
+        ) as stream:
+            async for event in stream:
+                if isinstance(event, PartStartEvent) and isinstance(event.part, TextPart | ThinkingPart):
+                    await say(event.part.content, _kind(event.part), event.index)
+                elif isinstance(event, PartDeltaEvent) and isinstance(event.delta, TextPartDelta | ThinkingPartDelta):
+                    await say(event.delta.content_delta or "", _kind(event.delta), event.index)
+            return _response(stream.get())
+
+
+def _kind(part: object) -> Kind:
+    return "text" if isinstance(part, TextPart | TextPartDelta) else "reasoning"
+
+
+def _response(response: ModelResponse) -> Response:
+    parts: list[Words | Asked] = []
+    for part in response.parts:
+        provider = {name: value for name in _WANTED_BACK if (value := getattr(part, name, None))}
+        if isinstance(part, TextPart | ThinkingPart):
+            parts.append(Words(part.content, _kind(part), provider))
+        elif isinstance(part, ToolCallPart):
+            call = ToolCall(part.tool_name, part.args, part.tool_call_id, response.provider_name, response.model_name)
+            parts.append(Asked(call, provider))
+    if response.finish_reason == "content_filter":
+        return Response(parts, "content-filter")
+    return Response(parts, "length" if response.finish_reason == "length" else "stop")
+
+
+def _messages(prompt: Prompt) -> list[ModelMessage]:
+    used_ids: set[str] = set()
+    messages: list[ModelMessage] = []
+    for item in prompt.history:
+        messages += [_question(item)] if isinstance(item, Question) else _step(item, used_ids)
+    *earlier, last = messages
+    assert isinstance(last, ModelRequest)
+    return [*earlier, replace(last, instructions=prompt.instructions)]
+
+
+def _question(question: Question) -> ModelRequest:
+    files: list[UserContent] = []
+    for url in question.files:
+        with suppress(ValueError):
+            files.append(BinaryContent.from_data_uri(url))
+    # Providers refuse an empty text.
+    text = question.text or "(no text)"
+    return ModelRequest([UserPromptPart([text, *files] if files else text)])
+
+
+def _step(step: Step, used_ids: set[str]) -> list[ModelMessage]:
+    said: list[ModelResponsePart] = []
+    results: list[ToolReturnPart] = []
+    for part in step:
+        if isinstance(part, Exchange):
+            fields: dict[str, Any] = {**part.provider, "tool_call_id": _unused(part.provider, used_ids)}
+            said.append(ToolCallPart(part.name, part.input, **fields))
+            results.append(ToolReturnPart(part.name, part.result, fields["tool_call_id"]))
+        else:
+            said.append((TextPart if part.kind == "text" else ThinkingPart)(part.text, **part.provider))
+    return [ModelResponse(said), *([ModelRequest(results)] if results else [])]
+
+
+def _unused(provider: dict[str, Any], used_ids: set[str]) -> str:
+    """Some providers reuse ids or send none, and others refuse a history in which two calls share one."""
+    id, number = str(provider.get("tool_call_id", "")), len(used_ids)
+    while not id or id in used_ids:
+        id, number = f"toolbus_{number}", number + 1
+    used_ids.add(id)
+    return id
