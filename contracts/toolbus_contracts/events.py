@@ -1,7 +1,7 @@
 """Events: the redacted view of a call's records."""
 
 from collections.abc import Iterable, Sequence
-from typing import Annotated
+from typing import Annotated, Any
 
 import msgspec
 from msgspec import Meta
@@ -47,6 +47,7 @@ class CallEvent(Answer, frozen=True, kw_only=True, tag="Event", omit_defaults=Fa
     message: str | None = None
     data: msgspec.Raw = NULL
     artifact: str | None = None
+    parent: str | None = None
 
 
 class EventNote(Part, frozen=True, kw_only=True):
@@ -72,10 +73,10 @@ def note_of(record: CallRecord) -> EventNote | None:
 
 
 def events_of(
-    position: int, at: float, types: Iterable[str], note: EventNote | None, identity: Sequence[str]
+    position: int, at: float, types: Iterable[str], note: EventNote | None, identity: Sequence[Any]
 ) -> list[CallEvent]:
-    """`identity` is the call's id, app, principal, session, tool and key."""
-    call_id, app, principal, session, tool, key = identity
+    """`identity` is the call's id, app, principal, session, tool, key and parent."""
+    call_id, app, principal, session, tool, key, parent = identity
     return [
         CallEvent(
             id=str(number),
@@ -91,6 +92,7 @@ def events_of(
             message=note.message if note else None,
             data=note.data if note else NULL,
             artifact=note.artifact if note else None,
+            parent=parent,
         )
         for number, event_type in enumerate(types, position * EVENTS_PER_RECORD)
     ]

@@ -70,6 +70,7 @@ class ListCalls(Message, frozen=True, kw_only=True):
     session: Text | None = None
     tool: Text | None = None
     state: State | None = None
+    parent: Text | None = None
     before: Cursor | None = None
     limit: Annotated[int, Meta(ge=1, le=1000)] = 50
 
@@ -91,6 +92,7 @@ class CallSummary(AnswerPart, frozen=True, kw_only=True):
     approver: Approver | None
     attempts: int
     refused: bool
+    parent: str | None = None
 
 
 class CallPage(Answer, frozen=True, kw_only=True):

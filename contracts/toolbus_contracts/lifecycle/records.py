@@ -13,7 +13,7 @@ from toolbus_contracts.models.specs import ModelChoice, ModelName
 from toolbus_contracts.tools import Effect, ToolSpec
 from toolbus_contracts.wire import NULL, AnswerPart, Part
 
-FORMAT = 1
+FORMAT = 2
 
 
 class Record(AnswerPart, frozen=True, kw_only=True, tag=True, tag_field="type"):
@@ -35,6 +35,8 @@ class Opening(CallRecord, frozen=True, kw_only=True):
     provenance: Provenance | None = None
     component: Component | None = None
     rule: str | None = None
+    # The flow that made this call. A child is kept as long as its parent.
+    parent: str | None = None
 
 
 class Accepted(Opening, frozen=True, kw_only=True):
@@ -59,6 +61,8 @@ class Accepted(Opening, frozen=True, kw_only=True):
     # For a capability: the ids of the offers that may get it, and what the host asked for.
     models: list[str] = []
     choice: ModelChoice | None = None
+    # The earlier call of a conversation, which is kept as long as this one.
+    after: str | None = None
 
 
 class Refused(Opening, frozen=True, kw_only=True):

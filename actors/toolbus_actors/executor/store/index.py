@@ -28,13 +28,14 @@ _TABLES = """
 CREATE TABLE calls (
     position INTEGER PRIMARY KEY, call_id TEXT, app TEXT, principal TEXT, session TEXT, tool TEXT, key TEXT,
     state TEXT, created_at REAL, finished_at REAL, code TEXT, approver TEXT, attempts INTEGER, refused INTEGER,
-    active INTEGER, done_at REAL, base INTEGER, last INTEGER, keys BLOB
+    active INTEGER, done_at REAL, base INTEGER, last INTEGER, keys BLOB, parent TEXT
 );
 CREATE INDEX calls_by_app ON calls (app);
 CREATE INDEX calls_by_principal ON calls (principal);
 CREATE INDEX calls_by_session ON calls (session);
 CREATE INDEX calls_by_tool ON calls (tool);
 CREATE INDEX calls_by_state ON calls (state) WHERE state != 'succeeded';
+CREATE INDEX calls_by_parent ON calls (parent) WHERE parent IS NOT NULL;
 CREATE INDEX calls_active ON calls (active) WHERE active;
 CREATE TABLE records (position INTEGER PRIMARY KEY, call INTEGER, at REAL, events TEXT, note BLOB, body BLOB);
 CREATE INDEX records_by_call ON records (call);
@@ -120,7 +121,7 @@ class Index:
 
     def write(self, changes: Changes, bookmark: Bookmark) -> None:
         with self.db as db:
-            db.executemany(f"INSERT OR REPLACE INTO calls VALUES ({','.join('?' * 19)})", changes.calls.values())
+            db.executemany(f"INSERT OR REPLACE INTO calls VALUES ({','.join('?' * 20)})", changes.calls.values())
             db.executemany("INSERT OR REPLACE INTO records VALUES (?,?,?,?,?,?)", changes.records)
             # A carried call comes later in the journal than a newer call that took over its business id.
             db.executemany(

@@ -74,6 +74,7 @@ class LedgerCall(Call, eq=False):
             self.base,
             self.last,
             self.keys,
+            accepted.parent,
         )
 
 
@@ -200,7 +201,7 @@ class Ledger:
         rows = self._unsealed
         if isinstance(record, Refused):
             ending = (record.state, record.at, record.at, record.error.code, None, 0, True, False, record.at)
-            rows.calls[position] = (*_row_start(position, record), *ending, position, position, b"")
+            rows.calls[position] = (*_row_start(position, record), *ending, position, position, b"", record.parent)
             rows.records.append((position, position, record.at, "call.refused", _stored(note_of(record)), body))
             return None, ("call.refused",)
         if isinstance(record, SetAside):

@@ -21,11 +21,11 @@ T = TypeVar("T")
 
 _SUMMARY = (
     "position, call_id, app, principal, session, tool, key, state, created_at, finished_at, code, approver, attempts,"
-    " refused"
+    " refused, parent"
 )
 _KEPT = "(done_at IS NULL OR done_at >= ? OR calls.position >= ?)"
 # Each column with an index, and what a query must say for SQLite to use it.
-_INDEXED = {"session": "", "principal": "", "state": " AND state != 'succeeded'", "tool": "", "app": ""}
+_INDEXED = {"parent": "", "session": "", "principal": "", "state": " AND state != 'succeeded'", "tool": "", "app": ""}
 _RARE_BELOW = 10_000
 _SCAN_RECORDS = 50_000
 _PAGE_RECORDS = 500
@@ -49,7 +49,7 @@ class Queries:
 
 
 def _summary(row: Row) -> CallSummary:
-    values: Row = (str(row[0]), *row[1:-1], bool(row[-1]))
+    values: Row = (str(row[0]), *row[1:-2], bool(row[-2]), row[-1])
     return CallSummary(**dict(zip(CallSummary.__struct_fields__, values, strict=True)))
 
 
@@ -159,7 +159,7 @@ def read_events(
         bound = "SELECT position FROM records WHERE position >= ? ORDER BY position LIMIT 1 OFFSET ?"
         (last,) = db.execute(bound, (first, _SCAN_RECORDS)).fetchone() or (newest,)
     rows = db.execute(
-        "SELECT records.position, at, events, note, call_id, app, principal, session, tool, key"
+        "SELECT records.position, at, events, note, call_id, app, principal, session, tool, key, parent"
         f" FROM {source} WHERE records.position BETWEEN ? AND ? AND events NOT IN ('', 'set-aside'){filters}"
         " ORDER BY records.position LIMIT ?",
         (first, last, *values, _PAGE_RECORDS),

@@ -76,7 +76,7 @@ class Writer:
         return entry
 
     def _publish_events(self, position: int, record: CallRecord, first: Opening, types: tuple[str, ...]) -> None:
-        identity = (first.call_id, first.app, first.principal, first.session, first.tool, first.key)
+        identity = (first.call_id, first.app, first.principal, first.session, first.tool, first.key, first.parent)
         self._event_sources.add(first.session)
         for event in events_of(position, record.at, types, note_of(record), identity):
             self.send(subjects.event(first.app, first.tool, event.event), event)
