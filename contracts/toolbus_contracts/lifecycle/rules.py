@@ -1,5 +1,6 @@
 """What happens to a call next. Each rule looks at a call and returns the records to add; none changes anything."""
 
+import math
 from collections.abc import Sequence
 
 from msgspec.structs import replace
@@ -29,6 +30,7 @@ Records = Sequence[AnyCallRecord]
 _NOT_STARTED = "The call did not start in time, and now never will."
 _TOO_SLOW = "The tool did not finish in time."
 _NO_WORD = "The worker was lost."
+_RESTORED = "The bus was restored from a backup in which this call was unfinished, so it may have run."
 
 
 def _end(call: Call, now: float, error: Failure, *, held: bool = False, detail: str | None = None) -> Finished:
@@ -76,6 +78,28 @@ def strand(call: Call, now: float) -> Records:
     """None of the models that could take this queued call is live any more."""
     gone = failure("no-model", "The models that could take this call are gone.", ran=_ran_while_waiting(call))
     return [_end(call, now, call.model_error or gone)] if call.state == "queued" else []
+
+
+def bar(call: Call, now: float, seconds: float) -> Records:
+    """No provider takes this queued call for `seconds`. If that is too late, its caller is told now."""
+    if call.state != "queued" or seconds <= max(call.wait_ends - now, 0):
+        return []
+    message = f"The model's provider takes no requests for another {math.ceil(seconds)} s."
+    error = failure("model-rate-limited", message, ran="maybe" if call.attempts else "no")
+    return [_end(call, now, call.model_error or error)]
+
+
+def restore(call: Call, now: float) -> Records:
+    """The call comes from a backup. Left as it is, it would run again, or be reported as never having run."""
+    if not call.active or call.accepted.effect == "read":
+        return []
+    detail = f"It was {call.state} in the backup."
+    if call.outcome is not None:
+        # Its worker may have reported since and forgotten it, which the executor would take for "never started".
+        return [Released(call_id=call.id, at=now, why="lost", detail=detail)]
+    # Even an idempotent write is not run again: it could undo a later one, or have been cancelled.
+    error = failure("worker-lost" if call.accepted.repeatable else "outcome-unknown", _RESTORED)
+    return [_end(call, now, error, detail=detail)]
 
 
 def cancel(call: Call, now: float, by: str) -> Records:

@@ -1,12 +1,4 @@
-"""A call's state, as a function of its records.
-
-                 ┌─► awaiting-approval ─► denied | cancelled
-    accepted ────┤          │
-                 └──────► queued ─► running ─► succeeded | failed | cancelled | unknown ─► succeeded | failed
-
-Apart from its state, a call is `held` from the moment a worker may start it until that worker is known to be done with
-it. A held call keeps its lane, even if it already has an outcome.
-"""
+"""A call's state, as a function of its records. transitions.py explains `state`, `runnable` and `held`."""
 
 import msgspec
 from msgspec.structs import replace
@@ -29,6 +21,7 @@ from toolbus_contracts.lifecycle.records import (
     Started,
     Tried,
 )
+from toolbus_contracts.lifecycle.transitions import Stage, check
 from toolbus_contracts.models.specs import ModelAttempt, offer_id
 from toolbus_contracts.tools import SESSION
 from toolbus_contracts.wire import NULL
@@ -38,6 +31,8 @@ _PROGRESS_OVERHEAD = 100
 
 
 class Call(msgspec.Struct, eq=False):
+    """What a call's records add up to. Make it from the first record, then `apply` each one, the first included."""
+
     accepted: Accepted
     position: int
     state: State = "queued"
@@ -74,6 +69,16 @@ class Call(msgspec.Struct, eq=False):
     @property
     def active(self) -> bool:
         return self.outcome is None or self.held
+
+    @property
+    def stage(self) -> Stage:
+        """Its row in the table of transitions."""
+        state = self.state
+        if state == "queued":
+            return "runnable" if self.runnable else "rechecking" if self.decision else "new"
+        if state == "running" or state == "awaiting-approval" or state == "unknown":
+            return state
+        return "settled"
 
     @property
     def rechecking(self) -> bool:
@@ -113,7 +118,11 @@ class Call(msgspec.Struct, eq=False):
         return outcome is not None and outcome.error is not None and (outcome.error.ran == "no" or outcome.declined)
 
     def apply(self, position: int, record: CallRecord) -> tuple[str, ...]:
-        """Take in the next record. Returns the types of the events that it causes."""
+        """Take in the next record. Returns the types of the events that it causes.
+
+        Raises `IllegalTransition`, and changes nothing, if the record cannot follow those before it.
+        """
+        check(self.stage, record)
         match record:
             case Started():
                 self.state, self.started, self.held = "running", record, True

@@ -1,6 +1,5 @@
 """Calls to capabilities: taking models in, keeping their health, and choosing one by rank, health and load."""
 
-import math
 import time
 from collections import Counter
 from dataclasses import dataclass
@@ -11,9 +10,8 @@ from toolbus_actors.executor.calls.schedule import Schedule
 from toolbus_actors.executor.store.ledger import LedgerCall
 from toolbus_actors.executor.store.writer import Writer
 from toolbus_actors.executor.workers.roster import Instance, Roster
-from toolbus_contracts.errors import ModelSpecUnsupported, RequestRejected, failure
+from toolbus_contracts.errors import ModelSpecUnsupported, RequestRejected
 from toolbus_contracts.lifecycle import rules
-from toolbus_contracts.lifecycle.records import Finished
 from toolbus_contracts.models.capabilities import CAPABILITIES
 from toolbus_contracts.models.specs import LONGEST_RETRY_AFTER, OUTAGES, ModelInfo, ModelOffer, read_spec
 from toolbus_contracts.queries import ModelPage
@@ -160,10 +158,7 @@ class Models:
         """A call is told at once that no provider will take it in time, not when its wait has run out."""
         now, offers = time.time(), self._within_reach(call.accepted.tool, call.offers_left)
         wait = min((self._health_of(offer).barred_until for offer in offers), default=0) - time.monotonic()
-        if wait > max(call.wait_ends - now, 0):
-            message = f"The model's provider takes no requests for another {math.ceil(wait)} s."
-            error = call.model_error or failure("model-rate-limited", message, ran="maybe" if call.attempts else "no")
-            self._writer.add(Finished(call_id=call.id, at=now, state="failed", error=error))
+        self._writer.add_all(rules.bar(call, now, wait))
 
     def page(self) -> ModelPage:
         now = time.monotonic()

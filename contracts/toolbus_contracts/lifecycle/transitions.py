@@ -1,0 +1,74 @@
+"""What may follow what in a call's history.
+
+A call is a list of records (records.py). `Call.apply` (state.py) adds them up, and checks each one against the table
+below. Outcomes are built only by the rules (rules.py), which look at a call and say what to record next.
+
+Three things describe a call:
+
+`state` is what its caller sees.
+
+                 ┌─► awaiting-approval ─► denied | cancelled
+    accepted ────┤        ▼   ▲
+                 └──────► queued ◄─► running ─► succeeded | failed | cancelled | unknown ─► succeeded | failed
+
+`runnable` says that nothing but its lane and a free worker stands between the call and a run. An approved call is
+`queued` at once, but runnable only when policy has been asked again. Calls enter their lane in the order in which they
+became runnable.
+
+`held` says that a worker may be running the call's code. It is set by `Started`, and lasts until that worker is known
+to be done. So it can outlast the outcome: a write that is past its deadline is `unknown`, and still held. A held call
+keeps its lane, and is never pruned.
+
+The table goes by stage, which is the state with `queued` told apart by `runnable`, and with the final states as one.
+"""
+
+from typing import Literal
+
+from toolbus_contracts.errors import State
+from toolbus_contracts.lifecycle.records import (
+    Accepted,
+    Aliased,
+    CallRecord,
+    CancelRequested,
+    Decided,
+    Finished,
+    LateResult,
+    Produced,
+    Progressed,
+    Rechecked,
+    Released,
+    Started,
+    Tried,
+)
+
+Stage = Literal["new", "awaiting-approval", "rechecking", "runnable", "running", "unknown", "settled"]
+# A type of record. `Finished` goes by the state that it gives the call.
+Step = type[CallRecord] | State
+
+# A call that waits can be cancelled or run out of time. After a restore, nobody knows whether it has run since.
+_WHILE_WAITING: set[Step] = {Aliased, CancelRequested, "cancelled", "failed", "unknown"}
+_WHILE_RUNNING: set[Step] = {Aliased, CancelRequested, Progressed, Produced}
+# The worker may be heard from after the outcome.
+_AFTER_OUTCOME: set[Step] = {Aliased, Produced, Released}
+
+# Stored histories are checked too, so take nothing out that a released version could write.
+TRANSITIONS: dict[Stage, set[Step]] = {
+    "new": {Accepted},
+    "awaiting-approval": _WHILE_WAITING | {Decided, "denied"},
+    "rechecking": _WHILE_WAITING | {Rechecked, "denied"},
+    "runnable": _WHILE_WAITING | {Started},
+    "running": _WHILE_RUNNING | {Released, Tried, "succeeded", "failed", "cancelled", "unknown"},
+    "unknown": _AFTER_OUTCOME | {"succeeded", "failed", "unknown"},
+    "settled": _AFTER_OUTCOME | {LateResult},
+}
+
+
+class IllegalTransition(Exception):
+    """A record that cannot follow the call's history: a bug in the executor, or a damaged journal."""
+
+
+def check(stage: Stage, record: CallRecord) -> None:
+    step = record.state if isinstance(record, Finished) else type(record)
+    if step not in TRANSITIONS[stage]:
+        name = f"The outcome {step}" if isinstance(step, str) else step.__name__
+        raise IllegalTransition(f"{name} cannot follow in call {record.call_id}, whose stage is {stage}.")
