@@ -18,7 +18,7 @@ x-confined: &confined
 
 x-nats: &nats
   <<: *confined
-  image: nats:2.10.27-alpine
+  image: nats:2.15.1-alpine
   depends_on:
     init: { condition: service_completed_successfully }
   healthcheck:

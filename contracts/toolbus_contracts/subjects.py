@@ -82,6 +82,11 @@ def listen(worker: str, tool: str) -> str:
     return f"toolbus.worker.{worker}.listen.{tool}"
 
 
+def child_call(worker: str, tool: str) -> str:
+    """Where a flow calls a tool of another worker. The right to publish here is the grant to call that tool."""
+    return f"toolbus.worker.{worker}.call.{tool}"
+
+
 def orders(worker: str, instance: str) -> str:
     return f"toolbus.inbox.worker.{worker}.orders.{instance}"
 

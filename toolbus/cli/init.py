@@ -48,6 +48,9 @@ def init(
     events: Annotated[
         Names, _user_option("--events", "WORKER=TOOL,...", "Let a worker read other tools' events and results.")
     ] = None,
+    calls: Annotated[
+        Names, _user_option("--calls", "WORKER=TOOL,...", "Let a worker's flows call other workers' tools.")
+    ] = None,
     operators: Annotated[Names, _user_option("--operator", "NAME", "Sees and decides every app's calls.")] = None,
     bridges: Annotated[
         Names, _user_option("--bridge", "NAME[@APP][=TOOL,...]", "A bridge, the app it calls as, its browser tools.")
@@ -95,7 +98,7 @@ def init(
         deployment = Deployment.open(folder)
         _check_unchanged(deployment, placed, True if own else tls, server_dir, store_dir)
         before, configs = deployment.plan, _server_files(deployment)
-        added += _grants(events, [*before.users, *added])
+        added += _grants(events, calls, [*before.users, *added])
         # Find a mistake in the users before anything is written.
         users.merged(users.without(before.users, _names(remove)), added)
         if own:
@@ -121,7 +124,7 @@ def init(
         store_dir=store_dir,
         max_file_store=max_file_store,
         monitor_port=monitor_port,
-        first_users=[*added, *_grants(events, added), *_default_users(added)],
+        first_users=[*added, *_grants(events, calls, added), *_default_users(added)],
     )
     _say_created(deployment)
 
@@ -143,12 +146,17 @@ def _bridge(text: str) -> User:
     return users.bridge(name.strip(), _names([tools]), app_name.strip() or None)
 
 
-def _grants(given: Names, known: list[User]) -> list[User]:
-    grants = [_name_and_tools("--events", text) for text in given or ()]
-    for name, _ in grants:
+def _grants(events: Names, calls: Names, known: list[User]) -> list[User]:
+    def read(flag: str, text: str) -> tuple[str, list[str]]:
+        name, tools = _name_and_tools(flag, text)
         if not any(user.name == name and user.kind == "worker" for user in known):
-            raise ConfigError(f"--events names {name!r}, which is not a worker. Add it with --worker NAME=TOOLS.")
-    return [users.worker(name, events=tools) for name, tools in grants]
+            raise ConfigError(f"{flag} names {name!r}, which is not a worker. Add it with --worker NAME=TOOLS.")
+        return name, tools
+
+    return [
+        *(users.worker(name, events=tools) for name, tools in (read("--events", text) for text in events or ())),
+        *(users.worker(name, calls=tools) for name, tools in (read("--calls", text) for text in calls or ())),
+    ]
 
 
 def _default_users(given: list[User]) -> list[User]:
@@ -231,6 +239,7 @@ def _say_users(deployment: Deployment) -> None:
             f"calls as {user.app}" if user.kind == "bridge" else "",
             f"tools: {', '.join(user.tools)}" if user.tools else "",
             f"events: {', '.join(user.events)}" if user.events else "",
+            f"calls: {', '.join(user.calls)}" if user.calls else "",
         ]
         typer.echo(f"  creds/{name + '.json':<{width + 5}}  {'; '.join(filter(None, rights))}")
 
@@ -244,7 +253,7 @@ def _say_created(deployment: Deployment) -> None:
 
     typer.echo(f"Wrote {deployment.folder}, for {', '.join(deployment.urls)}. Give each process only its own file:")
     _say_users(deployment)
-    typer.echo("\nStart nats-server 2.10 or later:")
+    typer.echo("\nStart nats-server 2.15 or later:")
     for node, config in zip(plan.nodes, deployment.config_paths, strict=True):
         home = Path(plan.server_dir or deployment.folder, config.parent.name)
         where = f"  # on {node.host}, with {config.parent.name}/ at that path" if plan.server_dir else ""

@@ -133,9 +133,11 @@ class Deployment:
     def add_app(self, name: str, approver: bool = False) -> Credentials:
         return self._add(users.app(name, approver))
 
-    def add_worker(self, name: str, tools: Sequence[str] = (), events: Sequence[str] = ()) -> Credentials:
+    def add_worker(
+        self, name: str, tools: Sequence[str] = (), events: Sequence[str] = (), calls: Sequence[str] = ()
+    ) -> Credentials:
         """`events` grants the events and results of other workers' tools. In either list, "*" means every tool."""
-        return self._add(users.worker(name, tools, events))
+        return self._add(users.worker(name, tools, events, calls))
 
     def add_operator(self, name: str) -> Credentials:
         return self._add(users.operator(name))
@@ -170,10 +172,10 @@ class Deployment:
         with self._lock():
             self._write_certificates(certificates)
 
-    def adapt(self, *, flush: bool, nodes: Sequence[Node] | None = None) -> None:
-        """Fit a development deployment to today's server, ports and folder."""
+    def adapt(self, *, nodes: Sequence[Node] | None = None) -> None:
+        """Fit a development deployment to today's ports and folder."""
         with self._changing():
-            self.plan = replace(self.plan, flush=flush, nodes=tuple(nodes or self.plan.nodes))
+            self.plan = replace(self.plan, flush=True, nodes=tuple(nodes or self.plan.nodes))
 
     def _add(self, user: User) -> Credentials:
         self.change_users(add=[user])

@@ -1,16 +1,22 @@
-"""Getting nats-server from the platform's package manager, without root."""
+"""Getting nats-server without root and without installing anything: from apt, or from its makers' releases."""
 
+import hashlib
+import io
 import os
 import platform
 import shlex
 import shutil
 import subprocess
 import sys
+import tarfile
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
-DEBIAN_SUITE = "trixie"
+RELEASE = "2.15.1"
+RELEASES_URL = "https://github.com/nats-io/nats-server/releases/download"
+DEBIAN_SUITE = "forky"
+_PROCESSORS = {"x86_64": "amd64", "aarch64": "arm64", "armv7l": "arm7", "armv6l": "arm6", "i686": "386"}
 _DEBIAN_KEYRING = "/usr/share/keyrings/debian-archive-keyring.gpg"
 # The machine's update hooks are about its own package lists, and need root.
 _NO_HOOKS = "".join(f"#clear APT::Update::{hook};\n" for hook in ("Pre-Invoke", "Post-Invoke", "Post-Invoke-Success"))
@@ -20,33 +26,64 @@ class FetchFailed(Exception):
     """The text says why, in one line."""
 
 
-def fetch_server(target: Path, say: Callable[[str], None]) -> None:
-    """Make `target` a nats-server, from the first package manager here that delivers one."""
-    ways: list[tuple[str, Callable[[], None]]] = []
-    if shutil.which("apt-get"):
-        suite = DEBIAN_SUITE if _os_release().get("ID") == "debian" else None
-        ways.append(("apt", lambda: fetch_with_apt(target, suite)))
-    if shutil.which("brew"):
-        ways.append(("Homebrew", lambda: _fetch_with_brew(target)))
-    causes = []
-    for name, fetch in ways:
-        say(f"Fetching the nats-server package with {name}.")
-        try:
-            return fetch()
-        except (FetchFailed, OSError) as error:
-            causes.append(f"{name}: {error}")
-    raise FetchFailed("; ".join(causes) or "there is neither apt nor Homebrew here")
+def ways_to_fetch() -> dict[str, Callable[[Path], None]]:
+    """The sources for this machine, best first. Each writes a nats-server to the path that it is given."""
+    release = {"its makers' release": fetch_release}
+    if not shutil.which("apt-get"):
+        return {**release}
+    if is_debian():
+        return {"apt": lambda target: fetch_with_apt(target, DEBIAN_SUITE)}
+    # Debian's key is not there, and the machine's own package may be years old.
+    return {"apt": lambda target: fetch_with_apt(target, None), **release}
+
+
+def is_debian() -> bool:
+    """Whether apt here can check the packages of any Debian suite."""
+    return _os_release().get("ID") == "debian"
 
 
 def install_command(folder: Path) -> str:
     """What a user can run when fetching failed. `folder` is one where the server will be found."""
     if sys.platform == "darwin" or shutil.which("brew"):
         return "brew install nats-server"
-    if _os_release().get("ID") == "debian":
-        return "sudo apt-get install nats-server"
     if shutil.which("dnf"):
         return "sudo dnf install nats-server"
+    if shutil.which("apk"):
+        return "sudo apk add nats-server"
     return f"GOBIN={shlex.quote(str(folder))} go install github.com/nats-io/nats-server/v2@latest"
+
+
+def fetch_release(target: Path, version: str = RELEASE) -> None:
+    """Unpack the makers' archive, if it matches their checksum. Its program is static, so it runs on Alpine too."""
+    machine = platform.machine().lower()
+    name = f"nats-server-v{version}-{platform.system().lower()}-{_PROCESSORS.get(machine, machine)}"
+    listed = (line.split() for line in _download(version, "SHA256SUMS").decode(errors="replace").splitlines())
+    checksum = next((words[0] for words in listed if words[1:] == [f"{name}.tar.gz"]), None)
+    if checksum is None:
+        raise FetchFailed(f"it lists no {name}.tar.gz")
+    packed = _download(version, f"{name}.tar.gz")
+    if hashlib.sha256(packed).hexdigest() != checksum:
+        raise FetchFailed(f"{name}.tar.gz does not match its published checksum")
+    try:
+        with tarfile.open(fileobj=io.BytesIO(packed)) as archive:
+            program = archive.extractfile(f"{name}/nats-server")
+            target.write_bytes(program.read() if program else b"")
+    except (tarfile.TarError, KeyError, EOFError):
+        raise FetchFailed(f"{name}.tar.gz holds no nats-server") from None
+    target.chmod(0o755)
+
+
+def _download(version: str, file: str) -> bytes:
+    # Slow to import, and most starts fetch nothing.
+    import httpx
+
+    try:
+        answer = httpx.get(f"{RELEASES_URL}/v{version}/{file}", follow_redirects=True, timeout=20)
+    except httpx.HTTPError as error:
+        raise FetchFailed(str(error) or type(error).__name__) from None
+    if not answer.is_success:
+        raise FetchFailed(f"HTTP {answer.status_code} for {file}")
+    return answer.content
 
 
 def fetch_with_apt(target: Path, debian_suite: str | None) -> None:
@@ -93,13 +130,6 @@ def _debian_mirror() -> str:
         if release == codename and component == "main" and f"{codename}-updates main {address}" in listed:
             return address
     return "http://deb.debian.org/debian"
-
-
-def _fetch_with_brew(target: Path) -> None:
-    _run("brew", "install", "nats-server")
-    installed = Path(_run("brew", "--prefix", "nats-server").strip(), "bin", "nats-server")
-    target.unlink(missing_ok=True)
-    target.symlink_to(installed)
 
 
 def _os_release() -> dict[str, str]:

@@ -70,18 +70,14 @@ class LocalServer:
             deployment = Deployment.open(self.folder)
             if not deployment.plan.development:
                 raise ConfigError(f"{self.folder} was made by `toolbus init`. Use another folder for development.")
-            deployment.adapt(flush=self.binary.can_flush)
+            deployment.adapt()
+            deployment.change_users(add=_users())
             return deployment
         return Deployment.create(
             self.folder,
-            flush=self.binary.can_flush,
             development=True,
             max_file_store=self._max_file_store,
-            first_users=[
-                User(name="dev-app", kind="operator", app="default", approver=True, operator="dev"),
-                User(name="dev-worker", kind="worker", worker=ANY, tools=(ANY,)),
-                User(name="dev-core", kind="core"),
-            ],
+            first_users=_users(),
         )
 
     def _start(self) -> None:
@@ -89,5 +85,13 @@ class LocalServer:
             try:
                 return self.process.start()
             except PortInUse:
-                self.deployment.adapt(flush=self.binary.can_flush, nodes=loopback_nodes(1))
+                self.deployment.adapt(nodes=loopback_nodes(1))
         self.process.start()
+
+
+def _users() -> list[User]:
+    return [
+        User(name="dev-app", kind="operator", app="default", approver=True, operator="dev"),
+        User(name="dev-worker", kind="worker", worker=ANY, tools=(ANY,), calls=(ANY,)),
+        User(name="dev-core", kind="core"),
+    ]

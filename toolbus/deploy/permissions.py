@@ -38,6 +38,7 @@ def permissions(user: User) -> Permissions:
         publish.append(f"{worker.prefix}.*")
         publish += [subjects.register(user.worker, tool) for tool in user.tools]
         publish += [subjects.listen(user.worker, tool) for tool in heard]
+        publish += [subjects.child_call(user.worker, tool) for tool in user.calls]
         subscribe.append(f"{worker.inbox}.>")
         subscribe += [f"toolbus.events.*.{tool}.>" for tool in heard]
         if user.kind == "bridge" or user.worker == ANY:

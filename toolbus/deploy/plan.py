@@ -36,6 +36,8 @@ class User(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
     tools: tuple[str, ...] = ()
     # Other workers' tools whose events and results this worker may read.
     events: tuple[str, ...] = ()
+    # Other workers' tools that this worker's flows may call.
+    calls: tuple[str, ...] = ()
 
     def __repr__(self) -> str:
         return f"User(name={self.name!r}, kind={self.kind!r})"
@@ -55,7 +57,7 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
     store_dir: str | None = None
     max_file_store: int | None = None
     monitor_port: int | None = None
-    # nats-server 2.9 cannot flush each write, and refuses a config that asks for it.
+    # Without it a power cut can lose accepted calls, and `toolbus serve` refuses the server.
     flush: bool = True
     development: bool = False
 

@@ -22,8 +22,10 @@ def operator(name: str) -> User:
     return User(name=_checked(name, "an operator"), kind="operator", app=name, operator=name)
 
 
-def worker(name: str, tools: Sequence[str] = (), events: Sequence[str] = ()) -> User:
-    return User(name=_checked(name, "a worker"), kind="worker", worker=name, tools=_tools(tools), events=_tools(events))
+def worker(name: str, tools: Sequence[str] = (), events: Sequence[str] = (), calls: Sequence[str] = ()) -> User:
+    """`events` and `calls` name other workers' tools that it may hear of, and that its flows may call. "*" is all."""
+    _checked(name, "a worker")
+    return User(name=name, kind="worker", worker=name, tools=_tools(tools), events=_tools(events), calls=_tools(calls))
 
 
 def bridge(name: str, tools: Sequence[str] = (), app: str | None = None) -> User:
@@ -69,6 +71,7 @@ def _extended(known: User, user: User) -> User:
         approver=known.approver or user.approver,
         tools=_tools(known.tools + user.tools),
         events=_tools(known.events + user.events),
+        calls=_tools(known.calls + user.calls),
     )
 
 

@@ -1,4 +1,5 @@
 import os
+import shutil
 import signal
 import socket
 import subprocess
@@ -8,10 +9,11 @@ from contextlib import contextmanager
 
 import pytest
 
+import toolbus
 from tests.kit import block_until
+from tests.servers import oldest_server
 from tests.toolbus.deploy.plain_nats import allowed, connect
-from toolbus.deploy.binary import cache_dir, identify
-from toolbus.deploy.checks import flush_problem
+from toolbus.deploy.binary import find_server
 from toolbus.deploy.deployment import Deployment
 from toolbus.deploy.local import LocalServer
 from toolbus.deploy.process import NatsProcess
@@ -115,7 +117,7 @@ async def test_development_credentials_are_found_by_role_and_kept_out_of_git(tmp
         async with connect(load_credentials("app")) as app, connect(load_credentials("worker")) as worker:
             for subject in ("app.default.call", "approver.default.request", "operator.dev.request"):
                 assert await allowed(app, "publish", f"toolbus.{subject}")
-            for subject in ("a.work", "b.register.refund", "c.listen.@all"):
+            for subject in ("a.work", "b.register.refund", "c.listen.@all", "d.call.refund"):
                 assert await allowed(worker, "publish", f"toolbus.worker.{subject}")
             assert await allowed(worker, "subscribe", "toolbus.inbox.worker.a.>")
             for nc in (app, worker):
@@ -124,7 +126,7 @@ async def test_development_credentials_are_found_by_role_and_kept_out_of_git(tmp
 
 
 async def test_the_server_outlives_the_thread_that_started_it_and_can_be_restarted(tmp_path, binary):
-    deployment = Deployment.create(tmp_path, flush=binary.can_flush)
+    deployment = Deployment.create(tmp_path)
     process = NatsProcess(binary, deployment.config_paths[0], tmp_path / "log")
     try:
         with ThreadPoolExecutor(1) as pool:
@@ -159,15 +161,19 @@ def test_a_broken_config_is_named_at_reload_and_at_start(tmp_path):
             server.process.start()
 
 
-async def test_a_folder_works_on_2_9_and_flushes_once_a_newer_server_opens_it(tmp_path, binary):
-    old = identify(cache_dir() / "bookworm" / "nats-server")
-    if old is None:
-        pytest.skip("Needs nats-server 2.9, which scripts/old-server fetches.")
-    with LocalServer(tmp_path, binary=old) as server:
-        assert await append(server.credentials("core")) == 1
-        async with connect(server.credentials("core")) as nc:
-            assert "2.9 cannot flush" in await flush_problem(nc)
-    with LocalServer(tmp_path, binary=binary) as server:
-        assert await append(server.credentials("core")) == 2
-        async with connect(server.credentials("core")) as nc:
-            assert await flush_problem(nc) is None
+async def test_a_folder_made_with_2_10_keeps_its_calls_on_the_current_server(tmp_path, monkeypatch):
+    worker, runs = toolbus.Worker("bank"), []
+
+    @worker.tool(effect="write")
+    async def pay() -> int:
+        """Pay."""
+        runs.append(1)
+        return len(runs)
+
+    for server, replayed in ((oldest_server(), False), (find_server(), True)):
+        monkeypatch.setenv("TOOLBUS_NATS_SERVER", str(server.path))
+        async with toolbus.local(worker, dir=tmp_path) as bus:
+            result = await bus.session("chat", principal="ada", tools=["pay"]).call("pay", {}, key="once")
+        assert (result.output, result.replayed) == (1, replayed)
+        assert "Version:  {}.{}.{}".format(*server.version) in (tmp_path / "nats.log").read_text()
+        shutil.rmtree(tmp_path / "index")

@@ -38,6 +38,11 @@ PUBLISH = {
     "toolbus.worker.shop.listen.show_map": set(),
     "toolbus.worker.shop.listen.@all": set(),
     "toolbus.worker.audit.listen.@all": {"audit"},
+    subjects.child_call("shop", "ship"): {"shop"},
+    subjects.child_call("shop", "send_mail"): set(),
+    subjects.child_call("shop", "*"): set(),
+    subjects.child_call("audit", "ship"): {"audit"},
+    subjects.child_call("anything", "ship"): set(),
     "toolbus.inbox.app.web.x": set(),
     "toolbus.inbox.worker.shop.orders.x": set(),
     "toolbus.events.web.refund.call.succeeded": set(),
@@ -79,12 +84,12 @@ SUBSCRIBE = {
 
 @pytest.fixture(scope="module")
 def deployment(binary, tmp_path_factory):
-    deployment = Deployment.create(tmp_path_factory.mktemp("roles"), flush=binary.can_flush)
+    deployment = Deployment.create(tmp_path_factory.mktemp("roles"))
     deployment.add_app("web")
     deployment.add_app("admin", approver=True)
     deployment.add_operator("ops")
-    deployment.add_worker("shop", tools=["refund"], events=["send_mail"])
-    deployment.add_worker("audit", events=["*"])
+    deployment.add_worker("shop", tools=["refund"], events=["send_mail"], calls=["ship"])
+    deployment.add_worker("audit", events=["*"], calls=["*"])
     deployment.add_worker("anything", tools=["*"])
     deployment.add_worker("idle")
     deployment.add_bridge("gate", tools=["show_map"], app="web")
