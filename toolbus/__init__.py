@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from toolbus_actors.worker.models.model import ModelRequest as ModelRequest
     from toolbus_actors.worker.models.model import Price as Price
     from toolbus_actors.worker.models.model import Span as Span
+    from toolbus_actors.worker.tools.options import ToolOptions as ToolOptions
     from toolbus_actors.worker.worker import Worker as Worker
     from toolbus_contracts.artifacts import Artifact as Artifact
     from toolbus_contracts.artifacts import ArtifactDamaged as ArtifactDamaged
@@ -67,6 +68,7 @@ _HOMES = {
     "toolbus_actors.client.session": "Session",
     "toolbus_actors.worker.context": "Context",
     "toolbus_actors.worker.models.model": "Media Model ModelError ModelOptions ModelReply ModelRequest Price Span",
+    "toolbus_actors.worker.tools.options": "ToolOptions",
     "toolbus_actors.worker.worker": "Worker",
     "toolbus_contracts.artifacts": "Artifact ArtifactDamaged ArtifactId ArtifactInUse ArtifactNotFound "
     "ArtifactQuotaExceeded ArtifactTooLarge ImportFailed UploadExpired",

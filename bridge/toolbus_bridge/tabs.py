@@ -16,7 +16,7 @@ from typing import Any, Self
 import anyio
 
 from toolbus_actors.runtime.link import Exchange, Link
-from toolbus_actors.worker.context import Context
+from toolbus_actors.worker.context import Context, control_of
 from toolbus_bridge.errors import Incident, Incidents, PageError
 from toolbus_bridge.limits import Limits
 from toolbus_bridge.messages import Declined, Ending, Job, Left, Returned, Threw
@@ -106,7 +106,7 @@ class Tabs:
     async def _late_answer(self, offer: _Offer) -> Any:
         """A tab that was only asleep or offline can still settle the call."""
         self._offers[offer.context.call_id] = offer
-        offer.context.stop()
+        control_of(offer.context).stop()
         try:
             with anyio.move_on_after(_LATEST_ANSWER):
                 await offer.answered.wait()

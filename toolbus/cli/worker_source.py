@@ -1,23 +1,19 @@
 """Finding the Worker or Bridge in a user's file or module."""
 
-import importlib
-import importlib.util
 import operator
 import re
-import sys
 import traceback
-from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from types import ModuleType
 from typing import TypeVar
 
+from toolbus_actors.runtime.modules import import_root, load_module
 from toolbus_actors.worker.worker import Worker
 from toolbus_contracts.errors import ConfigError, ToolbusError
 
 T = TypeVar("T")
 
 _NAMED = re.compile(r"(.+):([A-Za-z_][\w.]*)")
-_MODULE = re.compile(r"\w+(\.\w+)*")
 _LIBRARIES = {"site-packages", "toolbus_actors", "toolbus_bridge", "toolbus_contracts"}
 
 
@@ -49,27 +45,10 @@ def load_instance(source: str, kind: type[T], example: str) -> T:
 
 
 def _import(where: str) -> ModuleType:
-    is_file = where.lower().endswith(".py") or not _MODULE.fullmatch(where)
-    path = Path(where).absolute()
-    if is_file and not (path.is_file() and path.suffix.lower() == ".py"):
-        raise ConfigError(f"There is no Python file {where}.")
-    # As under `python FILE` and `python -m`, it may import its neighbours.
-    home = path.parent if is_file else Path.cwd()
-    sys.path.insert(0, str(home))
     try:
-        return _run_file(path) if is_file else importlib.import_module(where)
+        return load_module(where)
     except Exception as error:
-        raise ConfigError(_explain(error, where, home)) from error
-
-
-def _run_file(path: Path) -> ModuleType:
-    # Under its own name, so that a neighbour that imports it gets the same Worker.
-    name = f"toolbus_worker_{path.stem}" if path.stem in sys.modules else path.stem
-    spec = importlib.util.spec_from_file_location(name, path, loader=SourceFileLoader(name, str(path)))
-    assert spec and spec.loader
-    module = sys.modules[name] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    return module
+        raise ConfigError(_explain(error, where, import_root(where))) from error
 
 
 def _explain(error: Exception, where: str, home: Path) -> str:
@@ -82,4 +61,4 @@ def _explain(error: Exception, where: str, home: Path) -> str:
     for path, line in reversed(places):
         if path.is_relative_to(home) and path != Path(__file__) and _LIBRARIES.isdisjoint(path.relative_to(home).parts):
             return f"{path.relative_to(home)}, line {line}: {cause}"
-    return f"Cannot load {where}: {cause}"
+    return cause if isinstance(error, ToolbusError) else f"Cannot load {where}: {cause}"

@@ -2,17 +2,12 @@
 
 import asyncio
 import copy
-import importlib
-import importlib.util
 import inspect
 import operator
-import sys
 import threading
 import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
-from types import ModuleType
 from typing import Any, get_args
 
 import anyio
@@ -20,6 +15,7 @@ import anyio.lowlevel
 import msgspec
 
 from toolbus_actors.authorizer.rules import Decision, Explanation, error_verdict, verdict_of
+from toolbus_actors.runtime.modules import load_module
 from toolbus_contracts.calls import Approver, Component, Provenance
 from toolbus_contracts.errors import MAX_DETAIL_CHARS, ConfigError
 from toolbus_contracts.policy import Question, Verdict
@@ -118,23 +114,8 @@ class FunctionPolicy:
 def import_function(where: str, name: str) -> Callable[..., Any]:
     """`where` is a file that ends in `.py`, or a module."""
     try:
-        function: Callable[..., Any] = operator.attrgetter(name)(_module(where))
+        function: Callable[..., Any] = operator.attrgetter(name)(load_module(where, may_shadow=False))
     except Exception as error:
         cause = " ".join(f"{type(error).__name__}: {error}".split())
         raise ConfigError(f"The policy {where}:{name} cannot be loaded: {cause}") from error
     return function
-
-
-def _module(where: str) -> ModuleType:
-    path = Path(where).resolve()
-    # As under `python FILE` and `python -m`, it may import its neighbours.
-    folder = str(path.parent if where.endswith(".py") else Path.cwd())
-    if folder not in sys.path:
-        sys.path.append(folder)
-    if not where.endswith(".py"):
-        return importlib.import_module(where)
-    spec = importlib.util.spec_from_file_location(f"toolbus_policy_{path.stem}", path)
-    assert spec and spec.loader
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    return module

@@ -55,12 +55,14 @@ class WorkerActor:
         tools: Mapping[str, Tool],
         handlers: Sequence[EventHandler],
         settings: Settings,
+        state: object,
     ) -> None:
         self._link = link
         self._peer = peer = Peer("worker", name)
         self._concurrency = concurrency
         self._tools = tools
         self._settings = settings
+        self._state = state
         self._open_artifacts = partial(Artifacts, link, peer, settings)
         self._runs: dict[str, Run] = {}
         self._threads = anyio.CapacityLimiter(concurrency)
@@ -211,7 +213,7 @@ class WorkerActor:
             # A journal that was restored from a backup can hand out a run again.
             elif job.run not in self._runs and job.run not in reporter.unacknowledged:
                 self._runs[job.run] = Run(
-                    job, tool, orders.start_by, reporter.add_progress, self._open_artifacts, self._settings
+                    job, tool, orders.start_by, reporter.add_progress, self._open_artifacts, self._settings, self._state
                 )
                 self._performing.start(self._perform(job.run))
         for run in orders.stop:
@@ -237,7 +239,7 @@ class WorkerActor:
         runs = self._runs.copy()
         for name in runs if names is None else names:
             if name in runs:
-                runs[name].context.stop()
+                runs[name].control.stop()
 
     async def _finish_runs(self) -> None:
         reporter = self._reporter

@@ -1,4 +1,4 @@
-"""What a tool knows about the call that it is running."""
+"""What a tool knows about the call that it is running, and the worker's own side of that."""
 
 import time
 from collections.abc import Callable, Generator
@@ -6,13 +6,45 @@ from functools import cached_property
 from typing import Any
 
 from toolbus_actors.client.artifacts.store import Artifacts
-from toolbus_contracts.artifacts import Artifact
 from toolbus_contracts.inputs import to_json
 from toolbus_contracts.settings import Settings
 from toolbus_contracts.work import MAX_PROGRESS_BYTES, Job
 
 # Called with `run=` and `on_put=`.
 OpenArtifacts = Callable[..., Artifacts]
+
+
+class RunControl:
+    """The part of a run's context that only toolbus's own code uses. `control_of(ctx)` gives it."""
+
+    def __init__(
+        self,
+        job: Job,
+        send_progress: Callable[[bytes], None],
+        open_artifacts: OpenArtifacts,
+        settings: Settings,
+        state: Any,
+    ) -> None:
+        self.job = job
+        self.send_progress = send_progress
+        self.open_artifacts = open_artifacts
+        self.settings = settings
+        self.state = state
+        self.deadline = time.time() + job.timeout
+        # The ids of the files that this run has stored. Each gets an `artifact.created` event.
+        self.produced: list[str] = []
+        # A model sets this, to start its stream over.
+        self.on_progress_lost: Callable[[], None] | None = None
+        self._ends_at = time.monotonic() + job.timeout
+        self._stopped = False
+
+    @property
+    def cancelled(self) -> bool:
+        return self._stopped or time.monotonic() >= self._ends_at
+
+    def stop(self) -> None:
+        """Set `ctx.cancelled`."""
+        self._stopped = True
 
 
 class _Sent:
@@ -23,55 +55,54 @@ class _Sent:
 
 
 class Context:
-    """Give a tool a parameter of this type to get it. It may be used from any thread."""
+    """The call that a tool is running. Give the tool a parameter of this type to get it. Any thread may use it."""
 
-    def __init__(
-        self, job: Job, on_progress: Callable[[bytes], None], open_artifacts: OpenArtifacts, settings: Settings
-    ) -> None:
+    def __init__(self, control: RunControl) -> None:
+        self._control, job = control, control.job
         self.call_id = job.call_id
+        """Unique, and the same on every attempt. Pass it to other services as their idempotency key."""
         self.key = job.key
+        """The caller's idempotency key for this call."""
         self.app = job.app
+        """The app that made the call."""
         self.principal = job.principal
+        """The user for whom the call is made. Take the user from here, never from the input, which a model wrote."""
         self.claims = job.claims
+        """What the app says about that user, such as a tenant or roles."""
         self.session = job.session
-        # 1 for the first run. Only a repeatable tool ever sees more.
+        """The id of the caller's session."""
         self.attempt = job.attempt
-        # As `time.time()` counts.
-        self.deadline = time.time() + job.timeout
-        self._ends_at = time.monotonic() + job.timeout
-        self._stopped = False
-        self._on_progress = on_progress
-        self._open_artifacts = open_artifacts
-        self._run = job.run
-        self.settings = settings
-        # For a model: the host's options, by provider key.
-        self.provider_options = job.provider_options
-        # The ids of the files that this run has stored. Each gets an `artifact.created` event.
-        self.produced: list[str] = []
-        # For a model: starts its stream over.
-        self.on_progress_lost: Callable[[], None] | None = None
+        """1, unless the call is being run again."""
+        self.deadline = control.deadline
+        """When this attempt times out, as `time.time()` counts."""
+        self.state = control.state
+        """What the worker's `lifespan` yielded, or None."""
 
     @cached_property
     def artifacts(self) -> Artifacts:
         """The artifacts of the call's app and principal."""
-        return self._open_artifacts(run=self._run, on_put=self._note_put)
-
-    def _note_put(self, artifact: Artifact) -> None:
-        self.produced.append(artifact.id)
+        control = self._control
+        return control.open_artifacts(run=control.job.run, on_put=lambda stored: control.produced.append(stored.id))
 
     @property
     def cancelled(self) -> bool:
         """The call was cancelled, is past its deadline, or this worker has lost touch with the bus."""
-        return self._stopped or time.monotonic() >= self._ends_at
-
-    def stop(self) -> None:
-        """Set `cancelled`."""
-        self._stopped = True
+        return self._control.cancelled
 
     def progress(self, data: Any) -> _Sent:
         """Send a JSON value of up to 16 KiB to the caller and to subscribers of `call.progress`."""
         encoded = to_json(data)
         if len(encoded) > MAX_PROGRESS_BYTES:
             raise ValueError(f"Progress has {len(encoded):,} bytes; the limit is {MAX_PROGRESS_BYTES:,}.")
-        self._on_progress(encoded)
+        self._control.send_progress(encoded)
         return _Sent()
+
+    def __getattr__(self, name: str) -> Any:
+        # Until models/tool.py uses `control_of`.
+        if name in ("settings", "produced", "stop", "provider_options"):
+            return getattr(self._control.job if name == "provider_options" else self._control, name)
+        raise AttributeError(name)
+
+
+def control_of(ctx: Context) -> RunControl:
+    return ctx._control

@@ -16,7 +16,7 @@ import msgspec
 from msgspec.structs import replace
 
 from toolbus_actors.runtime.tracing import traced_run
-from toolbus_actors.worker.context import Context, OpenArtifacts
+from toolbus_actors.worker.context import Context, OpenArtifacts, RunControl
 from toolbus_actors.worker.models.model import ModelError
 from toolbus_actors.worker.models.tool import tool_key
 from toolbus_actors.worker.tools.definition import Tool
@@ -82,6 +82,7 @@ class Run:
         on_progress: Callable[[RunProgress], None],
         open_artifacts: OpenArtifacts,
         settings: Settings,
+        state: object,
     ) -> None:
         self._job = job
         self.tool = tool_key(job.tool, job.model)
@@ -91,26 +92,28 @@ class Run:
         self._alarm: asyncio.Timeout | None = None
         self._lost: RunLost | None = None
         indexes = itertools.count()
-        self.context = Context(
+        self.control = RunControl(
             job,
             lambda data: on_progress(RunProgress(run=job.run, index=next(indexes), data=msgspec.Raw(data))),
             open_artifacts,
             settings,
+            state,
         )
+        self.context = Context(self.control)
 
     def stop(self) -> None:
-        self.context.stop()
+        self.control.stop()
         if self._tool.spec.repeatable and self._alarm and not self._alarm.expired():
             self._alarm.reschedule(0)
 
     def resend_progress(self) -> None:
         """What was sent lately may have been lost, with a connection or an executor."""
-        if self.context.on_progress_lost:
-            self.context.on_progress_lost()
+        if self.control.on_progress_lost:
+            self.control.on_progress_lost()
 
     async def perform(self, threads: anyio.CapacityLimiter) -> RunResult:
         result = await traced_run(self._job, lambda: self._perform(threads))
-        produced = self.context.produced
+        produced = self.control.produced
         # The last ones, which include an output that was kept.
         return replace(result, produced=produced[-MAX_PRODUCED:]) if produced else result
 

@@ -59,7 +59,6 @@ class Subscriber:
         self._handled: list[Handled] = []
         self._finished_one = anyio.Event()
         self._polling = anyio.CancelScope()
-        self._draining = False
 
     async def subscribe(self, patience: float) -> None:
         worker, handler = self._peer.name, self._handler
@@ -78,7 +77,6 @@ class Subscriber:
             raise ConfigError(f"Handler {handler.name!r}: {error}") from None
 
     def drain(self) -> None:
-        self._draining = True
         self._polling.cancel()
 
     async def run(self) -> None:

@@ -1,14 +1,12 @@
 """The `Worker` that users put their tools and handlers on."""
 
-import dataclasses
 import fnmatch
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, Unpack
 
 import anyio
-from msgspec import structs
 
 from toolbus_actors.client.event import Event
 from toolbus_actors.runtime.credentials import Credentials, load_credentials
@@ -16,26 +14,20 @@ from toolbus_actors.runtime.link import open_link
 from toolbus_actors.runtime.settings import load_settings
 from toolbus_actors.runtime.tasks import running
 from toolbus_actors.worker.actor import WorkerActor
+from toolbus_actors.worker.lifespan import Lifespan, open_lifespan
 from toolbus_actors.worker.models.assets import Assets, LoadAsset, MintAsset
 from toolbus_actors.worker.models.model import Model
 from toolbus_actors.worker.models.tool import model_tool, tool_key
 from toolbus_actors.worker.subscriber import EventHandler
 from toolbus_actors.worker.tools import signatures
-from toolbus_actors.worker.tools.definition import (
-    DEFAULT_LANE,
-    DefaultLane,
-    ModelOutput,
-    Tool,
-    tool_from_function,
-    tool_from_schema,
-)
+from toolbus_actors.worker.tools.definition import Tool, tool_from_function, tool_from_schema
+from toolbus_actors.worker.tools.options import ToolOptions
 from toolbus_contracts.errors import ConfigError
 from toolbus_contracts.events import EVENT_TYPES
 from toolbus_contracts.models.capabilities import CAPABILITIES
 from toolbus_contracts.schema.checking import check_spec
 from toolbus_contracts.settings import Settings
 from toolbus_contracts.subjects import ALL_TOOLS, NAME, NAME_RULE, Peer
-from toolbus_contracts.tools import Effect
 from toolbus_contracts.work import MAX_CONCURRENCY
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -43,52 +35,42 @@ H = TypeVar("H", bound=Callable[[Event], object])
 
 
 class Worker:
-    """A named set of tools and event handlers. Run any number of copies; each runs `concurrency` calls at a time."""
+    """A named set of tools and event handlers. Run any number of copies, with `toolbus worker` or `serve`.
 
-    def __init__(self, name: str, *, concurrency: int = 32) -> None:
+    Args:
+        name: The name that its credentials were made for.
+        concurrency: How many calls each copy runs at a time.
+        lifespan: An async context manager, or a function that makes one and may take the worker. Each copy enters it
+            before it takes calls, and leaves it after the last. What it yields is `ctx.state`.
+    """
+
+    def __init__(self, name: str, *, concurrency: int = 32, lifespan: Lifespan | None = None) -> None:
         if not isinstance(name, str) or not NAME.fullmatch(name):
             raise ConfigError(f"{name!r} cannot name a worker. Use {NAME_RULE}.")
         if not isinstance(concurrency, int) or not 1 <= concurrency <= MAX_CONCURRENCY:
             raise ConfigError(f"Worker {name!r}: concurrency must be a whole number from 1 to {MAX_CONCURRENCY:,}.")
         self.name = name
         self.concurrency = concurrency
+        self._lifespan = lifespan
         self.tools: dict[str, Tool] = {}
         self.handlers: dict[str, EventHandler] = {}
 
-    def tool(
-        self,
-        function: None = None,
-        /,
-        *,
-        effect: Effect | None = None,
-        name: str | None = None,
-        description: str | None = None,
-        timeout: float | None = None,
-        idempotent: bool = False,
-        lane: str | DefaultLane | None = DEFAULT_LANE,
-        once: str | None = None,
-        model_output: ModelOutput | None = None,
-    ) -> Callable[[F], F]:
-        """Make a function a tool. Its annotations give the schemas, and its docstring the descriptions."""
+    def tool(self, function: None = None, /, **options: Unpack[ToolOptions]) -> Callable[[F], F]:
+        """Make a function a tool. Its annotations give the schemas, and its docstring the descriptions.
+
+            @worker.tool(effect="write", once="refund:{order_id}")
+            async def refund(order_id: str, cents: int) -> str:
+                "Refund part or all of an order."
+
+        `effect` must be given. `toolbus.ToolOptions` describes each option.
+        """
         if function is not None:
             raise ConfigError(
                 'A tool must state its effect: write @worker.tool(effect="read"), "write" or "destructive".'
             )
 
         def add(fn: F) -> F:
-            self._add(
-                tool_from_function(
-                    fn,
-                    effect=effect,
-                    name=name,
-                    description=description,
-                    timeout=timeout,
-                    idempotent=idempotent,
-                    lane=lane,
-                    once=once,
-                    model_output=model_output,
-                )
-            )
+            self._add(tool_from_function(fn, options))
             return fn
 
         return add
@@ -97,33 +79,12 @@ class Worker:
         self,
         fn: Callable[..., Any],
         *,
-        name: str,
         input_schema: dict[str, Any],
-        description: str = "",
-        effect: Effect | None = None,
         output_schema: dict[str, Any] | None = None,
-        timeout: float | None = None,
-        idempotent: bool = False,
-        lane: str | DefaultLane | None = DEFAULT_LANE,
-        once: str | None = None,
-        model_output: ModelOutput | None = None,
+        **options: Unpack[ToolOptions],
     ) -> None:
-        """Add a tool from raw JSON Schemas. It is called as `fn(input, ctx)`."""
-        self._add(
-            tool_from_schema(
-                fn,
-                name=name,
-                description=description,
-                effect=effect,
-                input_schema=input_schema,
-                output_schema=output_schema,
-                timeout=timeout,
-                idempotent=idempotent,
-                lane=lane,
-                once=once,
-                model_output=model_output,
-            )
-        )
+        """Add a tool from raw JSON Schemas. It is called as `fn(input, ctx)`, and has the options of `tool`."""
+        self._add(tool_from_schema(fn, input_schema, output_schema, options))
 
     def add_model(
         self, model: Model, *, load_asset: LoadAsset | None = None, mint_asset: MintAsset | None = None
@@ -149,8 +110,6 @@ class Worker:
     def _add(self, tool: Tool) -> None:
         if tool.spec.name in CAPABILITIES:
             raise ConfigError(f"{tool.spec.name!r} is a model capability. Serve it with add_model, or rename the tool.")
-        if tool.model_output:
-            tool = dataclasses.replace(tool, spec=structs.replace(tool.spec, projected=True))
         check_spec(tool.spec, load_settings())
         if tool.spec.name in self.tools:
             raise ConfigError(
@@ -204,9 +163,12 @@ class Worker:
         if credentials.worker not in (self.name, "*"):
             raise ConfigError(f"The credentials of {credentials.user!r} are not those of the worker {self.name!r}.")
         peer = Peer("worker", self.name)
-        async with open_link(credentials, f"worker {self.name}", [peer]) as link:
+        async with (
+            open_lifespan(self._lifespan, self) as state,
+            open_link(credentials, f"worker {self.name}", [peer]) as link,
+        ):
             actor = WorkerActor(
-                link, self.name, self.concurrency, dict(self.tools), list(self.handlers.values()), settings
+                link, self.name, self.concurrency, dict(self.tools), list(self.handlers.values()), settings, state
             )
             async with running(actor.run):
                 try:

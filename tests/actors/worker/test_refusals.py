@@ -53,6 +53,7 @@ def refused(*says):
         (sound, {"lane": "order:{"}, "malformed"),
         (sound, {"once": "refund"}, "names no input field"),
         (sound, {"model_output": awaited}, "must be a plain function"),
+        (sound, {"onec": "refund:{order_id}"}, "no option onec=. Did you mean once=?"),
         (unannotated, {}, "Give it a type, as in `order_id: str`"),
         (many, {}, "*ids has no schema"),
         (any_option, {}, "**options has no schema"),

@@ -9,7 +9,7 @@ from typing import Any
 import anyio.to_thread
 
 from toolbus_actors.client.artifacts.source import sniff
-from toolbus_actors.worker.context import Context
+from toolbus_actors.worker.context import Context, control_of
 from toolbus_actors.worker.models.model import Media
 from toolbus_actors.worker.tools import signatures
 from toolbus_contracts.artifacts import ArtifactNotFound
@@ -45,7 +45,7 @@ class Assets:
 
     async def load(self, capability: str, slots: Mapping[str, list[str]], ctx: Context) -> dict[str, list[Media]]:
         loaded: dict[str, list[Media]] = {}
-        room = ctx.settings.max_reference_bytes
+        room = control_of(ctx).settings.max_reference_bytes
         for slot, ids in slots.items():
             for index, artifact in enumerate(ids):
                 place = f"$.references.{slot}[{index}]"
@@ -58,7 +58,7 @@ class Assets:
         return loaded
 
     async def _load_one(self, artifact: str, place: str, room: int, ctx: Context) -> Media:
-        limit = ctx.settings.max_reference_bytes
+        limit = control_of(ctx).settings.max_reference_bytes
         too_large = InputProblem(f"{place}: the references are over {limit:,} bytes.", "input-too-large")
         try:
             if self.load_hook is None:

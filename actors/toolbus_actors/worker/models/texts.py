@@ -6,7 +6,7 @@ import threading
 from collections.abc import Sequence
 from typing import Any
 
-from toolbus_actors.worker.context import Context
+from toolbus_actors.worker.context import Context, control_of
 from toolbus_actors.worker.models.model import ModelError, Span
 from toolbus_contracts.inputs import InputProblem, canonical, parse_json, to_json
 from toolbus_contracts.models.matching import parameters_of, wants_json
@@ -84,7 +84,7 @@ class TextStream:
         self._closed = False
         if ctx.attempt > 1:
             ctx.progress(_RESTART)
-        ctx.on_progress_lost = self._start_over
+        control_of(ctx).on_progress_lost = self._start_over
 
     def __call__(self, text: str) -> None:
         with self._lock:
@@ -99,7 +99,7 @@ class TextStream:
         with self._lock:
             self._closed = True
             self._send()
-        self._ctx.on_progress_lost = None
+        control_of(self._ctx).on_progress_lost = None
 
     def _start_over(self) -> None:
         """Otherwise the caller would join the pieces from before and after a gap."""

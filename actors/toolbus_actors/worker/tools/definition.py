@@ -1,6 +1,5 @@
 """Turning a function into a tool: its spec, and the way from an input to its arguments."""
 
-import enum
 import functools
 import inspect
 from collections.abc import Callable, Iterator
@@ -22,22 +21,13 @@ from toolbus_actors.worker.tools.annotations import (
     json_default,
     without_markers,
 )
+from toolbus_actors.worker.tools.options import ModelOutput, ToolOptions, check_names
 from toolbus_contracts.errors import ConfigError
 from toolbus_contracts.inputs import InputProblem, to_json
 from toolbus_contracts.schema.checking import object_rooted
 from toolbus_contracts.tools import SESSION, Effect, ToolSpec
 
-
-class DefaultLane(enum.Enum):
-    """The session's lane for a tool that is not a read, and none for a read."""
-
-    DEFAULT_LANE = enum.auto()
-
-
-DEFAULT_LANE = DefaultLane.DEFAULT_LANE
-
 Bind = Callable[[bytes, Context], Callable[[], Any]]
-ModelOutput = Callable[[Any], Any]
 
 _EMPTY = inspect.Parameter.empty
 _split_input = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
@@ -54,53 +44,18 @@ class Tool:
     bind: Bind
 
 
-def tool_from_function(
-    fn: Callable[..., Any],
-    *,
-    effect: Effect | None,
-    name: str | None = None,
-    description: str | None = None,
-    timeout: float | None = None,
-    idempotent: bool = False,
-    lane: str | DefaultLane | None = DEFAULT_LANE,
-    once: str | None = None,
-    model_output: ModelOutput | None = None,
-) -> Tool:
+def tool_from_function(fn: Callable[..., Any], options: ToolOptions) -> Tool:
     """A tool whose schemas come from the function's annotations."""
-    if name is None:
-        name = signatures.name_of(fn) if callable(fn) else repr(fn)
+    name = _name_of(fn, options)
     with _about(name):
         signature = _signature_of(fn)
-        effect = _checked_effect(effect)
-        docstring = signatures.docstring_of(fn)
-        parameters = _Parameters(fn, signature, docstring.arguments)
-        spec = ToolSpec(
-            name=name,
-            description=docstring.description if description is None else description,
-            effect=effect,
-            input_schema=_as_sent(parameters.schema),
-            output_schema=_output_schema(fn, signature.return_annotation),
-            idempotent=idempotent,
-            timeout=timeout,
-            lane=_lane(lane, effect),
-            once=once,
-        )
-        return Tool(spec, signatures.is_async(fn), _checked_projection(model_output), parameters.bind)
+        parameters = _Parameters(fn, signature, signatures.docstring_of(fn).arguments)
+        output_schema = _output_schema(fn, signature.return_annotation)
+        return _tool(fn, name, options, parameters.schema, output_schema, parameters.bind)
 
 
 def tool_from_schema(
-    fn: Callable[..., Any],
-    *,
-    name: str,
-    description: str,
-    effect: Effect | None,
-    input_schema: JsonSchema,
-    output_schema: JsonSchema | None = None,
-    timeout: float | None = None,
-    idempotent: bool = False,
-    lane: str | DefaultLane | None = DEFAULT_LANE,
-    once: str | None = None,
-    model_output: ModelOutput | None = None,
+    fn: Callable[..., Any], input_schema: JsonSchema, output_schema: JsonSchema | None, options: ToolOptions
 ) -> Tool:
     """A tool with raw JSON Schemas, called as `fn(input, ctx)`."""
 
@@ -110,24 +65,47 @@ def tool_from_schema(
         except msgspec.DecodeError as error:
             raise InputProblem("$: the input must be a JSON object.") from error
 
+    name = _name_of(fn, options)
     with _about(name):
         try:
             _signature_of(fn).bind("input", "ctx")
         except TypeError:
             raise ConfigError("with a raw schema, its function must take two arguments: (input, ctx).") from None
-        effect = _checked_effect(effect)
-        spec = ToolSpec(
-            name=name,
-            description=description,
-            effect=effect,
-            input_schema=_as_sent(input_schema),
-            output_schema=None if output_schema is None else _as_sent(output_schema),
-            idempotent=idempotent,
-            timeout=timeout,
-            lane=_lane(lane, effect),
-            once=once,
-        )
-        return Tool(spec, signatures.is_async(fn), _checked_projection(model_output), bind)
+        return _tool(fn, name, options, input_schema, output_schema, bind)
+
+
+def _tool(
+    fn: Callable[..., Any],
+    name: str,
+    options: ToolOptions,
+    input_schema: JsonSchema,
+    output_schema: JsonSchema | None,
+    bind: Bind,
+) -> Tool:
+    """The one place where options are read, and get their defaults."""
+    check_names(options)
+    effect = _checked_effect(options.get("effect"))
+    description = options.get("description")
+    model_output = _checked_projection(options.get("model_output"))
+    spec = ToolSpec(
+        name=name,
+        description=signatures.docstring_of(fn).description if description is None else description,
+        effect=effect,
+        input_schema=_as_sent(input_schema),
+        output_schema=None if output_schema is None else _as_sent(output_schema),
+        idempotent=options.get("idempotent", False),
+        timeout=options.get("timeout"),
+        lane=options.get("lane", None if effect == "read" else SESSION),
+        once=options.get("once"),
+        projected=model_output is not None,
+    )
+    return Tool(spec, signatures.is_async(fn), model_output, bind)
+
+
+def _name_of(fn: Callable[..., Any], options: ToolOptions) -> str:
+    if (name := options.get("name")) is not None:
+        return name
+    return signatures.name_of(fn) if callable(fn) else repr(fn)
 
 
 @contextmanager
@@ -172,12 +150,6 @@ def _checked_projection(model_output: ModelOutput | None) -> ModelOutput | None:
     return model_output
 
 
-def _lane(lane: str | DefaultLane | None, effect: Effect) -> str | None:
-    if isinstance(lane, DefaultLane):
-        return None if effect == "read" else SESSION
-    return lane
-
-
 def _as_sent(schema: Any) -> JsonSchema:
     """A copy that equals what the executor will decode, so that both compute the same version."""
     try:
@@ -197,7 +169,7 @@ def _output_schema(fn: Callable[..., Any], annotation: Any) -> JsonSchema | None
         if annotation in (Any, object, NoReturn) or repr(annotation).endswith(".Never"):
             return None
         builder = SchemaBuilder(output=True)
-        return _as_sent(builder.finish(builder.schema_of(annotation)))
+        return builder.finish(builder.schema_of(annotation))
 
 
 class _Parameters:
