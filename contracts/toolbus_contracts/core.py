@@ -4,6 +4,7 @@ import msgspec
 
 from toolbus_contracts.calls import CallRequest
 from toolbus_contracts.errors import Failure
+from toolbus_contracts.models.estimates import Estimate
 from toolbus_contracts.models.specs import ModelOffer
 from toolbus_contracts.policy import Question, Verdict
 from toolbus_contracts.subjects import Role
@@ -22,6 +23,8 @@ class Route(Part, frozen=True, kw_only=True):
     once: str | None = None
     # For a capability: the ids of the offers that can honour the call.
     models: list[str] = []
+    # For a capability: the most that the call can use, for limits.
+    estimate: Estimate | None = None
 
 
 class Routed(Message, frozen=True, kw_only=True):

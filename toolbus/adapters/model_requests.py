@@ -1,11 +1,21 @@
 """What the adapters for hosted models share."""
 
+import re
 from collections.abc import Collection, Mapping
 from typing import Any
 
 from toolbus_actors.worker.models.model import ModelError, ModelRequest
 from toolbus_contracts.inputs import to_json
-from toolbus_contracts.models.matching import plain_name
+
+# The names under which servers take the length of a reply. llama.cpp prefers `n_predict` to `max_tokens`.
+_LENGTH_OPTIONS = (
+    "max_tokens",
+    "max_completion_tokens",
+    "max_output_tokens",
+    "max_new_tokens",
+    "n_predict",
+    "num_predict",
+)
 
 
 def http_failure(status: int, retry_after: float | str | None) -> ModelError:
@@ -39,9 +49,14 @@ def system_text(input: Mapping[str, Any]) -> str:
     return "\n\n".join(parts)
 
 
+def plain_name(option: str) -> str:
+    """Some servers read `maxTokens`, `Max-Tokens` and `max_tokens` as one name."""
+    return re.sub(r"[\W_]", "", option.casefold())
+
+
 def free_options(request: ModelRequest, taken: Collection[str]) -> dict[str, Any]:
     """The provider options, none of which may replace what the adapter sends itself."""
-    names = {plain_name(name) for name in taken}
+    names = {plain_name(name) for name in (*taken, *(_LENGTH_OPTIONS if "max_output_tokens" in request.input else ()))}
     if clashes := [name for name in request.provider_options if plain_name(name) in names]:
         raise ModelError(
             "parameter-not-supported", f"The provider option {min(clashes)!r} cannot be set for this call."

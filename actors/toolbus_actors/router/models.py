@@ -5,6 +5,8 @@ from typing import Any
 from toolbus_contracts.core import CatalogEntry, Route
 from toolbus_contracts.inputs import InputProblem
 from toolbus_contracts.models.capabilities import CAPABILITIES
+from toolbus_contracts.models.conversations import extent_of
+from toolbus_contracts.models.estimates import estimate
 from toolbus_contracts.models.matching import candidates, check_input
 from toolbus_contracts.models.specs import ModelChoice
 from toolbus_contracts.schema.checking import Schema
@@ -39,5 +41,6 @@ class KnownCapability:
             # Each worker holds its model to that model's own timeout.
             timeout=max(offer.spec.timeout or self._settings.default_timeout for offer in able),
             models=[offer.id for offer in able],
+            estimate=estimate([offer.spec for offer in able], self._name, arguments, extent_of(arguments)),
         )
         return route, arguments

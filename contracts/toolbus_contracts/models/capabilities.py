@@ -75,7 +75,10 @@ def _job(
         # So that an unknown slot gets its own code, and is not taken for a malformed input.
         "additionalProperties": _slot("No model takes any other slot."),
     }
-    options = {"type": "object", "description": "Options for the provider, which go to it as they are."}
+    options = {
+        "type": "object",
+        "description": "Those options for the provider that the model's host allows.",
+    }
     common = {
         "modality": {"const": makes},
         "provider": {"type": "string"},

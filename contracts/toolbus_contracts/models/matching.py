@@ -16,46 +16,18 @@ Input = dict[str, Any]
 
 # Values that ask for what a model does anyway.
 _PLAIN = {"response_format": "text", "n": 1, "speed": 1, "timestamps": "none", "format": "text"}
-_LONGEST_OPTION_NAME = 200
-# Matched against an option's plain name.
-_HOST_ONLY = re.compile(
-    r".*(url|urls|uri|endpoint|headers?|apikey|secret|secretkey|accesskey|password|credentials?|token|proxy|client)"
-    r"|(api|aws|azure|vertex).*|auth.*|extra.*|.*(models?|modelid|modelname|provider|profile|preset)|.*additional.*"
-    r"|deployment.*|engine|fallbacks|route"
-    r"|host|port|address|region.*|key|organi[sz]ation|project.*|.*(timeout|retries|betas)|lora.*|litellm.*|mock.*"
-    # What the provider's account holds or may do, and the host's own checks.
-    r"|.*(response|message|conversation|session|thread|file|store)ids?|.*(conversation|cachedcontent|container)"
-    r"|.*(datasources|files?|path|dir|tools|plugins|servers|template)|search.*"
-    r"|.*(websearch|filesearch|enablesearch|safety|guardrail|moderation|logitsprocessor).*"
-)
 # Servers fetch these, also from options whose names give no hint.
 _LOCATION = re.compile(r"\s*(file:|[a-z][a-z0-9+.-]*://)", re.IGNORECASE)
-_HOST_ONLY_RULE = (
-    "An input cannot set the address, credentials, headers or model, nor reach tools, files or stored data."
-)
 
 
 def wants_json(input: Input) -> bool:
     return input.get("response_format") == "json" or "json_schema" in input
 
 
-def plain_name(option: str) -> str:
-    """Some servers read `baseURL`, `Base-Url` and `base_url` as one name."""
-    return re.sub(r"[\W_]", "", option.casefold())
-
-
-def _host_only(value: Any) -> Iterator[str]:
-    """Each name or value, at any depth, that only the host may give."""
-    if isinstance(value, str) and _LOCATION.match(value):
-        yield "a URL"
-    elif isinstance(value, dict):
-        for name, child in value.items():
-            if len(name) > _LONGEST_OPTION_NAME or _HOST_ONLY.fullmatch(plain_name(name)):
-                yield clipped(repr(name), 80)
-            yield from _host_only(child)
-    elif isinstance(value, list):
-        for child in value:
-            yield from _host_only(child)
+def _holds_url(value: Any) -> bool:
+    if isinstance(value, dict | list):
+        return any(map(_holds_url, value.values() if isinstance(value, dict) else value))
+    return isinstance(value, str) and _LOCATION.match(value) is not None
 
 
 def check_input(input: Input, max_schema_bytes: int) -> None:
@@ -63,8 +35,8 @@ def check_input(input: Input, max_schema_bytes: int) -> None:
     options = input.get("provider_options", {})
     if len(to_json(options)) > MAX_OPTIONS_BYTES:
         raise InputProblem(f"$.provider_options: over {MAX_OPTIONS_BYTES:,} bytes.", "input-too-large")
-    if refused := next(_host_only(options), None):
-        raise InputProblem(f"$.provider_options: {refused} is not allowed. {_HOST_ONLY_RULE}")
+    if _holds_url(options):
+        raise InputProblem("$.provider_options: a URL is not allowed, since the provider might fetch it.")
     if "size" in input and "aspect_ratio" in input:
         (width, height), (across, down) = map(int, input["size"].split("x")), map(int, input["aspect_ratio"].split(":"))
         if width * down != height * across:
@@ -99,10 +71,22 @@ def _lacks(spec: ModelSpec, capability: str, input: Input) -> Iterator[tuple[str
         if ids and not (slot in spec.slots and slot in CAPABILITIES[capability].slots):
             yield "asset-slot-not-supported", f"the slot {clipped(repr(slot), 80)}"
     for name, value in parameters_of(capability, input).items():
-        if name not in spec.parameters:
+        if name == "provider_options":
+            yield from _unlisted_options(spec, value)
+        elif name not in spec.parameters:
             yield "parameter-not-supported", f"the parameter {name!r}"
         elif (values := spec.parameters[name]) is not None and value not in values:
             yield "parameter-not-supported", f"the parameter {name!r} with the value {clipped(repr(value), 80)}"
+
+
+def _unlisted_options(spec: ModelSpec, options: Input) -> Iterator[tuple[str, str]]:
+    """A model or an end user may have written the input, and no list of forbidden names can know every server."""
+    for name, value in options.items():
+        shown = f"the option {clipped(repr(name), 80)}"
+        if name not in spec.input_options:
+            yield "parameter-not-supported", f"{shown} in its input_options"
+        elif (values := spec.input_options[name]) is not None and value not in values:
+            yield "parameter-not-supported", f"{shown} with the value {clipped(repr(value), 80)}"
 
 
 def require_support(specs: Iterable[ModelSpec], capability: str, input: Input) -> None:

@@ -1,11 +1,12 @@
 """What the bus knows about a model, and what a call may ask of one."""
 
+import math
 from typing import Annotated, Any, Literal
 
 import msgspec
 from msgspec import Meta
 
-from toolbus_contracts.errors import ModelSpecUnsupported
+from toolbus_contracts.errors import ConfigError, ModelSpecUnsupported
 from toolbus_contracts.wire import AnswerPart, Part, Seconds
 
 SPEC_VERSION = 1
@@ -37,6 +38,29 @@ FINAL_FAILURES = (
 )
 
 
+class _BadPrice(ConfigError, ValueError):
+    """Also a ValueError, so that msgspec reports one in an envelope as a fault of that envelope."""
+
+
+class Price(Part, frozen=True, kw_only=True):
+    """A model's price list, in the host's currency. It gives each call's `cost`, and the estimate that limits use.
+
+    A cost is computed only if every priced quantity is known.
+    """
+
+    per_million_input_tokens: float | None = None
+    per_million_output_tokens: float | None = None
+    per_million_characters: float | None = None
+    per_asset: float | None = None
+    per_audio_minute: float | None = None
+
+    def __post_init__(self) -> None:
+        if any(rate is not None and not 0 <= rate < math.inf for rate in msgspec.structs.astuple(self)):
+            raise _BadPrice("A price must be a number of at least 0.")
+        if (self.per_million_input_tokens is None) != (self.per_million_output_tokens is None):
+            raise _BadPrice("Give the price of both input and output tokens, or of neither. A price may be 0.")
+
+
 class ModelSpec(Part, frozen=True, kw_only=True):
     """A model's envelope. `parameters` holds each optional input that it honours, with its values or None for any."""
 
@@ -50,6 +74,13 @@ class ModelSpec(Part, frozen=True, kw_only=True):
     output_modalities: list[Modality]
     slots: Labels = []
     parameters: Annotated[dict[Label, list[str | int] | None], Meta(max_length=32)] = {}
+    # The provider options that a call's input may set, in the same form as `parameters`.
+    input_options: Annotated[dict[Label, list[str | bool | int | float] | None], Meta(max_length=32)] = {}
+    # Which of the host's provider options are meant for it. By default, those under `provider`.
+    options_key: Label | None = None
+    price: Price | None = None
+    # The longest reply, for a call that sets none.
+    max_output_tokens: Annotated[int, Meta(ge=1, le=2**31 - 1)] | None = None
     tags: Labels = []
     tier: Label | None = None
     # Lower goes first.

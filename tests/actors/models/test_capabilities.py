@@ -127,44 +127,32 @@ async def test_json_is_parsed_checked_and_written_again(serve):
 
 
 async def test_the_inputs_options_go_under_the_adapters_key_and_win_key_by_key(serve):
-    model = scripted(TEXT, ModelReply(text=""), parameters=["provider_options"], options_key="sdk")
+    model = scripted(TEXT, ModelReply(text=""), input_options=["seed"], options_key="sdk")
     session = await serve(model)
     hosts = {"sdk": {"seed": 1, "user": "host"}, "acme": {"routing_name": True}, "other": {"x": 1}}
     assert (await session.call(TEXT, {"prompt": "p", "provider_options": {"seed": 2}}, provider_options=hosts)).ok
     assert model.run.requests[0].provider_options == {"seed": 2, "user": "host"}
 
 
-@pytest.mark.parametrize(
-    "name",
-    [
-        "base_url",
-        "baseURL",
-        "api_key",
-        "API-KEY",
-        "api_base",
-        "extra_headers",
-        "extra_body",
-        "model",
-        "headers",
-        "openrouter_models",
-        "anthropic_betas",
-        "request_timeout",
-        "openai_previous_response_id",
-        "google_cached_content",
-        "web_search_options",
-        "chat_template",
-        "lora",
-        "safety_settings",
-        "_" * 200 + "model",
-    ],
-)
-def test_the_inputs_options_cannot_redirect_a_request(name):
-    harmless = ("seed", "max_tokens", "reasoning_effort", "stop_token_ids", "speaker_id", "chat_template_kwargs")
-    check_input({"provider_options": dict.fromkeys(harmless, "note: low")}, 1000)
-    with pytest.raises(InputProblem, match="cannot set the address"):
-        check_input({"provider_options": {name: "x"}}, 1000)
-    with pytest.raises(InputProblem, match="cannot set the address"):
-        check_input({"provider_options": {"images": [{name: "x"}]}}, 1000)
+async def test_the_input_may_set_only_the_options_that_the_host_has_listed(serve):
+    closed = scripted(TEXT, ModelReply(text=""), name="closed", parameters=["provider_options"])
+    listed = scripted(TEXT, ModelReply(text=""), name="listed", rank=1, input_options={"seed": None, "effort": ["low"]})
+    session = await serve(closed, listed)
+    for options in ({"n_predict": 60}, {"Seed": 1}, {"seed": 1, "base_url": "x"}, {"effort": "high"}, {"effort": {}}):
+        error = (await session.call(TEXT, {"prompt": "p", "provider_options": options})).error
+        assert (error.code, error.ran) == ("parameter-not-supported", "no")
+    allowed = {"prompt": "p", "provider_options": {"seed": 1, "effort": "low"}}
+    assert "input_options" in (await session.call(TEXT, allowed, model="closed")).error.message
+    assert (await session.call(TEXT, allowed)).unwrap()["model"] == "listed"
+    assert (closed.run.requests, len(listed.run.requests)) == ([], 1)
+
+
+async def test_a_models_own_longest_reply_holds_where_the_call_sets_none(serve):
+    model = scripted(TEXT, ModelReply(text=""), parameters=["max_output_tokens"], max_output_tokens=50)
+    session = await serve(model)
+    for given in ({}, {"max_output_tokens": 70}):
+        assert (await session.call(TEXT, {"prompt": "p"} | given)).ok
+    assert [request.input["max_output_tokens"] for request in model.run.requests] == [50, 70]
 
 
 @pytest.mark.parametrize("url", ["http://127.0.0.1/a.wav", " S3://bucket/a.wav", "file:a.wav"])

@@ -74,7 +74,7 @@ async def test_a_call_goes_only_to_a_model_that_honours_all_of_it(serve):
         ({"top_k": 3}, "parameter-not-supported", "'top_k'"),
         ({"top_k": 1, "temperature": 1}, "parameter-not-supported", "'top_k'"),
         ({"json_schema": {}}, "parameter-not-supported", "'json_schema'"),
-        ({"provider_options": {"seed": 1}}, "parameter-not-supported", "'provider_options'"),
+        ({"provider_options": {"seed": 1}}, "parameter-not-supported", "'seed'"),
         ({"references": {"source": ["x"]}}, "asset-slot-not-supported", "'source'"),
     ]:
         error = (await session.call(TEXT, HI | extra)).error

@@ -179,9 +179,8 @@ def _chat_body(client: AsyncOpenAI, name: str, request: ModelRequest) -> Json:
 
 async def _chat(client: AsyncOpenAI, name: str, request: ModelRequest) -> ModelReply:
     body = _chat_body(client, name, request)
-    limits = ["max_tokens", "max_completion_tokens"] if "max_output_tokens" in request.input else []
     sampling = _picked(request.input, "top_k")
-    extra = free_options(request, [*body, *limits, *sampling, "stream", "n", "tools", "functions"]) | sampling
+    extra = free_options(request, [*body, *sampling, "stream", "n", "tools", "functions"]) | sampling
     pieces, reason, usage = [], None, None
     async with await client.chat.completions.create(**body, stream=True, extra_body=extra) as stream:
         async for chunk in stream:

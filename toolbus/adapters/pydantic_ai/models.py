@@ -14,8 +14,6 @@ from toolbus_contracts.models.specs import Capability
 
 _SAMPLING = ("temperature", "top_p", "top_k")
 _SETTINGS = {"max_output_tokens": "max_tokens", "stop_sequences": "stop_sequences"} | {name: name for name in _SAMPLING}
-# Other settings steer the library itself, down to folders on this machine, so only the host may give them.
-_OPEN_TO_INPUT = {*_SETTINGS.values(), "seed", "presence_penalty", "frequency_penalty", "logit_bias", "thinking"}
 # With any of these in a model's profile, pydantic-ai may leave the sampling settings out without a word.
 _DROPS_SAMPLING = (
     "anthropic_disallows_sampling_settings",
@@ -55,6 +53,10 @@ def _ignored_settings(model: models.Model) -> set[str]:
     return {*model.unsupported_settings, *(_SAMPLING if drops else ())}
 
 
+def _is_setting(name: str, model: models.Model) -> bool:
+    return name in ModelSettings.__annotations__ or name.startswith((f"{model.system}_", "openai_"))
+
+
 def _model(model: models.Model, capability: Capability, parameters: list[str], options: ModelOptions) -> Model:
     ignored = _ignored_settings(model)
     # The SDK's own retries would be requests that the bus cannot count.
@@ -64,7 +66,9 @@ def _model(model: models.Model, capability: Capability, parameters: list[str], o
         settings = fixed | {
             setting: request.input[name] for name, setting in _SETTINGS.items() if name in request.input
         }
-        options = free_options(request, [*settings, *ignored, *(request.untrusted_options - _OPEN_TO_INPUT)])
+        # pydantic-ai passes over a name that is none of its settings without a word.
+        unknown = [name for name in request.untrusted_options if not _is_setting(name, model)]
+        options = free_options(request, [*settings, *ignored, *unknown])
         try:
             return await _ask(model, request, settings | options)
         except exceptions.ContentFilterError as error:

@@ -12,7 +12,10 @@ from toolbus_actors.worker.context import Context
 from toolbus_contracts.errors import ConfigError
 from toolbus_contracts.models.capabilities import CAPABILITIES
 from toolbus_contracts.models.specs import LONGEST_RETRY_AFTER, SPEC_VERSION, Capability, ModelSpec, read_spec
+from toolbus_contracts.models.specs import Price as Price
 
+# Names, or a mapping from each name to the values that it may have (None for any).
+Allowed = Sequence[str] | Mapping[str, Sequence[Any] | None]
 FinishReason = Literal["stop", "length", "content-filter", "tool-calls", "error", "other"]
 ModelCode = Literal[
     "model-rate-limited",
@@ -101,23 +104,6 @@ class ModelReply:
     cost: float | None = None
 
 
-@dataclass(frozen=True, kw_only=True)
-class Price:
-    """A price list, in the host's currency. A cost is computed only if every priced quantity is known."""
-
-    per_million_input_tokens: float | None = None
-    per_million_output_tokens: float | None = None
-    per_million_characters: float | None = None
-    per_asset: float | None = None
-    per_audio_minute: float | None = None
-
-    def __post_init__(self) -> None:
-        if any(rate is not None and not 0 <= rate < float("inf") for rate in vars(self).values()):
-            raise ConfigError("A price must be a number of at least 0.")
-        if (self.per_million_input_tokens is None) != (self.per_million_output_tokens is None):
-            raise ConfigError("Give the price of both input and output tokens, or of neither. A price may be 0.")
-
-
 class ModelOptions(TypedDict, total=False):
     """What a user may set on any adapter. An adapter passes these on to `Model`."""
 
@@ -129,7 +115,9 @@ class ModelOptions(TypedDict, total=False):
     timeout: float | None
     price: Price | None
     options_key: str | None
-    parameters: Sequence[str] | Mapping[str, Sequence[str | int] | None]
+    parameters: Allowed
+    input_options: Allowed
+    max_output_tokens: int | None
 
 
 @dataclass(frozen=True)
@@ -141,7 +129,11 @@ class Model:
     model: str = field(kw_only=True)
     capabilities: Sequence[Capability] = field(kw_only=True)
     # The optional inputs that it honours: names, or a mapping from each to its values (None for any).
-    parameters: Sequence[str] | Mapping[str, Sequence[str | int] | None] = field(default=(), kw_only=True)
+    parameters: Allowed = field(default=(), kw_only=True)
+    # The provider options that a call's input may set, in the same form. A model or an end user may write that input.
+    input_options: Allowed = field(default=(), kw_only=True)
+    # The longest reply, for a call that sets none. The adapter finds it in `request.input`.
+    max_output_tokens: int | None = field(default=None, kw_only=True)
     # The optional slots that it takes. `source` goes without saying.
     slots: Sequence[str] = field(default=(), kw_only=True)
     source: str = field(default="custom", kw_only=True)
@@ -162,10 +154,14 @@ class Model:
             raise ConfigError(f"Model {self.provider}/{self.model}: {error}.") from None
 
     def _envelope(self) -> ModelSpec:
-        if any(isinstance(names, str) for names in (self.capabilities, self.parameters, self.slots, self.tags)):
-            raise ValueError("capabilities, parameters, slots and tags are lists, not one text")
-        given = self.parameters
-        parameters = dict(given) if isinstance(given, Mapping) else dict.fromkeys(given)
+        lists = (self.capabilities, self.parameters, self.input_options, self.slots, self.tags)
+        if any(isinstance(names, str) for names in lists):
+            raise ValueError("capabilities, parameters, input_options, slots and tags are lists, not one text")
+        parameters = _with_values(self.parameters)
+        if self.input_options:
+            parameters["provider_options"] = None
+        if self.max_output_tokens and "text-generation" in self.capabilities and "max_output_tokens" not in parameters:
+            raise ValueError("max_output_tokens is set, but is not among the parameters that the model honours")
         # Subtitles are made here, from any model's segments.
         if "timestamps" in parameters and "segment" in (parameters["timestamps"] or ["segment"]):
             parameters["format"] = None
@@ -176,6 +172,8 @@ class Model:
             {name: getattr(self, name) for name in _AS_GIVEN}
             | {
                 "parameters": parameters,
+                "input_options": _with_values(self.input_options),
+                "price": msgspec.to_builtins(self.price, enc_hook=float),
                 "slots": slots,
                 "input_modalities": sorted(
                     {"text"} | {kind for job in jobs for slot, kind in job.slots.items() if slot in slots}
@@ -189,4 +187,20 @@ class Model:
         return spec
 
 
-_AS_GIVEN = ("spec_version", "provider", "model", "source", "capabilities", "tags", "tier", "rank", "timeout")
+def _with_values(allowed: Allowed) -> dict[str, Sequence[Any] | None]:
+    return dict(allowed) if isinstance(allowed, Mapping) else dict.fromkeys(allowed)
+
+
+_AS_GIVEN = (
+    "spec_version",
+    "provider",
+    "model",
+    "source",
+    "capabilities",
+    "tags",
+    "tier",
+    "rank",
+    "timeout",
+    "options_key",
+    "max_output_tokens",
+)

@@ -11,12 +11,13 @@ import msgspec
 
 from toolbus_actors.worker.context import Context
 from toolbus_actors.worker.models.assets import Assets, call_either
-from toolbus_actors.worker.models.model import Model, ModelError, ModelReply, ModelRequest, Price
+from toolbus_actors.worker.models.model import Model, ModelError, ModelReply, ModelRequest
 from toolbus_actors.worker.models.texts import TextStream, adapter_input, checked_json, subtitles
 from toolbus_actors.worker.tools.definition import Tool
 from toolbus_contracts.models.capabilities import CAPABILITIES, FINISH_REASONS, MAX_IMAGES
+from toolbus_contracts.models.estimates import Quantities, cost_of
 from toolbus_contracts.models.matching import require_support, wants_json
-from toolbus_contracts.models.specs import Capability, ModelSpec
+from toolbus_contracts.models.specs import Capability, ModelSpec, Price
 
 Json = dict[str, Any]
 
@@ -58,9 +59,12 @@ class _Served:
         # From a copy of its own, so that what an adapter changes cannot loosen the check of its reply.
         own = msgspec.json.decode(data)
         hosts = ctx.provider_options.get(self.model.options_key or self.model.provider, {})
+        given = adapter_input(self.capability, own)
+        if self.envelope.max_output_tokens and self.capability in ("text-generation", "image-to-text"):
+            given.setdefault("max_output_tokens", self.envelope.max_output_tokens)
         request = ModelRequest(
             capability=self.capability,
-            input=adapter_input(self.capability, own),
+            input=given,
             references=references,
             provider_options=hosts | own.get("provider_options", {}),
             untrusted_options=frozenset(own.get("provider_options", ())),
@@ -77,7 +81,7 @@ class _Served:
             "provider": self.envelope.provider,
             "model": self.envelope.model,
             "latency_ms": round((time.monotonic() - began) * 1000),
-            "cost": _cost(self.model.price, input, reply),
+            "cost": _cost(self.envelope.price, input, reply),
         }
         if reply.finish_reason == "content-filter":
             raise ModelError("model-refused")
@@ -152,18 +156,7 @@ def _transcript(input: Json, reply: ModelReply) -> Json:
 def _cost(price: Price | None, input: Json, reply: ModelReply) -> float | None:
     if reply.cost is not None and 0 <= reply.cost < math.inf:
         return reply.cost
-    if price is None:
-        return None
-    priced = [
-        (rate, amount, unit)
-        for rate, amount, unit in (
-            (price.per_million_input_tokens, reply.input_tokens, 1e6),
-            (price.per_million_output_tokens, reply.output_tokens, 1e6),
-            (price.per_million_characters, len(input["text"]) if "text" in input else None, 1e6),
-            (price.per_asset, len(reply.assets) or None, 1),
-            (price.per_audio_minute, reply.audio_duration_ms, 60_000),
-        )
-        if rate is not None
-    ]
-    costs = [rate * amount / unit for rate, amount, unit in priced if amount is not None]
-    return sum(costs) if costs and len(costs) == len(priced) else None
+    characters = len(input["text"]) if "text" in input else None
+    assets = len(reply.assets) or None
+    used = Quantities(reply.input_tokens, reply.output_tokens, characters, assets, reply.audio_duration_ms)
+    return cost_of(price, used) if price else None

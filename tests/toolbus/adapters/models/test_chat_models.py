@@ -28,7 +28,11 @@ def make(request, provider):
 
 
 async def test_every_parameter_reaches_the_provider_and_the_reply_streams(make, serve, provider):
-    session = await serve(make("chat", provider="office", model="nickname"))
+    session = await serve(
+        make(
+            "chat", provider="office", model="nickname", input_options=["seed", "temperature", "Messages", "n_predict"]
+        )
+    )
     given = HI | {
         "system": "Be brief.",
         "max_output_tokens": 5,
@@ -55,7 +59,7 @@ async def test_every_parameter_reaches_the_provider_and_the_reply_streams(make, 
 
     assert (await session.call(TEXT, HI | {"top_k": 3})).error.code == "parameter-not-supported"
     # Ollama reads a field's name in any letter case.
-    for options in ({"temperature": 2}, {"Messages": []}):
+    for options in ({"temperature": 2}, {"Messages": []}, {"n_predict": 60}):
         clash = await session.call(TEXT, given | {"provider_options": options})
         assert (clash.error.code, len(provider.requests)) == ("parameter-not-supported", 1)
     provider.script["chat"] = {"usage": False}
@@ -64,7 +68,9 @@ async def test_every_parameter_reaches_the_provider_and_the_reply_streams(make, 
 
 async def test_only_the_host_may_steer_pydantic_ai_and_a_bad_value_cools_no_model(serve, provider):
     chat = OpenAIChatModel("chat", provider=OpenAIProvider(openai_client=provider.client))
-    session = await serve(pydantic_ai.language_model(chat))
+    session = await serve(
+        pydantic_ai.language_model(chat, input_options=["thinking", "stop_sequences", "logit_bias", "max_tokens"])
+    )
     stored = {"openai_store": True}
     assert (await session.call(TEXT, HI | {"provider_options": stored})).error.code == "parameter-not-supported"
     unsent = await session.call(TEXT, HI, provider_options={"openai": {"top_k": 3}})
