@@ -21,6 +21,7 @@ from toolbus_actors.runtime.actor import answering_pings
 from toolbus_actors.runtime.link import Link
 from toolbus_actors.runtime.tasks import task_group
 from toolbus_contracts import subjects
+from toolbus_contracts.errors import ConfigError
 from toolbus_contracts.settings import Settings
 
 log = logging.getLogger("toolbus.executor")
@@ -39,6 +40,8 @@ class Executor:
         self._journal = Journal(link, settings)
         self._ready = anyio.Event()
         self._leading = False
+        # Whether it was leading when its last term ended.
+        self._led = False
 
     async def run(self, *, task_status: TaskStatus[None] = anyio.TASK_STATUS_IGNORED) -> None:
         with open_index(self._index_folder) as index:
@@ -64,6 +67,12 @@ class Executor:
                     raise
                 log.warning("The index is damaged (%s), and is being rebuilt.", error)
                 index.wipe()
+            except Exception as error:
+                # What failed while it followed would fail again, since the journal stays as it is.
+                if isinstance(error, ConfigError) or not self._led:
+                    raise
+                log.exception("The executor failed in the middle of its work. It starts again from the journal.")
+                await anyio.sleep(random.uniform(0.1, 0.5))
 
     async def _one_term(self, ledger: Ledger) -> None:
         try:
@@ -72,7 +81,7 @@ class Executor:
                 end = await self._follow(ledger)
                 await Leader(self._link, self._journal, ledger, tasks, self._settings).lead(end, self._on_leading)
         finally:
-            self._leading = False
+            self._led, self._leading = self._leading, False
             ledger.flush()
 
     def _on_leading(self) -> None:

@@ -12,13 +12,11 @@ import anyio
 import anyio.to_thread
 from msgspec.structs import replace
 
-from toolbus_actors.executor.store.budget import Budget
-from toolbus_actors.executor.store.journal import Journal
-from toolbus_actors.executor.store.ledger import MARK_EVERY, Ledger
-from toolbus_actors.executor.store.writer import Writer
+from toolbus_actors.executor.store.ledger import MARK_EVERY
+from toolbus_actors.executor.term import Term
 from toolbus_actors.executor.workers.roster import Roster
 from toolbus_contracts.lifecycle.records import Carried, Pruned, Registered
-from toolbus_contracts.settings import KIB, Settings
+from toolbus_contracts.settings import KIB
 from toolbus_contracts.wire import encode
 
 log = logging.getLogger("toolbus.executor")
@@ -70,15 +68,9 @@ def _plan(db: sqlite3.Connection, before: float, budget: float) -> _Step | None:
 
 
 class Retention:
-    def __init__(
-        self, journal: Journal, ledger: Ledger, writer: Writer, roster: Roster, budget: Budget, settings: Settings
-    ) -> None:
-        self._journal = journal
-        self._ledger = ledger
-        self._writer = writer
-        self._roster = roster
-        self._budget = budget
-        self._settings = settings
+    def __init__(self, term: Term, roster: Roster) -> None:
+        self._journal, self._ledger, self._writer = term.journal, term.ledger, term.writer
+        self._budget, self._settings, self._roster = term.budget, term.settings, roster
         # Its own thread, which tools that fill the shared pool cannot hold up.
         self._thread = anyio.CapacityLimiter(1)
 

@@ -1,19 +1,16 @@
-"""The executor's front door: each call that arrives is a replay, a refusal or a new call."""
+"""Deciding what a call that arrives is: a resend, a replay of an earlier call, a refusal or a new call."""
 
 import logging
 import time
 
-from anyio.abc import TaskGroup
 from msgspec.structs import replace
 
+from toolbus_actors.executor.calls import Calls
 from toolbus_actors.executor.calls.rechecks import ask_policy
-from toolbus_actors.executor.calls.schedule import Schedule
-from toolbus_actors.executor.calls.waiters import Waiters
-from toolbus_actors.executor.store.budget import ENDING_BYTES, Budget
-from toolbus_actors.executor.store.ledger import Ledger, LedgerCall
-from toolbus_actors.executor.store.writer import Writer
+from toolbus_actors.executor.store.budget import ENDING_BYTES
+from toolbus_actors.executor.store.ledger import LedgerCall
+from toolbus_actors.executor.term import Term
 from toolbus_actors.executor.workers.roster import Roster
-from toolbus_actors.runtime.link import Link
 from toolbus_contracts import keys, subjects
 from toolbus_contracts.calls import Abandon, Done, Retry
 from toolbus_contracts.core import CatalogChanged, Route, Routed
@@ -23,7 +20,6 @@ from toolbus_contracts.lifecycle.records import Accepted, Aliased, Refused, With
 from toolbus_contracts.lifecycle.state import refusal_result
 from toolbus_contracts.models.capabilities import CAPABILITIES
 from toolbus_contracts.policy import Question, Verdict
-from toolbus_contracts.settings import Settings
 from toolbus_contracts.wire import encode
 
 log = logging.getLogger("toolbus.executor")
@@ -38,27 +34,12 @@ def _asks_principal(verdict: Verdict | None) -> bool:
 
 
 class Admission:
-    def __init__(
-        self,
-        link: Link,
-        ledger: Ledger,
-        writer: Writer,
-        schedule: Schedule,
-        roster: Roster,
-        waiters: Waiters,
-        budget: Budget,
-        tasks: TaskGroup,
-        settings: Settings,
-    ) -> None:
-        self._link = link
-        self._ledger = ledger
-        self._writer = writer
-        self._schedule = schedule
-        self._roster = roster
-        self._waiters = waiters
-        self._budget = budget
-        self._tasks = tasks
-        self._settings = settings
+    """Checks keys and business ids. Nothing else makes a call."""
+
+    def __init__(self, term: Term, calls: Calls, roster: Roster) -> None:
+        self._link, self._ledger, self._writer, self._budget = term.link, term.ledger, term.writer, term.budget
+        self._tasks, self._settings = term.tasks, term.settings
+        self._schedule, self._waiters, self._roster = calls.schedule, calls.waiters, roster
         # The reply addresses of replays that policy is being asked about.
         self._judging: set[str] = set()
 

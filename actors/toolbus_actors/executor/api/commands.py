@@ -1,18 +1,14 @@
-"""Everything that apps and operators ask of the executor besides making a call."""
+"""What apps and operators do with one call: wait for it, read its input, approve, deny, cancel or resolve it."""
 
 import time
 
 from msgspec.structs import replace
 
 from toolbus_actors.executor.api.admission import Admission
-from toolbus_actors.executor.api.overview import Overview
+from toolbus_actors.executor.calls import Calls
 from toolbus_actors.executor.calls.outputs import checked
-from toolbus_actors.executor.calls.waiters import Waiters
-from toolbus_actors.executor.events.feed import Feed
-from toolbus_actors.executor.store import activity, queries
-from toolbus_actors.executor.store.ledger import Ledger, LedgerCall
-from toolbus_actors.executor.store.queries import Queries
-from toolbus_actors.executor.store.writer import Writer
+from toolbus_actors.executor.store.ledger import LedgerCall
+from toolbus_actors.executor.term import Term
 from toolbus_actors.executor.workers.fleet import Fleet
 from toolbus_contracts.calls import (
     Abandon,
@@ -27,26 +23,13 @@ from toolbus_contracts.calls import (
     Wait,
 )
 from toolbus_contracts.errors import CallNotFound, Forbidden, RequestRejected
-from toolbus_contracts.events import ReadEvents
 from toolbus_contracts.lifecycle import rules
 from toolbus_contracts.lifecycle.records import Aliased, Opening
 from toolbus_contracts.lifecycle.state import refusal_result
-from toolbus_contracts.queries import (
-    ListCalls,
-    ListModels,
-    ListTools,
-    ReadActivity,
-    ReadHistory,
-    ReadStatus,
-    ReadTotals,
-)
-from toolbus_contracts.settings import Settings
 from toolbus_contracts.subjects import Peer
-from toolbus_contracts.wire import Message
 from toolbus_contracts.work import RunResult
 
 Action = Wait | ReadInput | Decide | Cancel | Resolve | Abandon
-Query = ReadEvents | ListTools | ListModels | ListCalls | ReadHistory | ReadStatus | ReadActivity | ReadTotals
 
 
 def _may_see(peer: Peer, request: AboutCall, first: Opening) -> bool:
@@ -60,33 +43,15 @@ def _alias_of(request: AboutCall, call: LedgerCall) -> Aliased | None:
     return next((alias for alias in reversed(call.aliases) if alias.principal == request.principal), None)
 
 
-def _require_operator(peer: Peer, principal: str | None = None) -> None:
+def require_operator(peer: Peer, principal: str | None = None) -> None:
     if peer.role != "operator" or principal is not None:
         raise Forbidden("This needs an operator's credentials.")
 
 
 class Commands:
-    def __init__(
-        self,
-        ledger: Ledger,
-        writer: Writer,
-        admission: Admission,
-        waiters: Waiters,
-        fleet: Fleet,
-        index_queries: Queries,
-        feed: Feed,
-        overview: Overview,
-        settings: Settings,
-    ) -> None:
-        self._ledger = ledger
-        self._writer = writer
-        self._admission = admission
-        self._waiters = waiters
-        self._fleet = fleet
-        self._queries = index_queries
-        self._feed = feed
-        self._overview = overview
-        self._settings = settings
+    def __init__(self, term: Term, calls: Calls, fleet: Fleet, admission: Admission) -> None:
+        self._ledger, self._writer, self._settings = term.ledger, term.writer, term.settings
+        self._waiters, self._fleet, self._admission = calls.waiters, fleet, admission
 
     def act(self, peer: Peer, request: Action, reply: str) -> None:
         if isinstance(request, Abandon):
@@ -127,7 +92,7 @@ class Commands:
         if isinstance(request, Decide):
             authority: Approver = "principal" if peer.role == "app" or request.principal is not None else "operator"
             return rules.decide(call, now, request, authority, via)
-        _require_operator(peer, request.principal)
+        require_operator(peer, request.principal)
         if call.state == "unknown" and request.state == "succeeded":
             given = RunResult(run=call.run, ended="returned", output=request.output)
             # An operator may know that it worked without knowing what it returned.
@@ -136,30 +101,3 @@ class Commands:
             ):
                 raise RequestRejected(f"That is not an output of {call.accepted.tool}: {problem}")
         return rules.resolve(call, now, request, via, worker_alive=self._fleet.holder(call) is not None)
-
-    async def query(self, peer: Peer, request: Query) -> Message:
-        if isinstance(request, ReadEvents | ListCalls) and peer.role != "operator":
-            if request.app not in (None, peer.name):
-                raise Forbidden("An app sees only its own calls.")
-            request = replace(request, app=peer.name)
-        match request:
-            case ReadEvents():
-                return await self._feed.read(request)
-            case ListCalls():
-                return await self._queries.run(queries.list_calls, request)
-            case ListTools():
-                return self._overview.tools(request, with_load=peer.role == "operator")
-            case ListModels():
-                return self._overview.models()
-            case ReadHistory():
-                _require_operator(peer)
-                return await self._queries.run(queries.read_history, request)
-            case ReadActivity():
-                _require_operator(peer)
-                return await self._queries.run(activity.read_activity, request)
-            case ReadTotals():
-                _require_operator(peer)
-                return await self._queries.run(activity.read_totals, request)
-            case ReadStatus():
-                _require_operator(peer)
-                return await self._overview.status()

@@ -1,42 +1,73 @@
-"""What the leader can say about tools, workers and the store."""
+"""Requests that only read: lists of calls, events, tools and workers, histories, counts and the status."""
 
 import time
 
+from msgspec.structs import replace
+
+from toolbus_actors.executor.api.commands import require_operator
 from toolbus_actors.executor.calls.schedule import Schedule
-from toolbus_actors.executor.store import queries
-from toolbus_actors.executor.store.budget import Budget
-from toolbus_actors.executor.store.facts import Facts
-from toolbus_actors.executor.store.journal import Journal
-from toolbus_actors.executor.store.queries import Queries
-from toolbus_actors.executor.workers.models import Models
-from toolbus_actors.executor.workers.roster import Roster
+from toolbus_actors.executor.events.feed import Feed
+from toolbus_actors.executor.store import activity, queries
+from toolbus_actors.executor.term import Term
+from toolbus_actors.executor.workers import Workers
+from toolbus_contracts.errors import Forbidden
+from toolbus_contracts.events import ReadEvents
 from toolbus_contracts.models.capabilities import CAPABILITIES
-from toolbus_contracts.queries import HandlerInfo, ListTools, QueueInfo, Status, ToolInfo, ToolPage, WorkerInfo
-from toolbus_contracts.wire import in_batches
+from toolbus_contracts.queries import (
+    HandlerInfo,
+    ListCalls,
+    ListModels,
+    ListTools,
+    QueueInfo,
+    ReadActivity,
+    ReadHistory,
+    ReadStatus,
+    ReadTotals,
+    Status,
+    ToolInfo,
+    ToolPage,
+    WorkerInfo,
+)
+from toolbus_contracts.subjects import Peer
+from toolbus_contracts.wire import Message, in_batches
+
+Query = ReadEvents | ListTools | ListModels | ListCalls | ReadHistory | ReadStatus | ReadActivity | ReadTotals
 
 
 class Overview:
-    def __init__(
-        self,
-        executor: str,
-        journal: Journal,
-        facts: Facts,
-        schedule: Schedule,
-        roster: Roster,
-        models: Models,
-        budget: Budget,
-        index_queries: Queries,
-    ) -> None:
-        self._executor = executor
-        self._journal = journal
-        self._facts = facts
-        self._schedule = schedule
-        self._roster = roster
-        self.models = models.page
-        self._budget = budget
-        self._queries = index_queries
+    def __init__(self, term: Term, schedule: Schedule, workers: Workers, feed: Feed) -> None:
+        self._executor, self._journal, self._facts = term.link.id, term.journal, term.ledger.facts
+        self._budget, self._queries = term.budget, term.queries
+        self._schedule, self._roster, self._models, self._feed = schedule, workers.roster, workers.models, feed
 
-    def tools(self, request: ListTools, *, with_load: bool) -> ToolPage:
+    async def answer(self, peer: Peer, request: Query) -> Message:
+        if isinstance(request, ReadEvents | ListCalls) and peer.role != "operator":
+            if request.app not in (None, peer.name):
+                raise Forbidden("An app sees only its own calls.")
+            request = replace(request, app=peer.name)
+        match request:
+            case ReadEvents():
+                return await self._feed.read(request)
+            case ListCalls():
+                return await self._queries.run(queries.list_calls, request)
+            case ListTools():
+                return self._tools(request, with_load=peer.role == "operator")
+            case ListModels():
+                return self._models.page()
+            case ReadHistory():
+                require_operator(peer)
+                return await self._queries.run(queries.read_history, request)
+            case ReadActivity():
+                require_operator(peer)
+                return await self._queries.run(activity.read_activity, request)
+            case ReadTotals():
+                require_operator(peer)
+                return await self._queries.run(activity.read_totals, request)
+            case ReadStatus():
+                require_operator(peer)
+                return await self._status()
+
+    def _tools(self, request: ListTools, *, with_load: bool) -> ToolPage:
         """Queues hold the calls of all apps, so only operators see their size."""
         served = [name for name in CAPABILITIES if self._roster.entry(name).models or self._schedule.by_tool.get(name)]
         known = self._facts.tools.keys() | served
@@ -75,7 +106,7 @@ class Overview:
             oldest=(oldest.decision or oldest.accepted).at if oldest else None,
         )
 
-    async def status(self) -> Status:
+    async def _status(self) -> Status:
         handlers = list(self._facts.handlers.values())
         set_aside = await self._queries.run(queries.set_aside, [f"{each.worker} {each.handler}" for each in handlers])
         unknown_calls = await self._queries.run(queries.count_unknown)

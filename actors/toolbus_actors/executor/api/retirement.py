@@ -4,15 +4,13 @@ import logging
 import sqlite3
 import time
 
+from toolbus_actors.executor.api.commands import require_operator
 from toolbus_actors.executor.calls.schedule import Schedule
 from toolbus_actors.executor.events.subscriptions import Subscriptions
-from toolbus_actors.executor.store.budget import Budget
-from toolbus_actors.executor.store.facts import Facts
-from toolbus_actors.executor.store.queries import Queries
-from toolbus_actors.executor.store.writer import Writer
+from toolbus_actors.executor.term import Term
 from toolbus_actors.executor.workers.roster import Roster
 from toolbus_contracts.calls import Done, Retry
-from toolbus_contracts.errors import Forbidden, RequestRejected, WrongState
+from toolbus_contracts.errors import RequestRejected, WrongState
 from toolbus_contracts.lifecycle.records import HandlerRetired, Pruned, ToolRetired
 from toolbus_contracts.models.capabilities import CAPABILITIES
 from toolbus_contracts.queries import RetireHandler, RetireTool
@@ -38,28 +36,18 @@ def _count_unknown(db: sqlite3.Connection, _pruned: Pruned, tool: str) -> int:
 
 
 class Retirement:
-    def __init__(
-        self,
-        facts: Facts,
-        writer: Writer,
-        roster: Roster,
-        schedule: Schedule,
-        subscriptions: Subscriptions,
-        index_queries: Queries,
-        budget: Budget,
-    ) -> None:
-        self._facts = facts
-        self._writer = writer
-        self._roster = roster
-        self._schedule = schedule
-        self._subscriptions = subscriptions
-        self._queries = index_queries
-        self._budget = budget
+    def __init__(self, term: Term, schedule: Schedule, roster: Roster, subscriptions: Subscriptions) -> None:
+        self._facts, self._writer, self._budget, self._queries = (
+            term.ledger.facts,
+            term.writer,
+            term.budget,
+            term.queries,
+        )
+        self._schedule, self._roster, self._subscriptions = schedule, roster, subscriptions
 
     async def retire(self, peer: Peer, request: RetireTool | RetireHandler) -> Done | Retry:
         """What is not in the catalog counts as retired, so a resend gets the same answer."""
-        if peer.role != "operator":
-            raise Forbidden("This needs an operator's credentials.")
+        require_operator(peer)
         via = f"{peer.role} {peer.name}"
         if isinstance(request, RetireTool):
             return await self._retire_tool(request.tool, via)

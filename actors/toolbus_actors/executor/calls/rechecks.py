@@ -3,10 +3,8 @@
 import time
 from contextlib import suppress
 
-from anyio.abc import TaskGroup
-
-from toolbus_actors.executor.store.ledger import Ledger, LedgerCall
-from toolbus_actors.executor.store.writer import Writer
+from toolbus_actors.executor.store.ledger import LedgerCall
+from toolbus_actors.executor.term import Term
 from toolbus_actors.runtime.link import Link
 from toolbus_contracts import subjects
 from toolbus_contracts.errors import BusUnavailable
@@ -29,12 +27,11 @@ async def ask_policy(link: Link, question: Question, settings: Settings) -> Verd
 
 
 class Rechecks:
-    def __init__(self, link: Link, ledger: Ledger, writer: Writer, tasks: TaskGroup, settings: Settings) -> None:
-        self._link = link
-        self._ledger = ledger
-        self._writer = writer
-        self._tasks = tasks
-        self._settings = settings
+    """Asks the policy about each call that has been approved, since the policy may have changed meanwhile."""
+
+    def __init__(self, term: Term) -> None:
+        self._link, self._ledger, self._writer = term.link, term.ledger, term.writer
+        self._tasks, self._settings = term.tasks, term.settings
         self._asking: set[LedgerCall] = set()
 
     def update(self, call: LedgerCall) -> None:

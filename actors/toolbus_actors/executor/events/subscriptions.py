@@ -13,14 +13,12 @@ import anyio
 from msgspec.structs import replace
 
 from toolbus_actors.executor.events.feed import Feed
-from toolbus_actors.executor.store.budget import Budget
-from toolbus_actors.executor.store.facts import Facts
-from toolbus_actors.executor.store.writer import Writer
+from toolbus_actors.executor.term import Term
 from toolbus_actors.executor.workers.roster import Roster
 from toolbus_contracts.errors import RequestRejected
 from toolbus_contracts.events import EVENT_TYPES, EVENTS_PER_RECORD, CallEvent, ReadEvents
 from toolbus_contracts.lifecycle.records import SetAside, Subscribed
-from toolbus_contracts.settings import KIB, Settings
+from toolbus_contracts.settings import KIB
 from toolbus_contracts.subjects import ALL_TOOLS
 from toolbus_contracts.wire import in_batches
 from toolbus_contracts.work import EventBatch, Subscribe, TakeEvents
@@ -50,15 +48,14 @@ class _Window:
 
 
 class Subscriptions:
-    def __init__(
-        self, facts: Facts, writer: Writer, roster: Roster, feed: Feed, budget: Budget, settings: Settings
-    ) -> None:
-        self._facts = facts
-        self._writer = writer
-        self._roster = roster
-        self._feed = feed
-        self._budget = budget
-        self._settings = settings
+    def __init__(self, term: Term, roster: Roster, feed: Feed) -> None:
+        self._facts, self._writer, self._budget, self._settings = (
+            term.ledger.facts,
+            term.writer,
+            term.budget,
+            term.settings,
+        )
+        self._roster, self._feed = roster, feed
         self._windows: dict[tuple[str, str], _Window] = {}
 
     def subscribe(self, worker: str, tool: str | None, request: Subscribe) -> None:

@@ -37,6 +37,7 @@ class Writer:
         self._end = 0
         self._written_at = 0.0
         self._proof_wanted = False
+        self._failure: Exception | None = None
         # Positions follow the clock from one leader to the next, so they rise even across a restored backup.
         self.epoch = self.next_position = max(ledger.position + 1, time.time_ns() // 1000)
         self.unstored_bytes = 0
@@ -103,9 +104,16 @@ class Writer:
     def wake(self) -> None:
         self._work.set()
 
+    def abort(self, failure: Exception) -> None:
+        """Store and send nothing more. `run` raises the failure, which ends the term."""
+        self._failure = self._failure or failure
+        self._work.set()
+
     async def run(self) -> None:
         while True:
             await self._work.wait()
+            if self._failure:
+                raise self._failure
             self.before_commit()
             if self._bodies or self._messages or self._callbacks:
                 await self._commit()

@@ -3,19 +3,17 @@
 import logging
 import time
 
+from toolbus_actors.executor.calls import Calls
 from toolbus_actors.executor.calls.outputs import checked
-from toolbus_actors.executor.calls.waiters import Waiters
-from toolbus_actors.executor.store.budget import Budget
-from toolbus_actors.executor.store.ledger import Ledger, LedgerCall
-from toolbus_actors.executor.store.writer import Writer
-from toolbus_actors.executor.workers.dispatch import Dispatch
+from toolbus_actors.executor.store.ledger import LedgerCall
+from toolbus_actors.executor.term import Term
 from toolbus_actors.executor.workers.models import Models
-from toolbus_actors.executor.workers.roster import Instance, Roster
+from toolbus_actors.executor.workers.roster import Roster
+from toolbus_actors.executor.workers.worker_copy import WorkerCopy
 from toolbus_contracts.calls import Progress
 from toolbus_contracts.inputs import InputProblem, parse_json
 from toolbus_contracts.lifecycle import rules
 from toolbus_contracts.lifecycle.records import Progressed
-from toolbus_contracts.settings import Settings
 from toolbus_contracts.wire import encode
 from toolbus_contracts.work import MAX_PROGRESS_BYTES, Goodbye, Hello, Renewed, Report, RunProgress, RunResult
 
@@ -26,149 +24,120 @@ _STORED_PROGRESS_BYTES = 1024 * 1024
 
 
 class Fleet:
-    def __init__(
-        self,
-        ledger: Ledger,
-        writer: Writer,
-        roster: Roster,
-        dispatch: Dispatch,
-        models: Models,
-        waiters: Waiters,
-        budget: Budget,
-        settings: Settings,
-    ) -> None:
-        self._ledger = ledger
-        self._writer = writer
-        self._roster = roster
-        self._dispatch = dispatch
-        self._models = models
-        self._waiters = waiters
-        self._budget = budget
-        self._settings = settings
+    """Turns what workers say, and their silence, into records about the calls that they hold."""
+
+    def __init__(self, term: Term, calls: Calls, roster: Roster, models: Models) -> None:
+        self._ledger, self._writer, self._budget, self._settings = term.ledger, term.writer, term.budget, term.settings
+        self._waiters, self._roster, self._models = calls.waiters, roster, models
 
     def inherit(self, call: LedgerCall) -> None:
         """A new leader gives the holder of each call a fresh lease."""
         if call.held and call.started:
-            self._roster.hear(call.started.worker, call.started.instance).runs[call.run] = 0
+            self._roster.hear(call.started.worker, call.started.instance).inherit(call.run)
 
     def update(self, call: LedgerCall) -> None:
-        if call.held and _should_stop(call) and (instance := self.holder(call)):
-            instance.stop.add(call.run)
-            self._dispatch.to_order.add(instance)
+        if call.held and _should_stop(call) and (copy := self.holder(call)):
+            copy.stop([call.run])
 
-    def holder(self, call: LedgerCall) -> Instance | None:
-        """The live instance that is running the call, if any is."""
-        instance = call.started and self._roster.get(call.started.worker, call.started.instance)
-        return instance if instance and call.run in instance.runs else None
+    def holder(self, call: LedgerCall) -> WorkerCopy | None:
+        """The live copy that is running the call, if any is."""
+        copy = call.started and self._roster.get(call.started.worker, call.started.instance)
+        return copy if copy and call.run in copy.runs else None
 
     def hello(self, worker: str, hello: Hello) -> None:
-        instance = self._roster.hear(worker, hello.instance)
-        instance.concurrency, instance.host = hello.concurrency, hello.host
-        instance.registered_at = instance.heard_at
+        self._roster.hear(worker, hello.instance).greet(hello)
 
-    def beat(self, worker: str, instance_id: str) -> Renewed:
-        instance = self._roster.hear(worker, instance_id)
-        if instance.runs:
+    def beat(self, worker: str, copy_id: str) -> Renewed:
+        copy = self._roster.hear(worker, copy_id)
+        if copy.runs:
             self._writer.prove_lead()
-        return Renewed(stop=self._unwanted(instance))
+        return Renewed(stop=self._unwanted(copy))
 
     def report(self, worker: str, report: Report) -> None:
-        instance = self._roster.hear(worker, report.instance)
-        instance.reported_at, instance.clock = instance.heard_at, report.clock
-        if instance.silent or instance.draining != report.draining:
-            instance.silent, instance.absent_since, instance.draining = False, 0, report.draining
-            self._roster.review(instance)
-        if not instance.concurrency:
-            # Runs that the journal has given up on still take the instance's slots.
-            instance.runs = dict.fromkeys(report.held, 0) | instance.runs
+        copy = self._roster.hear(worker, report.instance)
+        if copy.note_report(report):
+            self._roster.review(copy)
         for progress in report.progress:
-            self._progress(instance, progress)
+            self._progress(copy, progress)
         for result in report.results:
             # No room is kept for a call that was given up. Unacknowledged, its result comes again.
-            call = self._call_of(instance, result.run)
+            call = self._call_of(copy, result.run)
             if call and not call.held and call.outcome and not self._budget.to_work(len(encode(result))):
                 continue
-            self._result(instance, result)
-            instance.acknowledged.add(result.run)
+            self._result(copy, result)
+            copy.acknowledge(result.run)
         if report.obeyed is not None:
             (epoch, number), held = report.obeyed, set(report.held)
             if epoch == self._writer.epoch:
-                self._take_back(instance, held, number, "Its orders never reached the worker.")
+                self._take_back(copy, held, number, "Its orders never reached the worker.")
             # If the latest orders were lost, only later ones can show it, so there must be some.
-            if not held.issuperset(instance.runs):
-                self._dispatch.to_order.add(instance)
-            instance.stop.update(self._unwanted(instance))
-        if instance.acknowledged or instance.stop or not instance.concurrency:
-            self._dispatch.to_order.add(instance)
-        self._dispatch.reported.add(instance)
+            if not held.issuperset(copy.runs):
+                copy.want_orders()
+            copy.stop(self._unwanted(copy))
         self._writer.wake()
 
     def goodbye(self, worker: str, goodbye: Goodbye) -> None:
-        if instance := self._roster.get(worker, goodbye.instance):
-            self._take_back(instance, set(goodbye.held), float("inf"), "The worker stopped before it got the call.")
-            self._lose(instance, "The worker stopped while it was running the call.")
+        if copy := self._roster.get(worker, goodbye.instance):
+            self._take_back(copy, set(goodbye.held), float("inf"), "The worker stopped before it got the call.")
+            self._lose(copy, "The worker stopped while it was running the call.")
 
     def bounced(self, subject: str, _reply: str, data: bytes | None) -> None:
         """NATS had nobody to give some orders to, so their jobs certainly did not start."""
-        worker, instance_id, number = subject.split(".")[-3:]
-        if data is None and (instance := self._roster.get(worker, instance_id)):
-            instance.absent_since = instance.absent_since or time.monotonic()
-            self._roster.review(instance)
-            self._dispatch.give_up_on(instance)
-            for run in [run for run, carried_by in instance.runs.items() if carried_by == int(number)]:
-                self._result(instance, RunResult(run=run, ended="unstarted", detail="The worker was not connected."))
+        worker, copy_id, number = subject.split(".")[-3:]
+        if data is None and (copy := self._roster.get(worker, copy_id)):
+            copy.fall_silent(absent=True)
+            self._roster.review(copy)
+            self._writer.wake()
+            for run in [run for run, carried_by in copy.runs.items() if carried_by == int(number)]:
+                self._result(copy, RunResult(run=run, ended="unstarted", detail="The worker was not connected."))
 
     def check_leases(self, listening_since: float) -> None:
         """Silence counts only for as long as this executor was able to hear."""
         expired = time.monotonic() - self._settings.lease
-        for instance in self._roster:
-            if max(instance.heard_at, listening_since) < expired:
-                log.warning("Worker %s (%s) is lost, with %d calls.", instance.worker, instance.id, len(instance.runs))
-                self._lose(instance, f"The worker was silent for {self._settings.lease:g} s.")
+        for copy in self._roster:
+            if max(copy.heard_at, listening_since) < expired:
+                log.warning("Worker %s (%s) is lost, with %d calls.", copy.worker, copy.id, len(copy.runs))
+                self._lose(copy, f"The worker was silent for {self._settings.lease:g} s.")
 
-    def _lose(self, instance: Instance, detail: str) -> None:
-        self._dispatch.give_up_on(instance)
-        self._roster.remove(instance)
-        for run in instance.runs:
-            if call := self._call_of(instance, run):
+    def _lose(self, copy: WorkerCopy, detail: str) -> None:
+        copy.fall_silent()
+        self._writer.wake()
+        self._roster.remove(copy)
+        for run in copy.runs:
+            if call := self._call_of(copy, run):
                 self._writer.add_all(rules.lose(call, time.time(), self._settings, detail))
 
-    def _take_back(self, instance: Instance, held: set[str], obeyed: float, detail: str) -> None:
+    def _take_back(self, copy: WorkerCopy, held: set[str], obeyed: float, detail: str) -> None:
         """A worker drops orders that come late, so a job that it lacks by now will never reach it."""
-        for run in [run for run, carried_by in instance.runs.items() if carried_by <= obeyed and run not in held]:
-            call = self._call_of(instance, run)
+        for run in [run for run, carried_by in copy.runs.items() if carried_by <= obeyed and run not in held]:
+            call = self._call_of(copy, run)
             if call and call.held:
-                self._result(instance, RunResult(run=run, ended="unstarted", detail=detail))
+                self._result(copy, RunResult(run=run, ended="unstarted", detail=detail))
             else:
-                del instance.runs[run]
+                copy.end(run)
 
-    def _unwanted(self, instance: Instance) -> list[str]:
-        return [run for run in instance.runs if not (call := self._call_of(instance, run)) or _should_stop(call)]
+    def _unwanted(self, copy: WorkerCopy) -> list[str]:
+        return [run for run in copy.runs if not (call := self._call_of(copy, run)) or _should_stop(call)]
 
-    def _call_of(self, instance: Instance, run: str) -> LedgerCall | None:
-        """Only the instance that a run was started on can speak for it, and only for the call's latest run."""
+    def _call_of(self, copy: WorkerCopy, run: str) -> LedgerCall | None:
+        """Only the copy that a run was started on can speak for it, and only for the call's latest run."""
         call = self._ledger.find(run.partition(".")[0])
         started = call and call.started
-        if (
-            call
-            and started
-            and call.run == run
-            and (started.worker, started.instance) == (instance.worker, instance.id)
-        ):
+        if call and started and call.run == run and (started.worker, started.instance) == (copy.worker, copy.id):
             return call
         return None
 
-    def _result(self, instance: Instance, result: RunResult) -> None:
-        instance.runs.pop(result.run, None)
-        if call := self._call_of(instance, result.run):
+    def _result(self, copy: WorkerCopy, result: RunResult) -> None:
+        copy.end(result.run)
+        if call := self._call_of(copy, result.run):
             if result.retry_after:
                 self._models.bar(call, result.retry_after)
             if result.ended == "returned":
                 result = checked(result, call, self._ledger.facts, self._settings)
             self._writer.add_all(rules.report(call, time.time(), result, self._settings))
 
-    def _progress(self, instance: Instance, progress: RunProgress) -> None:
-        call = self._call_of(instance, progress.run)
+    def _progress(self, copy: WorkerCopy, progress: RunProgress) -> None:
+        call = self._call_of(copy, progress.run)
         if call is None or call.state != "running" or len(progress.data) > MAX_PROGRESS_BYTES:
             return
         try:

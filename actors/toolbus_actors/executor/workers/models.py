@@ -8,14 +8,16 @@ import msgspec
 
 from toolbus_actors.executor.calls.schedule import Schedule
 from toolbus_actors.executor.store.ledger import LedgerCall
-from toolbus_actors.executor.store.writer import Writer
-from toolbus_actors.executor.workers.roster import Instance, Roster
+from toolbus_actors.executor.term import Term
+from toolbus_actors.executor.workers.placement import Place
+from toolbus_actors.executor.workers.roster import Roster
+from toolbus_actors.executor.workers.worker_copy import WorkerCopy
 from toolbus_contracts.errors import ModelSpecUnsupported, RequestRejected
 from toolbus_contracts.lifecycle import rules
 from toolbus_contracts.models.capabilities import CAPABILITIES
-from toolbus_contracts.models.specs import LONGEST_RETRY_AFTER, OUTAGES, ModelInfo, ModelOffer, read_spec
+from toolbus_contracts.models.specs import LONGEST_RETRY_AFTER, OUTAGES, ModelInfo, ModelName, ModelOffer, read_spec
 from toolbus_contracts.queries import ModelPage
-from toolbus_contracts.settings import KIB, Settings
+from toolbus_contracts.settings import KIB
 from toolbus_contracts.wire import encode
 from toolbus_contracts.work import RegisterModel
 
@@ -33,11 +35,8 @@ class _Health:
 
 
 class Models:
-    def __init__(self, writer: Writer, schedule: Schedule, roster: Roster, settings: Settings) -> None:
-        self._writer = writer
-        self._schedule = schedule
-        self._roster = roster
-        self._settings = settings
+    def __init__(self, term: Term, schedule: Schedule, roster: Roster) -> None:
+        self._writer, self._settings, self._schedule, self._roster = term.writer, term.settings, schedule, roster
         self._health: dict[str, _Health] = {}
         # Running calls, with their offer and the number of their attempt.
         self._running: dict[LedgerCall, tuple[str, int]] = {}
@@ -45,7 +44,7 @@ class Models:
         # Queued calls that a Retry-After may keep from starting in time.
         self._maybe_barred: set[LedgerCall] = set()
         # A model that this leader has not heard from yet has a lease in which to come, as a running call's worker has.
-        self._awaited_until = time.monotonic() + settings.lease
+        self._awaited_until = time.monotonic() + term.settings.lease
         self._heard_from: set[str] = set()
         self._placing = False
 
@@ -62,27 +61,28 @@ class Models:
         others = [each for name in CAPABILITIES for each in self._roster.entry(name).models if each.id != offer.id]
         if len(encode([offer, *others])) > _CATALOG_BYTES:
             raise RequestRejected(f"The envelopes of all live models may take {_CATALOG_BYTES:,} bytes.")
-        instance = self._roster.hear(worker, request.instance)
-        instance.models.setdefault(capability, {})[offer.id] = offer
-        instance.registered_at = instance.heard_at
+        self._roster.hear(worker, request.instance).serve_model(capability, offer)
         if time.monotonic() < self._awaited_until:
             self._heard_from.add(offer.id)
         self._roster.review_tool(capability)
 
-    def pick(self, capability: str, wanted: frozenset[str]) -> tuple[Instance, ModelOffer] | None:
-        """None if the call has to wait: for room on a healthy model, or for a Retry-After to pass."""
+    def place(self, call: LedgerCall) -> Place | None:
+        """None if the call has to wait: for a slot with a healthy model, or for a Retry-After to pass."""
         # The first worker to find a new leader need not have the best model.
         if not self._roster.complete:
             return None
-        now = time.monotonic()
+        now, capability, wanted = time.monotonic(), call.accepted.tool, call.offers_left
         live = [pair for pair in self._roster.offering(capability) if pair[1].id in wanted and not pair[0].silent]
         allowed = [pair for pair in live if self._health_of(pair[1].id).barred_until <= now]
         healthy = [pair for pair in allowed if self._health_of(pair[1].id).cool_until <= now]
-        return min((pair for pair in healthy or allowed if pair[0].room > 0), key=self._preference, default=None)
+        if not (free := [pair for pair in healthy or allowed if pair[0].free_slots > 0]):
+            return None
+        copy, offer = min(free, key=self._preference)
+        return Place(copy, call.accepted.version, ModelName(provider=offer.spec.provider, model=offer.spec.model))
 
-    def _preference(self, pair: tuple[Instance, ModelOffer]) -> tuple[float, ...]:
-        instance, offer = pair
-        return offer.spec.rank, self._load[offer.id], -instance.room / instance.concurrency, instance.given_at
+    def _preference(self, pair: tuple[WorkerCopy, ModelOffer]) -> tuple[float, ...]:
+        copy, offer = pair
+        return offer.spec.rank, self._load[offer.id], -copy.free_slots / copy.concurrency, copy.given_at
 
     def _health_of(self, offer: str) -> _Health:
         return self._health.get(offer) or _Health()
@@ -162,21 +162,21 @@ class Models:
 
     def page(self) -> ModelPage:
         now = time.monotonic()
-        copies: dict[tuple[str, bytes], tuple[ModelOffer, set[Instance]]] = {}
+        served: dict[tuple[str, bytes], tuple[ModelOffer, set[WorkerCopy]]] = {}
         for capability in CAPABILITIES:
-            for instance, offer in self._roster.offering(capability):
-                copies.setdefault((offer.id, encode(offer.spec)), (offer, set()))[1].add(instance)
+            for copy, offer in self._roster.offering(capability):
+                served.setdefault((offer.id, encode(offer.spec)), (offer, set()))[1].add(copy)
         found = []
-        for offer, instances in sorted(copies.values(), key=lambda each: (each[0].spec.rank, each[0].id)):
+        for offer, copies in sorted(served.values(), key=lambda each: (each[0].spec.rank, each[0].id)):
             health = self._health_of(offer.id)
             cooling_for = max(0, health.cool_until - now, health.barred_until - now)
             found.append(
                 ModelInfo(
                     envelope=offer.spec,
                     worker=offer.worker,
-                    copies=len(instances),
+                    copies=len(copies),
                     running=self._load[offer.id],
-                    healthy=not cooling_for and not all(each.silent for each in instances),
+                    healthy=not cooling_for and not all(each.silent for each in copies),
                     cooling_for=cooling_for,
                 )
             )

@@ -2,21 +2,14 @@
 
 import time
 
-from anyio.abc import TaskGroup
-
-from toolbus_actors.executor.store.budget import Budget
-from toolbus_actors.executor.store.facts import Facts
-from toolbus_actors.executor.store.writer import Writer
-from toolbus_actors.executor.workers.dispatch import Dispatch
+from toolbus_actors.executor.term import Term
 from toolbus_actors.executor.workers.roster import Roster
-from toolbus_actors.runtime.link import Link
 from toolbus_contracts import subjects
 from toolbus_contracts.calls import Done, Rejected, Retry
 from toolbus_contracts.errors import ConfigError, RequestRejected
 from toolbus_contracts.lifecycle.records import Registered
 from toolbus_contracts.models.capabilities import CAPABILITIES
 from toolbus_contracts.schema.checking import check_spec
-from toolbus_contracts.settings import Settings
 from toolbus_contracts.tools import version_of
 from toolbus_contracts.wire import encode
 from toolbus_contracts.work import Register
@@ -25,25 +18,11 @@ _MAX_TOOLS = 10_000
 
 
 class Registration:
-    def __init__(
-        self,
-        link: Link,
-        facts: Facts,
-        writer: Writer,
-        roster: Roster,
-        dispatch: Dispatch,
-        budget: Budget,
-        tasks: TaskGroup,
-        settings: Settings,
-    ) -> None:
-        self._link = link
-        self._facts = facts
-        self._writer = writer
-        self._roster = roster
-        self._dispatch = dispatch
-        self._budget = budget
-        self._tasks = tasks
-        self._settings = settings
+    """A tool belongs to one worker. Another may take it over only when no live copy of the first serves it."""
+
+    def __init__(self, term: Term, roster: Roster) -> None:
+        self._link, self._facts, self._writer, self._budget = term.link, term.ledger.facts, term.writer, term.budget
+        self._tasks, self._settings, self._roster = term.tasks, term.settings, roster
 
     def register(self, worker: str, tool: str, request: Register, reply: str) -> None:
         """`tool` comes from the subject, which the worker's credentials had to allow."""
@@ -73,7 +52,8 @@ class Registration:
             await exchange.receive(0.3)
         # A live owner that has been heard, and does not serve the tool, has given it up.
         given_up = not self._roster.serving(tool) and self._roster.settled(owner, self._settings.lease / 5)
-        if self._facts.tools[tool].worker != owner:
+        # Meanwhile an operator may have retired the tool, or a third worker taken it.
+        if (known := self._facts.tools.get(tool)) is None or known.worker != owner:
             self._writer.send(reply, Retry())
         elif exchange.unheard or given_up:
             self._accept(worker, request, reply)
@@ -96,8 +76,8 @@ class Registration:
         ):
             self._writer.add(Registered(at=time.time(), worker=worker, spec=request.spec))
             # A killed copy should not keep its version of the tool live for a whole lease.
-            self._dispatch.to_probe.update(self._roster.serving(tool))
-        instance = self._roster.hear(worker, request.instance)
-        instance.versions[tool], instance.registered_at = version, instance.heard_at
+            for copy in self._roster.serving(tool):
+                copy.probe()
+        self._roster.hear(worker, request.instance).serve_tool(tool, version)
         self._roster.review_tool(tool)
         self._writer.send(reply, Done())

@@ -1,12 +1,11 @@
-"""The instances of workers that the leader has heard from, and the tools that they make live."""
+"""The copies of workers that the leader has heard from, and the tools that they make live."""
 
 import hashlib
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass, field
 
 from toolbus_actors.executor.store.facts import Facts, Version
-from toolbus_actors.executor.store.ledger import LedgerCall
+from toolbus_actors.executor.workers.worker_copy import WorkerCopy
 from toolbus_actors.runtime.link import Link
 from toolbus_contracts import subjects
 from toolbus_contracts.core import CatalogChanged, CatalogEntry
@@ -14,60 +13,28 @@ from toolbus_contracts.errors import RequestRejected
 from toolbus_contracts.models.capabilities import CAPABILITIES
 from toolbus_contracts.models.specs import ModelOffer
 from toolbus_contracts.wire import encode
-from toolbus_contracts.work import Job
 
-_MAX_INSTANCES_PER_WORKER = 10_000
+_MAX_COPIES_PER_WORKER = 10_000
 # With larger tools a catalog entry would not fit one message.
 _LIVE_VERSIONS = 3
 # Every live worker reports within a second, and then introduces itself to a new leader.
 _INTRODUCTIONS = 2.5
 
 
-@dataclass(eq=False, slots=True)
-class Instance:
-    worker: str
-    id: str
-    # When it last gave any sign of life.
-    heard_at: float
-    # When its last report came, and its own clock in that report.
-    reported_at: float = 0
-    clock: float = 0
-    host: str = ""
-    # 0 until it has said hello.
-    concurrency: int = 0
-    versions: dict[str, str] = field(default_factory=dict)
-    # The durable handlers that it has taken events for.
-    handlers: set[str] = field(default_factory=set)
-    # By capability, then by id.
-    models: dict[str, dict[str, ModelOffer]] = field(default_factory=dict)
-    registered_at: float = 0
-    draining: bool = False
-    # It failed to answer a probe, or is not connected. It gets no work until it reports.
-    silent: bool = False
-    # When NATS said that it is not connected; 0 if it has reported since. A slow instance is silent, but not absent.
-    absent_since: float = 0
-    # What takes its slots: runs, with the number of the orders that carried each, and calls that await its answer.
-    runs: dict[str, int] = field(default_factory=dict)
-    offered: list[LedgerCall] = field(default_factory=list)
-    probed_at: float = 0
-    given_at: int = 0
-    # Its next orders.
-    jobs: list[Job] = field(default_factory=list)
-    stop: set[str] = field(default_factory=set)
-    acknowledged: set[str] = field(default_factory=set)
-
-    @property
-    def room(self) -> int:
-        return 0 if self.draining or self.silent else self.concurrency - len(self.runs) - len(self.offered)
-
-
 class Roster:
     def __init__(self, link: Link, facts: Facts) -> None:
         self._link = link
         self._facts = facts
-        self._workers: dict[str, dict[str, Instance]] = {}
+        self._workers: dict[str, dict[str, WorkerCopy]] = {}
         self._entries: dict[str, CatalogEntry] = {}
         self._complete_at = float("inf")
+        # The copies that have reported, have fallen silent or have orders coming.
+        self.due: set[WorkerCopy] = set()
+
+    def take_due(self) -> list[WorkerCopy]:
+        due = list(self.due)
+        self.due.clear()
+        return due
 
     def open(self, *, first_term: bool) -> None:
         """The leader has begun to listen. Before the first term there can have been no workers."""
@@ -78,46 +45,46 @@ class Roster:
         """Whether a model that is not known by now is not live. Unlike tools, models are not in the journal."""
         return time.monotonic() >= self._complete_at
 
-    def __iter__(self) -> Iterator[Instance]:
-        return iter([instance for instances in self._workers.values() for instance in instances.values()])
+    def __iter__(self) -> Iterator[WorkerCopy]:
+        return iter([copy for copies in self._workers.values() for copy in copies.values()])
 
-    def get(self, worker: str, instance_id: str) -> Instance | None:
-        return self._workers.get(worker, {}).get(instance_id)
+    def get(self, worker: str, copy_id: str) -> WorkerCopy | None:
+        return self._workers.get(worker, {}).get(copy_id)
 
-    def hear(self, worker: str, instance_id: str) -> Instance:
-        instances = self._workers.setdefault(worker, {})
-        instance = instances.get(instance_id)
-        if instance is None:
-            if len(instances) >= _MAX_INSTANCES_PER_WORKER:
-                raise RequestRejected(f"A worker has at most {_MAX_INSTANCES_PER_WORKER:,} copies.")
-            instance = instances[instance_id] = Instance(worker, instance_id, 0)
-        instance.heard_at = time.monotonic()
-        return instance
+    def hear(self, worker: str, copy_id: str) -> WorkerCopy:
+        copies = self._workers.setdefault(worker, {})
+        copy = copies.get(copy_id)
+        if copy is None:
+            if len(copies) >= _MAX_COPIES_PER_WORKER:
+                raise RequestRejected(f"A worker has at most {_MAX_COPIES_PER_WORKER:,} copies.")
+            copy = copies[copy_id] = WorkerCopy(worker, copy_id, self.due)
+        copy.heard_at = time.monotonic()
+        return copy
 
-    def remove(self, instance: Instance) -> None:
-        del self._workers[instance.worker][instance.id]
-        if not self._workers[instance.worker]:
-            del self._workers[instance.worker]
-        self.review(instance)
+    def remove(self, copy: WorkerCopy) -> None:
+        del self._workers[copy.worker][copy.id]
+        if not self._workers[copy.worker]:
+            del self._workers[copy.worker]
+        self.review(copy)
 
-    def serving(self, tool: str) -> list[Instance]:
+    def serving(self, tool: str) -> list[WorkerCopy]:
         known = self._facts.tools.get(tool)
-        instances = self._workers.get(known.worker, {}).values() if known else ()
-        return [instance for instance in instances if tool in instance.versions]
+        copies = self._workers.get(known.worker, {}).values() if known else ()
+        return [copy for copy in copies if tool in copy.versions]
 
-    def copies(self, worker: str) -> list[Instance]:
+    def copies(self, worker: str) -> list[WorkerCopy]:
         return list(self._workers.get(worker, {}).values())
 
-    def offering(self, capability: str) -> list[tuple[Instance, ModelOffer]]:
+    def offering(self, capability: str) -> list[tuple[WorkerCopy, ModelOffer]]:
         return [
             (each, offer) for each in self if not each.draining for offer in each.models.get(capability, {}).values()
         ]
 
     def settled(self, worker: str, seconds: float) -> bool:
         """Whether the worker has copies, and none has been registering tools for this long."""
-        instances = self._workers.get(worker, {}).values()
+        copies = self._workers.get(worker, {}).values()
         quiet = time.monotonic() - seconds
-        return bool(instances) and all(0 < each.registered_at < quiet for each in instances)
+        return bool(copies) and all(0 < each.registered_at < quiet for each in copies)
 
     def live_versions(self, tool: str) -> list[Version]:
         """Newest first. If no worker is up, the one registered last."""
@@ -148,9 +115,9 @@ class Roster:
             self._entries[tool] = entry
         return entry
 
-    def review(self, instance: Instance) -> None:
-        """The instance has come, gone or changed."""
-        for tool in (*instance.versions, *instance.models):
+    def review(self, copy: WorkerCopy) -> None:
+        """The copy has come, gone or changed."""
+        for tool in (*copy.versions, *copy.models):
             self.review_tool(tool)
 
     def review_tool(self, tool: str) -> None:

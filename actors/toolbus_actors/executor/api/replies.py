@@ -1,0 +1,46 @@
+"""Answering requests that have to wait, and turning requests down."""
+
+import logging
+import sqlite3
+from collections.abc import Awaitable, Callable
+
+from toolbus_actors.executor.term import Term
+from toolbus_actors.runtime.actor import rejected
+from toolbus_contracts.calls import Retry
+from toolbus_contracts.errors import RequestRejected
+from toolbus_contracts.subjects import Peer
+from toolbus_contracts.wire import Message
+
+log = logging.getLogger("toolbus.executor")
+
+_MAX_OPEN_QUERIES_PER_PEER = 4096
+
+
+class Replies:
+    def __init__(self, term: Term) -> None:
+        self._writer, self._tasks = term.writer, term.tasks
+        self._open: dict[Peer, set[str]] = {}
+
+    def reject(self, reply: str, error: RequestRejected) -> None:
+        """A deposed leader could be wrong about this, so it first makes sure that it still leads."""
+        self._writer.prove_lead()
+        self._writer.send(reply, rejected(error))
+
+    def later(self, peer: Peer, reply: str, query: Callable[[], Awaitable[Message]]) -> None:
+        """Run the query in a task, unless it is a resend of one that is under way."""
+        replies = self._open.setdefault(peer, set())
+
+        async def answer() -> None:
+            try:
+                self._writer.send(reply, await query())
+            except RequestRejected as error:
+                self.reject(reply, error)
+            except sqlite3.OperationalError:
+                log.exception("A query of the index failed.")
+                self._writer.send(reply, Retry())
+            finally:
+                replies.remove(reply)
+
+        if reply not in replies and len(replies) < _MAX_OPEN_QUERIES_PER_PEER:
+            replies.add(reply)
+            self._tasks.start_soon(answer)

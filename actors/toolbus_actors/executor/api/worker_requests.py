@@ -1,0 +1,95 @@
+"""What comes straight from workers: reports, registrations, and requests for events."""
+
+from functools import partial
+
+from toolbus_actors.executor.api.replies import Replies
+from toolbus_actors.executor.events import Events
+from toolbus_actors.executor.term import Term
+from toolbus_actors.executor.workers import Workers
+from toolbus_actors.runtime.actor import from_peers
+from toolbus_contracts import subjects
+from toolbus_contracts.calls import Done
+from toolbus_contracts.errors import CallNotFound
+from toolbus_contracts.lifecycle.state import refusal_result
+from toolbus_contracts.subjects import Peer
+from toolbus_contracts.wire import Decoder
+from toolbus_contracts.work import (
+    Beat,
+    FetchResult,
+    Goodbye,
+    Hello,
+    Register,
+    RegisterModel,
+    Report,
+    Subscribe,
+    TakeEvents,
+    Welcome,
+)
+
+Work = Report | Beat | Hello | Goodbye | Subscribe | TakeEvents
+
+_decode_work: Decoder[Work] = Decoder(Work)
+_decode_register: Decoder[Register | RegisterModel] = Decoder(Register | RegisterModel)
+_decode_listen: Decoder[Subscribe | FetchResult] = Decoder(Subscribe | FetchResult)
+
+
+class WorkerRequests:
+    def __init__(self, term: Term, workers: Workers, events: Events) -> None:
+        self._ledger, self._writer, self._settings = term.ledger, term.writer, term.settings
+        self._fleet, self._registration, self._models = workers.fleet, workers.registration, workers.models
+        self._subscriptions, self._replies = events.subscriptions, Replies(term)
+        self.handlers = {
+            subjects.work("*"): from_peers(term.link, self._on_work),
+            subjects.register("*", "*"): from_peers(term.link, self._on_register),
+            subjects.listen("*", "*"): from_peers(term.link, self._on_listen),
+            f"{workers.dispatch.bounces}.>": workers.fleet.bounced,
+        }
+
+    def _on_work(self, peer: Peer, _subject: str, reply: str, data: bytes) -> None:
+        message = _decode_work(data)
+        if isinstance(message, Report):
+            self._fleet.report(peer.name, message)
+            return
+        if not reply:
+            return
+        match message:
+            case Beat():
+                self._writer.send(reply, self._fleet.beat(peer.name, message.instance))
+            case Hello():
+                self._fleet.hello(peer.name, message)
+                self._writer.send(reply, Welcome(lease=self._settings.lease))
+            case Goodbye():
+                self._fleet.goodbye(peer.name, message)
+                self._writer.send(reply, Done())
+            case Subscribe():
+                self._subscriptions.subscribe(peer.name, None, message)
+                self._writer.send(reply, Done())
+            case TakeEvents():
+                self._subscriptions.hear(peer.name, message)
+                self._replies.later(peer, reply, partial(self._subscriptions.take, peer.name, message))
+
+    def _on_register(self, peer: Peer, subject: str, reply: str, data: bytes) -> None:
+        name, message = subject.rpartition(".")[2], _decode_register(data)
+        if not reply:
+            return
+        if isinstance(message, Register):
+            self._registration.register(peer.name, name, message, reply)
+        else:
+            self._models.register(peer.name, name, message)
+            self._writer.send(reply, Done())
+
+    def _on_listen(self, peer: Peer, subject: str, reply: str, data: bytes) -> None:
+        tool, message = subject.rpartition(".")[2], _decode_listen(data)
+        if not reply:
+            return
+        if isinstance(message, Subscribe):
+            self._subscriptions.subscribe(peer.name, tool, message)
+            self._writer.send(reply, Done())
+            return
+        call = self._ledger.find(message.call_id)
+        refused = None if call else self._ledger.find_refusal(message.call_id)
+        result = call.result() if call else refusal_result(refused) if refused else None
+        if result is None or tool not in (result.tool, subjects.ALL_TOOLS):
+            self._replies.reject(reply, CallNotFound(f"No call has the id {message.call_id!r}."))
+        else:
+            self._writer.send(reply, result)
