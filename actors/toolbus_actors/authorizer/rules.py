@@ -7,9 +7,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, get_args
 
-from toolbus_actors.authorizer.conditions import Condition, ConditionFailed, Variables
+from toolbus_actors.authorizer.conditions import Condition, Variables
 from toolbus_contracts.calls import Approver
 from toolbus_contracts.errors import MAX_DETAIL_CHARS, ConfigError
+from toolbus_contracts.expressions.expression import ExpressionFailed
 from toolbus_contracts.policy import Question, Verdict
 
 Decision = Literal["allow", "ask", "deny"]
@@ -80,7 +81,7 @@ def decide_by(rules: list[Rule], question: Question, steps: list[Step] | None = 
             try:
                 verdict = rule.verdict(question) if rule.when.holds(variables) else None
                 why = f"`{rule.when.source}` is {'true' if verdict else 'false'}"
-            except ConditionFailed as error:
+            except ExpressionFailed as error:
                 why = f"`{rule.when.source}` failed: {error}"
                 verdict = error_verdict(rule.label, why)
         if steps is not None:

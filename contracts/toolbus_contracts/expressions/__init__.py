@@ -1,0 +1,1 @@
+"""CEL, the language of conditions and amounts in a policy file."""
