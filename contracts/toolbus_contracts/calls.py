@@ -80,6 +80,8 @@ class CallResult(Answer, frozen=True, kw_only=True):
     repeatable: bool = False
     attempts: int = 0
     approver: Approver | None = None
+    # While it waits for approval: the limits that it would pass.
+    parked_by: tuple[str, ...] = ()
     tried: list[ModelAttempt] = []
     session: str = ""
     component: Component | None = None

@@ -24,6 +24,9 @@ class Failure(AnswerPart, frozen=True, kw_only=True):
     ran: Ran
     # Where an output that was over its budget has been kept.
     artifact: str | None = None
+    # For `limit-exceeded`: the limit's name, and the seconds until the call would fit. None if it never would.
+    limit: str | None = None
+    retry_after: float | None = None
 
 
 class Meaning(NamedTuple):
@@ -42,6 +45,7 @@ CODES: dict[str, Meaning] = {
     "key-conflict": Meaning("failed", "no", False, "This key was already used with other input."),
     "policy-denied": Meaning("denied", "no", False, "The policy does not allow this call."),
     "policy-error": Meaning("denied", "no", True, "The policy could not decide, so the call was not run."),
+    "limit-exceeded": Meaning("denied", "no", True, "This call would pass a limit, so it was not run."),
     "replay-denied": Meaning("denied", "maybe", False, "This call was made before; its result may no longer be seen."),
     "approval-denied": Meaning("denied", "no", False, "The approver denied this call."),
     "approval-expired": Meaning("denied", "no", False, "Nobody approved this call in time."),

@@ -5,8 +5,9 @@ from typing import Any, Literal
 import msgspec
 
 from toolbus_contracts.calls import Approver, Component, Provenance
+from toolbus_contracts.limits import Share
 from toolbus_contracts.tools import Effect
-from toolbus_contracts.wire import Message, Part
+from toolbus_contracts.wire import NULL, Message, Part
 
 
 class Question(Part, frozen=True, kw_only=True):
@@ -31,6 +32,12 @@ class Verdict(Message, frozen=True, kw_only=True):
     rule: str
     approver: Approver = "operator"
     detail: str | None = None
+    # What the call takes from each limit that applies, and the `Terms` of its tool's limits. Those seldom change, so
+    # they are encoded once and decoded only when they differ.
+    shares: tuple[Share, ...] = ()
+    terms: msgspec.Raw = NULL
+    # The value of `fair_by`.
+    group: str | None = None
 
 
 class Recheck(Message, frozen=True, kw_only=True):

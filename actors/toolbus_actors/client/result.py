@@ -61,6 +61,11 @@ class Result:
         return self._sent.tried
 
     @property
+    def parked_by(self) -> tuple[str, ...]:
+        """While the state is `awaiting-approval`: the names of the limits that the call would pass."""
+        return self._sent.parked_by
+
+    @property
     def session(self) -> str:
         """Of the request that made the call. Through a business id, that may be another session than the caller's."""
         return self._sent.session

@@ -9,6 +9,7 @@ import msgspec
 
 from toolbus_contracts.calls import Approver, Component, Provenance
 from toolbus_contracts.errors import Failure, State
+from toolbus_contracts.limits import Share
 from toolbus_contracts.models.specs import ModelChoice, ModelName
 from toolbus_contracts.tools import Effect, ToolSpec
 from toolbus_contracts.wire import NULL, AnswerPart, Part
@@ -57,6 +58,11 @@ class Accepted(Opening, frozen=True, kw_only=True):
     needs_approval: bool = False
     approver: Approver | None = None
     expires_at: float = 0
+    # If it is parked, the limits that it would pass. If it is queued, what it takes from each limit.
+    parked_by: tuple[str, ...] = ()
+    shares: tuple[Share, ...] = ()
+    # Whose turn it uses in a queue, if not its principal's.
+    group: str | None = None
     traceparent: str | None = None
     # For a capability: the ids of the offers that may get it, and what the host asked for.
     models: list[str] = []
@@ -97,6 +103,9 @@ class Rechecked(CallRecord, frozen=True, kw_only=True):
     rule: str
     approver: Approver | None = None
     expires_at: float = 0
+    # As in `Accepted`.
+    parked_by: tuple[str, ...] = ()
+    shares: tuple[Share, ...] = ()
 
 
 class Started(CallRecord, frozen=True, kw_only=True):

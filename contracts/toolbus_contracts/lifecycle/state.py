@@ -22,6 +22,7 @@ from toolbus_contracts.lifecycle.records import (
     Tried,
 )
 from toolbus_contracts.lifecycle.transitions import Stage, check
+from toolbus_contracts.limits import Share
 from toolbus_contracts.models.specs import ModelAttempt, offer_id
 from toolbus_contracts.tools import SESSION
 from toolbus_contracts.wire import NULL
@@ -56,6 +57,10 @@ class Call(msgspec.Struct, eq=False):
     tried: tuple[ModelAttempt, ...] = ()
     failed_offers: frozenset[str] = frozenset()
     model_error: Failure | None = None
+    # The limits that it is parked for, those that an operator has let it pass, and what it takes from each limit.
+    parked_by: tuple[str, ...] = ()
+    waived: tuple[str, ...] = ()
+    shares: tuple[Share, ...] = ()
 
     @property
     def id(self) -> str:
@@ -145,6 +150,8 @@ class Call(msgspec.Struct, eq=False):
                 return ("artifact.created",)
             case Decided():
                 self.decision = record
+                if record.approved and record.authority == "operator":
+                    self.waived += self.parked_by
                 if record.approved:
                     self.state, self.approver = "queued", None
                     self.wait_ends = record.at + self.accepted.start_within
@@ -167,6 +174,7 @@ class Call(msgspec.Struct, eq=False):
         return ()
 
     def _queue_or_park(self, position: int, record: Accepted | Rechecked) -> str:
+        self.parked_by, self.shares = record.parked_by, record.shares
         if record.approver:
             self.state, self.approver, self.decision = "awaiting-approval", record.approver, None
             self.wait_ends = record.expires_at
@@ -208,6 +216,7 @@ class Call(msgspec.Struct, eq=False):
             repeatable=accepted.repeatable,
             attempts=self.attempts,
             approver=self.approver,
+            parked_by=self.parked_by if self.approver else (),
             tried=list(self.tried),
             session=(alias or accepted).session,
             component=None if alias else accepted.component,

@@ -5,12 +5,13 @@ import math
 from collections import Counter, OrderedDict
 from dataclasses import dataclass
 
+from toolbus_actors.executor.calls.queues import QueueKey, Queues
+from toolbus_actors.executor.calls.turns import Entry
 from toolbus_actors.executor.store.ledger import LedgerCall
 from toolbus_contracts.lifecycle import rules
 from toolbus_contracts.settings import Settings
 
-# A tool and the versions of it that cannot take the calls in this queue, or a capability and the models that can.
-QueueKey = tuple[str, frozenset[str]]
+__all__ = ["TICKS_PER_SECOND", "QueueKey", "Schedule"]
 
 TICKS_PER_SECOND = 20
 _NO_VERSIONS: frozenset[str] = frozenset()
@@ -28,14 +29,16 @@ class _Place:
 
 
 class Schedule:
+    """Keeps each active call in its lane, its queue and its timer. `update` must see every change of a call."""
+
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._places: dict[LedgerCall, _Place] = {}
         self._lanes: dict[tuple[str, ...], OrderedDict[LedgerCall, None]] = {}
         self._timers: dict[int, set[LedgerCall]] = {}
         self._ticks: list[int] = []
-        # Calls that only lack a worker. Never holds an empty queue.
-        self.queues: OrderedDict[QueueKey, OrderedDict[LedgerCall, None]] = OrderedDict()
+        self.waiting = Queues()
+        self.queues = self.waiting.ready
         # Active calls by (tool, state).
         self.counts: Counter[tuple[str, str]] = Counter()
         # Active calls of each tool, oldest first.
@@ -57,7 +60,7 @@ class Schedule:
         self._set_timer(call, place)
         if call.state != "queued":
             place.offered = False
-            self._dequeue(call, place)
+            self._dequeue(call, place, had_turn=call.state == "running")
         if not call.active:
             del self._places[call], self.by_tool[tool][call]
             self._leave_lane(call, place)
@@ -67,23 +70,24 @@ class Schedule:
         if call.runnable and place.lane is None and (lane := call.lane):
             place.lane = lane
             self._lanes.setdefault(lane, OrderedDict())[call] = None
-        self._enqueue(call, place, front=call.runs > 0)
+        self._enqueue(call, place, "first" if call.runs else "last")
 
     def offer(self, call: LedgerCall) -> None:
+        """Take the call out of its queue until `put_back`, while a worker is asked whether it is there."""
         place = self._places[call]
-        self._dequeue(call, place)
+        self._dequeue(call, place, had_turn=True)
         place.offered = True
 
     def put_back(self, call: LedgerCall) -> None:
         if (place := self._places.get(call)) and place.offered:
             place.offered = False
-            self._enqueue(call, place, front=True)
+            self._enqueue(call, place, "next")
 
     def mark_misfit(self, call: LedgerCall, version: str) -> None:
         place = self._places[call]
         self._dequeue(call, place)
         place.misfits |= {version}
-        self._enqueue(call, place, front=False)
+        self._enqueue(call, place, "last")
 
     def pop_due(self, now: float) -> set[LedgerCall]:
         """Calls from one tick that has passed. Each must be updated afterwards."""
@@ -115,25 +119,17 @@ class Schedule:
             self._timers = {tick: calls for tick, calls in self._timers.items() if calls}
             self._ticks = sorted(self._timers)
 
-    def _enqueue(self, call: LedgerCall, place: _Place, *, front: bool) -> None:
+    def _enqueue(self, call: LedgerCall, place: _Place, entry: Entry) -> None:
         if call.state != "queued" or not call.runnable or place.queue or place.offered:
             return
         if place.lane is not None and next(iter(self._lanes[place.lane])) is not call:
             return
         place.queue = (call.accepted.tool, call.offers_left if call.accepted.models else place.misfits)
-        queue = self.queues.get(place.queue)
-        if queue is None:
-            queue = self.queues[place.queue] = OrderedDict()
-        queue[call] = None
-        if front:
-            queue.move_to_end(call, last=False)
+        self.waiting.add(call, place.queue, entry)
 
-    def _dequeue(self, call: LedgerCall, place: _Place) -> None:
+    def _dequeue(self, call: LedgerCall, place: _Place, *, had_turn: bool = False) -> None:
         if place.queue is not None:
-            queue = self.queues[place.queue]
-            del queue[call]
-            if not queue:
-                del self.queues[place.queue]
+            self.waiting.remove(call, place.queue, had_turn=had_turn)
             place.queue = None
 
     def _leave_lane(self, call: LedgerCall, place: _Place) -> None:
@@ -143,6 +139,6 @@ class Schedule:
         del lane[call]
         if lane:
             successor = next(iter(lane))
-            self._enqueue(successor, self._places[successor], front=False)
+            self._enqueue(successor, self._places[successor], "last")
         else:
             del self._lanes[place.lane]

@@ -1,0 +1,163 @@
+"""Calls that are free to start, but for a worker or for room under a limit.
+
+A call under no limit that makes it wait goes straight into its tool's queue. The others form lines: calls of one queue
+that wait for the same counts. Only the head of a line is in the queue, so a full count costs one look for each line,
+however long the line is.
+
+When a head's turn comes and one of its counts is full, it stops at that count's gate, and the rest of the queue goes
+on. A gate that reopens lets one head back into each queue. When that one has gone on, the next follows, until one finds
+the count full again.
+"""
+
+from collections import OrderedDict
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from toolbus_actors.executor.calls.turns import Entry, Turns
+from toolbus_actors.executor.store.ledger import LedgerCall
+from toolbus_contracts.limits import CountKey
+
+# A tool and the versions of it that cannot take the calls in this queue, or a capability and the models that can.
+QueueKey = tuple[str, frozenset[str]]
+
+
+@dataclass(slots=True)
+class _Line:
+    key: QueueKey
+    gates: tuple[CountKey, ...]
+    calls: Turns
+    head: LedgerCall | None = None
+    # The gate at which the head stands, or the one that has just let it back into the queue.
+    stopped_at: CountKey | None = None
+    let_in_by: CountKey | None = None
+
+
+class Queues:
+    """One fair queue for each `QueueKey`, and the calls that limits keep out of them."""
+
+    def __init__(self) -> None:
+        # Never holds an empty queue.
+        self.ready: OrderedDict[QueueKey, Turns] = OrderedDict()
+        # The count that has no room for a call now, if any. Whoever sets this calls `reopen` when it may have room.
+        self.full_count: Callable[[LedgerCall], CountKey | None] = lambda _: None
+        self._lines: dict[tuple[QueueKey, tuple[CountKey, ...]], _Line] = {}
+        self._line_of: dict[LedgerCall, _Line] = {}
+        self._stopped: dict[CountKey, dict[QueueKey, Turns]] = {}
+        # Gates that have let a head into a queue, and wait to see how it fares.
+        self._trying: set[tuple[CountKey, QueueKey]] = set()
+
+    def add(self, call: LedgerCall, key: QueueKey, entry: Entry) -> None:
+        app = call.accepted.app
+        gates = call.shares and tuple(each.count_key(app) for each in call.shares if each.waits or each.needs_place)
+        if not gates:
+            self._enter(call, key, entry)
+            return
+        line = self._lines.get((key, gates))
+        if line is None:
+            line = self._lines[key, gates] = _Line(key, gates, Turns())
+        self._line_of[call] = line
+        line.calls.add(call, entry)
+        if entry == "next" and line.head:
+            self._withdraw_head(line, had_turn=False)
+        if line.head is None:
+            line.head = call
+            self._enter(call, key, entry)
+
+    def remove(self, call: LedgerCall, key: QueueKey, *, had_turn: bool) -> None:
+        line = self._line_of.pop(call, None)
+        if line is None:
+            self._leave(call, key, had_turn=had_turn)
+            return
+        line.calls.remove(call, had_turn=had_turn)
+        if line.head is not call:
+            return
+        self._withdraw_head(line, had_turn=had_turn)
+        if line.calls:
+            line.head = line.calls.first()
+            self._enter(line.head, key, "last")
+        else:
+            del self._lines[key, line.gates]
+
+    def next_in(self, key: QueueKey) -> LedgerCall | None:
+        """The call whose turn it is, among those that their limits let start. It stays in the queue."""
+        while queue := self.ready.get(key):
+            call = queue.first()
+            line = self._line_of.get(call)
+            gate = line and (self.full_count(call) or self._gate_with_earlier_calls(line))
+            if not line or not gate:
+                return call
+            self._stop(line, call, gate)
+        return None
+
+    def reopen(self, gate: CountKey) -> bool:
+        """The count may have room again. Returns whether any call stood at its gate."""
+        keys = list(self._stopped.get(gate, ()))
+        for key in keys:
+            self._let_in(gate, key)
+        return bool(keys)
+
+    def reopen_all(self) -> None:
+        for gate in list(self._stopped):
+            self.reopen(gate)
+
+    def _gate_with_earlier_calls(self, line: _Line) -> CountKey | None:
+        """Or small amounts could take all the room that a large one is waiting for."""
+        if line.let_in_by:
+            return None
+        return next((gate for gate in line.gates if line.key in self._stopped.get(gate, ())), None)
+
+    def _stop(self, line: _Line, head: LedgerCall, gate: CountKey) -> None:
+        key, tried = line.key, line.let_in_by
+        self._leave(head, key, had_turn=False)
+        queues = self._stopped.setdefault(gate, {})
+        # To the end, so that tools which share a count take turns at it.
+        queues[key] = queues.pop(key, None) or Turns()
+        queues[key].add(head, "next" if gate == tried else "last")
+        line.stopped_at, line.let_in_by = gate, None
+        if tried:
+            self._trying.remove((tried, key))
+            if tried != gate:
+                self._let_in(tried, key)
+
+    def _let_in(self, gate: CountKey, key: QueueKey) -> None:
+        if (gate, key) in self._trying or not (heads := self._stopped.get(gate, {}).get(key)):
+            return
+        head = heads.first()
+        line = self._line_of[head]
+        self._leave_gate(head, gate, key, had_turn=True)
+        line.stopped_at, line.let_in_by = None, gate
+        self._trying.add((gate, key))
+        self._enter(head, key, "first")
+
+    def _withdraw_head(self, line: _Line, *, had_turn: bool) -> None:
+        assert line.head is not None
+        if line.stopped_at:
+            self._leave_gate(line.head, line.stopped_at, line.key, had_turn=False)
+        else:
+            self._leave(line.head, line.key, had_turn=had_turn)
+        if line.let_in_by:
+            self._trying.remove((line.let_in_by, line.key))
+        gate = line.stopped_at or line.let_in_by
+        line.head = line.stopped_at = line.let_in_by = None
+        if gate:
+            self._let_in(gate, line.key)
+
+    def _leave_gate(self, head: LedgerCall, gate: CountKey, key: QueueKey, *, had_turn: bool) -> None:
+        queues = self._stopped[gate]
+        queues[key].remove(head, had_turn=had_turn)
+        if not queues[key]:
+            del queues[key]
+        if not queues:
+            del self._stopped[gate]
+
+    def _enter(self, call: LedgerCall, key: QueueKey, entry: Entry) -> None:
+        queue = self.ready.get(key)
+        if queue is None:
+            queue = self.ready[key] = Turns()
+        queue.add(call, entry)
+
+    def _leave(self, call: LedgerCall, key: QueueKey, *, had_turn: bool) -> None:
+        queue = self.ready[key]
+        queue.remove(call, had_turn=had_turn)
+        if not queue:
+            del self.ready[key]
