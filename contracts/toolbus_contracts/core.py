@@ -57,6 +57,7 @@ class Routed(Message, frozen=True, kw_only=True):
             provenance=request.provenance,
             component=request.component,
             needs_approval=request.needs_approval,
+            estimate=self.route.estimate if self.route else None,
         )
 
 

@@ -1,11 +1,9 @@
 """Limits: their terms, what one call takes from them, and how much of them is in use."""
 
 from decimal import ROUND_CEILING, Context, Decimal
-from typing import Annotated, Literal
+from typing import Literal
 
-from msgspec import Meta
-
-from toolbus_contracts.wire import Answer, AnswerPart, Message, Part, Text
+from toolbus_contracts.wire import AnswerPart
 
 Over = Literal["deny", "ask", "wait"]
 # One count: a limit's name, an app and a value of `per`. A limit with no `per` has one count, with "" for both.
@@ -68,25 +66,6 @@ class Share(AnswerPart, frozen=True, kw_only=True):
         return (self.limit, "", "") if self.per is None else (self.limit, app, self.per)
 
 
-class AskTerms(Message, frozen=True, kw_only=True):
-    """The executor asks an authorizer for the limits that are in force. The answer is `TermsInForce`."""
-
-
-class TermsInForce(Answer, frozen=True, kw_only=True):
-    """Every limit of the policy file, in its order."""
-
-    limits: list[Terms]
-
-
-class ReadLimits(Message, frozen=True, kw_only=True):
-    """How much of each limit is in use. An app sees only its own counts."""
-
-    name: Text | None = None
-    app: Text | None = None
-    per: Text | None = None
-    top: Annotated[int, Meta(ge=1, le=1000)] = 10
-
-
 class LimitUse(AnswerPart, frozen=True, kw_only=True):
     """One count of a limit. `used` stands against `max`, and `running` against `concurrent`.
 
@@ -112,9 +91,3 @@ class LimitInfo(Terms, frozen=True, kw_only=True):
     # Calls that it has refused and parked since the leading executor took over. Only operators are told.
     denied: int = 0
     parked: int = 0
-
-
-class LimitPage(Answer, frozen=True, kw_only=True):
-    """In order of name."""
-
-    limits: list[LimitInfo]

@@ -6,6 +6,7 @@ import msgspec
 
 from toolbus_contracts.calls import Approver, Component, Provenance
 from toolbus_contracts.limits import Share
+from toolbus_contracts.models.estimates import Estimate
 from toolbus_contracts.tools import Effect
 from toolbus_contracts.wire import NULL, Message, Part
 
@@ -23,6 +24,8 @@ class Question(Part, frozen=True, kw_only=True):
     provenance: Provenance | None = None
     component: Component | None = None
     needs_approval: bool = False
+    # For a model call: the most that it can use.
+    estimate: Estimate | None = None
 
 
 class Verdict(Message, frozen=True, kw_only=True):

@@ -21,6 +21,7 @@ NO_TOOL = "@none"
 
 AUTHORIZE = "toolbus.core.authorize"
 RECHECK = "toolbus.core.recheck"
+TERMS = "toolbus.core.terms"
 ACCEPT = "toolbus.core.accept"
 COMMAND = "toolbus.core.command"
 LOOKUP = "toolbus.core.lookup"

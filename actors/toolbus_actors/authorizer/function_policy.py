@@ -18,6 +18,7 @@ from toolbus_actors.authorizer.rules import Decision, Explanation, error_verdict
 from toolbus_actors.runtime.modules import load_module
 from toolbus_contracts.calls import Approver, Component, Provenance
 from toolbus_contracts.errors import MAX_DETAIL_CHARS, ConfigError
+from toolbus_contracts.models.estimates import Estimate
 from toolbus_contracts.policy import Question, Verdict
 from toolbus_contracts.tools import Effect
 
@@ -40,6 +41,8 @@ class PolicyRequest:
     needs_approval: bool
     component: Component | None
     input: dict[str, Any]
+    # For a model call: the most tokens and cost that it can use.
+    estimate: Estimate | None = None
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ import msgspec
 from toolbus_contracts.calls import Approver, Component, Provenance
 from toolbus_contracts.errors import Failure, State
 from toolbus_contracts.limits import Share
+from toolbus_contracts.models.estimates import Estimate
 from toolbus_contracts.models.specs import ModelChoice, ModelName
 from toolbus_contracts.tools import Effect, ToolSpec
 from toolbus_contracts.wire import NULL, AnswerPart, Part
@@ -67,6 +68,8 @@ class Accepted(Opening, frozen=True, kw_only=True):
     # For a capability: the ids of the offers that may get it, and what the host asked for.
     models: list[str] = []
     choice: ModelChoice | None = None
+    # Only if it is parked: for the limits that judge it after its approval.
+    estimate: Estimate | None = None
     # The earlier call of a conversation, which is kept as long as this one.
     after: str | None = None
 

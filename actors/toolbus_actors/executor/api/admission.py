@@ -133,6 +133,8 @@ class Admission:
                 traceparent=request.traceparent,
                 models=route.models,
                 choice=request.choice,
+                estimate=route.estimate if parked else None,
+                group=verdict.group,
             )
         )
         assert call is not None

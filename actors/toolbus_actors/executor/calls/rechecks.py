@@ -54,6 +54,7 @@ class Rechecks:
                 provenance=accepted.provenance,
                 component=accepted.component,
                 needs_approval=accepted.needs_approval,
+                estimate=accepted.estimate,
             )
             if verdict := await ask_policy(self._link, question, self._settings):
                 self._writer.add_all(rules.recheck(call, time.time(), verdict, self._settings))

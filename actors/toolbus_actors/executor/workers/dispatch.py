@@ -77,6 +77,7 @@ class Dispatch:
                 call.state == "queued"
                 and copy.free_slots > 0
                 and copy in self._roster.serving(tool)
+                and not self._schedule.waiting.full_count(call)
                 and self._may_start(call)
             ):
                 self._start(call, Place(copy, copy.versions[tool]))
@@ -89,12 +90,11 @@ class Dispatch:
 
     def _place_next(self, key: QueueKey, now: float) -> bool:
         """Returns whether the queue has moved."""
-        if not (queue := self._schedule.queues.get(key)):
+        if (call := self._schedule.waiting.next_in(key)) is None:
             return False
-        call = next(iter(queue))
         place = self._models.place(call) if call.accepted.models else self._tools.place(call, key[1])
         if place is None:
-            return call not in queue
+            return self._schedule.waiting.next_in(key) is not call
         if not self._may_start(call):
             return False
         copy = place.copy
