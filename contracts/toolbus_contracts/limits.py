@@ -83,7 +83,7 @@ class LimitUse(AnswerPart, frozen=True, kw_only=True):
 
 
 class LimitInfo(Terms, frozen=True, kw_only=True):
-    """A limit, and its fullest counts, the nearest to the maximum first. `running` and `waiting` are over all counts."""
+    """A limit, and its counts, the nearest to the maximum first. `running` and `waiting` are over all counts."""
 
     counts: list[LimitUse]
     running: int

@@ -48,7 +48,7 @@ class Queues:
 
     def add(self, call: LedgerCall, key: QueueKey, entry: Entry) -> None:
         app = call.accepted.app
-        gates = call.shares and tuple(each.count_key(app) for each in call.shares if each.waits or each.needs_place)
+        gates = tuple(each.count_key(app) for each in call.shares if each.waits or each.needs_place)
         if not gates:
             self._enter(call, key, entry)
             return
@@ -111,7 +111,7 @@ class Queues:
         self._leave(head, key, had_turn=False)
         queues = self._stopped.setdefault(gate, {})
         # To the end, so that tools which share a count take turns at it.
-        queues[key] = queues.pop(key, None) or Turns()
+        queues[key] = queues.pop(key) if key in queues else Turns()
         queues[key].add(head, "next" if gate == tried else "last")
         line.stopped_at, line.let_in_by = gate, None
         if tried:
