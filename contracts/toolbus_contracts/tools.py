@@ -2,7 +2,7 @@
 
 import hashlib
 import string
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import msgspec
 
@@ -16,7 +16,7 @@ SESSION = "@session"
 
 
 class ToolSpec(Part, frozen=True, kw_only=True):
-    """One version of a tool. `lane` and `once` are templates over the input, such as `order:{order_id}`."""
+    """One version of a tool. `lane` and `once` are templates, such as `order:{order_id}` or `{ctx.principal}`."""
 
     name: str
     description: str
@@ -35,6 +35,14 @@ class ToolSpec(Part, frozen=True, kw_only=True):
         return self.effect == "read" or self.idempotent
 
 
+class Sender(NamedTuple):
+    """Whose call it is. A template names these as `ctx.principal`, `ctx.session` and `ctx.claims.NAME`."""
+
+    principal: str
+    session: str
+    claims: dict[str, Any]
+
+
 def version_of(spec: ToolSpec) -> str:
     return hashlib.sha256(msgspec.json.encode(spec, order="deterministic")).hexdigest()[:16]
 
@@ -47,20 +55,36 @@ def template_fields(template: str) -> list[str]:
     return [field for _, field, _, _ in parts if field]
 
 
-def fill_template(template: str, arguments: dict[str, Any]) -> str:
-    """The template's parts as a JSON list, so that no value can pass for a separator."""
-    parts: list[str] = []
+def names_sender(field: str) -> bool:
+    """Whether a template's field comes from the sender, and not from the input."""
+    return field in ("ctx.principal", "ctx.session") or field.startswith("ctx.claims.")
+
+
+def fill_template(template: str, arguments: dict[str, Any], sender: Sender) -> str:
+    """The template's parts as a JSON list, so that no value can pass for a separator. Raises InputProblem."""
+    parts: list[str | list[str]] = []
     for literal, field, _, _ in string.Formatter().parse(template):
         parts.append(literal)
-        if field:
-            value: Any = arguments
-            for step in field.split("."):
-                value = value.get(step) if isinstance(value, dict) else None
-            if not isinstance(value, str | int | float) or len(str(value)) > 512:
-                raise InputProblem(f"$.{field}: must be a number or a text of at most 512 characters.")
-            parts.append(str(value))
+        if field == "ctx.session":
+            # Two principals may each have a session of this name.
+            parts.append([sender.principal, sender.session])
+        elif field:
+            parts.append(_text_of(field, arguments, sender))
     return encode(parts).decode()
 
 
-def lane_of(spec: ToolSpec, arguments: dict[str, Any]) -> str | None:
-    return spec.lane if spec.lane is None or spec.lane == SESSION else fill_template(spec.lane, arguments)
+def _text_of(field: str, arguments: dict[str, Any], sender: Sender) -> str:
+    value: Any = {"ctx": sender._asdict()} if names_sender(field) else arguments
+    for step in field.split("."):
+        value = value.get(step) if isinstance(value, dict) else None
+    if not isinstance(value, str | int | float) or len(str(value)) > 512:
+        what = f"The session's claim {field.removeprefix('ctx.claims.')!r}" if names_sender(field) else f"$.{field}:"
+        raise InputProblem(f"{what} must be a number or a text of at most 512 characters.")
+    # An input's numbers have one spelling by now. A claim's do not.
+    return str(int(value) if names_sender(field) and isinstance(value, float) and value.is_integer() else value)
+
+
+def lane_and_business_id(spec: ToolSpec, arguments: dict[str, Any], sender: Sender) -> tuple[str | None, str | None]:
+    """The tool's `lane` and `once`, filled in for one call. Raises InputProblem."""
+    lane = spec.lane if spec.lane is None or spec.lane == SESSION else fill_template(spec.lane, arguments, sender)
+    return lane, fill_template(spec.once, arguments, sender) if spec.once else None

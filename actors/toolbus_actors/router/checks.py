@@ -19,7 +19,7 @@ from toolbus_contracts.inputs import (
 from toolbus_contracts.models.specs import MAX_OPTIONS_BYTES, ModelChoice
 from toolbus_contracts.schema.checking import Schema
 from toolbus_contracts.settings import Settings
-from toolbus_contracts.tools import ToolSpec, fill_template, lane_of, version_of
+from toolbus_contracts.tools import Sender, ToolSpec, lane_and_business_id, version_of
 from toolbus_contracts.wire import NULL, encode
 
 
@@ -31,13 +31,13 @@ class ToolVersion:
             version=version_of(spec), effect=spec.effect, repeatable=spec.repeatable, timeout=spec.timeout
         )
 
-    def fit(self, arguments: dict[str, object]) -> tuple[Route, dict[str, object]]:
+    def fit(self, arguments: dict[str, object], sender: Sender) -> tuple[Route, dict[str, object]]:
         """The route, and the input with defaults filled in. Raises InputProblem."""
         if problem := self._schema.problem(arguments):
             raise InputProblem(problem)
-        spec, filled = self._spec, self._schema.with_defaults(arguments)
-        once = fill_template(spec.once, filled) if spec.once else None
-        return replace(self._route, lane=lane_of(spec, filled), once=once), filled
+        filled = self._schema.with_defaults(arguments)
+        lane, once = lane_and_business_id(self._spec, filled, sender)
+        return replace(self._route, lane=lane, once=once), filled
 
 
 class KnownTool:
@@ -46,14 +46,14 @@ class KnownTool:
         self.versions = [ToolVersion(spec) for spec in entry.versions]
         self.registered = bool(self.versions)
 
-    def fit(self, arguments: dict[str, object], choice: ModelChoice | None) -> tuple[Route, dict[str, object]]:
+    def fit(self, arguments: dict[str, object], request: CallRequest) -> tuple[Route, dict[str, object]]:
         """During a rolling deploy the newest version that takes the input gets it."""
-        if choice is not None:
+        if request.choice is not None:
             raise InputProblem("Only a call to a model capability can choose a model or pass provider options.")
         problems = []
         for version in self.versions:
             try:
-                return version.fit(arguments)
+                return version.fit(arguments, Sender(request.principal, request.session, request.claims))
             except InputProblem as problem:
                 problems.append(problem)
         raise problems[0]
@@ -75,7 +75,7 @@ def route(app: str, reply: str, request: CallRequest, tool: Known | None, settin
             raise InputProblem(request.invalid)
         refusal = None
         if tool is not None and tool.registered:
-            fitting, filled = tool.fit(arguments, request.choice)
+            fitting, filled = tool.fit(arguments, request)
             data = as_sent if filled is arguments else canonical(filled)
             check_size(data, settings.max_input_bytes)
             found, final_input = fitting, msgspec.Raw(data)

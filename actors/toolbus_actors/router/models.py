@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from toolbus_contracts.calls import CallRequest
 from toolbus_contracts.core import CatalogEntry, Route
 from toolbus_contracts.inputs import InputProblem
 from toolbus_contracts.models.capabilities import CAPABILITIES
@@ -29,11 +30,11 @@ class KnownCapability:
         self._version = version_of(spec)
         self._settings = settings
 
-    def fit(self, arguments: dict[str, Any], choice: ModelChoice | None) -> tuple[Route, dict[str, Any]]:
+    def fit(self, arguments: dict[str, Any], request: CallRequest) -> tuple[Route, dict[str, Any]]:
         if problem := self._schema.problem(arguments):
             raise InputProblem(problem)
         check_input(arguments, self._settings.max_schema_bytes)
-        able = candidates(self._offers, self._name, arguments, choice or ModelChoice())[:_MAX_CANDIDATES]
+        able = candidates(self._offers, self._name, arguments, request.choice or ModelChoice())[:_MAX_CANDIDATES]
         route = Route(
             version=self._version,
             effect="read",

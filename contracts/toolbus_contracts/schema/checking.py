@@ -13,7 +13,7 @@ from toolbus_contracts.schema.filling import Filler
 from toolbus_contracts.schema.graph import Place, SchemaGraph
 from toolbus_contracts.settings import Settings
 from toolbus_contracts.subjects import NAME, NAME_RULE
-from toolbus_contracts.tools import SESSION, Effect, ToolSpec, template_fields
+from toolbus_contracts.tools import SESSION, Effect, ToolSpec, names_sender, template_fields
 from toolbus_contracts.wire import Seconds
 
 _MAX_SCHEMA_DEPTH = 100
@@ -167,11 +167,11 @@ def _check_template(option: str, template: Any, graph: SchemaGraph) -> None:
     if option == "once" and not fields:
         raise ConfigError(f"once={template!r} names no input field, so only one call could ever run. Write {example}.")
     for field in fields:
-        if not _may_hold_text_or_number(graph, graph.root, field.split(".")):
+        if not names_sender(field) and not _may_hold_text_or_number(graph, graph.root, field.split(".")):
             names = clipped(", ".join(graph.root.keywords.get("properties", ())) or "none", 300)
             raise ConfigError(
                 f"{option}={template!r} names {field!r}, which is not a text or number field of its input "
-                f"(parameters: {names})."
+                f"(parameters: {names}), nor ctx.principal, ctx.session or ctx.claims.NAME."
             )
 
 

@@ -12,7 +12,7 @@ from toolbus_actors.executor.workers.roster import Roster
 from toolbus_actors.executor.workers.worker_copy import WorkerCopy
 from toolbus_contracts.inputs import InputProblem
 from toolbus_contracts.models.specs import ModelName
-from toolbus_contracts.tools import fill_template, lane_of
+from toolbus_contracts.tools import Sender, lane_and_business_id
 
 
 class Place(NamedTuple):
@@ -48,7 +48,7 @@ class ToolPlacement:
         if (spec.effect, spec.repeatable) != (accepted.effect, accepted.repeatable) or version.input.problem(arguments):
             return False
         try:
-            once = fill_template(spec.once, arguments) if spec.once else None
-            return (lane_of(spec, arguments), once) == (accepted.lane, accepted.once)
+            sender = Sender(accepted.principal, accepted.session, accepted.claims)
+            return lane_and_business_id(spec, arguments, sender) == (accepted.lane, accepted.once)
         except InputProblem:
             return False
