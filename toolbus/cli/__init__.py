@@ -37,6 +37,7 @@ SECTIONS: dict[str, dict[str, Entry]] = {
     "Operate": {
         "console": Entry("console", "Serve the web console: approvals, calls, tools and plots."),
         "init": Entry("init", "Write nats-server config and credentials."),
+        "permissions": Entry("permissions", "Print what each user needs on a NATS that you already run."),
         "doctor": Entry("doctor", "Check that a bus can serve calls safely."),
         "retire": Entry("retire", "Remove tools and handlers that are gone from the code."),
         "policy": Entry("policy", "Check a policy, and explain what it decides for a call."),

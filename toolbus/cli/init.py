@@ -3,12 +3,12 @@
 import os
 import re
 import shlex
-from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
+from toolbus.cli import user_options as options
 from toolbus.deploy import users
 from toolbus.deploy.deployment import Deployment
 from toolbus.deploy.files import explained
@@ -26,36 +26,21 @@ _SIZE = re.compile(r"(\d{1,19}) ?(?:([KMGT])I?)?B?")
 _HARMLESS = re.compile(r"lost\+found|\.change\.lock")
 
 
-def _user_option(flag: str, metavar: str, text: str) -> Any:
-    return typer.Option(flag, metavar=metavar, help=text, rich_help_panel="Users (each option can be repeated)")
-
-
 def _server_option(flag: str, metavar: str | None, text: str) -> Any:
     return typer.Option(flag, metavar=metavar, help=text, rich_help_panel="Servers", show_default=False)
-
-
-Names = list[str] | None
 
 
 @app.command()
 def init(
     folder: Annotated[Path, typer.Option("--dir", help="The deployment's folder.")] = Path("toolbus-deployment"),
-    apps: Annotated[Names, _user_option("--app", "NAME", "A backend that makes calls.")] = None,
-    approvers: Annotated[Names, _user_option("--approver", "NAME", "An app that may approve its own calls.")] = None,
-    workers: Annotated[
-        Names, _user_option("--worker", "NAME=TOOL,...", "A worker and its tools, or * for any.")
-    ] = None,
-    events: Annotated[
-        Names, _user_option("--events", "WORKER=TOOL,...", "Let a worker read other tools' events and results.")
-    ] = None,
-    calls: Annotated[
-        Names, _user_option("--calls", "WORKER=TOOL,...", "Let a worker's flows call other workers' tools.")
-    ] = None,
-    operators: Annotated[Names, _user_option("--operator", "NAME", "Sees and decides every app's calls.")] = None,
-    bridges: Annotated[
-        Names, _user_option("--bridge", "NAME[@APP][=TOOL,...]", "A bridge, the app it calls as, its browser tools.")
-    ] = None,
-    remove: Annotated[Names, _user_option("--remove", "NAME", "Remove a user.")] = None,
+    apps: options.Apps = None,
+    approvers: options.Approvers = None,
+    workers: options.Workers = None,
+    events: options.Events = None,
+    calls: options.Calls = None,
+    operators: options.Operators = None,
+    bridges: options.Bridges = None,
+    remove: Annotated[options.Names, options.user_option("--remove", "NAME", "Remove a user.")] = None,
     nodes: Annotated[
         str | None,
         _server_option("--nodes", "HOST[:PORT[:CLUSTER_PORT]],...", "Where clients reach them. Default: 127.0.0.1."),
@@ -83,13 +68,7 @@ def init(
 ) -> None:
     """Write nats-server config and credentials. Run it again to add or remove users: passwords never change."""
     folder = folder.expanduser()
-    added = [
-        *(users.app(name) for name in _names(apps)),
-        *(users.app(name, approver=True) for name in _names(approvers)),
-        *(users.operator(name) for name in _names(operators)),
-        *(users.worker(*_name_and_tools("--worker", text)) for text in workers or ()),
-        *(_bridge(text) for text in bridges or ()),
-    ]
+    added = options.read_users(apps, approvers, operators, workers, bridges)
     placed = _nodes(nodes) if nodes is not None else None
     own = _own_certificate(tls, tls_cert, tls_key, tls_ca)
     max_file_store = _size(max_store) if max_store is not None else None
@@ -98,14 +77,14 @@ def init(
         deployment = Deployment.open(folder)
         _check_unchanged(deployment, placed, True if own else tls, server_dir, store_dir)
         before, configs = deployment.plan, _server_files(deployment)
-        added += _grants(events, calls, [*before.users, *added])
+        added += options.read_grants(events, calls, [*before.users, *added])
         # Find a mistake in the users before anything is written.
-        users.merged(users.without(before.users, _names(remove)), added)
+        users.merged(users.without(before.users, options.names(remove)), added)
         if own:
             deployment.renew_certificates(own)
         deployment.tune(listen=listen, max_file_store=max_file_store, monitor_port=monitor_port)
         needs_restart = deployment.plan != before
-        deployment.change_users(add=added, remove=_names(remove))
+        deployment.change_users(add=added, remove=options.names(remove))
         _say_changed(deployment, changed=_server_files(deployment) != configs, needs_restart=needs_restart)
         return
 
@@ -124,39 +103,9 @@ def init(
         store_dir=store_dir,
         max_file_store=max_file_store,
         monitor_port=monitor_port,
-        first_users=[*added, *_grants(events, calls, added), *_default_users(added)],
+        first_users=[*added, *options.read_grants(events, calls, added), *_default_users(added)],
     )
     _say_created(deployment)
-
-
-def _names(given: Iterable[str] | None) -> list[str]:
-    return [name.strip() for text in given or () for name in text.split(",") if name.strip()]
-
-
-def _name_and_tools(flag: str, text: str) -> tuple[str, list[str]]:
-    name, equals, tools = text.partition("=")
-    if not equals:
-        raise ConfigError(f"{flag} {text!r} lists no tools. Write {flag} NAME=tool1,tool2.")
-    return name.strip(), _names([tools])
-
-
-def _bridge(text: str) -> User:
-    who, _, tools = text.partition("=")
-    name, _, app_name = who.partition("@")
-    return users.bridge(name.strip(), _names([tools]), app_name.strip() or None)
-
-
-def _grants(events: Names, calls: Names, known: list[User]) -> list[User]:
-    def read(flag: str, text: str) -> tuple[str, list[str]]:
-        name, tools = _name_and_tools(flag, text)
-        if not any(user.name == name and user.kind == "worker" for user in known):
-            raise ConfigError(f"{flag} names {name!r}, which is not a worker. Add it with --worker NAME=TOOLS.")
-        return name, tools
-
-    return [
-        *(users.worker(name, events=tools) for name, tools in (read("--events", text) for text in events or ())),
-        *(users.worker(name, calls=tools) for name, tools in (read("--calls", text) for text in calls or ())),
-    ]
 
 
 def _default_users(given: list[User]) -> list[User]:
@@ -167,7 +116,7 @@ def _default_users(given: list[User]) -> list[User]:
 
 def _nodes(text: str) -> tuple[Node, ...]:
     nodes: list[Node] = []
-    for part in _names([text]):
+    for part in options.names([text]):
         match = _NODE.fullmatch(f"[{part}]" if ip_address(part) else part)
         if match is None:
             raise ConfigError(f"--nodes has {part!r}, which is not HOST, HOST:PORT or HOST:PORT:CLUSTER_PORT.")
@@ -235,7 +184,7 @@ def _say_users(deployment: Deployment) -> None:
     for name, user in deployment.users.items():
         rights = [
             {"core": "the core actors", "system": "the servers' reports"}.get(user.kind, user.kind),
-            "may approve" if user.approver else "",
+            f"answers the approvals of {user.approves}" if user.approves else "may approve" if user.approver else "",
             f"calls as {user.app}" if user.kind == "bridge" else "",
             f"tools: {', '.join(user.tools)}" if user.tools else "",
             f"events: {', '.join(user.events)}" if user.events else "",

@@ -6,8 +6,11 @@ from pathlib import Path
 from toolbus.deploy.permissions import permissions
 from toolbus.deploy.plan import Plan, User, address, node_name
 
-# The core imports this one service from the system account, to check that every server flushes each write.
+# The core imports two services from the system account. With the first it checks that every server flushes each write.
 SERVER_REPORTS = "$SYS.REQ.SERVER.PING.VARZ"
+# With the second it asks each node what it holds of this account's streams.
+STREAM_REPORTS = "$SYS.REQ.ACCOUNT.PING.JSZ"
+_OWN_STREAM_REPORTS = "$SYS.REQ.ACCOUNT.TOOLBUS.JSZ"
 
 _HEADER = "# Written by toolbus from deployment.json, and written again whenever that changes. It holds passwords.\n"
 # A loaded machine can miss the default of 2 s, and nats-py does not always reconnect after that.
@@ -65,19 +68,33 @@ def _accounts(plan: Plan) -> dict[str, object]:
     return {
         "TOOLBUS": {
             "jetstream": "enabled",
-            "imports": [{"service": {"account": "SYS", "subject": SERVER_REPORTS}}],
+            "imports": [
+                {"service": {"account": "SYS", "subject": SERVER_REPORTS}},
+                {"service": {"account": "SYS", "subject": _OWN_STREAM_REPORTS}, "to": STREAM_REPORTS},
+            ],
             "users": [_user(user) for user in plan.users if user.kind != "system"],
         },
         "SYS": {
-            "exports": [{"service": SERVER_REPORTS, "response_type": "stream", "accounts": ["TOOLBUS"]}],
+            "exports": [
+                {"service": subject, "response_type": "stream", "accounts": ["TOOLBUS"]}
+                for subject in (SERVER_REPORTS, _OWN_STREAM_REPORTS)
+            ],
             "users": [_user(user) for user in plan.users if user.kind == "system"],
         },
     }
 
 
 def _user(user: User) -> dict[str, object]:
-    allowed = {action: {"allow": subjects} for action, subjects in permissions(user)._asdict().items()}
-    return {"user": user.name, "password": user.password, "permissions": allowed}
+    return {"user": user.name, "password": user.password, "permissions": _allowed(user)}
+
+
+def key_user_config(user: User) -> str:
+    """An item for the `users` of someone else's config, in which the user's public key is still to be filled in."""
+    return "  " + _render({"nkey": f"PUBLIC_KEY_OF_{user.name}", "permissions": _allowed(user)}, "  ")
+
+
+def _allowed(user: User) -> dict[str, object]:
+    return {action: {"allow": subjects} for action, subjects in permissions(user)._asdict().items()}
 
 
 def _render(value: object, indent: str = "") -> str:

@@ -122,12 +122,8 @@ class Deployment:
             urls=self.urls,
             user=user.name,
             password=user.password,
-            app=user.app,
-            approver=user.approver,
-            operator=user.operator,
-            worker=user.worker,
-            core=user.kind == "core",
             tls_ca=self.plan.tls_ca,
+            **user.role,
         )
 
     def add_app(self, name: str, approver: bool = False) -> Credentials:

@@ -27,6 +27,8 @@ def permissions(user: User) -> Permissions:
         if user.approver:
             peers.append(Peer("approver", user.app))
         subscribe.append(f"toolbus.events.{user.app}.>")
+    if user.approves:
+        peers.append(Peer("approver", f"{user.name}@{user.approves}"))
     if user.operator:
         peers.append(Peer("operator", user.operator))
         subscribe.append("toolbus.events.>")
@@ -46,5 +48,5 @@ def permissions(user: User) -> Permissions:
             subscribe.append(f"{subjects.bridge(user.worker)}.>")
     if not (publish and subscribe):
         # nats-server reads an empty list as "everything".
-        raise ValueError(f"The user {user.name!r} is no app, operator or worker.")
+        raise ValueError(f"The user {user.name!r} is no app, approver, operator or worker.")
     return Permissions(publish, subscribe)

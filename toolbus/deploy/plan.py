@@ -1,14 +1,14 @@
 """What a deployment consists of. Its server configs and credentials files are all made from this."""
 
 import secrets
-from typing import Literal
+from typing import Any, Literal
 
 import msgspec
 
 FORMAT = 1
 ANY = "*"
 
-Kind = Literal["app", "worker", "operator", "bridge", "core", "system"]
+Kind = Literal["app", "approver", "worker", "operator", "bridge", "core", "system"]
 
 
 def new_password() -> str:
@@ -31,6 +31,8 @@ class User(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
     password: str = msgspec.field(default_factory=new_password)
     app: str | None = None
     approver: bool = False
+    # The app whose approvals it answers, for a user that makes no calls.
+    approves: str | None = None
     operator: str | None = None
     worker: str | None = None
     tools: tuple[str, ...] = ()
@@ -38,6 +40,12 @@ class User(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
     events: tuple[str, ...] = ()
     # Other workers' tools that this worker's flows may call.
     calls: tuple[str, ...] = ()
+
+    @property
+    def role(self) -> dict[str, Any]:
+        """The fields of a credentials file that tell a client which subjects are its own."""
+        fields = {name: getattr(self, name) for name in ("app", "approver", "approves", "operator", "worker")}
+        return {name: value for name, value in (fields | {"core": self.kind == "core"}).items() if value}
 
     def __repr__(self) -> str:
         return f"User(name={self.name!r}, kind={self.kind!r})"

@@ -18,6 +18,11 @@ def app(name: str, approver: bool = False) -> User:
     return User(name=_checked(name, "an app"), kind="app", app=name, approver=approver)
 
 
+def approver(name: str, app: str) -> User:
+    """One that reads and answers the approvals of `app`, and makes no calls."""
+    return User(name=_checked(name, "an approver"), kind="approver", approver=True, approves=_checked(app, "an app"))
+
+
 def operator(name: str) -> User:
     return User(name=_checked(name, "an operator"), kind="operator", app=name, operator=name)
 
@@ -66,6 +71,10 @@ def _extended(known: User, user: User) -> User:
         raise ConfigError(f"The name {user.name!r} is taken by the {known.kind} user {known.name!r}. Choose another.")
     if user.app not in (known.app, user.name):
         raise ConfigError(f"The bridge {user.name!r} calls as the app {known.app!r}. Remove it to change that.")
+    if user.approves != known.approves:
+        raise ConfigError(
+            f"The approver {user.name!r} answers for the app {known.approves!r}. Remove it to change that."
+        )
     return replace(
         known,
         approver=known.approver or user.approver,

@@ -4,8 +4,6 @@ from collections.abc import AsyncIterator, Iterator
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from msgspec.structs import replace
-
 from toolbus.deploy.nodes import is_loopback
 from toolbus.doctor.findings import Finding, listed, ok, problem, warning
 from toolbus.jetstream import Json
@@ -32,7 +30,10 @@ def check_doors(core: Credentials, reports: list[Json], files: list[Path]) -> It
         found = f"Anyone can connect to {listed(unguarded)} without a password."
         yield problem(_CHECK, found, "Use a config from `toolbus init`.")
     hosts = [urlsplit(url if "//" in url else f"//{url}").hostname or "" for url in core.urls]
-    if not all(map(is_loopback, hosts)) and not all(each.get("tls_required") for each in reports):
+    encrypted = core.tls_ca or all(url.startswith("tls://") for url in core.urls)
+    if not (
+        all(map(is_loopback, hosts)) or encrypted or (reports and all(each.get("tls_required") for each in reports))
+    ):
         found = "Passwords and calls cross the network unencrypted."
         yield warning(_CHECK, found, "Unless that network is private, make the deployment with `toolbus init --tls`.")
     if exposed := [str(path) for path in files if _others_can_read(path)]:
@@ -48,7 +49,7 @@ async def check_users(core: Credentials, files: list[Path]) -> AsyncIterator[Fin
     confined: list[str] = []
     tried = False
     for path in files:
-        user = replace(load_credentials("app", creds=path), urls=core.urls)
+        user = load_credentials("app", ",".join(core.urls), path)
         if user.core or (peer := _own_peer(user)) is None:
             continue
         tried = True
@@ -60,7 +61,7 @@ async def check_users(core: Credentials, files: list[Path]) -> AsyncIterator[Fin
             yield warning(_CHECK, f"{path} does not work. {error}", advice)
             continue
         if allowed:
-            advice = "Give the servers the permissions that `toolbus init` writes."
+            advice = "Give the servers the permissions that `toolbus init` writes, or `toolbus permissions` prints."
             yield problem(_CHECK, f"The user {user.user} can {', and '.join(allowed)}.", advice)
         else:
             confined.append(user.user)
@@ -74,6 +75,8 @@ async def check_users(core: Credentials, files: list[Path]) -> AsyncIterator[Fin
 def _own_peer(user: Credentials) -> Peer | None:
     if user.app:
         return Peer("app", user.app)
+    if user.approves:
+        return Peer("approver", f"{user.user}@{user.approves}")
     if user.operator:
         return Peer("operator", user.operator)
     return Peer("worker", _NOBODY if user.worker == "*" else user.worker) if user.worker else None

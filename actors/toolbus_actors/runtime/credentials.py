@@ -18,6 +18,8 @@ class Credentials(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fiel
     app: str | None = None
     # The app may answer any `ask` on its own calls, not only those for the end user.
     approver: bool = False
+    # The app whose approvals this user reads and answers. Such a user has no app of its own, and makes no calls.
+    approves: str | None = None
     operator: str | None = None
     # "*" may run as any worker, which only development credentials allow.
     worker: str | None = None

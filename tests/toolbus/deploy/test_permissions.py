@@ -2,6 +2,7 @@ import nats.errors
 import pytest
 
 from tests.toolbus.deploy.plain_nats import allowed, connect, settle
+from toolbus.deploy import users
 from toolbus.deploy.checks import server_reports
 from toolbus.deploy.deployment import Deployment
 from toolbus.deploy.process import NatsProcess
@@ -9,7 +10,7 @@ from toolbus_contracts import subjects
 
 pytestmark = pytest.mark.anyio
 
-PEERS = {"web", "admin", "ops", "shop", "audit", "anything", "gate", "idle"}
+PEERS = {"web", "admin", "ops", "shop", "audit", "anything", "gate", "idle", "bot"}
 # Each subject, and the only peers that may use it.
 PUBLISH = {
     "toolbus.app.web.call": {"web", "gate"},
@@ -20,6 +21,8 @@ PUBLISH = {
     "toolbus.app.ops.call": {"ops"},
     "toolbus.approver.web.request": set(),
     "toolbus.approver.admin.request": {"admin"},
+    "toolbus.approver.bot@web.request": {"bot"},
+    "toolbus.approver.bot@admin.request": set(),
     "toolbus.operator.ops.request": {"ops"},
     "toolbus.operator.admin.request": set(),
     "toolbus.worker.shop.work": {"shop"},
@@ -62,6 +65,7 @@ SUBSCRIBE = {
     "toolbus.inbox.app.*.>": set(),
     "toolbus.inbox.approver.web.>": set(),
     "toolbus.inbox.approver.admin.>": {"admin"},
+    "toolbus.inbox.approver.bot@web.>": {"bot"},
     "toolbus.inbox.operator.ops.>": {"ops"},
     "toolbus.inbox.worker.shop.orders.x": {"shop"},
     "toolbus.inbox.worker.gate.presence": {"gate"},
@@ -87,6 +91,7 @@ def deployment(binary, tmp_path_factory):
     deployment = Deployment.create(tmp_path_factory.mktemp("roles"))
     deployment.add_app("web")
     deployment.add_app("admin", approver=True)
+    deployment.change_users(add=[users.approver("bot", "web")])
     deployment.add_operator("ops")
     deployment.add_worker("shop", tools=["refund"], events=["send_mail"], calls=["ship"])
     deployment.add_worker("audit", events=["*"], calls=["*"])
