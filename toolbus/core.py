@@ -68,7 +68,7 @@ class Core:
 
     async def run(self, *, task_status: TaskStatus[None] = anyio.TASK_STATUS_IGNORED) -> None:
         async with open_link(self._credentials, "+".join(self._makers)) as link, task_group() as tasks:
-            if self._must_flush and (problem := await link.use_connection(server_problem)):
+            if self._must_flush and (problem := await link.uninterrupted(server_problem)):
                 raise ConfigError(problem)
             if "executor" in self._makers:
                 # Or a new journal could take all the room of a small server.

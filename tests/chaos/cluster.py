@@ -218,7 +218,7 @@ class Cluster:
                 await node.restart()
 
     async def _is_formed(self):
-        reports = await self.link.use_connection(server_reports)
+        reports = await self.link.uninterrupted(server_reports)
         # Only the leader lists the others.
         others = [peer for report in reports for peer in report["jetstream"].get("meta", {}).get("replicas", [])]
         return sum(peer["current"] for peer in others) == len(self.nodes) - 1

@@ -44,7 +44,7 @@ async def restore(
             f"This bus already holds {held}, which a restore would erase. Back it up, then add --replace to do so."
         )
     saved = backup.manifest.streams
-    limits = fitting_limits(saved, await server_reports(link.connection), present.values())
+    limits = fitting_limits(saved, await server_reports(link), present.values())
     replicas = settings.replicas or (3 if link.connection.clustered else 1)
     fitted = {name: {"max_bytes": limits[name], "num_replicas": replicas, "placement": None} for name in saved}
     try:

@@ -1,39 +1,47 @@
 """Moving one stream out of and into JetStream, by its snapshot protocol."""
 
+import asyncio
 from typing import IO
 
 import anyio
-import nats.errors
 
 from toolbus import jetstream
 from toolbus.jetstream import Json
 from toolbus_actors.runtime.link import Link
+from toolbus_actors.runtime.protocol import Notice
 from toolbus_contracts.errors import BusUnavailable, ToolbusError
+from toolbus_contracts.subjects import CORE
 
 _CHUNK_BYTES = 128 * 1024
 _CHUNK_PATIENCE = 60
 # The server reads the whole stream before it answers.
 _WHOLE_STREAM_PATIENCE = 3600
-_COMPLETE = (None, "204")
+_COMPLETE = "204"
 
 
 async def download(link: Link, stream: str, file: IO[bytes]) -> Json:
     """Returns the stream's config and state. Writes to the stream go on meanwhile."""
-    connection = link.connection
-    subscription = await connection.subscribe(connection.new_inbox())
-    wanted = {"deliver_subject": subscription.subject, "no_consumers": True, "chunk_size": _CHUNK_BYTES, "jsck": True}
-    try:
+    connection, inbox = link.connection, f"{CORE.inbox}.{link.id}.snapshot.{stream}"
+    # The server sends only so far ahead of the chunks that have been acknowledged.
+    chunks: asyncio.Queue[tuple[str, bytes | None]] = asyncio.Queue()
+    wanted = {"deliver_subject": inbox, "no_consumers": True, "chunk_size": _CHUNK_BYTES, "jsck": True}
+    async with link.listen(inbox, lambda _subject, reply, data: chunks.put_nowait((reply, data))):
         described = await jetstream.request(link, f"STREAM.SNAPSHOT.{stream}", wanted, _WHOLE_STREAM_PATIENCE)
-        while (chunk := await subscription.next_msg(_CHUNK_PATIENCE)).data:
-            file.write(chunk.data)
-            if chunk.reply:
-                await connection.publish(chunk.reply)
-        await subscription.unsubscribe()
-    except nats.errors.Error as error:
-        raise BusUnavailable(f"The snapshot of {stream} broke off ({error}). Try again.") from None
-    status = chunk.headers or {}
-    if status.get("Status") not in _COMPLETE:
-        raise ToolbusError(f"NATS gave up on the snapshot of {stream}: {status.get('Description')}. Try again.")
+        while True:
+            with anyio.move_on_after(_CHUNK_PATIENCE) as waiting:
+                reply, chunk = await chunks.get()
+            # Chunks that were sent between two connections are lost.
+            if waiting.cancelled_caught or not connection.is_connected:
+                raise BusUnavailable(f"The snapshot of {stream} broke off. Try again.")
+            if not chunk:
+                break
+            file.write(chunk)
+            if reply:
+                connection.post(reply, b"")
+    if isinstance(chunk, Notice) and chunk.code != _COMPLETE:
+        raise ToolbusError(f"NATS gave up on the snapshot of {stream}: {chunk.description}. Try again.")
+    if chunk is None:
+        raise BusUnavailable(f"NATS could not deliver the snapshot of {stream}. Try again.")
     return described
 
 

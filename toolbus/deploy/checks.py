@@ -2,20 +2,19 @@
 
 from typing import Any
 
-import anyio
 import msgspec
-from nats.aio.client import Client
 
 from toolbus.deploy.binary import FLUSHES_SINCE, Version
 from toolbus.deploy.config import SERVER_REPORTS
+from toolbus_actors.runtime.link import Link
 
 _FIRST_REPORT_SECONDS = 5
 _OTHER_REPORTS_SECONDS = 1
 
 
-async def server_problem(nc: Client, *, trust_unknown: bool = False) -> str | None:
+async def server_problem(link: Link, *, trust_unknown: bool = False) -> str | None:
     """Why these servers are unfit for production, in one line; None if they are fit."""
-    return permission_problem(_version(nc)) or await flush_problem(nc, trust_unknown=trust_unknown)
+    return permission_problem(link.connection.info.release) or await flush_problem(link, trust_unknown=trust_unknown)
 
 
 def permission_problem(version: Version) -> str | None:
@@ -28,19 +27,14 @@ def permission_problem(version: Version) -> str | None:
     return None
 
 
-def _version(nc: Client) -> Version:
-    version = nc.connected_server_version
-    return version.major, version.minor, version.patch
-
-
-async def flush_problem(nc: Client, *, trust_unknown: bool = False) -> str | None:
+async def flush_problem(link: Link, *, trust_unknown: bool = False) -> str | None:
     """Why a power cut could lose an accepted call, in one line; None if every server that is up flushes each write.
 
-    `nc` is the core's connection. With `trust_unknown`, a recent server that does not show its settings passes.
+    `link` is the core's. With `trust_unknown`, a recent server that does not show its settings passes.
     """
-    if (version := _version(nc)) < FLUSHES_SINCE:
+    if (version := link.connection.info.release) < FLUSHES_SINCE:
         return f"nats-server {version[0]}.{version[1]} cannot flush each write to disk. Use 2.10 or later."
-    reports = await server_reports(nc)
+    reports = await server_reports(link)
     if not reports and not trust_unknown:
         return (
             "Cannot tell whether nats-server flushes each write to disk. Use a config from `toolbus init`, "
@@ -56,23 +50,14 @@ async def flush_problem(nc: Client, *, trust_unknown: bool = False) -> str | Non
     return None
 
 
-async def server_reports(nc: Client) -> list[dict[str, Any]]:
+async def server_reports(link: Link) -> list[dict[str, Any]]:
     """The VARZ report of each server that answers, for the core or the system user."""
     reports: list[dict[str, Any]] = []
-    inbox = nc.new_inbox()
-    subscription = await nc.subscribe(inbox)
-    try:
-        await nc.publish(SERVER_REPORTS, reply=inbox)
-        with anyio.move_on_after(_FIRST_REPORT_SECONDS) as waiting:
-            async for message in subscription.messages:
-                if not message.data:  # "No responders"
-                    break
-                report = msgspec.json.decode(message.data).get("data", {})
-                reports.append(report)
-                if len(reports) >= report.get("jetstream", {}).get("meta", {}).get("cluster_size", 1):
-                    break
-                waiting.deadline = anyio.current_time() + _OTHER_REPORTS_SECONDS
-    finally:
-        with anyio.CancelScope(shield=True):
-            await subscription.unsubscribe()
+    with link.exchange() as exchange:
+        exchange.send(SERVER_REPORTS, b"")
+        while data := await exchange.receive(_OTHER_REPORTS_SECONDS if reports else _FIRST_REPORT_SECONDS):
+            report = msgspec.json.decode(data).get("data", {})
+            reports.append(report)
+            if len(reports) >= report.get("jetstream", {}).get("meta", {}).get("cluster_size", 1):
+                break
     return reports

@@ -27,10 +27,9 @@ _REPORTS_WITHIN = 4
 async def examine(link: Link, credential_files: list[Path]) -> list[Finding]:
     """`link` is the core's. Nothing is changed, and no tool is called."""
     asked_at = time.time()
-    reports = await server_reports(link.connection)
+    reports = await server_reports(link)
     answered_at = time.time()
     present = await find_actors(link, ACTORS)
-    version = link.connection.connected_server_version
     skews = {
         f"the server {each['server_name']}": skew(
             datetime.fromisoformat(each["now"]).timestamp(), asked_at, answered_at
@@ -41,7 +40,7 @@ async def examine(link: Link, credential_files: list[Path]) -> list[Finding]:
         skews |= {f"the {copy.alive.actor} {copy.alive.instance}": copy.skew for copy in presence.copies}
     findings = [
         *servers.check_versions(
-            {each["version"] for each in reports} or {f"{version.major}.{version.minor}.{version.patch}"}
+            {each["version"] for each in reports} or {link.connection.info.version}
         ),
         *servers.check_flushing(reports),
         *await _store(link),

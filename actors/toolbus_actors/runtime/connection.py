@@ -1,103 +1,236 @@
-"""One TCP connection to NATS. This is the only place that reaches into nats-py, which is why its version is pinned."""
+"""One TCP connection to NATS. It never reconnects: `Link` makes a new one.
+
+toolbus speaks the protocol itself because a message must cost little. Here it needs no task and no queue: handlers are
+called as the bytes come in, and all that is sent in one turn of the event loop goes out in one write.
+"""
 
 import asyncio
+import itertools
 import logging
+from collections import deque
 from collections.abc import Callable, Mapping
+from typing import cast
 
-from nats.aio.client import Client
+import anyio
+import msgspec
+
+from toolbus_actors.runtime.credentials import Credentials
+from toolbus_actors.runtime.handshake import Refused, ServerInfo, address_of, introduction, tls_context
+from toolbus_actors.runtime.protocol import PING, PONG, ProtocolError, Reader, publication, subscription
+from toolbus_actors.runtime.protocol import Handler as Handler
 
 log = logging.getLogger("toolbus.link")
 
-# Called with subject, reply address and body. The body is None when NATS says that nobody heard a request.
-Handler = Callable[[str, str, bytes | None], None]
-
 _MAX_UNSENT_BYTES = 64 * 1024 * 1024
+# For each step of the handshake. A frozen node still accepts connections, and must soon be passed over.
+_STEP_SECONDS = 2.0
+# A frozen node is left within 4 s, which is in time for a worker to keep its lease.
+_PING_EVERY, _MAX_UNANSWERED_PINGS = 1.0, 3
 
 
-class Connection(Client):
-    """Adds a send and a receive that need no task or queue per message, and survives malformed ones."""
+class Connection(asyncio.Protocol):
+    """Until `open` has returned, and once the connection is lost, whatever is sent is dropped.
 
-    def __init__(self, on_lost: Callable[[], None] = lambda: None) -> None:
-        super().__init__()
-        self.on_lost = on_lost
-        self._handlers: dict[int, Handler] = {}
+    `on_denied` gets the server's complaint when the credentials do not allow a subject. The connection goes on.
+    """
+
+    def __init__(self, on_denied: Callable[[str], None] = lambda _: None) -> None:
+        self.is_connected = False
+        self.info = ServerInfo()
+        # Why the connection ended, for the log.
+        self.cause = ""
+        self._on_denied = on_denied
+        self._loop = asyncio.get_running_loop()
+        self._transport: asyncio.Transport | None = None
+        self._handlers: dict[str, Handler] = {}
+        self._numbers = itertools.count(1)
+        self._reader = Reader(self._handlers, self._on_line)
+        self._unsent: list[bytes] = []
+        self._unsent_bytes = 0
+        self._socket_full = False
+        # The server answers pings in order. A ping that only checks for life has None here.
+        self._pings: deque[asyncio.Event | None] = deque()
+        self._unanswered_pings = 0
+        self._ping_timer: asyncio.TimerHandle | None = None
+        self._greeted, self._lost = asyncio.Event(), asyncio.Event()
 
     @property
     def clustered(self) -> bool:
-        return "cluster" in self._server_info
+        """Whether the server is one node of several."""
+        return self.info.cluster is not None
 
-    def route(self, subject: str, queue: str, handler: Handler) -> int:
-        self._sid += 1
-        self._handlers[self._sid] = handler
-        self._write(b"SUB %b %b %d\r\n" % (subject.encode(), queue.encode(), self._sid))
-        return self._sid
+    async def open(self, url: str, credentials: Credentials, name: str) -> None:
+        """Connect and log in. Raises OSError, which is `Refused` if it is no use to try again."""
+        try:
+            await self._shake_hands(url, credentials, name)
+        except BaseException as error:
+            self.abort()
+            if isinstance(error, TimeoutError):
+                raise TimeoutError("the server did not finish the handshake") from None
+            raise
+        self.is_connected = True
+        self._ping_timer = self._loop.call_later(_PING_EVERY, self._check_life)
 
-    def unroute(self, route: int) -> None:
+    async def _shake_hands(self, url: str, credentials: Credentials, name: str) -> None:
+        address = address_of(url)
+        with anyio.fail_after(_STEP_SECONDS):
+            await self._loop.create_connection(lambda: self, address.host, address.port)
+        with anyio.fail_after(_STEP_SECONDS):
+            await self._greeted.wait()
+        await self._raise_if_lost()
+        if context := tls_context(address, credentials, self.info):
+            assert self._transport is not None
+            # Anyone could have written what came in plain text, so none of it may run on into the encrypted bytes.
+            self._reader = Reader(self._handlers, self._on_line)
+            with anyio.fail_after(_STEP_SECONDS):
+                self._transport = await self._loop.start_tls(
+                    self._transport, self, context, server_hostname=address.host
+                )
+        # The server says nothing of a good login, so the answer to a ping shows it.
+        self._write(introduction(credentials, self.info, name))
+        with anyio.fail_after(_STEP_SECONDS):
+            await self._round_trip()
+        await self._raise_if_lost()
+
+    async def _raise_if_lost(self) -> None:
+        if self._lost.is_set() or self._transport is None or self._transport.is_closing():
+            await self._lost.wait()
+            raise (Refused if "authorization violation" in self.cause.lower() else ConnectionResetError)(self.cause)
+
+    def route(self, subject: str, queue: str, handler: Handler) -> str:
+        """Subscribe, and return what `unroute` needs. The handler must not block."""
+        number = str(next(self._numbers))
+        command = subscription(subject, queue, number)
+        self._handlers[number] = handler
+        if self.is_connected:
+            self._write(command)
+        return number
+
+    def unroute(self, route: str) -> None:
+        """End a subscription. Its handler is not called again."""
         del self._handlers[route]
-        self._write(b"UNSUB %d\r\n" % route)
+        if self.is_connected:
+            self._write(b"UNSUB %b\r\n" % route.encode())
 
     def post(self, subject: str, data: bytes, reply: str = "", headers: Mapping[str, str] | None = None) -> None:
         """Send, or drop the message if the connection is down or choked: every protocol here sends again."""
-        if self._pending_data_size > _MAX_UNSENT_BYTES:
+        if self.is_connected and self._unsent_bytes <= _MAX_UNSENT_BYTES:
+            try:
+                self._write(publication(subject, reply, data, headers, self.info.max_payload))
+            except ValueError as error:
+                log.error("Dropped a message for %r: %s.", subject[:200], error)
+
+    async def flush(self) -> None:
+        """Return once the server has dealt with all that was sent so far, or the connection is lost."""
+        if self.is_connected:
+            await self._round_trip()
+
+    async def close(self) -> None:
+        """Send what is left, and hang up. With a frozen server this may never end, so give it a time limit."""
+        try:
+            if self.is_connected and self._transport is not None:
+                self._socket_full = False
+                self._send_unsent()
+                self.is_connected = False
+                self._transport.close()
+                await self._lost.wait()
+        finally:
+            self.abort()
+
+    def abort(self, cause: str = "closed by this side") -> None:
+        """Drop the socket now, with whatever has not been sent."""
+        transport = self._transport
+        self._end(cause)
+        if transport is not None:
+            transport.abort()
+
+    async def until_lost(self) -> None:
+        """Return when the connection has ended, in any way."""
+        await self._lost.wait()
+
+    async def _round_trip(self) -> None:
+        if not self._lost.is_set():
+            answered = asyncio.Event()
+            self._pings.append(answered)
+            self._write(PING)
+            await answered.wait()
+
+    def _check_life(self) -> None:
+        if self._unanswered_pings >= _MAX_UNANSWERED_PINGS:
+            self.abort("the server has gone silent")
             return
-        head = b""
-        if headers:
-            head = "".join(
-                ["NATS/1.0\r\n", *(f"{name}: {value}\r\n" for name, value in headers.items()), "\r\n"]
-            ).encode()
-        size = len(head) + len(data)
-        # The server closes a connection that sends too much, and headers count.
-        if size > self.max_payload:
-            log.error("Dropped a message of %d bytes for %s: it is over the server's max_payload.", size, subject)
-        elif head:
-            self._write(
-                b"HPUB %b %b %d %d\r\n%b%b\r\n" % (subject.encode(), reply.encode(), len(head), size, head, data)
-            )
-        else:
-            self._write(b"PUB %b %b %d\r\n%b\r\n" % (subject.encode(), reply.encode(), size, data))
+        self._unanswered_pings += 1
+        self._pings.append(None)
+        self._write(PING)
+        self._ping_timer = self._loop.call_later(_PING_EVERY, self._check_life)
 
     def _write(self, command: bytes) -> None:
-        if self._status != Client.CONNECTED:
-            return
-        self._pending.append(command)
-        self._pending_data_size += len(command)
-        assert self._flush_queue is not None
-        if self._flush_queue.empty():
-            self._flush_queue.put_nowait(asyncio.Future())
+        if not self._unsent:
+            self._loop.call_soon(self._send_unsent)
+        self._unsent.append(command)
+        self._unsent_bytes += len(command)
 
-    async def _process_msg(self, sid: int, subject: bytes, reply: bytes, data: bytes, headers: bytes) -> None:
+    def _send_unsent(self) -> None:
+        transport = self._transport
+        if self._unsent and not self._socket_full and transport is not None and not transport.is_closing():
+            data, self._unsent, self._unsent_bytes = b"".join(self._unsent), [], 0
+            transport.write(data)
+
+    def _on_line(self, line: str) -> None:
+        verb, _, rest = line.partition(" ")
+        if verb == "PING":
+            self._write(PONG)
+        elif verb == "PONG":
+            if self._pings and (answered := self._pings.popleft()):
+                answered.set()
+        elif verb == "INFO":
+            try:
+                self.info = msgspec.json.decode(rest, type=ServerInfo)
+            except msgspec.DecodeError as error:
+                raise ProtocolError(f"cannot read its INFO: {error}") from None
+            self._greeted.set()
+        elif verb == "-ERR":
+            self._on_complaint(rest.strip("' "))
+        elif verb != "+OK":
+            raise ProtocolError(f"it sent {line[:80]!r}")
+
+    def _on_complaint(self, text: str) -> None:
+        if text.lower().startswith("permissions violation"):
+            self._on_denied(text)
+        else:
+            # After most others the server hangs up. After the rest a subscription is missing, so start afresh too.
+            self.abort(text)
+
+    def _end(self, cause: str) -> None:
+        self.is_connected, self._transport = False, None
+        self.cause = self.cause or cause
+        self._unsent, self._unsent_bytes = [], 0
+        if self._ping_timer is not None:
+            self._ping_timer.cancel()
+        for event in (self._greeted, self._lost, *filter(None, self._pings)):
+            event.set()
+        self._pings.clear()
+
+    # The event loop calls the rest.
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+
+    def data_received(self, data: bytes) -> None:
         # The answer to a ping may be far back in a long line of messages, each of which shows that the server lives.
-        self._pings_outstanding = 0
-        # An exception here, such as from a reply address that is not UTF-8, would end nats-py's read loop for good.
+        self._unanswered_pings = 0
         try:
-            if handler := self._handlers.get(sid):
-                unheard = headers and not data and headers.startswith(b"NATS/1.0 503")
-                handler(subject.decode(errors="replace"), reply.decode(errors="replace"), None if unheard else data)
-            else:
-                await super()._process_msg(sid, subject, reply, data, headers)
-        except Exception:
-            log.exception("Failed to handle a message on %r.", bytes(subject[:200]))
+            self._reader.feed(data)
+        except ProtocolError as error:
+            self.abort(f"the server does not speak the NATS protocol: {error}")
 
-    async def _process_connect_init(self) -> None:
-        await super()._process_connect_init()
-        # nats-py does not tell its protocol about the upgrade to TLS, so asyncio would log a warning at each close.
-        writer = getattr(self._transport, "_io_writer", None)
-        if writer is not None and writer.get_extra_info("sslcontext"):
-            writer.transport.get_protocol()._over_ssl = True
+    def pause_writing(self) -> None:
+        self._socket_full = True
 
-    def abort(self) -> None:
-        """Drop the socket now. nats-py's own close waits to flush, which a frozen server never lets it."""
-        writer = getattr(self._transport, "_io_writer", None)
-        if writer is not None:
-            writer.transport.abort()
+    def resume_writing(self) -> None:
+        self._socket_full = False
+        # The transport is in the middle of its own write.
+        self._loop.call_soon(self._send_unsent)
 
-    async def _process_op_err(self, e: Exception) -> None:
-        self.abort()
-        # nats-py would write these to the closed socket, and fail half-way through its clean-up.
-        self._pending, self._pending_data_size = [], 0
-        await super()._process_op_err(e)
-
-    async def _close(self, status: int, do_cbs: bool = True) -> None:
-        # Every way to lose the connection ends here. nats-py's own callback comes after a flush that may never end.
-        self.on_lost()
-        await super()._close(status, do_cbs)
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._end(str(exc or "") or "the server hung up")

@@ -9,15 +9,15 @@ import ssl
 import time
 from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager
 from typing import NamedTuple, Self, TypeVar
 
 import anyio
-import nats.errors
 from anyio.abc import TaskStatus
 
 from toolbus_actors.runtime.connection import Connection, Handler
 from toolbus_actors.runtime.credentials import Credentials
+from toolbus_actors.runtime.handshake import Refused
 from toolbus_actors.runtime.tasks import running
 from toolbus_contracts.calls import Rejected, Retry
 from toolbus_contracts.errors import BusUnavailable, ConfigError, Forbidden, RequestRejected
@@ -31,6 +31,7 @@ RESEND_AFTER = 1.0
 _UNHEARD_PAUSE = 0.1
 # Short enough for a worker to reach another node before its lease ends.
 _LEAVE_NODE_AFTER = 3.5
+_SETTLE_WITHIN, _CLOSE_WITHIN = 2.0, 1.0
 
 # The links of this process, for its readiness check.
 open_links: set["Link"] = set()
@@ -126,10 +127,9 @@ class Link:
         self._connected_at = 0.0
         self._name = name
         self._numbers = itertools.count()
-        self._lost = anyio.Event()
         # It goes on from one reconnection to the next, so the node that has just failed is the last to be tried.
         self._urls = itertools.cycle(random.sample(credentials.urls, len(credentials.urls)))
-        self._listeners: dict[_Listener, int | None] = {
+        self._listeners: dict[_Listener, str | None] = {
             _Listener(f"{peer.inbox}.{self.id}.*", "", self._on_answer): None for peer in peers
         }
 
@@ -140,7 +140,7 @@ class Link:
     def leave_node(self) -> None:
         """Move to the next node, if there is one. A node that is cut off from the others still answers pings."""
         if len(self.credentials.urls) > 1 and time.monotonic() - self._connected_at > _LEAVE_NODE_AFTER:
-            self.connection.abort()
+            self.connection.abort("the node gets nothing done")
 
     def send(self, subject: str, message: Message) -> None:
         self.connection.post(subject, encode(message))
@@ -182,39 +182,33 @@ class Link:
             if (route := self._listeners.pop(listener)) is not None:
                 self.connection.unroute(route)
 
-    async def use_connection(self, use: Callable[[Connection], Awaitable[T]]) -> T:
-        """For code that needs nats-py's own client. It is run again until one connection has lasted through it."""
+    async def uninterrupted(self, work: Callable[["Link"], Awaitable[T]]) -> T:
+        """Run `work` again and again until one connection has lasted through it, so that it has missed no answer."""
         while True:
-            connection = self.connection
-            try:
-                result = await use(connection)
-            except (nats.errors.Error, OSError, RuntimeError):
-                if connection.is_connected:
-                    raise
-            else:
+            if (connection := self.connection).is_connected:
+                result = await work(self)
                 if connection.is_connected:
                     return result
             await anyio.sleep(_UNHEARD_PAUSE)
 
     async def settle(self) -> None:
         """Return once the server has what was sent so far, subscriptions included, or cannot be reached."""
-        with suppress(nats.errors.Error, OSError, RuntimeError):
-            await self.connection.flush(2)
+        with anyio.move_on_after(_SETTLE_WITHIN):
+            await self.connection.flush()
 
     async def run(self, patience: float, *, task_status: TaskStatus[None]) -> None:
+        """Connect within `patience` seconds, and stay connected until cancelled."""
         try:
             await self._connect(patience, first=True)
             task_status.started()
             while True:
-                await self._lost.wait()
-                log.warning("%s lost its connection to NATS; reconnecting.", self._name)
+                await self.connection.until_lost()
+                log.warning("%s lost its connection to NATS (%s); reconnecting.", self._name, self.connection.cause)
                 await self._connect(float("inf"), first=False)
                 log.info("%s is connected again.", self._name)
         finally:
-            # uvloop raises RuntimeError for a write to a socket that has just been closed.
-            with anyio.move_on_after(1, shield=True), suppress(OSError, RuntimeError, nats.errors.Error):
+            with anyio.move_on_after(_CLOSE_WITHIN, shield=True):
                 await self.connection.close()
-            self.connection.abort()
 
     async def _connect(self, patience: float, *, first: bool) -> None:
         give_up = time.monotonic() + patience
@@ -222,14 +216,11 @@ class Link:
             try:
                 await self._dial(url)
                 break
-            except (OSError, TimeoutError, nats.errors.Error) as error:
+            except OSError as error:
                 cause = str(error) or type(error).__name__
-                lasting = isinstance(error, ssl.SSLCertVerificationError) or any(
-                    sign in cause.lower() for sign in ("authorization violation", "invalid", "secure connection")
-                )
                 # A URL may hold a password.
                 problem = f"Cannot connect to NATS at {url.rpartition('@')[2]} as {self.credentials.user}: {cause}."
-                if first and lasting:
+                if first and isinstance(error, Refused | ssl.SSLCertVerificationError):
                     raise ConfigError(problem) from None
                 if time.monotonic() >= give_up and tries + 1 >= len(self.credentials.urls):
                     raise BusUnavailable(f"{problem} Is the bus running?") from None
@@ -242,33 +233,9 @@ class Link:
             callback()
 
     async def _dial(self, url: str) -> None:
-        # nats-py's own reconnection gives up on some errors, so each connection is a new client that never reconnects.
-        lost = anyio.Event()
-        connection = Connection(lost.set)
-        authority = self.credentials.tls_ca
-        try:
-            await connection.connect(
-                url.replace("nats://", "tls://", 1) if authority else url,
-                user=self.credentials.user,
-                password=self.credentials.password,
-                name=self._name,
-                tls=ssl.create_default_context(cadata=authority) if authority else None,
-                inbox_prefix=CORE.inbox,
-                allow_reconnect=False,
-                max_reconnect_attempts=1,
-                reconnect_time_wait=0,
-                # A frozen node is left within 4 s, which is in time for a worker to keep its lease.
-                ping_interval=1,
-                max_outstanding_pings=3,
-                error_cb=self._on_error,
-            )
-            # nats-py returns as if all were well when the handshake ends with anything but a pong or an error.
-            if not connection.is_connected:
-                raise ConnectionResetError("the server did not finish the handshake")
-        except BaseException:
-            connection.abort()
-            raise
-        self.connection, self._lost, self._connected_at = connection, lost, time.monotonic()
+        connection = Connection(self._on_denied)
+        await connection.open(url, self.credentials, self._name)
+        self.connection, self._connected_at = connection, time.monotonic()
         self._listeners = {listener: connection.route(*listener) for listener in self._listeners}
 
     def _on_answer(self, subject: str, _reply: str, data: bytes | None) -> None:
@@ -277,13 +244,8 @@ class Link:
         if exchange := self.exchanges.get(subject):
             exchange.deliver(data)
 
-    async def _on_error(self, error: Exception) -> None:
-        text = str(error)
-        if "permissions violation" not in text:
-            log.debug("%s: %r", self._name, error)
-            return
-        # nats-py lowers the case of the server's text.
-        denied = [exchange for exchange in self.exchanges.values() if f'"{exchange.subject.lower()}"' in text]
+    def _on_denied(self, text: str) -> None:
+        denied = [exchange for exchange in self.exchanges.values() if f'"{exchange.subject}"' in text]
         for exchange in denied:
             exchange.deny()
         if not denied:

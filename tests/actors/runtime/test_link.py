@@ -27,14 +27,14 @@ async def test_work_on_a_connection_that_is_lost_half_way_is_done_again(tmp_path
     async with open_cluster(tmp_path) as cluster:
         proxy, tries = await cluster.proxy(), []
 
-        async def check(connection):
-            tries.append(connection)
+        async def check(link):
+            tries.append(link.connection)
             if len(tries) == 1:
                 proxy.cut()
-            return await flush_problem(connection)
+            return await flush_problem(link)
 
         async with open_link(replace(cluster.deployment.credentials("core"), urls=proxy.urls), "test") as link:
-            assert await link.use_connection(check) is None
+            assert await link.uninterrupted(check) is None
         assert len(tries) > 1
 
 
