@@ -1,10 +1,12 @@
-"""A plain nats-py client, with nothing of toolbus's client in between."""
+"""A plain nats-py client, to see the servers as any other program would."""
 
 import ssl
 from contextlib import asynccontextmanager
 
 import anyio
 import nats
+
+from toolbus_actors.runtime.link import open_link
 
 
 @asynccontextmanager
@@ -32,6 +34,12 @@ async def connect(credentials, inbox="_INBOX"):
         yield nc
     finally:
         await nc.close()
+
+
+async def checked(check, credentials, **options):
+    """What one of toolbus's checks of the servers says. These need a link of toolbus's own."""
+    async with open_link(credentials, "test", patience=30) as link:
+        return await check(link, **options)
 
 
 async def settle(nc):

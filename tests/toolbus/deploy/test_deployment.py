@@ -8,11 +8,12 @@ import nats.js.errors
 import pytest
 from msgspec.structs import replace
 
-from tests.toolbus.deploy.plain_nats import allowed, connect, eventually
+from tests.toolbus.deploy.plain_nats import allowed, checked, connect, eventually, settle
 from toolbus.deploy.checks import flush_problem, permission_problem, server_problem, server_reports
 from toolbus.deploy.deployment import Deployment
 from toolbus.deploy.tls import OwnCertificate, generate_certificates
 from toolbus_actors.runtime.credentials import load_credentials
+from toolbus_actors.runtime.link import open_link
 from toolbus_contracts.errors import ConfigError
 
 pytestmark = pytest.mark.anyio
@@ -46,9 +47,9 @@ def test_only_the_owner_can_read_a_deployment(tmp_path):
 async def test_the_server_runs_with_the_promised_settings_in_a_folder_of_any_name(tmp_path, run):
     deployment = Deployment.create(tmp_path / "a \"b\" '$HOME' \\n #é\n}", max_file_store=10**8)
     run(deployment)
-    async with connect(deployment.credentials("core")) as nc:
-        assert await server_problem(nc) is None
-        [report] = await server_reports(nc)
+    async with open_link(deployment.credentials("core"), "test") as link:
+        assert await server_problem(link) is None
+        [report] = await server_reports(link)
     assert report["jetstream"]["config"]["store_dir"] == str(deployment.folder / "node1/store/jetstream")
     assert report["jetstream"]["config"]["max_storage"] == 10**8
     assert (report["ping_interval"], report["ping_max"]) == (5 * 10**9, 3)
@@ -58,17 +59,17 @@ async def test_the_server_runs_with_the_promised_settings_in_a_folder_of_any_nam
 async def test_a_server_that_does_not_flush_each_write_is_found_out(tmp_path, run):
     deployment = Deployment.create(tmp_path, flush=False)
     run(deployment)
-    async with connect(deployment.credentials("core")) as nc:
-        assert "sync_interval: always" in await flush_problem(nc, trust_unknown=True)
+    async with open_link(deployment.credentials("core"), "test") as link:
+        assert "sync_interval: always" in await flush_problem(link, trust_unknown=True)
 
 
 async def test_a_server_that_hides_its_settings_passes_only_on_trust(tmp_path, run):
     deployment = Deployment.create(tmp_path)
     edit(deployment.config_paths[0], "PING.VARZ", "PING.IDZ")
     run(deployment)
-    async with connect(deployment.credentials("core")) as nc:
-        assert "Cannot tell" in await flush_problem(nc)
-        assert await flush_problem(nc, trust_unknown=True) is None
+    async with open_link(deployment.credentials("core"), "test") as link:
+        assert "Cannot tell" in await flush_problem(link)
+        assert await flush_problem(link, trust_unknown=True) is None
 
 
 def test_releases_whose_traces_bypass_permissions_are_named():
@@ -94,7 +95,8 @@ async def test_a_reload_adds_extends_and_removes_users_and_keeps_the_rest_connec
         with anyio.fail_after(30):
             while removed.is_connected:
                 await anyio.sleep(0.01)
-        assert await flush_problem(core) is None
+        await settle(core)
+        assert core.is_connected
     assert not later.credentials_path("old").exists()
 
 
@@ -108,14 +110,14 @@ async def test_three_nodes_with_tls_keep_a_stream_through_the_loss_of_one(tmp_pa
         first = await eventually(lambda: js.publish("s", b"kept"), *NOT_YET)
 
         async def all_report():
-            reports = await server_reports(nc)
+            reports = await checked(server_reports, core)
             assert [report["cluster"]["tls_verify"] for report in reports] == [True] * 3
 
         await eventually(all_report, AssertionError)
         servers[0].kill()
         assert (await eventually(lambda: js.publish("s", b"later"), *NOT_YET)).seq > first.seq
         assert (await eventually(lambda: js.get_msg("s", first.seq), *NOT_YET)).data == b"kept"
-        assert await flush_problem(nc) is None
+        assert await checked(flush_problem, core) is None
 
 
 async def test_a_node_with_the_wrong_route_password_cannot_join(tmp_path, run):
@@ -126,16 +128,15 @@ async def test_a_node_with_the_wrong_route_password_cannot_join(tmp_path, run):
         while "authentication error" not in servers[0].log.read_text():
             await anyio.sleep(0.02)
     system = deployment.credentials("system")
-    async with connect(replace(system, urls=system.urls[:1])) as nc:
-        assert "node3" not in [report["server_name"] for report in await server_reports(nc)]
+    reports = await checked(server_reports, replace(system, urls=system.urls[:1]))
+    assert reports and "node3" not in [report["server_name"] for report in reports]
 
 
 async def test_a_client_talks_only_to_a_server_that_its_authority_signed(tmp_path, run):
     deployment = Deployment.create(tmp_path / "d", tls=own_certificate(tmp_path / "own"))
     run(deployment)
     core = deployment.credentials("core")
-    async with connect(core) as nc:
-        assert (await server_reports(nc))[0]["tls_required"]
+    assert (await checked(server_reports, core))[0]["tls_required"]
     with pytest.raises(ssl.SSLCertVerificationError):
         async with connect(replace(core, tls_ca=generate_certificates([]).ca)):
             pass

@@ -1,7 +1,7 @@
 import nats.errors
 import pytest
 
-from tests.toolbus.deploy.plain_nats import allowed, connect, settle
+from tests.toolbus.deploy.plain_nats import allowed, checked, connect, settle
 from toolbus.deploy import users
 from toolbus.deploy.checks import server_reports
 from toolbus.deploy.deployment import Deployment
@@ -141,7 +141,7 @@ async def test_the_system_user_reads_server_reports_and_cannot_reach_the_bus(dep
     async with connect(deployment.credentials("core")) as core, connect(deployment.credentials("system")) as system:
         await core.subscribe(subjects.COMMAND)
         await settle(core)
-        assert [report["server_name"] for report in await server_reports(system)] == ["node1"]
+        assert [report["server_name"] for report in await checked(server_reports, deployment.credentials("system"))] == ["node1"]
         assert b"store_dir" in (await system.request("$SYS.REQ.SERVER.PING.JSZ", timeout=20)).data
         with pytest.raises(nats.errors.NoRespondersError):
             await system.request(subjects.COMMAND, timeout=20)
