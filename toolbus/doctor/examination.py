@@ -39,9 +39,7 @@ async def examine(link: Link, credential_files: list[Path]) -> list[Finding]:
     for presence in present.values():
         skews |= {f"the {copy.alive.actor} {copy.alive.instance}": copy.skew for copy in presence.copies}
     findings = [
-        *servers.check_versions(
-            {each["version"] for each in reports} or {link.connection.info.version}
-        ),
+        *servers.check_versions({each["version"] for each in reports} or {link.connection.info.version}),
         *servers.check_flushing(reports),
         *await _store(link),
         *access.check_doors(link.credentials, reports, credential_files),

@@ -75,4 +75,6 @@ def introduction(credentials: Credentials, info: ServerInfo, name: str) -> bytes
     """The CONNECT line. `name` is what the server's monitoring shows for this connection."""
     # With `no_responders`, the server says at once when a request has no subscriber. It says so in a header.
     options = {"verbose": False, "pedantic": False, "protocol": 1, "headers": True, "no_responders": True}
-    return b"CONNECT %b\r\n" % msgspec.json.encode(options | {"name": name, "lang": "python"} | login(credentials, info))
+    return b"CONNECT %b\r\n" % msgspec.json.encode(
+        options | {"name": name, "lang": "python"} | login(credentials, info)
+    )

@@ -141,7 +141,9 @@ async def test_the_system_user_reads_server_reports_and_cannot_reach_the_bus(dep
     async with connect(deployment.credentials("core")) as core, connect(deployment.credentials("system")) as system:
         await core.subscribe(subjects.COMMAND)
         await settle(core)
-        assert [report["server_name"] for report in await checked(server_reports, deployment.credentials("system"))] == ["node1"]
+        assert [
+            report["server_name"] for report in await checked(server_reports, deployment.credentials("system"))
+        ] == ["node1"]
         assert b"store_dir" in (await system.request("$SYS.REQ.SERVER.PING.JSZ", timeout=20)).data
         with pytest.raises(nats.errors.NoRespondersError):
             await system.request(subjects.COMMAND, timeout=20)
