@@ -184,6 +184,8 @@ channels:
         $ref: '#/components/messages/Subscribe'
       TakeEvents:
         $ref: '#/components/messages/TakeEvents'
+      ReadTurns:
+        $ref: '#/components/messages/ReadTurns'
   register:
     address: toolbus.worker.{worker}.register.{tool}
     description: A worker announces a tool, or a model for a capability.
@@ -312,6 +314,8 @@ channels:
         $ref: '#/components/messages/Renewed'
       EventBatch:
         $ref: '#/components/messages/EventBatch'
+      TurnPage:
+        $ref: '#/components/messages/TurnPage'
       UploadOpened:
         $ref: '#/components/messages/UploadOpened'
       ArtifactFound:
@@ -405,6 +409,7 @@ operations:
       - $ref: '#/channels/inbox/messages/Renewed'
       - $ref: '#/channels/inbox/messages/Done'
       - $ref: '#/channels/inbox/messages/EventBatch'
+      - $ref: '#/channels/inbox/messages/TurnPage'
       - $ref: '#/channels/inbox/messages/Retry'
       - $ref: '#/channels/inbox/messages/Rejected'
   register:
@@ -661,6 +666,28 @@ components:
       summary: Events in order, and the cursor for the next read.
       payload:
         $ref: schemas/EventPage.json
+    LookupTurn:
+      name: LookupTurn
+      summary: A router asks about the call that another names in `after`. The answer is `Earlier` or `Rejected`.
+      payload:
+        $ref: schemas/LookupTurn.json
+    Earlier:
+      name: Earlier
+      summary: The conversation up to and including that call's reply.
+      payload:
+        $ref: schemas/Earlier.json
+    ReadTurns:
+      name: ReadTurns
+      summary: A worker asks for up to `most` turns, from `call_id` backwards, without the first `skip` parts. They must be
+        calls of the principal for whom it holds `run`. The answer is `TurnPage` or `Rejected`.
+      payload:
+        $ref: schemas/ReadTurns.json
+    TurnPage:
+      name: TurnPage
+      summary: 'As many parts as fit one message, each with its call''s id. A turn has three: its input, its output, and its
+        provider state as a string, or null if another model wrote it.'
+      payload:
+        $ref: schemas/TurnPage.json
     Verdict:
       name: Verdict
       summary: '`rule` names what decided and `detail` holds the raw error. Both are for operators only.'

@@ -4,6 +4,7 @@ import msgspec
 
 from toolbus_contracts.calls import CallRequest
 from toolbus_contracts.errors import Failure
+from toolbus_contracts.models.conversations import Extent
 from toolbus_contracts.models.estimates import Estimate
 from toolbus_contracts.models.specs import ModelOffer
 from toolbus_contracts.policy import Question, Verdict
@@ -25,6 +26,9 @@ class Route(Part, frozen=True, kw_only=True):
     models: list[str] = []
     # For a capability: the most that the call can use, for limits.
     estimate: Estimate | None = None
+    # For text-generation: the call that this one continues, and all that the model will read.
+    after: str | None = None
+    extent: Extent | None = None
 
 
 class Routed(Message, frozen=True, kw_only=True):

@@ -28,6 +28,9 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
     max_schema_bytes: Annotated[int, Meta(ge=2, le=128 * KIB, description="Largest input or output schema.")] = 64 * KIB
     policy_timeout: Annotated[float, Meta(gt=0, description="How long a policy function may take.")] = 5.0
     model_cooldown: Annotated[float, Meta(gt=0, description="First rest of a failing model; up to 12 times it.")] = 5.0
+    max_conversation_bytes: Annotated[
+        int, Meta(ge=1, description="The inputs and replies of one conversation, all turns together.")
+    ] = 16 * KIB * KIB
     max_reference_bytes: Annotated[int, Meta(ge=1, description="Input media of one model call.")] = 100 * KIB * KIB
     handler_attempts: Annotated[int, Meta(ge=1, description="Tries of an event before it is set aside.")] = 5
     handler_backoff: Annotated[float, Meta(gt=0, description="First pause between those tries; it doubles.")] = 0.5

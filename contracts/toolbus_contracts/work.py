@@ -75,7 +75,7 @@ class Job(AnswerPart, frozen=True, kw_only=True):
     max_output_bytes: int
     claims: dict[str, Any] = {}
     traceparent: str | None = None
-    # For a capability: which model to use, as `provider/model`, and the host's options by provider key.
+    # For a capability: which model to use, as `provider/model`, and the host's options under its provider key.
     model: str | None = None
     provider_options: dict[str, dict[str, Any]] = {}
 
@@ -125,6 +125,10 @@ class RunResult(Part, frozen=True, kw_only=True):
     kept: ArtifactId | None = None
     # With `model-failed`, whose `code` is one of the model codes: the seconds that the provider asked to be left alone.
     retry_after: Annotated[float, Meta(ge=0)] | None = None
+    # With `model-failed`: this one input may be the cause, so it does not yet show that the model is unhealthy.
+    may_be_input: bool = False
+    # From a model that `returned`: what it needs back in later turns, such as signed reasoning.
+    provider_state: str = ""
 
 
 class RunProgress(Part, frozen=True, kw_only=True):

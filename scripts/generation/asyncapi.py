@@ -68,8 +68,8 @@ CHANNELS = {
     "work": Channel(
         subjects.work("{worker}"),
         "A worker speaks to the executor. A `Report` has no reply address; every other message needs one.",
-        ["Hello", "Report", "Beat", "Goodbye", "Subscribe", "TakeEvents"],
-        ("Welcome", "Renewed", "Done", "EventBatch", "Retry", "Rejected"),
+        ["Hello", "Report", "Beat", "Goodbye", "Subscribe", "TakeEvents", "ReadTurns"],
+        ("Welcome", "Renewed", "Done", "EventBatch", "TurnPage", "Retry", "Rejected"),
     ),
     "register": Channel(
         subjects.register("{worker}", "{tool}"),

@@ -16,17 +16,38 @@ _LENGTH_OPTIONS = (
     "n_predict",
     "num_predict",
 )
+# Providers share no code for "this model cannot do that", so their words have to tell.
+_CANNOT = re.compile(
+    r"unsupported|not support|n't support|unknown.parameter|unrecognized.request|invalid.function.parameters"
+    r"|schema|grammar|jinja|template|tool.choice",
+    re.IGNORECASE,
+)
+_REFUSED = re.compile(r"content.filter|content.policy|moderation", re.IGNORECASE)
 
 
-def http_failure(status: int, retry_after: float | str | None) -> ModelError:
+def http_failure(status: int, retry_after: float | str | None, said: object = "") -> ModelError:
+    """What a provider's error means. `said` is its body, which is read but never passed on to callers."""
+    words = str(said)[:4000]
+    if status in (400, 403) and _REFUSED.search(words):
+        return ModelError("model-refused")
+    if status == 429 and "request too large" in words.lower():
+        return ModelError("parameter-not-supported", "The request is larger than the model's rate limit allows.")
     if status == 429:
         return ModelError("model-rate-limited", retry_after=retry_after)
     if status in (408, 504):
         return ModelError("model-timeout")
-    if status in (400, 413, 415, 422):
+    if status in (400, 422, 500, 501) and _CANNOT.search(words):
+        return ModelError(
+            "parameter-not-supported", "The provider does not take one of this call's parameters or schemas."
+        )
+    if status in (400, 413, 415, 422) and "model_not_found" not in words:
         return ModelError("model-rejected-input")
     # A bad key or a model that is gone is no fault of the call's, and another model may well work.
-    return ModelError("model-unavailable", retry_after=retry_after)
+    return ModelError("model-unavailable", retry_after=retry_after, may_be_input=status == 500)
+
+
+def picked(given: Mapping[str, Any], *names: str) -> dict[str, Any]:
+    return {name: given[name] for name in names if name in given}
 
 
 def retry_after(headers: Mapping[str, str]) -> float | str | None:

@@ -8,6 +8,7 @@ from toolbus_actors.client.result import Result
 from toolbus_actors.client.scope import ScopeOptions, ToolCall, ToolScope
 from toolbus_actors.client.session import Session
 from toolbus_contracts.inputs import to_json
+from toolbus_contracts.models.conversations import CUT_OFF as CUT_OFF
 
 # Providers refuse a whole request if one tool has any of these at its schema's root.
 NOT_AT_THE_ROOT = ("allOf", "anyOf", "oneOf", "not", "enum", "const")
@@ -15,8 +16,6 @@ NOT_AT_THE_ROOT = ("allOf", "anyOf", "oneOf", "not", "enum", "const")
 _UNREADABLE = re.compile(r"\\[pP]\{|\(\?<[A-Za-z_]")
 _SCHEMAS_BY_NAME = ("properties", "$defs", "definitions")
 _SCHEMAS = ("items", "prefixItems", "additionalProperties", "allOf", "anyOf", "oneOf")
-# Sent in place of the input of a call that the model did not finish writing, so that the bus refuses it.
-CUT_OFF = "{"
 
 
 class Answer(NamedTuple):

@@ -64,6 +64,7 @@ class WorkerActor:
         self._settings = settings
         self._state = state
         self._open_artifacts = partial(Artifacts, link, peer, settings)
+        self._ask = partial(link.ask, peer, subjects.work(name))
         self._runs: dict[str, Run] = {}
         self._threads = anyio.CapacityLimiter(concurrency)
         self._reporter = Reporter(link, name, link.id, self._runs.keys)
@@ -213,7 +214,14 @@ class WorkerActor:
             # A journal that was restored from a backup can hand out a run again.
             elif job.run not in self._runs and job.run not in reporter.unacknowledged:
                 self._runs[job.run] = Run(
-                    job, tool, orders.start_by, reporter.add_progress, self._open_artifacts, self._settings, self._state
+                    job,
+                    tool,
+                    orders.start_by,
+                    reporter.add_progress,
+                    self._open_artifacts,
+                    self._ask,
+                    self._settings,
+                    self._state,
                 )
                 self._performing.start(self._perform(job.run))
         for run in orders.stop:

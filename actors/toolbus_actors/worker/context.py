@@ -1,17 +1,26 @@
 """What a tool knows about the call that it is running, and the worker's own side of that."""
 
 import time
-from collections.abc import Callable, Generator
+from collections.abc import Awaitable, Callable, Generator
 from functools import cached_property
-from typing import Any
+from typing import Any, Protocol, TypeVar
 
 from toolbus_actors.client.artifacts.store import Artifacts
 from toolbus_contracts.inputs import to_json
 from toolbus_contracts.settings import Settings
+from toolbus_contracts.wire import Decoder, Message
 from toolbus_contracts.work import MAX_PROGRESS_BYTES, Job
 
 # Called with `run=` and `on_put=`.
 OpenArtifacts = Callable[..., Artifacts]
+
+T = TypeVar("T")
+
+
+class AskExecutor(Protocol):
+    """Send a message on the worker's own subject, until an answer comes or `patience` seconds have passed."""
+
+    def __call__(self, message: Message, decode: Decoder[T], patience: float, /) -> Awaitable[T]: ...
 
 
 class RunControl:
@@ -22,12 +31,14 @@ class RunControl:
         job: Job,
         send_progress: Callable[[bytes], None],
         open_artifacts: OpenArtifacts,
+        ask: AskExecutor,
         settings: Settings,
         state: Any,
     ) -> None:
         self.job = job
         self.send_progress = send_progress
         self.open_artifacts = open_artifacts
+        self.ask = ask
         self.settings = settings
         self.state = state
         self.deadline = time.time() + job.timeout
@@ -35,6 +46,8 @@ class RunControl:
         self.produced: list[str] = []
         # A model sets this, to start its stream over.
         self.on_progress_lost: Callable[[], None] | None = None
+        # A model sets this, to have it stored with its reply.
+        self.provider_state = ""
         self._ends_at = time.monotonic() + job.timeout
         self._stopped = False
 

@@ -16,7 +16,7 @@ import msgspec
 from msgspec.structs import replace
 
 from toolbus_actors.runtime.tracing import traced_run
-from toolbus_actors.worker.context import Context, OpenArtifacts, RunControl
+from toolbus_actors.worker.context import AskExecutor, Context, OpenArtifacts, RunControl
 from toolbus_actors.worker.models.model import ModelError
 from toolbus_actors.worker.models.tool import tool_key
 from toolbus_actors.worker.tools.definition import Tool
@@ -81,6 +81,7 @@ class Run:
         start_by: float,
         on_progress: Callable[[RunProgress], None],
         open_artifacts: OpenArtifacts,
+        ask: AskExecutor,
         settings: Settings,
         state: object,
     ) -> None:
@@ -96,6 +97,7 @@ class Run:
             job,
             lambda data: on_progress(RunProgress(run=job.run, index=next(indexes), data=msgspec.Raw(data))),
             open_artifacts,
+            ask,
             settings,
             state,
         )
@@ -113,6 +115,8 @@ class Run:
 
     async def perform(self, threads: anyio.CapacityLimiter) -> RunResult:
         result = await traced_run(self._job, lambda: self._perform(threads))
+        if self.control.provider_state and result.ended == "returned":
+            result = replace(result, provider_state=self.control.provider_state)
         produced = self.control.produced
         # The last ones, which include an output that was kept.
         return replace(result, produced=produced[-MAX_PRODUCED:]) if produced else result
@@ -197,7 +201,9 @@ class Run:
             # Not the model's fault, but that of a store or a hook, so no other model is tried.
             return replace(failed, ended="raised")
         message = _sendable(error.message)[:MAX_MESSAGE_CHARS]
-        return replace(failed, code=error.code, message=message, retry_after=error.retry_after)
+        return replace(
+            failed, code=error.code, message=message, retry_after=error.retry_after, may_be_input=error.may_be_input
+        )
 
     async def _keep(self, output: bytes) -> str | None:
         """Store an output that is over its budget, so that the work is not lost."""

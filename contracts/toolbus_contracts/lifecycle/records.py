@@ -10,6 +10,7 @@ import msgspec
 from toolbus_contracts.calls import Approver, Component, Provenance
 from toolbus_contracts.errors import Failure, State
 from toolbus_contracts.limits import Share
+from toolbus_contracts.models.conversations import Extent
 from toolbus_contracts.models.estimates import Estimate
 from toolbus_contracts.models.specs import ModelChoice, ModelName
 from toolbus_contracts.tools import Effect, ToolSpec
@@ -72,6 +73,7 @@ class Accepted(Opening, frozen=True, kw_only=True):
     estimate: Estimate | None = None
     # The earlier call of a conversation, which is kept as long as this one.
     after: str | None = None
+    extent: Extent | None = None
 
 
 class Refused(Opening, frozen=True, kw_only=True):
@@ -161,6 +163,8 @@ class Finished(CallRecord, frozen=True, kw_only=True):
     held: bool = False
     # The tool itself raised ToolError, which says that nothing changed.
     declined: bool = False
+    # What the model needs back in later turns of its conversation. No caller sees it.
+    provider_state: str = ""
     by: str | None = None
     via: str | None = None
 

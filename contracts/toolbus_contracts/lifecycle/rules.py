@@ -19,7 +19,7 @@ from toolbus_contracts.lifecycle.records import (
     Tried,
 )
 from toolbus_contracts.lifecycle.state import Call
-from toolbus_contracts.models.specs import FINAL_FAILURES, MAX_REQUESTS, OUTAGES
+from toolbus_contracts.models.specs import FINAL_FAILURES, MAX_REQUESTS, MISFITS, OUTAGES
 from toolbus_contracts.policy import Verdict
 from toolbus_contracts.settings import Settings
 from toolbus_contracts.wire import NULL
@@ -197,8 +197,8 @@ def _report_in_time(call: Call, now: float, result: RunResult, settings: Setting
             ended = Released(call_id=call.id, at=now, why="ended")
             return overdue if isinstance(overdue[0], Tried) else [*overdue, ended]
         return lose(call, now, settings, result.detail or "The worker interrupted it.")
-    if result.ended == "model-failed" and result.code in OUTAGES and _may_fall_back(call):
-        return [Tried(call_id=call.id, at=now, error=failure(result.code), detail=result.detail)]
+    if result.ended == "model-failed" and result.code in OUTAGES + MISFITS and _may_fall_back(call):
+        return [Tried(call_id=call.id, at=now, error=failure(result.code, result.message), detail=result.detail)]
     return [_outcome_of(call, now, result)]
 
 
@@ -212,13 +212,14 @@ def _outcome_of(call: Call, now: float, result: RunResult) -> Finished:
                 output=result.output,
                 projected=result.projected,
                 model_output=result.model_output,
+                provider_state=result.provider_state,
             )
         case "error":
             error = Failure(code=result.code, message=result.message, retryable=result.retryable, ran="yes")
             return Finished(call_id=call.id, at=now, state="failed", error=error, declined=True, detail=result.detail)
         case "raised":
             error = failure("tool-failed", retryable=call.accepted.repeatable)
-        case "model-failed" if call.offer and result.code in OUTAGES + FINAL_FAILURES:
+        case "model-failed" if call.offer and result.code in OUTAGES + MISFITS + FINAL_FAILURES:
             error = failure(result.code, result.message)
         case "bad-input":
             error = failure("invalid-input", result.message, ran="maybe" if call.attempts > 1 else "no")

@@ -11,6 +11,7 @@ FINISH_REASONS = ("stop", "length", "content-filter", "tool-calls", "error", "ot
 VISION_MODES = ("caption", "describe", "judge", "extract-style")
 MAX_REFERENCES = 16
 MAX_IMAGES = 10
+MAX_TOOLS = 512
 
 
 class Job(NamedTuple):
@@ -48,6 +49,60 @@ _LANGUAGE = _text("A language code, such as en.", maxLength=35)
 _JSON_MODE = {
     "response_format": {"enum": ["text", "json"], "description": "With json, the text is one JSON value."},
     "json_schema": {"type": "object", "description": "A JSON Schema that the reply must match. It implies json."},
+}
+
+
+def _tagged(kind: str, inner: Json) -> Json:
+    """As Chat Completions writes a part or a tool: its type, and its value under the same name."""
+    return _object({"type": {"const": kind}, kind: inner}, "type", kind)
+
+
+_STRING = {"type": "string"}
+_TOOL_NAME = {"type": "string", "pattern": "^[A-Za-z0-9_-]{1,64}$"}
+_TOOL_CALL_ID = {"type": "string", "minLength": 1, "maxLength": 256}
+_IMAGE = _object({"url": _ID | {"description": "An artifact id."}, "detail": {"enum": ["auto", "low", "high"]}}, "url")
+_CALLED = _object({"name": _STRING, "arguments": _STRING}, "name", "arguments")
+_MESSAGE = _object(
+    {
+        "role": {"enum": ["system", "developer", "user", "assistant", "tool"]},
+        "content": {
+            "type": ["string", "array", "null"],
+            "items": {"anyOf": [_tagged("text", _STRING), _tagged("image_url", _IMAGE)]},
+        },
+        "name": _TOOL_NAME,
+        "tool_calls": {
+            "type": ["array", "null"],
+            "items": _object(
+                {"id": _TOOL_CALL_ID, "type": {"const": "function"}, "function": _CALLED}, "id", "function"
+            ),
+        },
+        "tool_call_id": _TOOL_CALL_ID,
+        # So that a message of OpenAI's SDK can be passed as it is dumped.
+        **{name: {"enum": [None, []]} for name in ("refusal", "annotations", "audio", "function_call")},
+    },
+    "role",
+)
+_FUNCTION = _object(
+    {
+        "name": _TOOL_NAME,
+        "description": _STRING,
+        "parameters": {"type": "object"},
+        "strict": {"type": ["boolean", "null"]},
+    },
+    "name",
+)
+_CONVERSATION = {
+    "messages": {"type": "array", "items": _MESSAGE, "minItems": 1, "description": "In place of prompt."},
+    "tools": {"type": "array", "items": _tagged("function", _FUNCTION), "maxItems": MAX_TOOLS},
+    "tool_choice": {
+        "anyOf": [{"enum": ["auto", "none", "required"]}, _tagged("function", _object({"name": _TOOL_NAME}, "name"))]
+    },
+    "after": _text("The id of the call that this one continues.", maxLength=128),
+}
+_TOOL_CALLS = {
+    "type": "array",
+    "items": _object({"id": _TOOL_CALL_ID, "name": _STRING, "arguments": _STRING}, "id", "name", "arguments"),
+    "description": "The tools that the model wants called. `arguments` is its own text, and may not be valid JSON.",
 }
 
 
@@ -103,7 +158,8 @@ _JOBS = (
         "Write text with a language model.",
         "text",
         inputs={
-            "prompt": _text("What to ask."),
+            "prompt": _text("What to ask. Give this or messages."),
+            **_CONVERSATION,
             "system": _SYSTEM,
             "max_output_tokens": _number("The longest reply.", "integer", minimum=1, maximum=2**31 - 1),
             "temperature": _number("Higher is more varied.", minimum=0, maximum=2),
@@ -112,10 +168,12 @@ _JOBS = (
             "stop_sequences": {"type": "array", "items": _text("Ends the reply."), "maxItems": 16},
             **_JSON_MODE,
         },
-        required=("prompt",),
+        required=(),
+        basic=("prompt", "after"),
         slots={},
         outputs={
             "text": {"type": "string"},
+            "tool_calls": _TOOL_CALLS,
             "usage": _object({"input_tokens": _COUNT, "output_tokens": _COUNT}, "input_tokens", "output_tokens"),
             "finish_reason": {"enum": list(FINISH_REASONS)},
         },

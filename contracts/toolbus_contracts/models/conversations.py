@@ -1,12 +1,21 @@
 """Conversations: how much a model has to read, and the turns that `after` chains together."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Annotated, Any
+
+import msgspec
+from msgspec import Meta
 
 from toolbus_contracts.inputs import to_json
-from toolbus_contracts.wire import AnswerPart
+from toolbus_contracts.wire import MAX_LIST_BYTES, Answer, AnswerPart, Message, Text
 
 Json = dict[str, Any]
+
+# In place of the input of a tool call that the model did not finish writing, so that the bus refuses it.
+CUT_OFF = "{"
+NO_SUCH_TURN = "$.after: no text-generation call of this principal succeeded under that id, or it is no longer kept."
+# Its input, its output and its provider state.
+PARTS_OF_A_TURN = 3
 
 
 class Extent(AnswerPart, frozen=True, kw_only=True):
@@ -17,6 +26,46 @@ class Extent(AnswerPart, frozen=True, kw_only=True):
     images: int = 0
     # Tools have been offered or called, so only a model that takes tools can go on.
     tools: bool = False
+
+
+class LookupTurn(Message, frozen=True, kw_only=True):
+    """A router asks about the call that another names in `after`. The answer is `Earlier` or `Rejected`."""
+
+    app: str
+    principal: str
+    call_id: str
+
+
+class Earlier(Answer, frozen=True, kw_only=True):
+    """The conversation up to and including that call's reply."""
+
+    extent: Extent
+
+
+class ReadTurns(Message, frozen=True, kw_only=True):
+    """A worker asks for up to `most` turns, from `call_id` backwards, without the first `skip` parts.
+
+    They must be calls of the principal for whom it holds `run`. The answer is `TurnPage` or `Rejected`.
+    """
+
+    run: Text
+    call_id: Text
+    skip: Annotated[int, Meta(ge=0, lt=PARTS_OF_A_TURN)] = 0
+    most: Annotated[int, Meta(ge=1, le=32)] = 1
+
+
+class TurnPage(Answer, frozen=True, kw_only=True):
+    """As many parts as fit one message, each with its call's id.
+
+    A turn has three: its input, its output, and its provider state as a string, or null if another model wrote it.
+    """
+
+    parts: list[tuple[str, msgspec.Raw]]
+
+
+def state_fits(provider_state: str, output_bytes: int, max_output_bytes: int) -> bool:
+    """A provider's state is stored with the output, in the room that the store sets aside for a running call."""
+    return output_bytes + len(to_json(provider_state)) <= min(2 * max_output_bytes + 32 * 1024, MAX_LIST_BYTES)
 
 
 def image_parts(messages: list[Json]) -> Iterator[Json]:

@@ -8,6 +8,7 @@ import jsonschema_rs
 
 from toolbus_contracts.inputs import InputProblem, to_json
 from toolbus_contracts.models.capabilities import CAPABILITIES
+from toolbus_contracts.models.conversations import Extent
 from toolbus_contracts.models.specs import MAX_OPTIONS_BYTES, ModelChoice, ModelOffer, ModelSpec
 from toolbus_contracts.schema.checking import Schema
 from toolbus_contracts.schema.errors import clipped
@@ -15,7 +16,7 @@ from toolbus_contracts.schema.errors import clipped
 Input = dict[str, Any]
 
 # Values that ask for what a model does anyway.
-_PLAIN = {"response_format": "text", "n": 1, "speed": 1, "timestamps": "none", "format": "text"}
+_PLAIN = {"response_format": "text", "n": 1, "speed": 1, "timestamps": "none", "format": "text", "tool_choice": "auto"}
 # Servers fetch these, also from options whose names give no hint.
 _LOCATION = re.compile(r"\s*(file:|[a-z][a-z0-9+.-]*://)", re.IGNORECASE)
 
@@ -30,7 +31,7 @@ def _holds_url(value: Any) -> bool:
     return isinstance(value, str) and _LOCATION.match(value) is not None
 
 
-def check_input(input: Input, max_schema_bytes: int) -> None:
+def check_input(capability: str, input: Input, max_schema_bytes: int) -> None:
     """What a capability's schema cannot say. Raises InputProblem."""
     options = input.get("provider_options", {})
     if len(to_json(options)) > MAX_OPTIONS_BYTES:
@@ -41,17 +42,41 @@ def check_input(input: Input, max_schema_bytes: int) -> None:
         (width, height), (across, down) = map(int, input["size"].split("x")), map(int, input["aspect_ratio"].split(":"))
         if width * down != height * across:
             raise InputProblem("$.aspect_ratio: it disagrees with size. Give one of them.")
-    if "json_schema" not in input:
-        return
-    if input.get("response_format") == "text":
-        raise InputProblem('$.json_schema: it needs response_format "json".')
-    if len(to_json(input["json_schema"])) > max_schema_bytes:
-        raise InputProblem(f"$.json_schema: over {max_schema_bytes:,} bytes.", "input-too-large")
+    if capability == "text-generation":
+        _check_conversation(input, max_schema_bytes)
+    if "json_schema" in input:
+        if input.get("response_format") == "text":
+            raise InputProblem('$.json_schema: it needs response_format "json".')
+        _check_schema("$.json_schema", input["json_schema"], max_schema_bytes)
+
+
+def _check_conversation(input: Input, max_schema_bytes: int) -> None:
+    if ("prompt" in input) == ("messages" in input):
+        raise InputProblem("$: give either 'prompt' or 'messages'.")
+    for index, message in enumerate(input.get("messages", ())):
+        role, content = message["role"], message.get("content")
+        if (role == "tool") != ("tool_call_id" in message):
+            raise InputProblem(f"$.messages[{index}]: each 'tool' message has a tool_call_id, and no other does.")
+        if role != "assistant" and (message.get("tool_calls") or content is None):
+            raise InputProblem(f"$.messages[{index}]: a {role!r} message has content, and no tool_calls.")
+        if role != "user" and isinstance(content, list) and any(part["type"] != "text" for part in content):
+            raise InputProblem(f"$.messages[{index}]: only a 'user' message can hold an image.")
+    names = set()
+    for index, function in enumerate(tool["function"] for tool in input.get("tools", ())):
+        if function["name"] in names:
+            raise InputProblem(f"$.tools[{index}]: an earlier tool is named {function['name']!r} too.")
+        names.add(function["name"])
+        _check_schema(f"$.tools[{index}].function.parameters", function.get("parameters", {}), max_schema_bytes)
+
+
+def _check_schema(place: str, schema: Input, max_bytes: int) -> None:
+    if len(to_json(schema)) > max_bytes:
+        raise InputProblem(f"{place}: over {max_bytes:,} bytes.", "input-too-large")
     try:
-        Schema(input["json_schema"])
+        Schema(schema)
     except (ValueError, jsonschema_rs.ReferencingError) as error:
         cause = clipped(str(error).partition("\n")[0], 300)
-        raise InputProblem(f"$.json_schema: not a valid JSON Schema: {cause}") from None
+        raise InputProblem(f"{place}: not a valid JSON Schema: {cause}") from None
 
 
 def parameters_of(capability: str, input: Input) -> Input:
@@ -65,12 +90,17 @@ def parameters_of(capability: str, input: Input) -> Input:
     return asked | {"response_format": "json"} if wants_json(input) else asked
 
 
-def _lacks(spec: ModelSpec, capability: str, input: Input) -> Iterator[tuple[str, str]]:
+def _lacks(spec: ModelSpec, capability: str, input: Input, extent: Extent) -> Iterator[tuple[str, str]]:
     """Each thing that the model cannot honour, as a code and its name."""
     for slot, ids in input.get("references", {}).items():
         if ids and not (slot in spec.slots and slot in CAPABILITIES[capability].slots):
             yield "asset-slot-not-supported", f"the slot {clipped(repr(slot), 80)}"
-    for name, value in parameters_of(capability, input).items():
+    asked = parameters_of(capability, input)
+    if capability == "text-generation":
+        # Earlier turns ask for these too.
+        implied = {"messages": "after" in input or extent.tools, "tools": extent.tools, "images": extent.images}
+        asked |= {name: True for name, needed in implied.items() if needed}
+    for name, value in asked.items():
         if name == "provider_options":
             yield from _unlisted_options(spec, value)
         elif name not in spec.parameters:
@@ -89,14 +119,16 @@ def _unlisted_options(spec: ModelSpec, options: Input) -> Iterator[tuple[str, st
             yield "parameter-not-supported", f"{shown} with the value {clipped(repr(value), 80)}"
 
 
-def require_support(specs: Iterable[ModelSpec], capability: str, input: Input) -> None:
+def require_support(specs: Iterable[ModelSpec], capability: str, input: Input, extent: Extent) -> None:
     """Raises InputProblem unless one of the models can honour the input. It names what the nearest one lacks."""
-    if lacking := min((list(_lacks(spec, capability, input)) for spec in specs), key=len):
+    if lacking := min((list(_lacks(spec, capability, input, extent)) for spec in specs), key=len):
         names = " or ".join(name for _, name in lacking[:10])
         raise InputProblem(f"No matching model honours all of this input. The nearest lacks {names}.", lacking[0][0])
 
 
-def candidates(offers: Sequence[ModelOffer], capability: str, input: Input, choice: ModelChoice) -> list[ModelOffer]:
+def candidates(
+    offers: Sequence[ModelOffer], capability: str, input: Input, extent: Extent, choice: ModelChoice
+) -> list[ModelOffer]:
     """The models that may get the call, best rank first. Raises InputProblem if there is none."""
     asked = f"No live model serves {capability}"
     wishes: list[tuple[str, str | None]] = [("model", choice.model), ("provider", choice.provider)]
@@ -108,8 +140,8 @@ def candidates(offers: Sequence[ModelOffer], capability: str, input: Input, choi
             asked, joint = f"{asked} {joint} the {kind} {wish!r}", "and"
     if not offers:
         raise InputProblem(f"{asked}.", "no-model")
-    require_support((offer.spec for offer in offers), capability, input)
-    able = [offer for offer in offers if not any(_lacks(offer.spec, capability, input))]
+    require_support((offer.spec for offer in offers), capability, input, extent)
+    able = [offer for offer in offers if not any(_lacks(offer.spec, capability, input, extent))]
     return sorted(able, key=lambda offer: offer.spec.rank)
 
 

@@ -24,13 +24,13 @@ Labels = Annotated[list[Label], Meta(max_length=32)]
 
 # After these another model is tried, and this one cools down.
 OUTAGES = ("model-rate-limited", "model-unavailable", "model-timeout", "model-failed")
+# After these another model is tried too, but this one stays healthy: it only cannot do what this call asks.
+MISFITS = ("parameter-not-supported", "asset-slot-not-supported")
 # How else a model's run can fail. The call ends there, since the fault is in the call or the reply.
 FINAL_FAILURES = (
     "model-rejected-input",
     "model-refused",
     "model-output-invalid",
-    "asset-slot-not-supported",
-    "parameter-not-supported",
     "asset-id-invalid",
     "artifact-not-found",
     "invalid-input",

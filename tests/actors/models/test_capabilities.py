@@ -158,7 +158,7 @@ async def test_a_models_own_longest_reply_holds_where_the_call_sets_none(serve):
 @pytest.mark.parametrize("url", ["http://127.0.0.1/a.wav", " S3://bucket/a.wav", "file:a.wav"])
 def test_the_inputs_options_cannot_give_a_provider_a_url_to_fetch(url):
     with pytest.raises(InputProblem, match="a URL is not allowed"):
-        check_input({"provider_options": {"ref_audio": [url]}}, 1000)
+        check_input(SPEAK, {"provider_options": {"ref_audio": [url]}}, 1000)
 
 
 async def test_a_vision_model_that_says_nothing_has_failed(serve):

@@ -26,10 +26,13 @@ def language_model(pipeline: Any, /, **options: Unpack[ModelOptions]) -> Model:
 
     def write(request: ModelRequest) -> ModelReply:
         chat = [{"role": "system", "content": system}] if (system := system_text(request.input)) else []
-        chat.append({"role": "user", "content": request.input["prompt"]})
+        for message in request.messages:
+            content, role = message["content"], message["role"]
+            text = content if isinstance(content, str) else "".join(part["text"] for part in content)
+            chat.append({"role": "system" if role == "developer" else role, "content": text})
         return _generate(loaded.model, loaded.tokenizer, loaded.tokenizer, chat, request)
 
-    parameters = ["system", "max_output_tokens", "stop_sequences", *_SAMPLING, *_JSON_MODE]
+    parameters = ["system", "messages", "max_output_tokens", "stop_sequences", *_SAMPLING, *_JSON_MODE]
     return local_model(write, "text-generation", name_of(loaded), parameters, options)
 
 
@@ -80,7 +83,11 @@ class _Streamer(transformers.TextStreamer):  # type: ignore[misc]
 
 def _generate(model: Any, template: Any, tokenizer: Any, chat: list[Any], request: ModelRequest) -> ModelReply:
     # The tokenizer would take these for its own markers, and the text could then open a turn of its own.
-    texts = [request.input.get("prompt", ""), system_text(request.input)]
+    texts = [
+        part.get("text", "")
+        for turn in chat
+        for part in (turn["content"] if isinstance(turn["content"], list) else [{"text": turn["content"]}])
+    ]
     if any(token in text for token in tokenizer.all_special_tokens for text in texts):
         raise ModelError("model-rejected-input", "The text holds one of the model's control tokens.")
     given = request.input

@@ -1,14 +1,13 @@
 """Putting a streamed response together, so that each of its tool calls is there once."""
 
 import inspect
-import json
 from collections.abc import AsyncIterable, Callable
-from dataclasses import dataclass, field
 from typing import Any
 
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 from openai.types.responses import Response, ResponseOutputItem, ResponseStreamEvent
 
+from toolbus.adapters.openai.deltas import StreamedChoice
 from toolbus.adapters.provider import as_data
 from toolbus_contracts.errors import ToolbusError
 
@@ -17,89 +16,39 @@ OnText = Callable[[str], object]
 _BROKE_OFF = "The stream ended before the response did, so none of its tool calls was run."
 
 
-@dataclass
-class _StreamedCall:
-    index: int | None
-    id: str = ""
-    name: str = ""
-    arguments: str = ""
-    # Some providers attach a signature that the next request must carry.
-    extra: dict[str, Any] = field(default_factory=dict)
-
-    def goes_on_with(self, id: str, name: str, arguments: str) -> bool:
-        if (id and self.id and id != self.id) or (name and self.name and name != self.name):
-            return False
-        starts_anew = arguments.lstrip().startswith("{") or bool(name and not arguments)
-        return not (starts_anew and _value(self.arguments) is not None)
-
-    def repeats(self, earlier: "_StreamedCall") -> bool:
-        """Some servers send a call in pieces and then again whole, or close it with its name alone."""
-        same_call = self.id == earlier.id if self.id else self.index == earlier.index
-        if not same_call or self.name not in ("", earlier.name):
-            return False
-        if not self.name and _value(self.arguments) == {}:
-            return True
-        return not self.arguments or _value(self.arguments) == (_value(earlier.arguments) or {})
-
-
-def _value(arguments: str) -> Any:
-    try:
-        return json.loads(arguments)
-    except (ValueError, RecursionError):
-        return None
-
-
-def _add(calls: list[_StreamedCall], delta: dict[str, Any]) -> None:
-    function = delta.pop("function", None) or {}
-    index, id = delta.pop("index", None), delta.pop("id", None) or ""
-    name, arguments = function.get("name") or "", function.get("arguments") or ""
-    call = next((call for call in reversed(calls) if call.index == index), None)
-    if call and not name and id in ("", call.id) and arguments.strip() and _value(call.arguments) == {}:
-        # Some servers open a call with an empty object, and send its real arguments after that.
-        call.arguments = ""
-    if call is None or not call.goes_on_with(id, name, arguments):
-        calls.append(call := _StreamedCall(index))
-    call.id, call.name = call.id or id, call.name or name
-    call.arguments += arguments
-    call.extra |= {key: value for key, value in delta.items() if value is not None}
-
-
 async def _tell(on_text: OnText | None, text: str) -> None:
     if on_text and inspect.isawaitable(told := on_text(text)):
         await told
 
 
+async def add_up(stream: AsyncIterable[ChatCompletionChunk], on_text: OnText | None) -> dict[str, Any]:
+    """The completion as plain data. A choice that the stream broke off has no `finish_reason`."""
+    head: dict[str, Any] = {}
+    choices = {0: StreamedChoice()}
+    async for chunk in stream:
+        # Gateways send such things as `null` to keep a connection open.
+        if not isinstance(data := as_data(chunk), dict):
+            continue
+        for choice in filter(None, data.pop("choices", None) or ()):
+            if (index := choice.get("index") or 0) not in choices:
+                choices[index] = StreamedChoice()
+            if (text := choices[index].add(choice)) and index == 0:
+                await _tell(on_text, text)
+        head |= {name: value for name, value in data.items() if value}
+    return head | {"object": "chat.completion", "choices": [choices[index].whole() for index in sorted(choices)]}
+
+
 async def collect_completion(
     stream: AsyncIterable[ChatCompletionChunk], on_text: OnText | None = None
 ) -> ChatCompletion:
-    """The completion that a stream adds up to, with its first choice. `on_text` gets the text as it comes."""
-    head: dict[str, Any] = {}
-    texts: dict[str, str] = {}
-    calls: list[_StreamedCall] = []
-    finish_reason = None
-    async for chunk in stream:
-        head |= {name: value for name, value in as_data(chunk).items() if value}
-        for choice in head.pop("choices", []):
-            if choice.get("index"):
-                continue
-            finish_reason, delta = choice.get("finish_reason") or finish_reason, choice.get("delta") or {}
-            for name in ("content", "refusal", "reasoning_content"):
-                if delta.get(name):
-                    texts[name] = texts.get(name, "") + delta[name]
-            if delta.get("content"):
-                await _tell(on_text, delta["content"])
-            for piece in delta.get("tool_calls") or []:
-                _add(calls, piece)
-    if finish_reason is None:
+    """The completion that a stream adds up to. `on_text` gets the text of its first choice as it comes.
+
+    Fields that only this provider has, such as `reasoning_details`, are kept, so the message can go back to it.
+    """
+    completion = await add_up(stream, on_text)
+    if not all(choice.get("finish_reason") for choice in completion["choices"]):
         raise ToolbusError(_BROKE_OFF)
-    made = [
-        call.extra | {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
-        for position, call in enumerate(calls)
-        if not any(call.repeats(earlier) for earlier in calls[:position])
-    ]
-    message = {"role": "assistant", **texts, **({"tool_calls": made} if made else {})}
-    head |= {"object": "chat.completion", "choices": [{"index": 0, "finish_reason": finish_reason, "message": message}]}
-    return ChatCompletion.construct(**head)
+    return ChatCompletion.construct(**completion)
 
 
 async def collect_response(stream: AsyncIterable[ResponseStreamEvent], on_text: OnText | None = None) -> Response:

@@ -2,14 +2,24 @@
 
 from typing import Any, Unpack, cast
 
-from pydantic_ai import exceptions, messages, models
+from pydantic_ai import ToolDefinition, exceptions, messages, models
 from pydantic_ai.direct import model_request_stream
 from pydantic_ai.models.wrapper import WrapperModel
 from pydantic_ai.output import OutputObjectDefinition
 from pydantic_ai.settings import ModelSettings
 
 from toolbus.adapters.model_requests import free_options, http_failure, system_text
-from toolbus_actors.worker.models.model import FinishReason, Model, ModelError, ModelOptions, ModelReply, ModelRequest
+from toolbus.adapters.provider import offered_schema
+from toolbus.adapters.pydantic_ai.history import history_of, state_of
+from toolbus_actors.worker.models.model import (
+    FinishReason,
+    Model,
+    ModelError,
+    ModelOptions,
+    ModelReply,
+    ModelRequest,
+    ModelToolCall,
+)
 from toolbus_contracts.models.specs import Capability
 
 _SAMPLING = ("temperature", "top_p", "top_k")
@@ -34,6 +44,9 @@ def language_model(model: models.Model | str, /, **options: Unpack[ModelOptions]
     found = models.infer_model(model)
     ignored = _ignored_settings(found)
     parameters = ["system", *(name for name, setting in _SETTINGS.items() if setting not in ignored)]
+    parameters += ["messages", "images"]
+    if found.profile.get("supports_tools", True):
+        parameters += ["tools", *([] if "tool_choice" in ignored else ["tool_choice"])]
     return _model(found, "text-generation", parameters, options)
 
 
@@ -66,6 +79,8 @@ def _model(model: models.Model, capability: Capability, parameters: list[str], o
         settings = fixed | {
             setting: request.input[name] for name, setting in _SETTINGS.items() if name in request.input
         }
+        if choice := request.input.get("tool_choice"):
+            settings["tool_choice"] = choice if isinstance(choice, str) else [choice["function"]["name"]]
         # pydantic-ai passes over a name that is none of its settings without a word.
         unknown = [name for name in request.untrusted_options if not _is_setting(name, model)]
         options = free_options(request, [*settings, *ignored, *unknown])
@@ -75,7 +90,12 @@ def _model(model: models.Model, capability: Capability, parameters: list[str], o
             raise ModelError("model-refused") from error
         except exceptions.ModelAPIError as error:
             raise _failure(error) from error
-        except (exceptions.UserError, TypeError, KeyError, AttributeError) as error:
+        except exceptions.UserError as error:
+            # The library's way to say that this model cannot do what the request asks.
+            raise ModelError(
+                "parameter-not-supported", "The model does not take one of this call's parameters."
+            ) from error
+        except (TypeError, KeyError, AttributeError) as error:
             if not request.untrusted_options:
                 raise
             # Settings are not type-checked. One caller's bad value must not cool the model down for all.
@@ -93,38 +113,41 @@ def _model(model: models.Model, capability: Capability, parameters: list[str], o
 
 
 def _failure(error: exceptions.ModelAPIError) -> ModelError:
+    if isinstance(error, exceptions.ModelFeatureUnsupportedError | exceptions.ModelSchemaTooComplexError):
+        return http_failure(400, None, "unsupported")
     if isinstance(error, exceptions.ModelRateLimitError):
         return ModelError("model-rate-limited", retry_after=error.retry_after)
     if isinstance(error, exceptions.ModelTimeoutError | exceptions.ModelRequestTimeout):
         return ModelError("model-timeout")
     # Some providers answer 400 when an account has run dry or its key is wrong.
-    if isinstance(error, exceptions.ModelQuotaExceededError | exceptions.ModelAuthenticationError):
-        return ModelError("model-unavailable")
+    no_access = (exceptions.ModelQuotaExceededError, exceptions.ModelAuthenticationError, exceptions.ModelNotFoundError)
+    if isinstance(error, (*no_access, exceptions.ModelConnectionError, exceptions.ModelUnavailableError)):
+        return ModelError("model-unavailable", retry_after=error.retry_after)
     if isinstance(error, exceptions.ModelHTTPError):
-        return http_failure(error.status_code, error.retry_after)
-    rejected = isinstance(error, exceptions.ModelRequestRejectedError)
-    return ModelError("model-rejected-input" if rejected else "model-unavailable")
+        return http_failure(error.status_code, error.retry_after, error.body)
+    return http_failure(400 if isinstance(error, exceptions.ModelRequestRejectedError) else 500, None, error.body)
+
+
+def _tool(function: dict[str, Any]) -> ToolDefinition:
+    schema = function.get("parameters", {"type": "object"})
+    return ToolDefinition(
+        name=function["name"],
+        description=function.get("description"),
+        parameters_json_schema=schema if function.get("strict") else offered_schema(schema),
+        strict=function.get("strict"),
+    )
 
 
 async def _ask(model: models.Model, request: ModelRequest, settings: dict[str, Any]) -> ModelReply:
     given = request.input
-    content: list[messages.UserContent] = [
-        messages.BinaryContent(image.data, media_type=(image.media_type or "").partition(";")[0])
-        for image in request.references.get("source", ())
-    ]
-    content += [given["prompt"]] if "prompt" in given else []
-    parts: list[messages.ModelRequestPart] = [
-        messages.UserPromptPart(content if request.references else given["prompt"])
-    ]
-    if system := system_text(given):
-        parts.insert(0, messages.SystemPromptPart(system))
-    shape = models.ModelRequestParameters()
+    tools = [_tool(tool["function"]) for tool in given.get("tools", ())]
+    shape = models.ModelRequestParameters(function_tools=tools)
     if given.get("json_schema", {}).get("type") == "object" and model.profile.get("supports_json_schema_output"):
         reply = OutputObjectDefinition(given["json_schema"], name="reply")
-        shape = models.ModelRequestParameters(output_mode="native", output_object=reply)
+        shape = models.ModelRequestParameters(function_tools=tools, output_mode="native", output_object=reply)
     async with model_request_stream(
         model,
-        [messages.ModelRequest(parts)],
+        history_of(request.messages, request.images, system_text(given)),
         model_settings=cast(ModelSettings, settings),
         model_request_parameters=shape,
     ) as stream:
@@ -140,12 +163,20 @@ async def _ask(model: models.Model, request: ModelRequest, settings: dict[str, A
     if is_chat and response.finish_reason == "stop" and "finish_reason" not in details:
         raise ModelError("model-unavailable") from EOFError("The stream ended before the reply did.")
     counted = not usage.unmeasured_requests and usage.input_tokens > 0
-    # `usage.cost` may be an estimate from pydantic-ai's own price list, which the host has not chosen.
-    cost = details.get("cost")
     return ModelReply(
         text="".join(part.content for part in response.parts if isinstance(part, messages.TextPart)),
+        tool_calls=[
+            ModelToolCall(
+                id=call.tool_call_id,
+                name=call.tool_name,
+                arguments=call.args_as_json_str() if isinstance(call.args, dict) else call.args or "",
+            )
+            for call in response.tool_calls
+        ],
+        provider_state=state_of(response),
         finish_reason=_FINISH_REASONS.get(response.finish_reason, "other"),
         input_tokens=usage.input_tokens if counted else None,
         output_tokens=usage.output_tokens if counted else None,
-        cost=cost if isinstance(cost, int | float) else None,
+        # `usage.cost` may be an estimate from pydantic-ai's own price list, which the host has not chosen.
+        cost=details.get("cost"),
     )

@@ -69,6 +69,9 @@ def sniff(head: bytes, name: str | None = None) -> str:
     if _ZIP in found and not any(match.extension == Path(name or "").suffix.lower() != "" for match in signed):
         # Office documents and many other formats are zip files, and begin alike.
         return _ZIP
+    # An MP3 with no tag starts with a frame: eleven set bits, any version, and layer III. puremagic knows only some.
+    if head[0] == 0xFF and head[1:2] and head[1] & 0xE6 == 0xE2:
+        return "audio/mpeg"
     return found[0] if found else _UNKNOWN
 
 

@@ -132,6 +132,8 @@ class Admission:
                 expires_at=now + settings.approval_wait if parked else 0,
                 traceparent=request.traceparent,
                 models=route.models,
+                after=route.after,
+                extent=route.extent,
                 choice=request.choice,
                 estimate=route.estimate if parked else None,
                 group=verdict.group,

@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from toolbus_actors.executor.api import artifacts
+from toolbus_actors.executor.api import artifacts, conversations
 from toolbus_actors.executor.api.admission import Admission
 from toolbus_actors.executor.api.commands import Action, Commands
 from toolbus_actors.executor.api.overview import Overview
@@ -17,6 +17,7 @@ from toolbus_contracts import subjects
 from toolbus_contracts.calls import Retry
 from toolbus_contracts.core import Command, Lookup, Routed, WhichNamed, WhoRuns
 from toolbus_contracts.errors import RequestRejected
+from toolbus_contracts.models.conversations import LookupTurn
 from toolbus_contracts.queries import Request, RetireHandler, RetireTool
 from toolbus_contracts.subjects import CORE, Peer
 from toolbus_contracts.wire import Decoder
@@ -24,7 +25,7 @@ from toolbus_contracts.wire import Decoder
 _decode_routed: Decoder[Routed] = Decoder(Routed)
 _decode_command: Decoder[Command] = Decoder(Command)
 _decode_request: Decoder[Request] = Decoder(Request)
-_decode_lookup: Decoder[Lookup] = Decoder(Lookup)
+_decode_lookup: Decoder[Lookup | LookupTurn] = Decoder(Lookup | LookupTurn)
 _decode_artifact_question: Decoder[WhoRuns | WhichNamed] = Decoder(WhoRuns | WhichNamed)
 
 
@@ -68,8 +69,12 @@ class CoreRequests:
                 self._replies.reject(command.reply, error)
 
     def _on_lookup(self, reply: str, data: bytes) -> None:
-        if reply:
-            self._term.link.send(reply, self._roster.entry(_decode_lookup(data).tool))
+        if not reply:
+            return
+        if isinstance(lookup := _decode_lookup(data), Lookup):
+            self._term.link.send(reply, self._roster.entry(lookup.tool))
+        else:
+            self._replies.later(CORE, reply, partial(conversations.look_up, self._term.ledger, lookup))
 
     def _on_artifact_question(self, reply: str, data: bytes) -> None:
         if reply:

@@ -2,6 +2,7 @@
 
 from functools import partial
 
+from toolbus_actors.executor.api import conversations
 from toolbus_actors.executor.api.replies import Replies
 from toolbus_actors.executor.events import Events
 from toolbus_actors.executor.term import Term
@@ -11,6 +12,7 @@ from toolbus_contracts import subjects
 from toolbus_contracts.calls import Done
 from toolbus_contracts.errors import CallNotFound
 from toolbus_contracts.lifecycle.state import refusal_result
+from toolbus_contracts.models.conversations import ReadTurns
 from toolbus_contracts.subjects import Peer
 from toolbus_contracts.wire import Decoder
 from toolbus_contracts.work import (
@@ -26,7 +28,7 @@ from toolbus_contracts.work import (
     Welcome,
 )
 
-Work = Report | Beat | Hello | Goodbye | Subscribe | TakeEvents
+Work = Report | Beat | Hello | Goodbye | Subscribe | TakeEvents | ReadTurns
 
 _decode_work: Decoder[Work] = Decoder(Work)
 _decode_register: Decoder[Register | RegisterModel] = Decoder(Register | RegisterModel)
@@ -64,6 +66,8 @@ class WorkerRequests:
             case Subscribe():
                 self._subscriptions.subscribe(peer.name, None, message)
                 self._writer.send(reply, Done())
+            case ReadTurns():
+                self._replies.later(peer, reply, partial(conversations.read, self._ledger, peer.name, message))
             case TakeEvents():
                 self._subscriptions.hear(peer.name, message)
                 self._replies.later(peer, reply, partial(self._subscriptions.take, peer.name, message))

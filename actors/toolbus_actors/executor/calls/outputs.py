@@ -8,6 +8,7 @@ from toolbus_actors.executor.store.facts import Facts
 from toolbus_contracts.inputs import InputProblem, canonical, parse_json
 from toolbus_contracts.lifecycle.state import Call
 from toolbus_contracts.models.capabilities import CAPABILITIES
+from toolbus_contracts.models.conversations import state_fits
 from toolbus_contracts.schema.checking import Schema
 from toolbus_contracts.settings import Settings
 from toolbus_contracts.wire import MAX_LIST_BYTES
@@ -19,6 +20,8 @@ def checked(result: RunResult, call: Call, facts: Facts, settings: Settings) -> 
     sizes = [len(result.output), len(result.model_output) if result.projected else 0]
     if max(sizes) > call.accepted.max_output_bytes or sum(sizes) > MAX_LIST_BYTES:
         return replace(result, ended="too-large", detail=f"The output has {max(sizes):,} bytes.")
+    if result.provider_state and not state_fits(result.provider_state, sum(sizes), call.accepted.max_output_bytes):
+        result = replace(result, provider_state="")
     schema = _schema_of(call, facts)
     try:
         output = parse_json(bytes(result.output), settings.max_depth)

@@ -12,7 +12,7 @@ from collections import deque
 from toolbus_actors.executor.calls.schedule import QueueKey, Schedule
 from toolbus_actors.executor.store.ledger import LedgerCall
 from toolbus_actors.executor.term import Term
-from toolbus_actors.executor.workers.models import Models
+from toolbus_actors.executor.workers.models import Models, options_for
 from toolbus_actors.executor.workers.placement import Place, ToolPlacement
 from toolbus_actors.executor.workers.roster import Roster
 from toolbus_actors.executor.workers.worker_copy import WorkerCopy
@@ -127,7 +127,7 @@ class Dispatch:
             claims=accepted.claims,
             traceparent=accepted.traceparent,
             model=model.name if model else None,
-            provider_options=accepted.choice.provider_options if accepted.choice else {},
+            provider_options=options_for(call, copy) if accepted.choice else {},
         )
         self._round_bytes += len(job.input)
         copy.give(job)

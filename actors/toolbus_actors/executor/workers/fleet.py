@@ -130,8 +130,8 @@ class Fleet:
     def _result(self, copy: WorkerCopy, result: RunResult) -> None:
         copy.end(result.run)
         if call := self._call_of(copy, result.run):
-            if result.retry_after:
-                self._models.bar(call, result.retry_after)
+            if result.ended == "model-failed":
+                self._models.hear_failure(call, result)
             if result.ended == "returned":
                 result = checked(result, call, self._ledger.facts, self._settings)
             self._writer.add_all(rules.report(call, time.time(), result, self._settings))

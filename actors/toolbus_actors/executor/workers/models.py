@@ -3,6 +3,7 @@
 import time
 from collections import Counter
 from dataclasses import dataclass
+from typing import Any
 
 import msgspec
 
@@ -19,7 +20,7 @@ from toolbus_contracts.models.specs import LONGEST_RETRY_AFTER, OUTAGES, ModelIn
 from toolbus_contracts.queries import ModelPage
 from toolbus_contracts.settings import KIB
 from toolbus_contracts.wire import encode
-from toolbus_contracts.work import RegisterModel
+from toolbus_contracts.work import RegisterModel, RunResult
 
 # All envelopes together, so that a list of them fits one message.
 _CATALOG_BYTES = 600 * KIB
@@ -32,6 +33,15 @@ class _Health:
     # Until then it is used only if nothing else is left; until `barred_until` not at all, as its provider asked.
     cool_until: float = 0
     barred_until: float = 0
+    # The app and principal whose input may have caused the latest failure.
+    suspect: tuple[str, str] | None = None
+
+
+def options_for(call: LedgerCall, copy: WorkerCopy) -> dict[str, dict[str, Any]]:
+    """Of the host's provider options, those for the model that has the call. Its worker sees no others."""
+    spec, choice = copy.models[call.accepted.tool][call.offer or ""].spec, call.accepted.choice
+    key = spec.options_key or spec.provider
+    return {key: choice.provider_options[key]} if choice and key in choice.provider_options else {}
 
 
 class Models:
@@ -40,6 +50,8 @@ class Models:
         self._health: dict[str, _Health] = {}
         # Running calls, with their offer and the number of their attempt.
         self._running: dict[LedgerCall, tuple[str, int]] = {}
+        # Running calls whose failure says nothing about their model.
+        self._excused: set[LedgerCall] = set()
         self._load: Counter[str] = Counter()
         # Queued calls that a Retry-After may keep from starting in time.
         self._maybe_barred: set[LedgerCall] = set()
@@ -87,7 +99,20 @@ class Models:
     def _health_of(self, offer: str) -> _Health:
         return self._health.get(offer) or _Health()
 
-    def bar(self, call: LedgerCall, seconds: float) -> None:
+    def hear_failure(self, call: LedgerCall, result: RunResult) -> None:
+        """Called before the failure is recorded. One principal's input must not cool a model down for all."""
+        if result.retry_after:
+            self._bar(call, result.retry_after)
+        if result.may_be_input and call.offer and call in self._running:
+            health, caller = (
+                self._health.setdefault(call.offer, _Health()),
+                (call.accepted.app, call.accepted.principal),
+            )
+            if health.suspect in (None, caller):
+                self._excused.add(call)
+            health.suspect = caller
+
+    def _bar(self, call: LedgerCall, seconds: float) -> None:
         """Honour a Retry-After."""
         if call.offer:
             health = self._health.setdefault(call.offer, _Health())
@@ -109,8 +134,9 @@ class Models:
             offer, attempt = self._running.pop(call)
             self._load -= Counter([offer])
             # A run that never started leaves no attempt behind.
-            if len(call.tried) == attempt:
+            if len(call.tried) == attempt and call not in self._excused:
                 self._judge(call, offer)
+            self._excused.discard(call)
 
     def _judge(self, call: LedgerCall, offer: str) -> None:
         now = time.monotonic()

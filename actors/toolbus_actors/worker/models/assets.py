@@ -44,17 +44,30 @@ class Assets:
     mint_hook: MintAsset | None
 
     async def load(self, capability: str, slots: Mapping[str, list[str]], ctx: Context) -> dict[str, list[Media]]:
+        """The files of each slot that has any."""
+        kinds = CAPABILITIES[capability].slots
+        places = [(slot, index, id) for slot, ids in slots.items() for index, id in enumerate(ids)]
+        wanted = [(f"$.references.{slot}[{index}]", id, kinds[slot]) for slot, index, id in places]
         loaded: dict[str, list[Media]] = {}
+        for (slot, _, _), media in zip(places, await self._load_all(wanted, ctx), strict=True):
+            loaded.setdefault(slot, []).append(media)
+        return loaded
+
+    async def load_images(self, ids: list[str], ctx: Context) -> dict[str, Media]:
+        """The images of a conversation. One that is shown twice counts twice, as it is sent twice."""
+        wanted = [(f"$.messages, image {id[:80]!r}", id, "image") for id in ids]
+        return dict(zip(ids, await self._load_all(wanted, ctx), strict=True))
+
+    async def _load_all(self, wanted: Sequence[tuple[str, str, str]], ctx: Context) -> list[Media]:
+        loaded = []
         room = control_of(ctx).settings.max_reference_bytes
-        for slot, ids in slots.items():
-            for index, artifact in enumerate(ids):
-                place = f"$.references.{slot}[{index}]"
-                media = _typed(await self._load_one(artifact, place, room, ctx))
-                room -= len(media.data)
-                kind, media_type = CAPABILITIES[capability].slots[slot], media.media_type or ""
-                if not media_type.startswith("image/") if kind == "image" else media_type.startswith(_NOT_AUDIO):
-                    raise InputProblem(f"{place}: this slot takes {kind}, not {media_type[:100]}.")
-                loaded.setdefault(slot, []).append(media)
+        for place, artifact, kind in wanted:
+            media = _typed(await self._load_one(artifact, place, room, ctx))
+            room -= len(media.data)
+            media_type = media.media_type or ""
+            if not media_type.startswith("image/") if kind == "image" else media_type.startswith(_NOT_AUDIO):
+                raise InputProblem(f"{place}: this slot takes {kind}, not {media_type[:100]}.")
+            loaded.append(media)
         return loaded
 
     async def _load_one(self, artifact: str, place: str, room: int, ctx: Context) -> Media:

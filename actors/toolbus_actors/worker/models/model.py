@@ -45,19 +45,31 @@ class Span(NamedTuple):
     end: float
 
 
+class ModelToolCall(TypedDict):
+    """A tool call that a model asks for. `arguments` is its own text. An `id` that is empty or was used is replaced."""
+
+    id: str
+    name: str
+    arguments: str
+
+
 class ModelError(Exception):
     """Raise this in an adapter to say how a request failed.
 
     Callers see `message`, so it must not hold the provider's text. Operators see the exception's cause.
-    `retry_after` is in seconds, as a number or as the text of the header.
+    `retry_after` is in seconds, as a number or as the text of the header. Set `may_be_input` if this one request may
+    have caused the failure: the model then cools down only once it fails a second principal too.
     """
 
-    def __init__(self, code: ModelCode, message: str = "", *, retry_after: float | str | None = None) -> None:
+    def __init__(
+        self, code: ModelCode, message: str = "", *, retry_after: float | str | None = None, may_be_input: bool = False
+    ) -> None:
         if code not in get_args(ModelCode):
             raise ValueError(f"{code!r} is not one of {', '.join(get_args(ModelCode))}.")
         super().__init__(f"{code}: {message}" if message else code)
         self.code: str = code
         self.message = str(message)
+        self.may_be_input = may_be_input
         self.retry_after = _seconds(retry_after)
 
 
@@ -76,25 +88,34 @@ class ModelRequest:
     """One request to a provider. It is made anew for each attempt, so an adapter may change it."""
 
     capability: Capability
-    # The call's input, without `references` and `provider_options`. It holds only what the model has declared.
+    # The call's input, without `references` and `provider_options`. It holds only what the model has declared. In a
+    # conversation it has `messages` in place of `prompt`, and the `system` and `tools` that earlier turns set.
     input: dict[str, Any]
     # The files of each slot that has any, in order, each with its media type.
     references: dict[str, list[Media]]
+    # The images that `messages` name, by artifact id.
+    images: dict[str, Media] = field(default_factory=dict)
     # The host's options for this provider, and over them the input's.
     provider_options: dict[str, Any]
     # The names of those that came from the input, which a model or an end user may have written.
     untrusted_options: frozenset[str] = frozenset()
     # Send the next piece of text to the caller. It may be called from any thread.
     stream: Callable[[str], None]
+    # For a model that reads text: what to answer, in the shape of Chat Completions, earlier turns included. A prompt is
+    # one user message. A reply of this same model has its `provider_state`, if it gave one.
+    messages: list[dict[str, Any]] = field(default_factory=list)
     ctx: Context
 
 
 @dataclass(frozen=True, kw_only=True)
 class ModelReply:
-    """Leave out what the provider did not report."""
+    """What an adapter returns for a request. Leave out what the provider did not report."""
 
     text: str | None = None
     finish_reason: FinishReason = "other"
+    tool_calls: Sequence[ModelToolCall] = ()
+    # A JSON value that this model needs back later, such as signed reasoning. No caller or other model gets it.
+    provider_state: Any = None
     assets: Sequence[Media] = ()
     segments: Sequence[Span] | None = None
     words: Sequence[Span] | None = None
@@ -182,6 +203,7 @@ class Model:
             }
         )
         inputs = {name for job in jobs for name in job.spec.input_schema["properties"]}
+        inputs |= {"images"} if "messages" in inputs else set()
         if unknown := (parameters.keys() - inputs) | (set(slots) - kinds.keys()):
             raise ValueError(f"{min(unknown)!r} is no parameter or slot of {' or '.join(self.capabilities)}")
         return spec

@@ -95,6 +95,10 @@ class TextStream:
                 self._resting = True
                 self._loop.call_soon_threadsafe(self._send_and_rest)
 
+    @property
+    def has_text(self) -> bool:
+        return bool(self._sent or self._pieces)
+
     def close(self) -> None:
         with self._lock:
             self._closed = True

@@ -14,28 +14,28 @@ PNG = b"\x89PNG\r\n\x1a\n" + bytes(40)
 
 async def test_images_are_generated_or_edited_and_stored(serve, provider):
     session = await serve(
-        openai.image_model(provider.client, "gpt-image-1"), openai.image_model(provider.client, "dall-e-3", rank=1)
+        openai.image_model(provider.client, "gpt-image-2.6-flare"), openai.image_model(provider.client, "flux", rank=1)
     )
     ids = (await session.call(DRAW, {"prompt": "a cat", "n": 2, "aspect_ratio": "3:2"})).unwrap()["assets"]
     assert [await session.artifacts.get(each) for each in ids] == [PNG + b"\0", PNG + b"\1"]
     assert (await session.call(DRAW, {"prompt": "a hat", "references": {"reference": ids}})).ok
-    assert (await session.call(DRAW, {"prompt": "wide", "aspect_ratio": "7:4"})).output["model"] == "dall-e-3"
+    assert (await session.call(DRAW, {"prompt": "wide", "aspect_ratio": "16:9"}, model="flux")).ok
     files = [("file0.png", PNG + b"\0"), ("file1.png", PNG + b"\1")]
     assert provider.requests == [
-        ("images/generations", {"model": "gpt-image-1", "prompt": "a cat", "n": 2, "size": "1536x1024"}),
-        ("images/edits", {"model": "gpt-image-1", "prompt": "a hat", "image[]": files}),
+        ("images/generations", {"model": "gpt-image-2.6-flare", "prompt": "a cat", "n": 2, "size": "1536x1024"}),
+        ("images/edits", {"model": "gpt-image-2.6-flare", "prompt": "a hat", "image[]": files}),
         (
             "images/generations",
-            {"model": "dall-e-3", "prompt": "wide", "size": "1792x1024", "response_format": "b64_json"},
+            {"model": "flux", "prompt": "wide", "size": "1536x864", "response_format": "b64_json"},
         ),
     ]
     assert (await session.call(DRAW, {"prompt": "p", "seed": 1})).error.code == "parameter-not-supported"
     provider.script = {
-        "gpt-image-1": {"status": 400, "code": "moderation_blocked"},
-        "dall-e-3": {"data": [{"url": f"{provider.client.base_url}cat.png"}]},
+        "gpt-image-2.6-flare": {"status": 400, "code": "moderation_blocked"},
+        "flux": {"data": [{"url": f"{provider.client.base_url}cat.png"}]},
     }
     assert (await session.call(DRAW, {"prompt": "p"})).error.code == "model-refused"
-    assert (await session.call(DRAW, {"prompt": "p"}, model="dall-e-3")).error.code == "model-failed"
+    assert (await session.call(DRAW, {"prompt": "p"}, model="flux")).error.code == "model-failed"
 
 
 async def test_speech_goes_to_a_model_that_honours_its_instructions(serve, provider):
