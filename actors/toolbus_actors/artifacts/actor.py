@@ -8,7 +8,7 @@ from functools import partial
 import anyio
 from anyio.abc import TaskGroup, TaskStatus
 
-from toolbus_actors.artifacts.bucket import Bucket, TryAgain
+from toolbus_actors.artifacts.bucket import Bucket
 from toolbus_actors.artifacts.catalog import Catalog
 from toolbus_actors.artifacts.handlers import Handlers, Request
 from toolbus_actors.artifacts.space import reserve_space
@@ -86,9 +86,7 @@ class ArtifactStore:
             answer = await handlers.handle(peer, reply, request, body)
         except RequestRejected as error:
             answer = rejected(error)
-        except (TryAgain, BusUnavailable) as error:
-            if isinstance(error, TryAgain) and str(error):
-                log.warning("NATS refuses to store an artifact: %s.", error)
+        except BusUnavailable:
             answer = Retry()
         except Exception:
             log.exception("Failed to handle a %s.", type(request).__name__)

@@ -1,15 +1,14 @@
 """Creating the bucket, at a size that leaves room for the journal.
 
-NATS sets a stream's whole size aside when it is created, and tells no client how much it has. So the room is found by
-trying: the bucket is created as large as will fit, with a mark, and whoever sees that mark cuts it to its share.
+NATS sets a stream's whole size aside when it is created. Unless a setting gives the bucket's size, it takes a share of
+the storage that the servers are configured with. Where they do not show that, the journal goes first.
 """
 
-from typing import Any
-
-from toolbus_actors.artifacts.bucket import NO_STREAM, STREAM, Bucket, TryAgain, error_code
+from toolbus_actors.artifacts.bucket import STREAM
 from toolbus_actors.artifacts.record import ALL_CHUNKS, ALL_RECORDS
-from toolbus_actors.runtime.actor import JetStreamWait
+from toolbus_actors.runtime.jetstream import JetStream, JetStreamRefused, Json
 from toolbus_actors.runtime.link import Link
+from toolbus_actors.runtime.servers import configured_storage
 from toolbus_contracts import subjects
 from toolbus_contracts.errors import ConfigError
 from toolbus_contracts.settings import GIB, Settings
@@ -20,70 +19,69 @@ _DEFAULT_BYTES = 8 * GIB
 _SHARES = 4
 # A server with less room than this is the journal's first.
 _MIN_SHARED_BYTES = 16 * MIN_BYTES
-_MEASURING = "Artifacts of toolbus (being sized)"
-_SIZED = "Artifacts of toolbus"
-_NO_ROOM, _NO_PEERS = 10047, 10005
+_PATIENCE = 3.0
 
 
-async def reserve_space(link: Link, settings: Settings) -> bool:
+async def reserve_space(link: Link, settings: Settings) -> None:
     """Create the bucket if it is missing and there is room, and apply the settings. Waits while JetStream is away.
 
     Call it before an executor starts, as a new journal may take all that the server has.
     """
     if 0 < settings.artifact_store_bytes < MIN_BYTES:
         raise ConfigError(f"TOOLBUS_ARTIFACT_STORE_BYTES must be at least {MIN_BYTES}.")
-    waiting = JetStreamWait()
-    while True:
+    jetstream = JetStream(link, _PATIENCE)
+
+    async def reserve() -> None:
         try:
-            return await _reserve(Bucket(link), settings, clustered=link.connection.clustered)
-        except TryAgain as error:
-            await waiting.pause(str(error) or "no answer")
+            if info := await jetstream.info(STREAM, from_leader=False):
+                await _apply_settings(jetstream, info, settings)
+            else:
+                await _create(link, jetstream, settings)
+        except JetStreamRefused as error:
+            if error.cannot_hold:
+                advice = "See TOOLBUS_ARTIFACT_STORE_BYTES and TOOLBUS_REPLICAS."
+                raise ConfigError(f"NATS cannot hold the artifact store: {error.cause}. {advice}") from None
+            raise
+
+    await jetstream.persistently(reserve)
 
 
-async def _reserve(bucket: Bucket, settings: Settings, *, clustered: bool) -> bool:
-    answer = await bucket.api(f"STREAM.INFO.{STREAM}")
-    if error_code(answer) == NO_STREAM:
-        for size, description in await _sizes_to_try(bucket, settings):
-            config = _config(size, description, settings.replicas or (3 if clustered else 1))
-            answer = await bucket.api(f"STREAM.CREATE.{STREAM}", config)
-            if settings.artifact_store_bytes or not _no_room(answer):
-                break
-        else:
-            return False
-    config = _checked(answer)["config"]
-    changed = dict(config, num_replicas=settings.replicas or config["num_replicas"])
-    if config.get("description") == _MEASURING:
-        changed |= {"description": _SIZED, "max_bytes": config["max_bytes"] // _SHARES}
-    if size := settings.artifact_store_bytes:
-        # NATS would make the data fit by dropping the oldest.
-        if size < (used := answer["state"]["bytes"]):
-            raise ConfigError(f"TOOLBUS_ARTIFACT_STORE_BYTES is less than the {used:,} bytes that artifacts now take.")
-        changed["max_bytes"] = size
-    if changed != config:
-        _checked(await bucket.api(f"STREAM.UPDATE.{STREAM}", changed))
-    return True
+async def _apply_settings(jetstream: JetStream, info: Json, settings: Settings) -> None:
+    config, size = info["config"], settings.artifact_store_bytes
+    # NATS would make the data fit by dropping the oldest.
+    if 0 < size < (used := info["state"]["bytes"]):
+        raise ConfigError(f"TOOLBUS_ARTIFACT_STORE_BYTES is less than the {used:,} bytes that artifacts now take.")
+    wanted = {"max_bytes": size, "num_replicas": settings.replicas}
+    if (changed := config | {name: value for name, value in wanted.items() if value}) != config:
+        await jetstream.api(f"STREAM.UPDATE.{STREAM}", changed)
 
 
-async def _sizes_to_try(bucket: Bucket, settings: Settings) -> list[tuple[int, str]]:
-    if settings.artifact_store_bytes:
-        return [(settings.artifact_store_bytes, _SIZED)]
-    journals = _checked(await bucket.api("STREAM.NAMES", {"subject": subjects.JOURNAL}))
-    if journals.get("streams"):
-        return [(size, _SIZED) for size in _halves(_DEFAULT_BYTES, MIN_BYTES)]
-    if settings.store_bytes:
-        # A journal of a stated size goes first, and the bucket gets what is left.
-        return []
-    return [(size, _MEASURING) for size in _halves(_DEFAULT_BYTES * _SHARES, _MIN_SHARED_BYTES)]
+async def _create(link: Link, jetstream: JetStream, settings: Settings) -> None:
+    replicas = settings.replicas or jetstream.default_replicas
+    size = settings.artifact_store_bytes or await _default_size(link, jetstream, settings, replicas)
+    while size >= MIN_BYTES:
+        try:
+            await jetstream.api(f"STREAM.CREATE.{STREAM}", _config(size, replicas))
+            return
+        except JetStreamRefused as error:
+            if settings.artifact_store_bytes or not error.no_room:
+                raise
+        # Other streams hold some of the room.
+        size //= 2
 
 
-def _halves(largest: int, smallest: int) -> list[int]:
-    return [largest >> times for times in range((largest // smallest).bit_length())]
+async def _default_size(link: Link, jetstream: JetStream, settings: Settings, replicas: int) -> int:
+    """0 if the bucket must wait for the journal, and take what that leaves."""
+    if (await jetstream.api("STREAM.NAMES", {"subject": subjects.JOURNAL})).get("streams"):
+        return _DEFAULT_BYTES
+    storage = None if settings.store_bytes else await configured_storage(link, replicas)
+    return min(storage // _SHARES, _DEFAULT_BYTES) if storage and storage >= _MIN_SHARED_BYTES else 0
 
 
-def _config(size: int, description: str, replicas: int) -> dict[str, Any]:
+def _config(size: int, replicas: int) -> Json:
     return {
         "name": STREAM,
-        "description": description,
+        "description": "Artifacts of toolbus",
         "subjects": [ALL_CHUNKS, ALL_RECORDS],
         "storage": "file",
         "max_bytes": size,
@@ -92,19 +90,3 @@ def _config(size: int, description: str, replicas: int) -> dict[str, Any]:
         "allow_direct": True,
         "num_replicas": replicas,
     }
-
-
-def _no_room(answer: dict[str, Any]) -> bool:
-    code = error_code(answer)
-    return code == _NO_ROOM or (code == _NO_PEERS and "storage" in answer["error"].get("description", ""))
-
-
-def _checked(answer: dict[str, Any]) -> dict[str, Any]:
-    if "error" not in answer:
-        return answer
-    cause = answer["error"].get("description", "")
-    if _no_room(answer) or (answer["error"].get("code") == 500 and "replicas" in cause):
-        raise ConfigError(
-            f"NATS cannot hold the artifact store: {cause}. See TOOLBUS_ARTIFACT_STORE_BYTES and TOOLBUS_REPLICAS."
-        )
-    raise TryAgain(cause)

@@ -8,11 +8,12 @@ from contextlib import suppress
 import anyio
 
 from toolbus_actors.artifacts.access import MAX_ASKED, named_by_calls
-from toolbus_actors.artifacts.bucket import Bucket, TryAgain
+from toolbus_actors.artifacts.bucket import Bucket
 from toolbus_actors.artifacts.catalog import REMOVALS_KEPT, Catalog
 from toolbus_actors.artifacts.record import Record
 from toolbus_actors.artifacts.space import reserve_space
 from toolbus_actors.artifacts.uploads import RENEW_SHARE, Uploads
+from toolbus_actors.runtime.jetstream import TryAgain
 from toolbus_actors.runtime.link import Link
 from toolbus_contracts.errors import BusUnavailable, RequestRejected
 from toolbus_contracts.settings import Settings
@@ -46,7 +47,7 @@ class Sweeper:
                     await reserve_space(self._link, settings)
                 await self._clear_away()
                 await self._expire()
-            except (TryAgain, BusUnavailable, RequestRejected) as error:
+            except (BusUnavailable, RequestRejected) as error:
                 log.debug("The sweep will be tried again: %r", error)
             await anyio.sleep(pause * random.uniform(0.5, 1))
 

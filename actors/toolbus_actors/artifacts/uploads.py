@@ -9,9 +9,10 @@ import anyio
 import anyio.to_thread
 from msgspec.structs import replace
 
-from toolbus_actors.artifacts.bucket import Bucket, TryAgain
+from toolbus_actors.artifacts.bucket import Bucket
 from toolbus_actors.artifacts.catalog import Catalog
 from toolbus_actors.artifacts.record import Owner, Record, to_ranges
+from toolbus_actors.runtime.jetstream import TryAgain
 from toolbus_actors.runtime.tasks import task_group
 from toolbus_contracts.artifacts import (
     CHUNK_BYTES,

@@ -15,9 +15,9 @@ from toolbus_actors.client.event import Event
 from toolbus_actors.client.result import Result
 from toolbus_actors.client.session import Session, list_tools
 from toolbus_actors.runtime.credentials import Credentials, load_credentials
-from toolbus_actors.runtime.link import open_link
+from toolbus_actors.runtime.link import decode_done, open_link
 from toolbus_actors.runtime.settings import load_settings
-from toolbus_contracts.calls import Cancel, Decide, Done, Rejected, Resolve, Retry, Until, Wait
+from toolbus_contracts.calls import Cancel, Decide, Rejected, Resolve, Retry, Until, Wait
 from toolbus_contracts.errors import Ran, State
 from toolbus_contracts.events import EVENT_TYPES, EventPage, ReadEvents
 from toolbus_contracts.inputs import to_json
@@ -46,7 +46,6 @@ from toolbus_contracts.queries import (
 from toolbus_contracts.settings import Settings
 from toolbus_contracts.wire import Decoder
 
-_decode_done: Decoder[Done] = Decoder(Done | Rejected | Retry)
 _decode_events: Decoder[EventPage] = Decoder(EventPage | Rejected | Retry)
 _decode_calls: Decoder[CallPage] = Decoder(CallPage | Rejected | Retry)
 _decode_history: Decoder[HistoryPage] = Decoder(HistoryPage | Rejected | Retry)
@@ -159,11 +158,11 @@ class Bus:
 
         Raises WrongState while a live worker serves it, or one of its calls is unfinished or `unknown`.
         """
-        await self._caller.ask(RetireTool(tool=name), _decode_done)
+        await self._caller.ask(RetireTool(tool=name), decode_done)
 
     async def retire_handler(self, worker: str, name: str) -> None:
         """Forget a durable handler and its place, if there is one. Raises WrongState while it runs. For operators."""
-        await self._caller.ask(RetireHandler(worker=worker, handler=name), _decode_done)
+        await self._caller.ask(RetireHandler(worker=worker, handler=name), decode_done)
 
     async def models(self) -> list[ModelInfo]:
         """Live models with their health, in order of rank."""

@@ -13,14 +13,13 @@ from msgspec.structs import replace
 from toolbus_actors.client.result import Result
 from toolbus_actors.client.window import Window
 from toolbus_actors.runtime.credentials import Credentials
-from toolbus_actors.runtime.link import RESEND_AFTER, Exchange, Link, rejection
+from toolbus_actors.runtime.link import RESEND_AFTER, Exchange, Link, decode_done, rejection
 from toolbus_contracts import subjects
 from toolbus_contracts.calls import (
     Abandon,
     AboutCall,
     CallRequest,
     CallResult,
-    Done,
     Pending,
     Progress,
     Rejected,
@@ -37,7 +36,6 @@ T = TypeVar("T")
 Answer = CallResult | Pending | Progress | Retry | Rejected
 _decode_answer: Decoder[Answer] = Decoder(Answer)
 _decode_result: Decoder[CallResult] = Decoder(CallResult | Rejected)
-_decode_done: Decoder[Done] = Decoder(Done | Rejected)
 
 _ASK_AGAIN_AFTER = 2.0
 
@@ -161,7 +159,7 @@ class Caller:
 
         async def tell() -> None:
             with suppress(ToolbusError):
-                await self.link.ask(app, subjects.request(app), abandon, _decode_done, self.patience)
+                await self.link.ask(app, subjects.request(app), abandon, decode_done, self.patience)
 
         # It goes on after the cancelled caller has left, should the bus be away. `close` ends it.
         task = asyncio.create_task(tell())

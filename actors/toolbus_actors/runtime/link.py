@@ -19,7 +19,7 @@ from toolbus_actors.runtime.connection import Connection, Handler
 from toolbus_actors.runtime.credentials import Credentials
 from toolbus_actors.runtime.handshake import Refused
 from toolbus_actors.runtime.tasks import running
-from toolbus_contracts.calls import Rejected, Retry
+from toolbus_contracts.calls import Done, Rejected, Retry
 from toolbus_contracts.errors import BusUnavailable, ConfigError, Forbidden, RequestRejected
 from toolbus_contracts.subjects import CORE, Peer
 from toolbus_contracts.wire import MAX_MESSAGE_BYTES, Decoder, Message, encode
@@ -32,6 +32,8 @@ _UNHEARD_PAUSE = 0.1
 # Short enough for a worker to reach another node before its lease ends.
 _LEAVE_NODE_AFTER = 3.5
 _SETTLE_WITHIN, _CLOSE_WITHIN = 2.0, 1.0
+
+decode_done: Decoder[Done] = Decoder(Done | Rejected | Retry)
 
 # The links of this process, for its readiness check.
 open_links: set["Link"] = set()

@@ -12,12 +12,12 @@ import anyio.to_thread
 
 from toolbus_actors.client.event import Event
 from toolbus_actors.client.result import Result
-from toolbus_actors.runtime.link import Link
+from toolbus_actors.runtime.link import Link, decode_done
 from toolbus_actors.worker.run import describe
 from toolbus_actors.worker.tools import signatures
 from toolbus_actors.worker.user_tasks import UserTasks, raise_if_stopping
 from toolbus_contracts import subjects
-from toolbus_contracts.calls import CallResult, Done, Rejected, Retry
+from toolbus_contracts.calls import CallResult, Rejected, Retry
 from toolbus_contracts.errors import BusUnavailable, ConfigError, Forbidden, RequestRejected
 from toolbus_contracts.events import CallEvent
 from toolbus_contracts.settings import Settings
@@ -27,7 +27,6 @@ from toolbus_contracts.work import EventBatch, FetchResult, Handled, Subscribe, 
 
 log = logging.getLogger("toolbus.worker")
 
-_decode_done: Decoder[Done] = Decoder(Done | Rejected)
 _decode_batch: Decoder[EventBatch] = Decoder(EventBatch | Rejected | Retry)
 _decode_result: Decoder[CallResult] = Decoder(CallResult | Rejected)
 
@@ -65,7 +64,7 @@ class Subscriber:
         subject = subjects.listen(worker, self._tool) if self._tool else subjects.work(worker)
         try:
             await self._link.ask(
-                self._peer, subject, Subscribe(handler=handler.name, types=handler.types), _decode_done, patience
+                self._peer, subject, Subscribe(handler=handler.name, types=handler.types), decode_done, patience
             )
         except Forbidden:
             wanted = "all tools" if self._tool == ALL_TOOLS else repr(self._tool)

@@ -23,6 +23,7 @@ from tests.promises.deployed import deploy
 from toolbus_actors.artifacts import bucket
 from toolbus_actors.artifacts.record import BUCKET
 from toolbus_actors.client.artifacts import transfer
+from toolbus_actors.runtime.jetstream import TryAgain
 from toolbus_actors.runtime.link import Exchange, open_link
 
 DATA = noise(24 * CHUNK + 11)
@@ -134,7 +135,7 @@ async def test_a_copy_appends_past_other_uploads_but_not_to_one_that_was_taken_o
         await second.append_chunk("another", b"x", 0)
         end = await append_three(end)
         await second.append_chunk("upload", b"x", end)
-        with pytest.raises(bucket.TryAgain):
+        with pytest.raises(TryAgain):
             await first.append_chunk("upload", b"x", end)
     assert await stored_chunks(testbed) == 8
 
@@ -144,7 +145,7 @@ async def test_a_removal_that_was_cut_short_is_completed(testbed, monkeypatch):
     artifact = await mine.put(b"x")
 
     async def fail(*_):
-        raise bucket.TryAgain
+        raise TryAgain
 
     with monkeypatch.context() as broken:
         broken.setattr(bucket.Bucket, "purge_chunks", fail)
@@ -161,14 +162,14 @@ async def test_an_upload_cannot_finish_after_half_a_removal_from_a_full_stream(t
     class DiesAfterPurging(bucket.Bucket):
         async def purge_chunks(self, id):
             await super().purge_chunks(id)
-            raise bucket.TryAgain
+            raise TryAgain
 
     async def append_and_remove(self, id, data, after):
         appended.append(await append(self, id, data, after))
         if len(appended) == chunks_before:
             await fill_to_the_last_byte(testbed)
             async with open_link(testbed.server.credentials("core"), "test") as link:
-                with pytest.raises(bucket.TryAgain):
+                with pytest.raises(TryAgain):
                     await DiesAfterPurging(link).remove(await self.record(id))
             async with jetstream(testbed.server.credentials("core")) as js:
                 await js.update_stream((await js.stream_info(bucket.STREAM)).config, max_bytes=2 * len(DATA))

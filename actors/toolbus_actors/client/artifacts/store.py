@@ -15,7 +15,7 @@ from msgspec.structs import replace
 from toolbus_actors.client.artifacts.blocking import BlockingArtifacts
 from toolbus_actors.client.artifacts.source import Data, checked_media_type, open_source
 from toolbus_actors.client.artifacts.transfer import Door, OnBytes, download, upload
-from toolbus_actors.runtime.link import Link
+from toolbus_actors.runtime.link import Link, decode_done
 from toolbus_contracts.artifacts import (
     ARTIFACT_ID,
     Artifact,
@@ -26,14 +26,13 @@ from toolbus_contracts.artifacts import (
     ListArtifacts,
     not_found,
 )
-from toolbus_contracts.calls import Done, Rejected, Retry
+from toolbus_contracts.calls import Rejected, Retry
 from toolbus_contracts.errors import Forbidden
 from toolbus_contracts.settings import Settings
 from toolbus_contracts.subjects import Peer
 from toolbus_contracts.wire import Decoder
 
 _decode_page: Decoder[ArtifactPage] = Decoder(ArtifactPage | Rejected | Retry)
-_decode_done: Decoder[Done] = Decoder(Done | Rejected | Retry)
 
 
 def _id_of(artifact: Artifact | str) -> str:
@@ -154,4 +153,4 @@ class Artifacts:
         request = DeleteArtifact(
             principal=door.principal, run=door.run, id=_id_of(artifact), force=force, request_id=os.urandom(8).hex()
         )
-        await door.ask(request, _decode_done)
+        await door.ask(request, decode_done)

@@ -13,7 +13,7 @@ import anyio.lowlevel
 from msgspec.structs import replace
 
 from toolbus_actors.client.artifacts.source import Source, sniff
-from toolbus_actors.runtime.link import Link, rejection
+from toolbus_actors.runtime.link import Link, decode_done, rejection
 from toolbus_actors.runtime.tasks import task_group
 from toolbus_contracts.artifacts import (
     CHUNK_BYTES,
@@ -31,7 +31,7 @@ from toolbus_contracts.artifacts import (
     chunk_count,
     subject,
 )
-from toolbus_contracts.calls import Done, Rejected, Retry
+from toolbus_contracts.calls import Rejected, Retry
 from toolbus_contracts.errors import BusUnavailable, ToolbusError
 from toolbus_contracts.subjects import Peer
 from toolbus_contracts.wire import Decoder, Message, encode
@@ -43,7 +43,6 @@ OnBytes = Callable[[int], None]
 _decode_opened: Decoder[UploadOpened] = Decoder(UploadOpened | Rejected | Retry)
 _decode_found: Decoder[ArtifactFound] = Decoder(ArtifactFound | Rejected | Retry)
 _decode_stored: Decoder[ChunkStored] = Decoder(ChunkStored)
-_decode_done: Decoder[Done] = Decoder(Done | Rejected | Retry)
 _decode_progress: Decoder[Message] = Decoder(ChunkStored | ArtifactFound | Rejected | Retry)
 
 _MAX_WINDOW = 8
@@ -216,7 +215,7 @@ async def upload(door: Door, source: Source, media_type: str | None, on_progress
     except BaseException:
         # Only to free the room sooner: the store removes a silent upload by itself.
         with anyio.move_on_after(1, shield=True), suppress(ToolbusError):
-            await door.ask(AbortUpload(principal=door.principal, run=door.run, upload=token), _decode_done)
+            await door.ask(AbortUpload(principal=door.principal, run=door.run, upload=token), decode_done)
         raise
 
 
