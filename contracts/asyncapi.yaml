@@ -730,7 +730,10 @@ components:
         $ref: schemas/ModelPage.json
     ListCalls:
       name: ListCalls
-      summary: Calls and refusals, newest first. An app sees only its own.
+      summary: Calls and refusals that match every filter, newest first. An app sees only its own. Each word of `search` must
+        be a part of the principal, session, tool, key, business id or lane, in any letter case. `since` and `until` bound
+        the time at which a call was made. In the order `expiry` it lists only parked calls, the one that expires soonest
+        first.
       payload:
         $ref: schemas/ListCalls.json
     CallPage:

@@ -43,6 +43,7 @@ CODES: dict[str, Meaning] = {
     "input-too-large": Meaning("failed", "no", False, "The input is past a size limit."),
     "overloaded": Meaning("failed", "no", True, "The queue or the store is full. Try again later."),
     "key-conflict": Meaning("failed", "no", False, "This key was already used with other input."),
+    "result-gone": Meaning("failed", "maybe", False, "This call was made before, and its result is no longer kept."),
     "policy-denied": Meaning("denied", "no", False, "The policy does not allow this call."),
     "policy-error": Meaning("denied", "no", True, "The policy could not decide, so the call was not run."),
     "limit-exceeded": Meaning("denied", "no", True, "This call would pass a limit, so it was not run."),

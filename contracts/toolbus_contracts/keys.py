@@ -23,6 +23,11 @@ def business_id(app: str, once: str) -> bytes:
     return _digest(app, once)
 
 
+def gone(key: bytes) -> bytes:
+    """The key of the memo which says that this key or business id has been used by a call that is gone."""
+    return b"G" + key
+
+
 def new_call_id(position: int) -> str:
     """An id holds the position of the call's first record, so finding a call needs no index of ids."""
     return f"{position:013x}{os.urandom(4).hex()}"

@@ -63,7 +63,12 @@ class ModelPage(Answer, frozen=True, kw_only=True):
 
 
 class ListCalls(Message, frozen=True, kw_only=True):
-    """Calls and refusals, newest first. An app sees only its own."""
+    """Calls and refusals that match every filter, newest first. An app sees only its own.
+
+    Each word of `search` must be a part of the principal, session, tool, key, business id or lane, in any letter case.
+    `since` and `until` bound the time at which a call was made. In the order `expiry` it lists only parked calls, the
+    one that expires soonest first.
+    """
 
     app: Text | None = None
     principal: Text | None = None
@@ -71,8 +76,17 @@ class ListCalls(Message, frozen=True, kw_only=True):
     tool: Text | None = None
     state: State | None = None
     parent: Text | None = None
+    once: Text | None = None
+    lane: Text | None = None
+    search: Annotated[str, Meta(max_length=128)] | None = None
+    since: float | None = None
+    until: float | None = None
+    order: Literal["newest", "expiry"] = "newest"
     before: Cursor | None = None
     limit: Annotated[int, Meta(ge=1, le=1000)] = 50
+
+
+GLIMPSE_CHARS = 120
 
 
 class CallSummary(AnswerPart, frozen=True, kw_only=True):
@@ -93,6 +107,13 @@ class CallSummary(AnswerPart, frozen=True, kw_only=True):
     attempts: int
     refused: bool
     parent: str | None = None
+    once: str | None = None
+    # Unless it is that of its session.
+    lane: str | None = None
+    # While it is parked.
+    expires_at: float | None = None
+    # The start of the input's JSON text. A refusal has none.
+    glimpse: str | None = None
 
 
 class CallPage(Answer, frozen=True, kw_only=True):
@@ -173,7 +194,9 @@ class Status(Answer, frozen=True, kw_only=True):
 
 Period = Literal["15m", "1h", "24h", "7d"]
 # The upper ends, in seconds, of the bands that latencies are counted in. One more band takes the rest.
-LATENCY_BANDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
+# From 0.1 ms to a day, none is more than a tenth above the one before it.
+_HUNDREDTHS = (*range(100, 200, 10), 200, 220, 240, 250, 270, 290, 300, 330, 360, 390, 420, 460, *range(500, 1000, 50))
+LATENCY_BANDS = tuple(float(f"{each}e{power}") for power in range(-6, 3) for each in _HUNDREDTHS)
 
 
 class ReadActivity(Message, frozen=True, kw_only=True):

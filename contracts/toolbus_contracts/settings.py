@@ -22,6 +22,9 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
     max_attempts: Annotated[int, Meta(ge=1, description="Runs of a repeatable call whose workers are lost.")] = 3
     approval_wait: Annotated[float, Meta(gt=0, description="How long a call waits for approval.")] = 86_400.0
     retention: Annotated[float, Meta(gt=0, description="How long a finished call and its key are kept.")] = 604_800.0
+    business_id_retention: Annotated[
+        float, Meta(ge=0, description="How long a pruned call's business id, or an erased call's key, stays used.")
+    ] = 400 * 86_400.0
     max_waiting: Annotated[int, Meta(ge=1, description="Unfinished calls per tool.")] = 100_000
     max_scope: Annotated[int, Meta(ge=1, le=2048, description="Tools in one scope.")] = 256
     max_description_chars: Annotated[int, Meta(ge=1, le=32_000, description="Longest tool description.")] = 4000
@@ -32,8 +35,12 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
         int, Meta(ge=1, description="The inputs and replies of one conversation, all turns together.")
     ] = 16 * KIB * KIB
     max_reference_bytes: Annotated[int, Meta(ge=1, description="Input media of one model call.")] = 100 * KIB * KIB
-    handler_attempts: Annotated[int, Meta(ge=1, description="Tries of an event before it is set aside.")] = 5
-    handler_backoff: Annotated[float, Meta(gt=0, description="First pause between those tries; it doubles.")] = 0.5
+    handler_attempts: Annotated[int, Meta(ge=1, description="Quick tries of an event, before it is put off.")] = 5
+    handler_backoff: Annotated[float, Meta(gt=0, description="First pause between tries; it doubles, to 300.")] = 0.5
+    handler_retry_for: Annotated[
+        float, Meta(ge=0, description="How long an event that was put off is tried, before it is set aside.")
+    ] = 86_400.0
+    erase_within: Annotated[float, Meta(gt=0, description="How soon erased data has left every file.")] = 86_400.0
     unavailable_after: Annotated[float, Meta(gt=0, description="How long a client waits for a silent bus.")] = 60.0
     failover_after: Annotated[float, Meta(ge=0.2, description="How long the leading executor may be silent.")] = 3.0
     replicas: Annotated[int, Meta(ge=0, le=5, description="Copies of stored data; 0 is 3 on a cluster, else 1.")] = 0

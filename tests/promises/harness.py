@@ -1,6 +1,7 @@
 """Tools that a test can hold and release, and ways to restart or watch a bus."""
 
 import json
+import os
 import shutil
 from collections import defaultdict
 from contextlib import asynccontextmanager
@@ -16,6 +17,7 @@ from toolbus_actors.executor.store.journal import STREAM
 PATIENCE = 60
 # The smallest store there can be.
 STORE = 8 * 1024 * 1024
+_PRINTABLE = (bytes(each for each in range(32, 128) if each not in b'"\\') * 3)[:256]
 OVERLOADED = ("failed", "overloaded", "no", True)
 
 
@@ -41,10 +43,15 @@ def ending(result):
     return result.state, result.error.code, result.error.ran, result.error.retryable
 
 
+def noise(size):
+    """Text that takes room in the store, as it hardly compresses."""
+    return os.urandom(max(size, 0)).translate(_PRINTABLE).decode()
+
+
 async def fill(session, tool, name="fill", size=50_000, **options):
     """Submit calls until one is refused, and return those that were accepted."""
     accepted = []
-    while not (call := await session.submit(tool, {"name": name, "note": "x" * size}, **options)).error:
+    while not (call := await session.submit(tool, {"name": name, "note": noise(size)}, **options)).error:
         accepted.append(call)
         assert len(accepted) < 2000, "The store never filled."
     assert ending(call) == OVERLOADED
@@ -150,4 +157,4 @@ class Shop:
             raise RuntimeError("A bug.")
         if name.endswith("unsure"):
             raise toolbus.OutcomeUnknown("The bank did not answer.")
-        return name.ljust(size, ".")
+        return name + noise(size - len(name))

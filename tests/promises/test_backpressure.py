@@ -9,7 +9,7 @@ from msgspec import Raw
 import toolbus
 from tests.kit import together, until
 from tests.promises.hand_worker import hand_worker, spec
-from tests.promises.harness import OVERLOADED, PATIENCE, STORE, accepting, ending, fill, reaches, restart_core
+from tests.promises.harness import OVERLOADED, PATIENCE, STORE, accepting, ending, fill, noise, reaches, restart_core
 from tests.toolbus.deploy.plain_nats import connect
 from toolbus_actors.executor.store.index import Index
 from toolbus_contracts import subjects
@@ -97,7 +97,7 @@ async def test_resolutions_cannot_overflow_the_store(testbed, shop):
     unsure = [await shop.session(bus).call("write", {"name": "unsure"}) for _ in range(20)]
     with pytest.raises(toolbus.RequestRejected, match="too full"):
         for call in unsure:
-            await bus.resolve(call.call_id, state="succeeded", output="x" * 500_000, by="ops")
+            await bus.resolve(call.call_id, state="succeeded", output=noise(500_000), by="ops")
     assert (await bus.resolve(unsure[-1].call_id, state="succeeded", by="ops")).ok
 
 
@@ -112,12 +112,12 @@ async def test_late_results_cannot_overflow_the_store_and_come_in_once_it_has_gr
             jobs.append(await worker.take())
         await reaches(bus, jobs[-1], "unknown")
         for job in jobs:
-            await worker.report(results=[worker.result(job.run, "x" * 500_000)])
+            await worker.report(results=[worker.result(job.run, noise(500_000))])
         await until(lambda: len(worker.acknowledged) > 10)
         assert not await accepting(bus)
         assert (await bus.wait(jobs[-1].call_id, 0)).state == "unknown"
         await restart_core(testbed, store_bytes=2 * STORE)
-        await worker.answer(jobs[-1].run, "x" * 500_000)
+        await worker.answer(jobs[-1].run, noise(500_000))
     assert (await bus.wait(jobs[-1].call_id)).ok
 
 
@@ -154,20 +154,20 @@ async def test_an_index_that_cannot_grow_refuses_new_calls_and_forgets_no_key(te
     bus = await testbed.start(shop.worker())
     session = shop.session(bus)
     # SQLite now answers as it does on a full disk.
-    indexes[-1].db.execute("PRAGMA max_page_count=1")
+    indexes[-1]._writing.execute("PRAGMA max_page_count=1")
     with pytest.raises(sqlite3.OperationalError, match="full"):
-        indexes[-1].db.execute("CREATE TABLE proof (x)")
-    calls = []
+        indexes[-1]._writing.execute("CREATE TABLE proof (x)")
+    calls, note = [], noise(20_000)
     for key in map(str, itertools.count()):
-        if (call := await session.submit("write", {"name": "hold", "note": "x" * 20_000}, key=key)).error:
+        if (call := await session.submit("write", {"name": "hold", "note": note}, key=key)).error:
             break
         calls.append(call)
     assert ending(call) == OVERLOADED
     shop.release("hold")
     for call in calls:
-        again = await session.call("write", {"name": "hold", "note": "x" * 20_000}, key=call.key)
+        again = await session.call("write", {"name": "hold", "note": note}, key=call.key)
         assert (again.ok, again.replayed) == (True, True)
-    indexes[-1].db.execute("PRAGMA max_page_count=1000000")
+    indexes[-1]._writing.execute("PRAGMA max_page_count=1000000")
     await until(lambda: accepting(bus))
     assert len(await bus.calls(state="succeeded", limit=1000)) == len(shop.started) == len(calls)
 
@@ -175,7 +175,7 @@ async def test_an_index_that_cannot_grow_refuses_new_calls_and_forgets_no_key(te
 async def test_a_call_that_was_sent_twice_is_refused_for_good_by_a_store_too_full_to_log_it(testbed, shop):
     bus = await testbed.start(shop.worker(), store_bytes=STORE)
     session = shop.session(bus)
-    parked = [await session.call("erase", {"name": "big", "size": 400_000}) for _ in range(16)]
+    parked = [await session.call("erase", {"name": "big", "size": 490_000}) for _ in range(16)]
     for call in parked:
         await bus.approve(call.call_id, by="ops")
         assert (await bus.wait(call.call_id, PATIENCE)).ok
@@ -186,7 +186,7 @@ async def test_a_call_that_was_sent_twice_is_refused_for_good_by_a_store_too_ful
         request = CallRequest(**names, send=number, scope=["write"], tool="write", input=Raw(b'{"name":"late"}'))
         async with connect(testbed.server.credentials("app"), app.inbox) as nc:
             answer = json.loads((await nc.request(subjects.call(app.name), encode(request), PATIENCE)).data)
-        return answer["error"]["code"], answer["provisional"]
+        return answer["error"]["code"], answer.get("provisional", False)
 
     assert await send(2) == ("overloaded", False)
     assert await bus.calls(tool="write") == []

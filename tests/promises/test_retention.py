@@ -1,7 +1,6 @@
+import shutil
 import sqlite3
-import time
 from contextlib import closing
-from types import SimpleNamespace
 
 import pytest
 
@@ -20,8 +19,8 @@ from tests.promises.harness import (
     record_types,
     restart_core,
 )
-from toolbus_actors.executor import retention
-from toolbus_actors.executor.store.ledger import MARK_EVERY
+from toolbus_actors.executor.store import pruning
+from toolbus_actors.executor.store.ledger import MARK_EVERY, Ledger
 
 SHORT = 0.1
 LONG = 3600
@@ -29,7 +28,7 @@ LONG = 3600
 
 def rows(testbed):
     with closing(sqlite3.connect(testbed.folder / "index" / "0.sqlite")) as db:
-        return sum(db.execute(f"SELECT count(*) FROM {table}").fetchone()[0] for table in ("calls", "records", "keys"))
+        return sum(db.execute(f"SELECT count(*) FROM {table}").fetchone()[0] for table in ("calls", "parts", "aliases"))
 
 
 async def test_a_finished_call_goes_after_the_retention_and_frees_its_key_and_its_room(testbed, shop):
@@ -38,13 +37,14 @@ async def test_a_finished_call_goes_after_the_retention_and_frees_its_key_and_it
     first = await session.call("refund", {"name": "a"}, key="k")
     refusal = await session.call("refund", {})
     await fill(session, "read", size=400_000)
-    await restart_core(testbed, retention=SHORT)
+    await restart_core(testbed, retention=SHORT, business_id_retention=SHORT)
     await all_so_far_is_purged(testbed)
     await until(lambda: rows(testbed) == 0)
     assert (await journal_state(testbed))["bytes"] < 50_000
     assert await accepting(bus)
     assert await is_gone(bus, first) and await is_gone(bus, refusal)
     assert await bus.calls() == []
+    await all_so_far_is_purged(testbed)
     second = await session.call("refund", {"name": "b"}, key="k")
     assert (second.output, second.replayed) == ("b", False)
 
@@ -78,12 +78,16 @@ async def test_retention_counts_from_the_outcome(testbed, shop, monkeypatch):
     session = shop.session(bus)
     old = await session.call("write", {"name": "unsure"}, key="k")
     younger = await session.call("read", {"name": "younger"})
-    limit = time.time() + 2 * MARK_EVERY
-    await until(lambda: time.time() > limit)
+    leading, real = [], Ledger.age.fget
+    monkeypatch.setattr(Ledger, "age", property(lambda ledger: leading.append(ledger) or real(ledger)))
+    await session.call("read", {"name": "any"})
+    limit = leading[-1].age + 3 * MARK_EVERY
+    await until(lambda: leading[-1].age > limit + 0.02)
     await bus.resolve(old.call_id, state="succeeded", output="paid", by="ops")
+    plan = pruning.plan
     with monkeypatch.context() as patch:
         # The clock of pruning stands still, so that exactly what ended before the limit is too old.
-        patch.setattr(retention, "time", SimpleNamespace(time=lambda: limit + SHORT))
+        patch.setattr(pruning, "plan", lambda db, cut, _before, *rest: plan(db, cut, limit, *rest))
         await restart_core(testbed, retention=SHORT)
         await until(lambda: is_gone(bus, younger))
         await restart_core(testbed, cold=True)
@@ -172,7 +176,7 @@ async def test_a_rebuilt_index_never_has_the_whole_journal_purged(testbed, shop)
     with closing(sqlite3.connect(testbed.folder / "index" / "0.sqlite")) as db, db:
         # What a rebuild leaves: it cannot know where the commit before its first one ended.
         db.execute("DELETE FROM marks WHERE position > (SELECT min(position) FROM marks)")
-        db.execute("UPDATE marks SET sequence = 1, at = at + ?", (LONG,))
+        db.execute("UPDATE marks SET sequence = 1, age = age + ?", (LONG,))
     await restart_core(testbed, retention=SHORT)
     await until(lambda: is_gone(bus, old))
     await session.call("read", {"name": "after"})
@@ -197,6 +201,18 @@ async def test_a_standby_and_an_executor_that_was_away_take_over_a_pruned_journa
         again = await session.call("write", {"name": "unsure"}, key="unsure")
         assert (again.call_id, ending(again)) == (unknown.call_id, ending(unknown))
     assert shop.started == ["done", "unsure"]
+
+
+async def test_an_index_that_is_deleted_under_a_running_executor_is_rebuilt(testbed, shop):
+    bus = await testbed.start(shop.worker())
+    session = shop.session(bus)
+    await session.call("write", {"name": "a"}, key="k")
+    folder = testbed.folder / "index"
+    for delete in (lambda: shutil.rmtree(folder), (folder / "0.sqlite").unlink, (folder / "0.sqlite-wal").unlink):
+        delete()
+        assert len(await bus.calls()) == 1
+        await until(lambda: (folder / "0.sqlite").exists() and (folder / "0.sqlite-wal").exists())
+        assert (await session.call("write", {"name": "a"}, key="k")).replayed
 
 
 @pytest.mark.parametrize("kept_bytes", [0, 8192])

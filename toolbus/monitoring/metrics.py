@@ -3,6 +3,7 @@
 Labels hold only registered names and fixed words.
 """
 
+import bisect
 import itertools
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
@@ -20,7 +21,9 @@ from toolbus_contracts.errors import BusUnavailable
 from toolbus_contracts.queries import LATENCY_BANDS, Status, Tally, ToolInfo
 
 _PATIENCE = 3
-_BAND_LABELS = [floatToGoString(limit) for limit in (*LATENCY_BANDS, float("inf"))]  # type: ignore[no-untyped-call]
+# Each is the end of one of the bus's bands, which are too many for a metric.
+_BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300, float("inf"))
+_BANDS = {floatToGoString(limit): bisect.bisect_left(LATENCY_BANDS, limit) for limit in _BUCKETS}  # type: ignore[no-untyped-call]
 
 
 class _Reading(Collector):
@@ -78,7 +81,8 @@ def _calls(tools: list[ToolInfo], totals: dict[str, Tally]) -> Iterator[Metric]:
     )
     for name, tally in totals.items():
         if any(tally.latencies):
-            buckets = list(zip(_BAND_LABELS, itertools.accumulate(tally.latencies), strict=True))
+            up_to = list(itertools.accumulate(tally.latencies))
+            buckets = [(label, up_to[band]) for label, band in _BANDS.items()]
             latency.add_metric([name], buckets, tally.seconds)
     yield latency
 

@@ -14,9 +14,10 @@ import anyio.to_thread
 from anyio.abc import TaskStatus
 
 from toolbus_actors.executor.leader import Leader
-from toolbus_actors.executor.store.index import Index, open_index
+from toolbus_actors.executor.store.index import Index, IndexDeleted, open_index
 from toolbus_actors.executor.store.journal import Bookmark, Diverged, Journal
 from toolbus_actors.executor.store.ledger import Ledger
+from toolbus_actors.executor.store.replay import replay
 from toolbus_actors.runtime.actor import answering_pings
 from toolbus_actors.runtime.link import Link
 from toolbus_actors.runtime.tasks import task_group
@@ -26,10 +27,9 @@ from toolbus_contracts.settings import Settings
 
 log = logging.getLogger("toolbus.executor")
 
-_FLUSH_EVERY = 0.05
+_FLUSH_EVERY = 0.25
 _CHECKPOINT_EVERY = 1.0
 _FOLLOW_EVERY = 0.2
-_REBUILD_BATCH = 20_000
 
 
 class Executor:
@@ -44,15 +44,23 @@ class Executor:
         self._led = False
 
     async def run(self, *, task_status: TaskStatus[None] = anyio.TASK_STATUS_IGNORED) -> None:
-        with open_index(self._index_folder) as index:
-            async with task_group() as tasks, answering_pings(self._link, "executor", lambda: self._leading):
-                tasks.start_soon(self._serve, index)
-                await self._ready.wait()
-                task_status.started()
-                await anyio.sleep_forever()
+        async with task_group() as tasks, answering_pings(self._link, "executor", lambda: self._leading):
+            tasks.start_soon(self._keep_serving)
+            await self._ready.wait()
+            task_status.started()
+            await anyio.sleep_forever()
+
+    async def _keep_serving(self) -> None:
+        while True:
+            with open_index(self._index_folder) as index:
+                try:
+                    await self._serve(index)
+                except IndexDeleted:
+                    log.warning("The index has been deleted, and is being rebuilt.")
 
     async def _serve(self, index: Index) -> None:
         while True:
+            index.check_files()
             await self._journal.open()
             try:
                 await self._check(index)
@@ -61,7 +69,10 @@ class Executor:
                 log.info("The journal has moved on; this executor follows it.")
                 # So that two executors that cannot hear each other do not take turns at full speed.
                 await anyio.sleep(random.uniform(0.1, 0.5))
+            except IndexDeleted:
+                raise
             except sqlite3.DatabaseError as error:
+                index.check_files()
                 # The subclasses stand for a full disk or a mistake in a query, which a rebuild would not cure.
                 if type(error) is not sqlite3.DatabaseError:
                     raise
@@ -82,7 +93,8 @@ class Executor:
                 await Leader(self._link, self._journal, ledger, tasks, self._settings).lead(end, self._on_leading)
         finally:
             self._led, self._leading = self._leading, False
-            ledger.flush()
+            with anyio.CancelScope(shield=True):
+                await ledger.flush()
 
     def _on_leading(self) -> None:
         log.info("This executor leads.")
@@ -107,7 +119,7 @@ class Executor:
                 end = await self._catch_up(ledger, verify=True)
                 # That may have taken long, if it was this executor that was cut off.
                 if not await self._someone_leads(patience=0.1):
-                    ledger.flush()
+                    await ledger.flush()
                     return end
             self._ready.set()
             await anyio.sleep(_FOLLOW_EVERY * random.uniform(0.5, 1.5))
@@ -118,13 +130,7 @@ class Executor:
             return extent.last
         if start.digest and not await self._journal.holds(start):
             raise Diverged
-        first = start.sequence + 1 if start.digest else extent.first
-        if extent.last - first > 10_000:
-            log.info("Reading %d commits from the journal.", extent.last - first)
-        async for commit, bookmark in self._journal.read(first, extent.last):
-            ledger.replay(commit, bookmark)
-            if ledger.unflushed > _REBUILD_BATCH:
-                ledger.flush()
+        await replay(self._journal, ledger, extent)
         return extent.last
 
     async def _someone_leads(self, patience: float) -> bool:
@@ -140,22 +146,17 @@ class Executor:
         return False
 
     async def _keep_index(self, ledger: Ledger) -> None:
-        index, swept = ledger.index, None
+        index = ledger.index
         checkpointed, checkpointed_at = index.bookmark, time.monotonic()
         while True:
             await anyio.sleep(_FLUSH_EVERY)
-            ledger.flush()
+            index.check_files()
+            await ledger.flush()
             try:
-                pruned = ledger.facts.pruned
-                if (
-                    swept is not pruned
-                    and ledger.pruned_position <= index.position
-                    and not index.sweep(pruned.before, pruned.position)
-                ):
-                    swept = pruned
                 if index.bookmark != checkpointed and time.monotonic() - checkpointed_at > _CHECKPOINT_EVERY:
-                    checkpointed = index.bookmark
-                    await anyio.to_thread.run_sync(index.checkpoint)
+                    async with ledger.writing:
+                        checkpointed = index.bookmark
+                        await anyio.to_thread.run_sync(index.checkpoint, limiter=ledger.thread)
                     checkpointed_at = time.monotonic()
             except sqlite3.OperationalError as error:
                 log.warning("Could not tidy the index: %s.", error)

@@ -6,150 +6,152 @@ That goes in steps, each of which frees what it copied. So even a store full of 
 import logging
 import sqlite3
 import time
-from typing import NamedTuple
 
 import anyio
-import anyio.to_thread
+import msgspec
 from msgspec.structs import replace
 
+from toolbus_actors.executor.store import pruning
+from toolbus_actors.executor.store.copying import PIECE_BYTES, next_piece
 from toolbus_actors.executor.store.ledger import MARK_EVERY
+from toolbus_actors.executor.store.pruning import Step
 from toolbus_actors.executor.term import Term
 from toolbus_actors.executor.workers.roster import Roster
-from toolbus_contracts.lifecycle.records import Carried, Pruned, Registered
+from toolbus_contracts import keys
+from toolbus_contracts.errors import CODES
+from toolbus_contracts.lifecycle.records import AnyRecord, Memo, Pruned, Registered, Remembered, Scrub, Withdrawn
 from toolbus_contracts.settings import KIB
 from toolbus_contracts.wire import encode
 
 log = logging.getLogger("toolbus.executor")
 
-# What one step copies: this share of the store, up to these many bytes.
+# What one step cuts off: this share of the store, up to these many bytes.
 _STEP_SHARE = 0.01
-_STEP_BYTES = 32 * KIB * KIB
-# A step ends only between commits, so copies go into small ones.
-_COMMIT_BYTES = 256 * KIB
-_KEPT_CALLS = (
-    "SELECT call_id, base, (SELECT sum(length(body)) FROM records WHERE call = calls.position)"
-    " FROM calls WHERE position < :cut AND base < :cut AND NOT refused AND (done_at IS NULL OR done_at >= :before)"
-    " ORDER BY base"
-)
+_STEP_BYTES = 8 * KIB * KIB
+_MEMOS_AT_ONCE = 1000
+# A client stops sending a request long before this.
+_WITHDRAWALS_MATTER_FOR = 3600
 
 
-class _Step(NamedTuple):
-    """Cut the journal before the record at `position`, in the commit at `sequence`."""
-
-    position: int
-    sequence: int
-    carried: list[str]
-    carried_bytes: int
-    last: bool
-
-
-def _plan(db: sqlite3.Connection, before: float, budget: float) -> _Step | None:
-    """None if nothing is old enough to go."""
-    # The first commit that may be too young to go. If there is none, everything so far can.
-    position, sequence = (
-        db.execute("SELECT position, sequence FROM marks WHERE at >= ? LIMIT 1", (before - MARK_EVERY,)).fetchone()
-        or db.execute("SELECT position + 1, sequence + 1 FROM bookmark").fetchone()
-    )
-    stale = "SELECT 1 FROM calls WHERE position < :cut AND (base < :cut OR done_at < :before)"
-    bounds = {"cut": position, "before": before}
-    if not db.execute(f"SELECT 1 FROM marks WHERE position < :cut UNION ALL {stale} LIMIT 1", bounds).fetchone():
-        return None
-    carried, size, last = [], 0, True
-    for call_id, base, call_bytes in db.execute(_KEPT_CALLS, bounds):
-        if base >= position:
-            break
-        carried.append(call_id)
-        size += call_bytes
-        if last and size > budget:
-            nearer = "SELECT position, sequence FROM marks WHERE position > ? AND position < ? LIMIT 1"
-            if mark := db.execute(nearer, (base, position)).fetchone():
-                (position, sequence), last = mark, False
-    return _Step(position, sequence, carried, size, last)
+class _NoRoom(Exception):
+    pass
 
 
 class Retention:
     def __init__(self, term: Term, roster: Roster) -> None:
-        self._journal, self._ledger, self._writer = term.journal, term.ledger, term.writer
+        self._journal, self._ledger, self._writer, self._queries = term.journal, term.ledger, term.writer, term.queries
         self._budget, self._settings, self._roster = term.budget, term.settings, roster
-        # Its own thread, which tools that fill the shared pool cannot hold up.
-        self._thread = anyio.CapacityLimiter(1)
+        self._pruning = anyio.Lock()
 
     async def run(self) -> None:
         pause = min(max(self._settings.retention / 10, 0.1), 300)
         # Soon after taking the lead too, or executors that restart often would never prune.
         await anyio.sleep(min(pause, 5))
         while True:
-            before = time.time() - self._settings.retention
-            while (step := await self._next_step(before)) and await self._take(step, before) and not step.last:
-                pass
+            await self.prune(mark=self._ledger.age - self._ledger.last_mark.age > max(MARK_EVERY, min(pause, 60)))
             await anyio.sleep(pause)
 
-    async def _next_step(self, before: float) -> _Step | None:
-        await self._stored()
-        limit = self._journal.limit_bytes
+    async def prune(self, *, through: int = 0, mark: bool = False) -> bool:
+        """Cut off what is old, and all up to the position `through`. Returns False if that could not be done.
 
-        def plan() -> _Step | None:
-            with self._ledger.index.snapshot() as db:
-                return _plan(db, before, min(limit * _STEP_SHARE, _STEP_BYTES) if limit > 0 else _STEP_BYTES)
+        With `mark`, it first makes a place to cut at. That also stores the age of an idle bus.
+        """
+        async with self._pruning:
+            try:
+                if mark:
+                    await self._writer.stored()
+                    self._ledger.want_mark()
+                    await self._add(Pruned(at=time.time(), position=self._ledger.facts.cut))
+                while await self._step(through):
+                    pass
+            except _NoRoom:
+                log.error("The store is too full to be pruned. If this lasts, raise TOOLBUS_STORE_BYTES.")
+            except sqlite3.OperationalError as error:
+                log.warning("Could not read the index to prune the store: %s.", error)
+            self._ledger.named = None
+            return self._ledger.facts.cut > through
 
-        return None if self._ledger.index_failing else await anyio.to_thread.run_sync(plan, limiter=self._thread)
-
-    async def _take(self, step: _Step, before: float) -> bool:
-        if not self._has_room(step.carried_bytes):
+    async def _step(self, through: int) -> bool:
+        """Returns whether there is more to do."""
+        ledger, limit = self._ledger, self._journal.limit_bytes
+        step_bytes = min(limit * _STEP_SHARE, _STEP_BYTES) if limit > 0 else _STEP_BYTES
+        ledger.named = set()
+        await self._writer.stored()
+        before = ledger.age - self._settings.retention
+        step = await self._queries.run(pruning.plan, ledger.facts.cut, before, through, step_bytes)
+        if step is None or ledger.index_failing:
             return False
-        earlier = self._ledger.facts.pruned
-        self._writer.add(
-            Pruned(at=time.time(), before=max(before, earlier.before), position=max(step.position, earlier.position))
-        )
-        for call_id in step.carried:
-            if not await self._carry(call_id):
-                return False
-        self._carry_facts(step.position)
-        await self._stored()
+        for call in step.carried:
+            await self._carry(call)
+        await self._carry_memos(step.cut.position)
+        await self._carry_withdrawals(step.cut.position, before)
+        await self._remember(step)
+        if ledger.named & step.gone:
+            # Since the plan was made, a new call has named one that was to go.
+            return True
+        self._carry_facts(step.cut.position)
+        self._writer.add(Pruned(at=time.time(), position=step.cut.position, dropped=step.dropped))
+        await self._writer.stored()
         # nats-server takes "before 1" to mean everything. An index that was rebuilt has that as its first mark.
-        if step.sequence > 1:
-            await self._journal.purge(step.sequence)
+        if step.cut.sequence > 1:
+            await self._journal.purge(step.cut.sequence)
             await self._journal.extent()
-        return True
+        return step.more
 
-    def _has_room(self, size: int) -> bool:
-        if size and not self._budget.to_work(size):
-            log.error("The store is too full to be pruned. If this lasts, raise TOOLBUS_STORE_BYTES.")
-            return False
-        return True
+    async def _add(self, record: AnyRecord, size: int = 0) -> None:
+        """The record is added before this first waits."""
+        if not self._budget.to_prune(size or len(encode(record))):
+            raise _NoRoom
+        self._writer.add(record)
+        # A step ends only between commits, so copies go into small ones.
+        if self._writer.unstored_bytes > PIECE_BYTES:
+            await self._writer.stored()
 
-    async def _carry(self, call_id: str) -> bool:
-        ledger = self._ledger
-        if self._writer.unstored_bytes > _COMMIT_BYTES:
-            await self._stored()
-        # The copy is made from the index, which must have the call's latest record.
-        while (call := ledger.find(call_id)) and call.last > ledger.index.position:
-            if ledger.index_failing:
-                return False
-            await self._stored()
-        if call is not None:
-            carried = Carried(at=time.time(), records=list(ledger.records_of(call.position)))
-            if not self._has_room(len(encode(carried))):
-                return False
-            self._writer.add(carried)
-        return True
+    async def _carry(self, call: int) -> None:
+        after, began = 0, 0
+        # It may be erased meanwhile.
+        while entry := self._ledger.entry(call):
+            piece, size = next_piece(self._ledger, entry, after, began)
+            # A copy that stops halfway would take room and free none.
+            if piece.more and not began and not self._budget.to_prune(self._ledger.index.size_of(call)):
+                raise _NoRoom
+            after, began = piece.records[-1][0], began or self._writer.next_position
+            await self._add(piece, size)
+            if not piece.more:
+                return
 
-    def _carry_facts(self, before_position: int) -> None:
+    async def _carry_memos(self, cut: int) -> None:
+        ledger, last = self._ledger, None
+        while rows := ledger.index.memos_between(last, cut, _MEMOS_AT_ONCE):
+            last = rows[-1]
+            # Each as it is now, since it may have been written again.
+            if memos := [memo for row in rows if (memo := ledger.recall(row.key))]:
+                await self._add(Remembered(at=time.time(), memos=memos))
+            await anyio.sleep(0)
+
+    async def _carry_withdrawals(self, cut: int, before: float) -> None:
+        """Only erasure cuts off young ones. Their messages may quote an input, and are left behind."""
+        since = max(before, self._ledger.age - _WITHDRAWALS_MATTER_FOR)
+        for body in await self._queries.run(pruning.young_withdrawals, cut, since):
+            withdrawn = msgspec.json.decode(body, type=Withdrawn)
+            error = replace(withdrawn.error, message=CODES[withdrawn.error.code].message)
+            await self._add(replace(withdrawn, error=error))
+
+    async def _remember(self, step: Step) -> None:
+        until = self._ledger.age + self._settings.business_id_retention
+        memos = [Memo(key=keys.gone(key), until=until) for key in step.business_ids]
+        for start in range(0, len(memos) if self._settings.business_id_retention else 0, _MEMOS_AT_ONCE):
+            await self._add(Remembered(at=time.time(), memos=memos[start : start + _MEMOS_AT_ONCE]))
+
+    def _carry_facts(self, cut: int) -> None:
         facts, now = self._ledger.facts, time.time()
-        rows = self._ledger.index.db.execute(
-            "SELECT name FROM facts WHERE position < ? AND name NOT GLOB 'withdrawn *'", (before_position,)
-        )
-        old = {name for (name,) in rows}
+        old = {name: fact for name, (position, fact) in facts.lasting.items() if position < cut}
         for name, tool in facts.tools.items():
             needed = {tool.newest.id, *(instance.versions[name] for instance in self._roster.serving(name))}
             if any(f"tool {name} {version}" in old for version in needed):
                 # All of them, since their order says which is newest.
                 for version in [each for each in tool.versions.values() if each.id in needed]:
-                    self._writer.add(Registered(at=now, worker=tool.worker, spec=version.spec))
-        for (worker, handler), subscribed in list(facts.handlers.items()):
-            if f"handler {worker} {handler}" in old:
-                self._writer.add(replace(subscribed, at=now))
-
-    async def _stored(self) -> None:
-        await self._writer.stored()
-        self._ledger.flush()
+                    self._writer.add(replace(facts.lasting[f"tool {name} {version.id}"][1], at=now, worker=tool.worker))
+        for fact in old.values():
+            if not isinstance(fact, Registered) and not (isinstance(fact, Scrub) and fact.done >= fact.due):
+                self._writer.add(replace(fact, at=now))

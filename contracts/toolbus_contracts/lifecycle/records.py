@@ -179,13 +179,44 @@ class LateResult(CallRecord, frozen=True, kw_only=True):
     detail: str | None = None
 
 
-class SetAside(CallRecord, frozen=True, kw_only=True):
-    """A handler kept failing on one of this call's events, and is not given it again."""
+class Remark(CallRecord, frozen=True, kw_only=True):
+    """Kept with a call or a refusal, but no part of its state."""
+
+
+class Delivery(Remark, frozen=True, kw_only=True):
+    """What has become of one of this call's events that a handler has failed on. The latest of these counts."""
 
     worker: str
     handler: str
     event: str
+    # Format 1 did not store it.
+    event_id: int = 0
+    # The bus's age, for `Retrying`.
+    since: float = 0
+
+
+class Retrying(Delivery, frozen=True, kw_only=True):
+    """The handler is given the event again and again, at growing intervals. `via` is the operator who asked for it."""
+
+    detail: str = ""
+    via: str | None = None
+
+
+class SetAside(Delivery, frozen=True, kw_only=True):
+    """The handler is not given the event again, unless an operator asks for it."""
+
     detail: str
+
+
+class Delivered(Delivery, frozen=True, kw_only=True):
+    """The handler has dealt with the event after all, or no longer wants it."""
+
+
+class EraseRequested(Remark, frozen=True, kw_only=True):
+    """The call's principal is being erased. The call goes as soon as it is done, with its children."""
+
+    by: str
+    via: str
 
 
 AnyCallRecord = (
@@ -202,7 +233,10 @@ AnyCallRecord = (
     | Released
     | Finished
     | LateResult
+    | Retrying
     | SetAside
+    | Delivered
+    | EraseRequested
 )
 
 
@@ -257,20 +291,81 @@ class Withdrawn(Record, frozen=True, kw_only=True):
 
 
 class Pruned(Record, frozen=True, kw_only=True):
-    """Calls that finished before `before` are gone, and their keys are free. All began before `position`."""
+    """The journal is cut before `position`. Calls that it no longer holds whole are gone, as are those `dropped`."""
 
-    before: float
     position: int
+    dropped: list[int] = []
+    # Only in format 1, where calls that had finished before this time were gone.
+    before: float = 0
 
 
 class Carried(Record, frozen=True, kw_only=True):
-    """All records of a call with their positions, written again so that the journal's oldest part can go."""
+    """A call's records with their positions, written again so that the journal's oldest part can go.
+
+    A large call comes in pieces. All but the last have `more`, and all but the first name its position in `began`.
+    """
 
     records: list[tuple[int, AnyCallRecord]]
+    # The bus's age when the call was done, or 0. Format 1 did not store it.
+    done: float | None = None
+    began: int = 0
+    more: bool = False
+
+
+class Memo(msgspec.Struct, frozen=True, kw_only=True, array_like=True):
+    """A value that outlives calls, `until` the bus has that age. It outlives erasure too, so it holds no names."""
+
+    key: bytes
+    until: float
+    value: msgspec.Raw = NULL
+
+
+class Remembered(Record, frozen=True, kw_only=True):
+    """Each memo replaces an earlier one with its key."""
+
+    memos: list[Memo]
+
+
+class Erased(Record, frozen=True, kw_only=True):
+    """The calls at these positions are gone. So are these aliases, each given as its call's position and its own."""
+
+    calls: list[int]
+    aliases: list[tuple[int, int]] = []
+    by: str
+    via: str
+
+
+class Scrub(Record, frozen=True, kw_only=True):
+    """What was erased up to position `due` must leave the files, and what was up to `done` has left the journal.
+
+    `since` is the time of the oldest erasure that is still waiting.
+    """
+
+    due: int
+    done: int
+    since: float
+
+
+class Padding(Record, frozen=True, kw_only=True):
+    """Random bytes that fill up a file of nats-server, so that it can be deleted whole."""
+
+    data: bytes
 
 
 AnyRecord = (
-    AnyCallRecord | Elected | Registered | Subscribed | ToolRetired | HandlerRetired | Withdrawn | Pruned | Carried
+    AnyCallRecord
+    | Elected
+    | Registered
+    | Subscribed
+    | ToolRetired
+    | HandlerRetired
+    | Withdrawn
+    | Pruned
+    | Carried
+    | Remembered
+    | Erased
+    | Scrub
+    | Padding
 )
 
 
@@ -279,3 +374,5 @@ class Commit(Part, frozen=True, kw_only=True):
 
     position: int
     records: list[msgspec.Raw]
+    # The seconds for which the bus has had a leader. Format 1 did not store it.
+    age: float | None = None

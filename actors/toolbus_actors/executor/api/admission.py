@@ -58,6 +58,8 @@ class Admission:
             self._link.send(routed.reply, Retry())
         elif earlier:
             self._replay(routed, earlier, by_business_id=False)
+        elif self._ledger.is_gone(identity):
+            self._refuse(routed, failure("result-gone"))
         elif request.tool in CAPABILITIES and not self._roster.complete:
             # With half of the live models known, it would be refused, or accepted without its fallbacks.
             self._link.send(routed.reply, Retry())
@@ -69,6 +71,8 @@ class Admission:
             self._replay(routed, holder, by_business_id=True)
         elif routed.verdict.decision in ("deny", "error"):
             self._refuse(routed, failure("policy-denied" if routed.verdict.decision == "deny" else "policy-error"))
+        elif route.once and self._ledger.is_gone(keys.business_id(routed.app, route.once)):
+            self._refuse(routed, failure("result-gone"))
         elif not self._has_room(routed):
             self._refuse(routed, failure("overloaded"))
         else:

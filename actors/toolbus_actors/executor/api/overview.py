@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from toolbus_actors.executor.api.commands import require_operator
 from toolbus_actors.executor.calls.schedule import Schedule
 from toolbus_actors.executor.events.feed import Feed
-from toolbus_actors.executor.store import activity, queries
+from toolbus_actors.executor.store import activity, listing, queries
 from toolbus_actors.executor.term import Term
 from toolbus_actors.executor.workers import Workers
 from toolbus_contracts.errors import Forbidden
@@ -49,7 +49,7 @@ class Overview:
             case ReadEvents():
                 return await self._feed.read(request)
             case ListCalls():
-                return await self._queries.run(queries.list_calls, request)
+                return await self._queries.run(listing.list_calls, request)
             case ListTools():
                 return self._tools(request, with_load=peer.role == "operator")
             case ListModels():
@@ -108,7 +108,7 @@ class Overview:
 
     async def _status(self) -> Status:
         handlers = list(self._facts.handlers.values())
-        set_aside = await self._queries.run(queries.set_aside, [f"{each.worker} {each.handler}" for each in handlers])
+        set_aside = await self._queries.run(queries.set_aside, [(each.worker, each.handler) for each in handlers])
         unknown_calls = await self._queries.run(queries.count_unknown)
         now = time.monotonic()
         return Status(

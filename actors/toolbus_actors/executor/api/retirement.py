@@ -1,17 +1,17 @@
 """Taking a tool or a handler that is gone from the code out of the catalog."""
 
 import logging
-import sqlite3
 import time
 
 from toolbus_actors.executor.api.commands import require_operator
 from toolbus_actors.executor.calls.schedule import Schedule
 from toolbus_actors.executor.events.subscriptions import Subscriptions
+from toolbus_actors.executor.store.queries import count_unknown
 from toolbus_actors.executor.term import Term
 from toolbus_actors.executor.workers.roster import Roster
 from toolbus_contracts.calls import Done, Retry
 from toolbus_contracts.errors import RequestRejected, WrongState
-from toolbus_contracts.lifecycle.records import HandlerRetired, Pruned, ToolRetired
+from toolbus_contracts.lifecycle.records import HandlerRetired, ToolRetired
 from toolbus_contracts.models.capabilities import CAPABILITIES
 from toolbus_contracts.queries import RetireHandler, RetireTool
 from toolbus_contracts.settings import KIB
@@ -24,15 +24,6 @@ _REGISTERS_WITHIN = 1.0
 # A handler that asked the former leader for events gives it 3 s before it asks again.
 _TAKES_WITHIN = 3.5
 _STOP_IT = "Stop its copies that have it first. One that was killed counts as live until its lease ends."
-
-
-def _count_unknown(db: sqlite3.Connection, _pruned: Pruned, tool: str) -> int:
-    (count,) = db.execute(
-        "SELECT count(*) FROM calls INDEXED BY calls_by_state"
-        " WHERE state = 'unknown' AND state != 'succeeded' AND tool = ?",
-        (tool,),
-    ).fetchone()
-    return int(count)
 
 
 class Retirement:
@@ -57,7 +48,7 @@ class Retirement:
         if tool in CAPABILITIES:
             raise RequestRejected(f"{tool!r} is a model capability. It is listed only while it has models or calls.")
         await self._writer.stored()
-        unknown = await self._queries.run(_count_unknown, tool)
+        unknown = await self._queries.run(count_unknown, tool)
         if (known := self._facts.tools.get(tool)) is None:
             return Done()
         if self._roster.serving(tool):

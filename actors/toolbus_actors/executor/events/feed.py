@@ -6,8 +6,9 @@ from contextlib import contextmanager
 import anyio
 from msgspec.structs import replace
 
-from toolbus_actors.executor.store.queries import Queries, read_events
-from toolbus_contracts.events import EventPage, ReadEvents
+from toolbus_actors.executor.store.event_queries import read_events
+from toolbus_actors.executor.store.queries import Queries
+from toolbus_contracts.events import CallEvent, EventPage, ReadEvents
 
 _LONGEST_WAIT = 2.0
 # Under load, a reader is better served by one query for many commits.
@@ -20,9 +21,9 @@ class Feed:
         # By session; None for readers of all sessions.
         self._bells: dict[str | None, set[anyio.Event]] = {}
 
-    def ring(self, sessions: set[str]) -> None:
+    def ring(self, events: list[CallEvent]) -> None:
         if self._bells:
-            for session in (None, *sessions):
+            for session in {None, *(event.session for event in events)}:
                 for bell in self._bells.get(session, ()):
                     bell.set()
 

@@ -142,6 +142,7 @@ class Subscriptions:
                     worker=name[0],
                     handler=name[1],
                     event=event.event,
+                    event_id=int(event.id),
                     detail=error,
                 )
             )

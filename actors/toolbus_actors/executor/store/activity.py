@@ -1,5 +1,6 @@
 """Running counts of outcomes and latencies, kept in the index so that no plot or metric has to scan the calls."""
 
+import bisect
 import itertools
 import sqlite3
 import time
@@ -7,8 +8,11 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from toolbus_contracts.errors import CODES
-from toolbus_contracts.lifecycle.records import Pruned
+from toolbus_actors.executor.store.entries import Entry
+from toolbus_actors.executor.store.facts import Facts
+from toolbus_actors.executor.store.sql import execute_rows
+from toolbus_contracts.errors import CODES, Failure
+from toolbus_contracts.lifecycle.records import Refused
 from toolbus_contracts.models.capabilities import CAPABILITIES
 from toolbus_contracts.queries import (
     LATENCY_BANDS,
@@ -41,58 +45,63 @@ _ADD_UP = "ON CONFLICT DO UPDATE SET count = count + excluded.count, seconds = s
 # The seconds in a step, and the number of steps.
 _STEPS: dict[Period, tuple[int, int]] = {"15m": (10, 90), "1h": (60, 60), "24h": (900, 96), "7d": (7200, 84)}
 
-_BAND = " ".join(f"WHEN seconds <= {limit} THEN {band}" for band, limit in enumerate(LATENCY_BANDS))
-# Tools and codes must stay few, but a model can make up a tool's name, and a tool its codes.
-# An `unknown` call that is settled later has been timed already.
-_COUNT_NEW = f"""
-WITH ended AS MATERIALIZED (
-    SELECT
-        CAST(at / 10 AS INTEGER) * 10 AS start,
-        CASE WHEN NOT refused OR tool IN {tuple(CAPABILITIES)}
-            OR EXISTS (SELECT 1 FROM facts WHERE name > 'tool ' || tool || ' ' AND name < 'tool ' || tool || '!')
-            THEN tool ELSE '{NO_TOOL}' END AS tool,
-        substr(events, 6) AS outcome,
-        CASE WHEN events = 'call.succeeded' THEN '' WHEN events = 'call.unknown' THEN 'outcome-unknown'
-            WHEN code IN {tuple(CODES)} THEN code ELSE 'tool-error' END AS code,
-        CASE WHEN attempts THEN max(0, at - (
-            SELECT CASE WHEN NOT max(events = 'call.unknown') THEN min(at) FILTER (WHERE events GLOB '*.queued') END
-            FROM records AS earlier WHERE earlier.call = records.call AND earlier.position < records.position
-        )) END AS seconds
-    FROM records CROSS JOIN calls ON calls.position = call
-    WHERE records.position > ?
-        AND events IN ('call.succeeded', 'call.failed', 'call.denied', 'call.cancelled', 'call.unknown', 'call.refused')
-)
-INSERT INTO latest
-SELECT start, tool, outcome, code, CASE WHEN seconds IS NULL THEN -1 {_BAND} ELSE {len(LATENCY_BANDS)} END,
-    1, coalesce(seconds, 0)
-FROM ended WHERE true {_ADD_UP}
-"""
+# The types of events that end a call.
+OUTCOMES = frozenset(f"call.{name}" for name in ("succeeded", "failed", "denied", "cancelled", "unknown", "refused"))
+
+# The start of its ten seconds, the tool, the outcome, the code and the band; and the latency.
+Ending = tuple[tuple[int, str, str, str, int], float]
 
 
-def count_new(db: sqlite3.Connection, after: int) -> None:
-    """Add the outcomes among the records after that position, in the transaction that wrote them."""
-    db.execute(_COUNT_NEW, (after,))
-    oldest, newest = db.execute("SELECT (SELECT min(start) FROM latest), (SELECT max(start) FROM latest)").fetchone()
-    if oldest != newest:
+def ending_of(entry: Entry, at: float, event: str, facts: Facts) -> Ending:
+    """Tools and codes must stay few, but a model can make up a tool's name, and a tool its codes."""
+    first, call, tool = entry.first, entry.call, entry.first.tool
+    if isinstance(first, Refused):
+        error: Failure | None = first.error
+        tool = tool if tool in facts.tools or tool in CAPABILITIES else NO_TOOL
+    else:
+        error = call.outcome.error if call and call.outcome else None
+    code = "" if not error else error.code if error.code in CODES else "tool-error"
+    band, seconds = -1, 0.0
+    if call and call.attempts and entry.queued_at:
+        seconds = max(0, at - entry.queued_at)
+        band = bisect.bisect_left(LATENCY_BANDS, seconds)
+    return (int(at) // 10 * 10, tool, event.removeprefix("call."), code, band), seconds
+
+
+def count(db: sqlite3.Connection, endings: Sequence[Ending]) -> None:
+    if not endings:
+        return
+    sums: dict[tuple[object, ...], list[float]] = {}
+    for key, seconds in endings:
+        sums.setdefault(key, []).append(seconds)
+    rows = [(*key, len(each), sum(each)) for key, each in sums.items()]
+    execute_rows(db, f"INSERT INTO latest VALUES {{}} {_ADD_UP}", rows)
+    newest = endings[-1][0][0]
+    if db.execute("SELECT 1 FROM latest WHERE start < ?1 OR start > ?1 LIMIT 1", (newest,)).fetchone():
         _roll_up(db, newest)
 
 
-def _roll_up(db: sqlite3.Connection, before: int) -> None:
-    # For the totals, the remainder of a division by 0 is NULL.
-    db.executemany(
-        f"INSERT INTO activity SELECT :step, coalesce(start - start % :step, 0), {_COLUMNS}"
-        f" FROM latest WHERE start < :before {_ADD_UP}",
-        [{"step": step, "before": before} for step in (0, *(step for step, _ in _STEPS.values()))],
-    )
-    db.execute("DELETE FROM latest WHERE start < ?", (before,))
-    now = time.time()
-    db.executemany(
-        "DELETE FROM activity WHERE step = ? AND start < ?",
-        [(step, now - step * steps) for step, steps in _STEPS.values()],
-    )
+def _roll_up(db: sqlite3.Connection, newest: int) -> None:
+    for step in (0, *(step for step, _ in _STEPS.values())):
+        # For the totals, the remainder of a division by 0 is NULL.
+        db.execute(
+            f"INSERT INTO activity SELECT ?1, coalesce(start - start % ?1, 0), {_COLUMNS}"
+            f" FROM latest WHERE start != ?2 {_ADD_UP}",
+            (step, newest),
+        )
+    db.execute("DELETE FROM latest WHERE start != ?", (newest,))
+    for step, steps in _STEPS.values():
+        # By their number and not by their date, so that a clock that is ahead for a while deletes no history.
+        db.execute(
+            "WITH RECURSIVE back(start) AS (SELECT max(start) FROM activity WHERE step = ?1"
+            " UNION ALL SELECT (SELECT max(start) FROM activity WHERE step = ?1 AND start < back.start) FROM back"
+            " WHERE start IS NOT NULL LIMIT ?2)"
+            " DELETE FROM activity WHERE step = ?1 AND start < (SELECT min(start) FROM back)",
+            (step, steps + 10),
+        )
 
 
-def read_activity(db: sqlite3.Connection, _pruned: Pruned, request: ReadActivity) -> Activity:
+def read_activity(db: sqlite3.Connection, request: ReadActivity) -> Activity:
     now, (step, steps) = time.time(), _STEPS[request.period]
     first = (int(now) // step - steps + 1) * step
     rows = db.execute(
@@ -107,7 +116,7 @@ def read_activity(db: sqlite3.Connection, _pruned: Pruned, request: ReadActivity
     return Activity(start=first, step=step, at=now, tallies=tallies)
 
 
-def read_totals(db: sqlite3.Connection, _pruned: Pruned, request: ReadTotals) -> TotalsPage:
+def read_totals(db: sqlite3.Connection, request: ReadTotals) -> TotalsPage:
     rows = db.execute(
         f"SELECT {_COLUMNS} FROM activity WHERE step = 0 AND start = 0 AND tool > :after"
         f" UNION ALL SELECT {_COLUMNS} FROM latest WHERE tool > :after ORDER BY tool",

@@ -1,9 +1,11 @@
 """Whether the store has room. New calls stop at a mark that leaves enough for accepted ones to finish.
 
 A stream that is full refuses every commit, outcomes and pruning included. So each kind of record has a mark, and the
-less it matters, the lower its mark. What lies above the last one is for outcomes.
+less it matters, the lower its mark. What lies above the last one is for outcomes and for pruning, which has to copy
+before it can free anything.
 """
 
+import contextlib
 import shutil
 import time
 
@@ -25,6 +27,9 @@ ENDING_BYTES = KIB
 # A raw error, all in escapes.
 _ERROR_BYTES = 64 * KIB
 _LARGEST_ENDING = MAX_LIST_BYTES + _ERROR_BYTES
+# Always left for pruning: enough to copy a call with the largest input. A larger unfinished call raises it.
+_PRUNING_BYTES = 800 * KIB
+_PRUNE_BELOW = 0.995
 _MAX_UNSTORED_BYTES = 64 * KIB * KIB
 # The log of refusals gets a burst of this share of the store, and the same again in each retention period.
 _REFUSAL_SHARE = 0.02
@@ -44,6 +49,8 @@ class Budget:
         self._settings = settings
         self._running: set[LedgerCall] = set()
         self._running_bytes = 0
+        self._large: set[LedgerCall] = set()
+        self._pruning_bytes = _PRUNING_BYTES
         self._disk_low = False
         self._refusal_debt = 0.0
         self._withdrawn_bytes = 0
@@ -92,14 +99,20 @@ class Budget:
         """Whether waiting calls could still start, and running ones finish."""
         return self._fits(size + active * _CALL_BYTES + _LARGEST_ENDING, share) and self.to_work(size)
 
+    def to_prune(self, size: int) -> bool:
+        """The copies are freed again at once, but must not take the room of the running calls' results meanwhile."""
+        return self._below(self._running_bytes + size, self._journal.limit_bytes * _PRUNE_BELOW)
+
     def _fits(self, size: int, share: float) -> bool:
-        journal = self._journal
-        return (
-            journal.limit_bytes < 0
-            or journal.used_bytes + self._writer.unstored_bytes + size < journal.limit_bytes * share
-        )
+        limit = self._journal.limit_bytes
+        return self._below(size, min(limit * share, limit - self._pruning_bytes))
+
+    def _below(self, size: int, mark: float) -> bool:
+        return self._journal.limit_bytes < 0 or self._journal.used_bytes + self._writer.unstored_bytes + size < mark
 
     def update(self, call: LedgerCall) -> None:
+        if call.size > _PRUNING_BYTES:
+            self._large.add(call)
         if call.held != (call in self._running):
             self._running ^= {call}
             self._running_bytes += _largest_ending(call) * (1 if call.held else -1)
@@ -108,4 +121,8 @@ class Budget:
         now = time.monotonic()
         repaid = self._journal.limit_bytes * _REFUSAL_SHARE * (now - self._measured_at) / self._settings.retention
         self._refusal_debt, self._measured_at = max(0, self._refusal_debt - repaid), now
-        self._disk_low = shutil.disk_usage(self._ledger.index.path).free < self._settings.min_free_disk_bytes
+        self._large = {call for call in self._large if call.active}
+        self._pruning_bytes = max((call.size for call in self._large), default=_PRUNING_BYTES)
+        # An index that has been deleted is noticed by the task that keeps it.
+        with contextlib.suppress(FileNotFoundError):
+            self._disk_low = shutil.disk_usage(self._ledger.index.path).free < self._settings.min_free_disk_bytes

@@ -3,11 +3,19 @@
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from toolbus_contracts.lifecycle.records import HandlerRetired, Pruned, Registered, Subscribed, ToolRetired, Withdrawn
+from toolbus_contracts.lifecycle.records import (
+    HandlerRetired,
+    Pruned,
+    Registered,
+    Scrub,
+    Subscribed,
+    ToolRetired,
+    Withdrawn,
+)
 from toolbus_contracts.schema.checking import Schema
 from toolbus_contracts.tools import ToolSpec, version_of
 
-Fact = Registered | Subscribed | ToolRetired | HandlerRetired | Withdrawn | Pruned
+Fact = Registered | Subscribed | ToolRetired | HandlerRetired | Withdrawn | Pruned | Scrub
 
 
 class Version:
@@ -43,10 +51,22 @@ class Facts:
     def __init__(self) -> None:
         self.tools: dict[str, KnownTool] = {}
         self.handlers: dict[tuple[str, str], Subscribed] = {}
-        self.pruned = Pruned(at=0, before=0, position=0)
+        # The journal has been cut before this position.
+        self.cut = 0
+        self.scrub = Scrub(at=0, due=0, done=0, since=0)
+        # Those that pruning must write again, by name, with their positions.
+        self.lasting: dict[str, tuple[int, Fact]] = {}
 
-    def apply(self, fact: Fact) -> str:
+    def apply(self, position: int, fact: Fact) -> str:
         """Returns the fact's name. A later fact of the same name replaces it."""
+        name = self._apply(fact)
+        if isinstance(fact, ToolRetired | HandlerRetired | Withdrawn | Pruned):
+            self.lasting.pop(name, None)
+        else:
+            self.lasting[name] = (position, fact)
+        return name
+
+    def _apply(self, fact: Fact) -> str:
         match fact:
             case Registered():
                 tool = self.tools.setdefault(fact.spec.name, KnownTool(fact.worker))
@@ -67,5 +87,9 @@ class Facts:
             case Withdrawn():
                 return withdrawn_name(fact.app, fact.request_id)
             case Pruned():
-                self.pruned = fact
+                # Format 1 wrote this before it copied the calls that were to stay. What it dropped is pruned anew.
+                self.cut = self.cut if fact.before else max(self.cut, fact.position)
                 return "pruned"
+            case Scrub():
+                self.scrub = fact
+                return "scrub"

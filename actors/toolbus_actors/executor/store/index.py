@@ -1,6 +1,6 @@
 """The index: this executor's copy of the journal in SQLite, so that finding a key costs no round trip and no memory.
 
-It is only a cache. It holds nothing that is not stored in the journal, and is rebuilt from there when in doubt.
+It holds exactly the calls that are kept, and nothing that the journal has not taken. So it can always be built again.
 """
 
 import fcntl
@@ -9,73 +9,47 @@ import logging
 import os
 import sqlite3
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
-from dataclasses import dataclass, field
+from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
+
+import msgspec
 
 from toolbus_actors.executor.store import activity
+from toolbus_actors.executor.store.changes import Changes
+from toolbus_actors.executor.store.entries import CallRows
 from toolbus_actors.executor.store.journal import Bookmark
+from toolbus_actors.executor.store.sql import execute_rows
+from toolbus_actors.executor.store.tables import LAYOUT, TABLES, Mark, MemoRow, Standing, key_hash, read_records
 from toolbus_contracts.errors import ConfigError
-from toolbus_contracts.keys import KEY_BYTES
-from toolbus_contracts.lifecycle.records import FORMAT
+from toolbus_contracts.lifecycle.records import FORMAT, AnyCallRecord
 
 log = logging.getLogger("toolbus.executor")
 
-# An index of another layout is thrown away, so changing the tables needs only a new number.
-_LAYOUT = 4
-_TABLES = """
-CREATE TABLE calls (
-    position INTEGER PRIMARY KEY, call_id TEXT, app TEXT, principal TEXT, session TEXT, tool TEXT, key TEXT,
-    state TEXT, created_at REAL, finished_at REAL, code TEXT, approver TEXT, attempts INTEGER, refused INTEGER,
-    active INTEGER, done_at REAL, base INTEGER, last INTEGER, keys BLOB, parent TEXT
-);
-CREATE INDEX calls_by_app ON calls (app);
-CREATE INDEX calls_by_principal ON calls (principal);
-CREATE INDEX calls_by_session ON calls (session);
-CREATE INDEX calls_by_tool ON calls (tool);
-CREATE INDEX calls_by_state ON calls (state) WHERE state != 'succeeded';
-CREATE INDEX calls_by_parent ON calls (parent) WHERE parent IS NOT NULL;
-CREATE INDEX calls_active ON calls (active) WHERE active;
-CREATE TABLE records (position INTEGER PRIMARY KEY, call INTEGER, at REAL, events TEXT, note BLOB, body BLOB);
-CREATE INDEX records_by_call ON records (call);
-CREATE INDEX records_set_aside ON records (note) WHERE events = 'set-aside';
-CREATE TABLE keys (key BLOB PRIMARY KEY, call INTEGER, position INTEGER) WITHOUT ROWID;
-CREATE TABLE named (artifact TEXT, call INTEGER, PRIMARY KEY (artifact, call)) WITHOUT ROWID;
-CREATE INDEX named_by_call ON named (call);
-CREATE TABLE facts (name TEXT PRIMARY KEY, position INTEGER, at REAL, body BLOB) WITHOUT ROWID;
-CREATE TABLE marks (position INTEGER PRIMARY KEY, sequence INTEGER, at REAL);
-CREATE TABLE bookmark (sequence INTEGER, digest BLOB, position INTEGER);
-INSERT INTO bookmark VALUES (0, x'', 0);
-"""
-_SWEEP_ROWS = 500
-
-Row = tuple[Any, ...]
+_SUFFIXES = ("-wal", "-shm", "")
+# When a call was to expire stays on its row, as a list by expiry may go on from a call that has been answered since.
+_UPDATE_STANDING = ", ".join(
+    "expires_at = iif(excluded.expires_at, excluded.expires_at, expires_at)"
+    if column == "expires_at"
+    else f"{column} = excluded.{column}"
+    for column in Standing._fields
+)
 
 
-@dataclass(slots=True)
-class Changes:
-    """Rows for the tables above. `position` is that of the last record that they cover."""
+class IndexDeleted(Exception):
+    """Somebody removed the index's files while the executor had them open."""
 
-    calls: dict[int, Row] = field(default_factory=dict)
-    records: list[Row] = field(default_factory=list)
-    keys: list[Row] = field(default_factory=list)
-    named: list[Row] = field(default_factory=list)
-    facts: list[Row] = field(default_factory=list)
-    marks: list[Row] = field(default_factory=list)
-    position: int = 0
 
-    def extend(self, later: "Changes") -> None:
-        self.calls.update(later.calls)
-        self.records += later.records
-        self.keys += later.keys
-        self.named += later.named
-        self.facts += later.facts
-        self.marks += later.marks
-        self.position = later.position
+class Place(NamedTuple):
+    """What the index knows about a call that its records do not say."""
+
+    carried: int
+    done: float
 
 
 class Index:
+    """`write`, `checkpoint` and `scrub` are for a thread, one at a time. The look-ups are for the event loop."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         try:
@@ -87,113 +61,204 @@ class Index:
     def _open(self) -> None:
         # It holds inputs and outputs. SQLite gives its side files the same mode.
         self.path.touch(0o600)
-        self.db = sqlite3.connect(self.path)
+        self._writing = db = self._connect()
+        self._reading = self._connect()
         # With the index of a newer toolbus, an older one would never read the commits that it must refuse.
-        version = FORMAT * 1000 + _LAYOUT
-        found = self.db.execute("PRAGMA user_version").fetchone()[0]
+        version = FORMAT * 1000 + LAYOUT
+        found = db.execute("PRAGMA user_version").fetchone()[0]
         if found not in (0, version):
             raise sqlite3.DatabaseError("another version of toolbus made it")
         # NORMAL may lose the latest writes in a power cut, but never keeps a part of one.
-        self.db.executescript(
-            "PRAGMA journal_mode=WAL; PRAGMA synchronous=NORMAL; PRAGMA cache_size=-16000;"
-            "PRAGMA wal_autocheckpoint=30000; PRAGMA journal_size_limit=67108864;"
+        db.executescript(
+            "PRAGMA journal_mode=WAL; PRAGMA synchronous=NORMAL; PRAGMA cache_size=-16000; PRAGMA secure_delete=OFF;"
+            "PRAGMA wal_autocheckpoint=30000; PRAGMA journal_size_limit=16777216;"
         )
         if not found:
-            self.db.executescript(f"BEGIN; {_TABLES} {activity.TABLES} PRAGMA user_version={version}; COMMIT;")
-        sequence, digest, self.position = self.db.execute("SELECT * FROM bookmark").fetchone()
-        self.bookmark = Bookmark(sequence, digest)
+            db.executescript(f"BEGIN; {TABLES} {activity.TABLES} PRAGMA user_version={version}; COMMIT;")
+        row = db.execute("SELECT sequence, digest, position, age, generation, scrubbed FROM bookmark").fetchone()
+        self.bookmark = Bookmark(*row[:2])
+        self.position: int = row[2]
+        self.age: float = row[3]
+        # Of the journal that it was built from.
+        self.generation: str = row[4]
+        # No trace is left in the file of what was erased up to this position.
+        self.scrubbed: int = row[5]
+        self._files = self._inodes()
+
+    def _connect(self) -> sqlite3.Connection:
+        # Never a new file in the place of one that was deleted.
+        address = f"{self.path.absolute().as_uri()}?mode=rw"
+        return sqlite3.connect(address, uri=True, check_same_thread=False, cached_statements=256)
+
+    def _inodes(self) -> list[int]:
+        try:
+            return [os.stat(f"{self.path}{suffix}").st_ino for suffix in _SUFFIXES]
+        except OSError:
+            return []
+
+    def check_files(self) -> None:
+        if self._inodes() != self._files:
+            raise IndexDeleted
+
+    def close(self) -> None:
+        self._reading.close()
+        self._writing.close()
 
     def wipe(self) -> None:
-        self.db.close()
-        for suffix in ("-wal", "-shm", ""):
-            Path(f"{self.path}{suffix}").unlink(missing_ok=True)
+        self.close()
+        delete_index(self.path)
         self._open()
 
-    def look_up(self, query: str, value: object) -> Row | None:
-        """Taking the file's lock costs more than such a query, so it is kept until `end_lookups`."""
-        if not self.db.in_transaction:
-            self.db.execute("BEGIN")
-        row: Row | None = self.db.execute(query, (value,)).fetchone()
-        return row
+    def set_generation(self, generation: str) -> None:
+        if generation != self.generation:
+            with self._writing as db:
+                db.execute("UPDATE bookmark SET generation = ?", (generation,))
+            self.generation = generation
+
+    def _lookups(self) -> sqlite3.Connection:
+        """Taking the file's lock costs more than a look-up, so it is kept until `end_lookups`."""
+        if not self._reading.in_transaction:
+            self._reading.execute("BEGIN")
+        return self._reading
 
     def end_lookups(self) -> None:
-        self.db.commit()
+        """Later look-ups see what has been written by now."""
+        self._reading.commit()
 
-    def write(self, changes: Changes, bookmark: Bookmark) -> None:
-        with self.db as db:
-            db.executemany(f"INSERT OR REPLACE INTO calls VALUES ({','.join('?' * 20)})", changes.calls.values())
-            db.executemany("INSERT OR REPLACE INTO records VALUES (?,?,?,?,?,?)", changes.records)
-            # A carried call comes later in the journal than a newer call that took over its business id.
-            db.executemany(
-                "INSERT INTO keys VALUES (?,?,?) ON CONFLICT DO UPDATE"
-                " SET call=excluded.call, position=excluded.position WHERE excluded.position > position",
-                changes.keys,
-            )
-            db.executemany("INSERT OR IGNORE INTO named VALUES (?,?)", changes.named)
-            db.executemany("INSERT OR REPLACE INTO facts VALUES (?,?,?,?)", changes.facts)
-            db.executemany("INSERT OR REPLACE INTO marks VALUES (?,?,?)", changes.marks)
-            activity.count_new(db, self.position)
-            db.execute("UPDATE bookmark SET sequence=?, digest=?, position=?", (*bookmark, changes.position))
-        self.bookmark, self.position = bookmark, changes.position
+    def place(self, call: int) -> Place | None:
+        row = self._lookups().execute("SELECT carried, done FROM calls WHERE position = ?", (call,)).fetchone()
+        return row and Place(*row)
 
-    def sweep(self, before: float, position: int) -> bool:
-        """Delete some of what has been pruned. Returns whether there is more."""
-        with self.db as db:
-            gone = db.execute(
-                "SELECT position, keys FROM calls WHERE position < ? AND done_at < ? LIMIT ?",
-                (position, before, _SWEEP_ROWS),
-            ).fetchall()
-            db.executemany("DELETE FROM calls WHERE position=?", [(call,) for call, _ in gone])
-            db.executemany("DELETE FROM named WHERE call=?", [(call,) for call, _ in gone])
-            db.executemany("DELETE FROM records WHERE call=?", [(call,) for call, _ in gone])
-            db.executemany(
-                "DELETE FROM keys WHERE key=? AND call=?",
-                [(keys[at : at + KEY_BYTES], call) for call, keys in gone for at in range(0, len(keys), KEY_BYTES)],
-            )
-            # Those of a call that was gone before they were written, or before the index was rebuilt.
+    def records(self, call: int, after: int = 0) -> Iterator[tuple[int, str, AnyCallRecord]]:
+        return read_records(self._lookups(), call, after)
+
+    def holders(self, key: bytes) -> list[int]:
+        """The calls that may have this key, the latest to take it first."""
+        rows = self._lookups().execute(
+            "SELECT position, position FROM calls WHERE key_hash = ?1 AND key_hash != 0"
+            " UNION ALL SELECT position, position FROM calls WHERE once_hash = ?1 AND once_hash != 0"
+            " UNION ALL SELECT position, call FROM aliases WHERE key_hash = ?1 ORDER BY 1 DESC LIMIT 8",
+            (key_hash(key),),
+        )
+        return [call for _, call in rows]
+
+    def size_of(self, call: int) -> int:
+        """The bytes of a call's records, compressed."""
+        query = "SELECT total(length(body)) FROM parts WHERE position = ?1 OR (call = ?1 AND call != 0)"
+        return int(self._lookups().execute(query, (call,)).fetchone()[0])
+
+    def active_calls(self) -> list[int]:
+        return [call for (call,) in self._lookups().execute("SELECT position FROM calls WHERE active")]
+
+    def fact(self, name: str) -> bytes | None:
+        row = self._lookups().execute("SELECT body FROM facts WHERE name = ?", (name,)).fetchone()
+        return bytes(row[0]) if row else None
+
+    def lasting_facts(self) -> list[tuple[int, bytes]]:
+        """All but withdrawals, with their positions, in order."""
+        query = "SELECT position, body FROM facts WHERE name NOT GLOB 'withdrawn *' ORDER BY position"
+        return self._lookups().execute(query).fetchall()
+
+    def memo(self, key: bytes) -> MemoRow | None:
+        row = self._lookups().execute("SELECT * FROM memos WHERE key = ?", (key,)).fetchone()
+        return row and MemoRow(*row)
+
+    def memos_between(self, after: MemoRow | None, position: int, limit: int) -> list[MemoRow]:
+        """Memos that were last written before a position, going on from an earlier page."""
+        rows = self._lookups().execute(
+            "SELECT * FROM memos WHERE (position, key) > (?, ?) AND position < ? ORDER BY position, key LIMIT ?",
+            (after.position if after else 0, after.key if after else b"", position, limit),
+        )
+        return [MemoRow(*row) for row in rows]
+
+    def last_mark(self) -> Mark:
+        row = self._lookups().execute("SELECT * FROM marks ORDER BY position DESC LIMIT 1").fetchone()
+        return Mark(*row) if row else Mark(0, 0, 0, 0)
+
+    def write(self, changes: Changes, rows: CallRows, bookmark: Bookmark) -> None:
+        with self._writing as db:
+            execute_rows(db, f"INSERT INTO calls VALUES {{}} ON CONFLICT DO UPDATE SET {_UPDATE_STANDING}", rows.calls)
+            execute_rows(db, "INSERT OR REPLACE INTO parts VALUES {}", rows.parts)
+            execute_rows(db, "INSERT OR REPLACE INTO aliases VALUES {}", rows.aliases)
+            execute_rows(db, "INSERT OR IGNORE INTO named VALUES {}", rows.named)
+            execute_rows(db, "INSERT OR REPLACE INTO deliveries VALUES {}", changes.deliveries)
+            execute_rows(db, "INSERT OR REPLACE INTO facts VALUES {}", changes.facts)
+            execute_rows(db, "INSERT OR REPLACE INTO memos VALUES {}", changes.memos)
+            execute_rows(db, "INSERT OR REPLACE INTO marks VALUES {}", changes.marks)
+            activity.count(db, changes.endings)
+            if changes.dropped:
+                dropped = (msgspec.json.encode(changes.dropped).decode(),)
+                for table in ("calls", "aliases", "parts"):
+                    db.execute(f"DELETE FROM {table} WHERE position IN (SELECT value FROM json_each(?))", dropped)
+            for start, end in changes.cuts:
+                _cut(db, start, end)
             db.execute(
-                "DELETE FROM records INDEXED BY records_set_aside WHERE events = 'set-aside' AND position < ?"
-                " AND NOT EXISTS (SELECT 1 FROM calls WHERE calls.position = call)",
-                (position,),
+                "UPDATE bookmark SET sequence = ?, digest = ?, position = ?, age = ?",
+                (*bookmark, changes.position, changes.age),
             )
-            db.execute("DELETE FROM marks WHERE position < ?", (position,))
-            db.execute("DELETE FROM facts WHERE name GLOB 'withdrawn *' AND at < ?", (before,))
-        return len(gone) == _SWEEP_ROWS
 
     def checkpoint(self) -> None:
-        """Waits for the disk, so run it in a thread."""
-        with closing(sqlite3.connect(self.path)) as db:
-            db.execute("PRAGMA wal_checkpoint(PASSIVE)")
+        self._writing.execute("PRAGMA wal_checkpoint(PASSIVE)")
+
+    def scrub(self, position: int) -> None:
+        """Write the file anew, as deleted rows linger in its pages and its log. Call `end_lookups` meanwhile."""
+        db = self._writing
+        db.execute("VACUUM")
+        (busy, _, _) = db.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()
+        if busy:
+            raise sqlite3.OperationalError("a query is in the way")
+        for lock in self.path.parent.glob("*.lock"):
+            # The index of an executor that has stopped.
+            with suppress(BlockingIOError), _locked(lock):
+                delete_index(lock.with_suffix(".sqlite"))
+        with db:
+            db.execute("UPDATE bookmark SET scrubbed = ?", (position,))
+        self.scrubbed = position
 
     @contextmanager
     def snapshot(self) -> Iterator[sqlite3.Connection]:
         """A consistent view for a query in another thread."""
-        with closing(sqlite3.connect(self.path)) as db:
+        with closing(self._connect()) as db:
             db.execute("BEGIN")
             yield db
+
+
+def _cut(db: sqlite3.Connection, start: int, end: int) -> None:
+    """Delete what the journal no longer holds whole."""
+    db.execute("DELETE FROM calls WHERE position >= ? AND position < ? AND carried = 0", (start, end))
+    db.execute("DELETE FROM calls WHERE carried != 0 AND carried < ?", (end,))
+    db.execute("DELETE FROM facts WHERE name GLOB 'withdrawn *' AND position < ?", (end,))
+    db.execute("DELETE FROM memos WHERE position < ?", (end,))
+    db.execute("DELETE FROM marks WHERE position < ?", (end,))
+
+
+def delete_index(path: Path) -> None:
+    for suffix in _SUFFIXES:
+        Path(f"{path}{suffix}").unlink(missing_ok=True)
+
+
+@contextmanager
+def _locked(path: Path) -> Iterator[None]:
+    lock = os.open(path, os.O_CREAT | os.O_RDWR, 0o600)
+    try:
+        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        yield
+    finally:
+        os.close(lock)
 
 
 @contextmanager
 def open_index(folder: Path) -> Iterator[Index]:
     """Take the first index in the folder that no other executor is using."""
-    try:
-        folder.mkdir(0o700, parents=True, exist_ok=True)
-        for slot in itertools.count():
-            lock = os.open(folder / f"{slot}.lock", os.O_CREAT | os.O_RDWR, 0o600)
-            try:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                break
-            except BlockingIOError:
-                os.close(lock)
-    except OSError as error:
-        raise ConfigError(
-            f"The executor cannot keep its index in {folder}: {error.strerror}. Set TOOLBUS_DIR."
-        ) from None
-    try:
-        index = Index(folder / f"{slot}.sqlite")
+    with ExitStack() as stack:
         try:
-            yield index
-        finally:
-            index.db.close()
-    finally:
-        os.close(lock)
+            folder.mkdir(0o700, parents=True, exist_ok=True)
+            for slot in itertools.count():
+                with suppress(BlockingIOError):
+                    stack.enter_context(_locked(folder / f"{slot}.lock"))
+                    break
+        except OSError as error:
+            raise ConfigError(
+                f"The executor cannot keep its index in {folder}: {error.strerror}. Set TOOLBUS_DIR."
+            ) from None
+        yield stack.enter_context(closing(Index(folder / f"{slot}.sqlite")))

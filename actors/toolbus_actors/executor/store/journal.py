@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 import anyio
 import msgspec
 
+from toolbus_actors.executor.store.compression import compress, decompress
 from toolbus_actors.runtime.actor import JetStreamWait
 from toolbus_actors.runtime.link import Link
 from toolbus_contracts import subjects
@@ -190,6 +191,7 @@ class Journal:
         return frame is not None and _bookmark(at.sequence, frame) == at
 
     async def append(self, commit: bytes, end: int) -> Bookmark:
+        commit = compress(commit)
         count = -(-len(commit) // _FRAME_BYTES)
         for number in range(count):
             part = commit[number * _FRAME_BYTES : (number + 1) * _FRAME_BYTES]
@@ -237,7 +239,8 @@ class Journal:
                 number, count = int(head[2]), int(head[3])
                 parts = [*(parts if number > 1 else ()), frame[head.end() :]]
                 if number == count == len(parts):
-                    yield b"".join(parts), _bookmark(sequence, frame)
+                    commit = b"".join(parts)
+                    yield commit if head[1] == b"1" else decompress(commit), _bookmark(sequence, frame)
 
     async def purge(self, before: int) -> None:
         answer = await self._api(f"STREAM.PURGE.{STREAM}", {"seq": before})

@@ -2,21 +2,29 @@
 
 A leader applies each record as it decides on it, ahead of the journal. Only what the journal has taken reaches the
 index, so a deposed leader just drops its ledger and opens a new one.
+
+A call is kept for as long as the journal holds it whole and no record has dropped it. pruning.py says how long.
 """
 
 import logging
-import re
 import sqlite3
+import time
 from collections.abc import Iterator
 
+import anyio
+import anyio.to_thread
 import msgspec
 from msgspec.structs import replace
 
+from toolbus_actors.executor.store.activity import OUTCOMES, ending_of
+from toolbus_actors.executor.store.changes import Changes
+from toolbus_actors.executor.store.entries import CallRows, Entry, LedgerCall
 from toolbus_actors.executor.store.facts import Fact, Facts, withdrawn_name
-from toolbus_actors.executor.store.index import Changes, Index, Row
+from toolbus_actors.executor.store.index import Index
 from toolbus_actors.executor.store.journal import Bookmark
+from toolbus_actors.executor.store.tables import DeliveryRow, FactRow, Mark, MemoRow
 from toolbus_contracts import keys
-from toolbus_contracts.events import EventNote, note_of
+from toolbus_contracts.events import EVENTS_PER_RECORD
 from toolbus_contracts.lifecycle.records import (
     Accepted,
     Aliased,
@@ -25,20 +33,26 @@ from toolbus_contracts.lifecycle.records import (
     CallRecord,
     Carried,
     Commit,
+    Delivery,
     Elected,
+    Erased,
+    Memo,
+    Opening,
+    Padding,
     Pruned,
     Refused,
-    SetAside,
+    Remembered,
     Withdrawn,
 )
 from toolbus_contracts.lifecycle.state import Call
 from toolbus_contracts.wire import NULL, Decoder, encode
 
+__all__ = ["MARK_EVERY", "Ledger", "LedgerCall", "decode_commit", "decode_record"]
+
 log = logging.getLogger("toolbus.executor")
 
 decode_record: Decoder[AnyRecord] = Decoder(AnyRecord)
-decode_call_record: Decoder[AnyCallRecord] = Decoder(AnyCallRecord)
-_decode_commit: Decoder[Commit] = Decoder(Commit)
+decode_commit: Decoder[Commit] = Decoder(Commit)
 _decode_fact: Decoder[Fact] = Decoder(Fact)
 
 # Larger inputs wait in the index, so that a long queue costs little memory.
@@ -46,257 +60,363 @@ _KEPT_INPUT_BYTES = 512
 # A mark is a place at which pruning can cut the journal.
 MARK_EVERY = 0.5
 _MARK_BYTES = 128 * 1024
-_KEYED = (Accepted, Aliased)
-_ARTIFACT_ID = re.compile(rb"art_[0-9a-f]{32}")
-
-
-class LedgerCall(Call, eq=False):
-    """A call, with where it lies in the journal."""
-
-    # The record from which on the journal holds the whole call, and the latest one about it.
-    base: int = 0
-    last: int = 0
-    keys: bytes = b""
-
-    def row(self) -> Row:
-        accepted, outcome = self.accepted, self.outcome
-        return (
-            *_row_start(self.position, accepted),
-            self.state,
-            accepted.at,
-            outcome and outcome.at,
-            outcome and outcome.error and outcome.error.code,
-            self.approver,
-            self.attempts,
-            False,
-            self.active,
-            self.done_at,
-            self.base,
-            self.last,
-            self.keys,
-            accepted.parent,
-        )
-
-
-def _row_start(position: int, first: Accepted | Refused) -> Row:
-    return (position, first.call_id, first.app, first.principal, first.session, first.tool, first.key)
+# Calls are packed for the index this many at a time, so that the event loop is never held for long.
+_PACKED_AT_ONCE = 64
 
 
 class Ledger:
     def __init__(self, index: Index) -> None:
         self.index = index
         self.facts = Facts()
+        # The active calls, and others that were used lately.
         self.calls: dict[str, LedgerCall] = {}
         self.position = index.position
         # How far the journal has confirmed.
         self.bookmark = index.bookmark
         self.stored_position = index.position
-        # Of the latest Pruned record. The index may be swept only once it has that record.
-        self.pruned_position = 0
+        self.last_mark = index.last_mark()
         self.index_failing = False
-        self._new_keys: dict[bytes, LedgerCall] = {}
+        # While pruning asks for it, the calls that new ones name as their parent or their earlier call.
+        self.named: set[int | None] | None = None
+        # Held by whoever writes to the index.
+        self.writing = anyio.Lock()
+        # A thread of its own, which tools that fill the shared pool cannot hold up.
+        self.thread = anyio.CapacityLimiter(1)
+        self._age = index.age
+        self._leading_since: float | None = None
+        self._bytes = self._sealed_bytes = self._flushed_bytes = self.last_mark.bytes_before
+        self._entries: dict[int, Entry] = {}
+        # The pieces so far of a large call that is being read from its copy.
+        self._arriving: list[tuple[int, AnyCallRecord]] = []
+        # What look-ups must see, although the index does not have it yet.
+        self._new_keys: dict[bytes, Entry] = {}
         self._new_withdrawn: dict[str, Withdrawn] = {}
-        self._changed: set[LedgerCall] = set()
-        self._cached: set[LedgerCall] = set()
+        self._new_memos: dict[bytes, MemoRow] = {}
+        self._dropping: set[int] = set()
+        self._changed: set[Entry] = set()
+        self._cached: set[Entry] = set()
         self._unsealed = Changes()
         self._unflushed = Changes()
-        self._marked_at = 0.0
-        self._unmarked_bytes = 0
-        for (body,) in index.db.execute("SELECT body FROM facts WHERE name NOT GLOB 'withdrawn *' ORDER BY position"):
-            self.facts.apply(_decode_fact(body))
-        for (position,) in index.db.execute("SELECT position FROM calls WHERE active").fetchall():
-            if entry := self._load(position):
-                self._slim(entry)
+        for position, body in index.lasting_facts():
+            self.facts.apply(position, _decode_fact(body))
+        for position in index.active_calls():
+            if entry := self.entry(position):
+                _slim(entry)
+
+    @property
+    def age(self) -> float:
+        """The seconds for which the bus has had a leader. Retention goes by this, as a wall clock can be set wrong."""
+        return self._age if self._leading_since is None else self._age + time.monotonic() - self._leading_since
+
+    def start_aging(self) -> None:
+        self._leading_since = time.monotonic()
+
+    def want_mark(self) -> None:
+        """Make the next commit a place to cut at."""
+        self.last_mark = self.last_mark._replace(age=0)
 
     def find(self, call_id: str) -> LedgerCall | None:
-        """The entry is good until the next `await`."""
-        entry = self.calls.get(call_id)
-        if entry is None and (position := keys.position_of(call_id)):
-            entry = self._load(position)
-        return entry if entry and entry.id == call_id and not self._pruned(entry) else None
+        """The call is good until the next `await`."""
+        call = self.calls.get(call_id)
+        if call is not None and call.outcome is None:
+            return call
+        entry = self._entry_of(call_id)
+        return entry.call if entry else None
 
     def find_key(self, key: bytes) -> LedgerCall | None:
-        if entry := self._new_keys.get(key):
-            return entry
-        row = self.index.look_up(
-            "SELECT call_id FROM keys JOIN calls ON calls.position = keys.call WHERE keys.key=?", key
-        )
-        return self.find(row[0]) if row else None
+        """The call that took this key or business id last."""
+        for position in [new.position] if (new := self._new_keys.get(key)) else self.index.holders(key):
+            if (entry := self.entry(position)) and key in entry.keys:
+                return entry.call
+        return None
 
     def find_refusal(self, call_id: str) -> Refused | None:
-        self.flush()
-        first = next(self.records_of(keys.position_of(call_id) or 0), (0, None))[1]
-        return first if isinstance(first, Refused) and first.call_id == call_id else None
+        entry = self._entry_of(call_id)
+        return entry.first if entry and isinstance(entry.first, Refused) else None
 
     def find_withdrawn(self, app: str, request_id: str) -> Withdrawn | None:
         name = withdrawn_name(app, request_id)
         if name in self._new_withdrawn:
             return self._new_withdrawn[name]
-        row = self.index.look_up("SELECT body FROM facts WHERE name=?", name)
-        return msgspec.json.decode(row[0], type=Withdrawn) if row else None
+        body = self.index.fact(name)
+        return msgspec.json.decode(body, type=Withdrawn) if body else None
 
-    def input_of(self, entry: LedgerCall) -> msgspec.Raw:
-        if entry.accepted.input is not NULL:
-            return entry.accepted.input
-        (body,) = self.index.db.execute("SELECT body FROM records WHERE position=?", (entry.position,)).fetchone()
-        return msgspec.json.decode(body, type=Accepted).input
+    def recall(self, key: bytes) -> Memo | None:
+        """What was last remembered under this key, unless its time is over."""
+        row = self._new_memos.get(key) or self.index.memo(key)
+        return Memo(key=key, until=row.until, value=msgspec.Raw(row.value)) if row and row.until > self.age else None
 
-    def records_of(self, position: int) -> Iterator[tuple[int, AnyCallRecord]]:
-        """As far as the index has them."""
-        rows = self.index.db.execute("SELECT position, body FROM records WHERE call=? ORDER BY position", (position,))
-        return ((at, decode_call_record(body)) for at, body in rows.fetchall())
+    def is_gone(self, key: bytes) -> bool:
+        """Whether this key or business id belonged to a call that has been erased or pruned, and must not run again."""
+        return self.recall(keys.gone(key)) is not None
 
-    def _pruned(self, entry: LedgerCall) -> bool:
-        done_at, pruned = entry.done_at, self.facts.pruned
-        return done_at is not None and done_at < pruned.before and entry.position < pruned.position
-
-    def _load(self, position: int) -> LedgerCall | None:
-        row = self.index.db.execute(
-            "SELECT call_id, base, last, keys FROM calls WHERE position=? AND NOT refused", (position,)
-        ).fetchone()
-        if row is None or row[0] in self.calls:
-            return row and self.calls[row[0]]
-        records = list(self.records_of(position))
-        accepted = records[0][1]
+    def input_of(self, call: Call) -> msgspec.Raw:
+        if call.accepted.input is not NULL:
+            return call.accepted.input
+        _, accepted = next(self.records_of(call.position))
         assert isinstance(accepted, Accepted)
-        entry = self.calls[row[0]] = LedgerCall(accepted, position, base=row[1], last=row[2], keys=row[3])
-        for at, record in records:
-            entry.apply(at, record)
-        self._cached.add(entry)
+        return accepted.input
+
+    def records_of(self, call: int, after: int = 0) -> Iterator[tuple[int, AnyCallRecord]]:
+        """The records of the call at a position that come after another, with their positions. They are read lazily."""
+        caught_up = False
+        while not caught_up:
+            indexed = self.index.position
+            for position, _, record in self.index.records(call, after):
+                after = position
+                if position not in self._dropping:
+                    yield position, record
+            caught_up = indexed == self.index.position
+        entry = self._entries.get(call)
+        yield from [(position, record) for position, _, record, _ in entry.pending if position > after] if entry else ()
+
+    def entry(self, position: int) -> Entry | None:
+        """The call or refusal that began at this position, if it is kept. It is good until the next `await`."""
+        entry = self._entries.get(position) or self._load(position)
+        return entry if entry and entry.base >= self.facts.cut and position not in self._dropping else None
+
+    def _entry_of(self, call_id: str) -> Entry | None:
+        call = self.calls.get(call_id)
+        entry = self.entry(call.position if call else keys.position_of(call_id) or 0)
+        return entry if entry and entry.first.call_id == call_id else None
+
+    def _load(self, position: int) -> Entry | None:
+        if position in self._dropping or (place := self.index.place(position)) is None:
+            return None
+        entry = None
+        for at, record in self.records_of(position):
+            if entry is None:
+                assert isinstance(record, Accepted | Refused)
+                entry = Entry.of(position, record)
+            if "call.unknown" in entry.take(at, record):
+                entry.queued_at = None
+        assert entry is not None
+        entry.carried, entry.done = place
+        if entry.call and entry.call.active:
+            entry.call.size = self.index.size_of(position)
+        self._keep(entry)
         return entry
+
+    def _keep(self, entry: Entry) -> None:
+        self._entries[entry.position] = entry
+        self._cached.add(entry)
+        if entry.call:
+            self.calls[entry.first.call_id] = entry.call
 
     def replay(self, commit: bytes, bookmark: Bookmark) -> None:
         """Take in a commit that was read from the journal."""
-        decoded = _decode_commit(commit)
-        for position, raw in enumerate(decoded.records, decoded.position):
-            body = bytes(raw)
-            self.apply(position, decode_record(body), body)
-        self.stored(self.seal(), bookmark)
+        decoded = decode_commit(commit)
+        self._age = max(self._age, decoded.age or 0)
+        for position, body in enumerate(decoded.records, decoded.position):
+            record = decode_record(body)
+            if decoded.age is None:
+                # Format 1 went by the wall clock.
+                self._age = max(self._age, record.at)
+            self.apply(position, record, body)
+        self.stored(self.seal(decoded.position), bookmark)
 
-    def apply(self, position: int, record: AnyRecord, body: bytes) -> tuple[LedgerCall | None, tuple[str, ...]]:
-        """Returns the call that the record is about, and the types of the events that it causes."""
+    def apply(self, position: int, record: AnyRecord, body: msgspec.Raw) -> tuple[Entry | None, tuple[str, ...]]:
+        """Returns the entry that the record is about, and the types of the events that it causes."""
         self.position = position
-        if not self._unsealed.marks and (
-            record.at > self._marked_at + MARK_EVERY or self._unmarked_bytes > _MARK_BYTES
-        ):
-            self._unsealed.marks.append((position, record.at))
-            self._marked_at, self._unmarked_bytes = record.at, 0
-        self._unmarked_bytes += len(body)
+        self._bytes += len(body)
         if isinstance(record, CallRecord):
-            return self._apply_to_call(position, record, body, base=position)
+            entry = self._open(position, record) if isinstance(record, Opening) else self._entry_of(record.call_id)
+            # Without one, its beginning has been pruned. If the call is still kept, it comes again whole as Carried.
+            return (entry, self._add(entry, position, record, body)) if entry else (None, ())
         if isinstance(record, Carried):
-            self._apply_carried(position, record)
-        elif not isinstance(record, Elected):
-            name = self.facts.apply(record)
-            self._unsealed.facts.append((name, position, record.at, body))
-            if isinstance(record, Withdrawn):
-                self._new_withdrawn[name] = record
-            elif isinstance(record, Pruned):
-                self.pruned_position = position
+            self._apply_carried(record)
+        elif isinstance(record, Remembered):
+            rows = [MemoRow(memo.key, position, memo.until, bytes(memo.value)) for memo in record.memos]
+            self._unsealed.memos += rows
+            self._new_memos.update((row.key, row) for row in rows)
+        elif isinstance(record, Erased):
+            self._apply_erased(record)
+        elif isinstance(record, Elected):
+            self._arriving = []
+        elif not isinstance(record, Padding):
+            self._apply_fact(record, body)
         return None, ()
 
-    def _apply_to_call(
-        self, position: int, record: AnyCallRecord, body: bytes, base: int
-    ) -> tuple[LedgerCall | None, tuple[str, ...]]:
-        rows = self._unsealed
-        if isinstance(record, Refused):
-            ending = (record.state, record.at, record.at, record.error.code, None, 0, True, False, record.at)
-            rows.calls[position] = (*_row_start(position, record), *ending, position, position, b"", record.parent)
-            rows.records.append((position, position, record.at, "call.refused", _stored(note_of(record)), body))
-            return None, ("call.refused",)
-        if isinstance(record, SetAside):
-            # Not part of the call's state, and its event may be that of a refusal.
-            owner = f"{record.worker} {record.handler}"
-            rows.records.append((position, keys.position_of(record.call_id), record.at, "set-aside", owner, body))
-            return None, ()
-        if isinstance(record, Accepted):
-            entry = self.calls[record.call_id] = LedgerCall(record, position, base=base)
-            if record.once is not None:
-                self._add_key(entry, keys.business_id(record.app, record.once), position)
-        elif found := self.find(record.call_id):
-            entry = found
-        else:
-            # Its beginning has been pruned. If the call is still kept, it comes again whole as Carried.
-            return None, ()
-        if isinstance(record, _KEYED):
-            first = entry.accepted
-            self._add_key(
-                entry, keys.identity(first.app, record.principal, record.session, first.tool, record.key), position
-            )
-        events = entry.apply(position, record)
-        entry.last = max(position, base)
+    def _open(self, position: int, first: Accepted | Refused) -> Entry:
+        entry = Entry.of(position, first)
+        self._keep(entry)
+        for key in entry.keys:
+            self._take_key(key, entry, position)
+        if self.named is not None and isinstance(first, Accepted):
+            self.named.update(keys.position_of(each) for each in (first.parent, first.after) if each)
+        return entry
+
+    def _take_key(self, key: bytes, entry: Entry, position: int) -> None:
+        # Not for a copy, which comes later in the journal than a newer call that took over its business id.
+        if position == self.position:
+            self._new_keys[key] = entry
+
+    def _add(self, entry: Entry, position: int, record: AnyCallRecord, body: msgspec.Raw) -> tuple[str, ...]:
+        events = entry.take(position, record)
+        entry.pending.append((position, events, record, body))
+        entry.touched = self.position
         self._changed.add(entry)
         self._cached.add(entry)
-        rows.records.append((position, entry.position, record.at, " ".join(events), _stored(note_of(record)), body))
-        if b"art_" in body:
-            rows.named += [(name.decode(), entry.position) for name in set(_ARTIFACT_ID.findall(body))]
-        return entry, events
+        if entry.call:
+            entry.call.size += len(body)
+        if events:
+            if events[-1] in OUTCOMES:
+                self._unsealed.endings.append(ending_of(entry, record.at, events[-1], self.facts))
+                entry.queued_at = None
+        elif isinstance(record, Aliased):
+            self._take_key(entry.keys[-1], entry, position)
+        elif isinstance(record, Delivery):
+            # Format 1 did not store the event's id. No event has that of this record.
+            event_id = record.event_id or position * EVENTS_PER_RECORD
+            about = (record.worker, record.handler, event_id, record.call_id, entry.position, record.event)
+            self._unsealed.deliveries.append(DeliveryRow(*about, type(record).__name__, record.since))
+        return events
 
-    def _apply_carried(self, position: int, carried: Carried) -> None:
-        if entry := self.find(carried.records[0][1].call_id):
-            entry.base = entry.last = position
+    def _apply_carried(self, carried: Carried) -> None:
+        records = carried.records
+        entry = self._entry_of(records[0][1].call_id)
+        if entry is None:
+            if carried.began and not self._arriving:
+                return
+            self._arriving = self._arriving if carried.began else []
+            self._arriving += records
+            if carried.more:
+                return
+            records, self._arriving = self._arriving, []
+            start, first = records[0]
+            assert isinstance(first, Accepted | Refused)
+            entry = self._open(start, first)
+        for position, record in records:
+            if position > entry.last:
+                self._add(entry, position, record, msgspec.Raw(encode(record)))
+        if not carried.more:
+            # In format 1 the bus's age was the time.
+            done = carried.done if carried.done is not None else entry.call and entry.call.done_at
+            entry.done = entry.done or done or 0
+            entry.carried, entry.touched = carried.began or self.position, self.position
             self._changed.add(entry)
             self._cached.add(entry)
-        else:
-            for original, record in carried.records:
-                self._apply_to_call(original, record, encode(record), base=position)
 
-    def _add_key(self, entry: LedgerCall, key: bytes, position: int) -> None:
-        entry.keys += key
-        self._new_keys[key] = entry
-        self._unsealed.keys.append((key, entry.position, position))
+    def _apply_erased(self, erased: Erased) -> None:
+        for call, position in erased.aliases:
+            at, alias = next(self.records_of(call, position - 1), (0, None))
+            if at == position and isinstance(alias, Aliased) and (entry := self.entry(call)) and entry.call:
+                entry.call.aliases = tuple(each for each in entry.call.aliases if each != alias)
+                entry.keys.remove(entry.key_of(alias))
+        self._drop([*erased.calls, *(position for _, position in erased.aliases)])
 
-    def seal(self) -> Changes:
-        """The rows for the records applied since the last seal, which make one commit."""
+    def _apply_fact(self, fact: Fact, body: msgspec.Raw) -> None:
+        earlier_cut = self.facts.cut
+        name = self.facts.apply(self.position, fact)
+        self._unsealed.facts.append(FactRow(name, self.position, self.age, bytes(body)))
+        if isinstance(fact, Withdrawn):
+            self._new_withdrawn[name] = fact
+        elif isinstance(fact, Pruned):
+            self._arriving = []
+            self._drop(fact.dropped)
+            if self.facts.cut > earlier_cut:
+                self._unsealed.cuts.append((earlier_cut, self.facts.cut))
+
+    def _drop(self, positions: list[int]) -> None:
+        self._dropping.update(positions)
+        self._unsealed.dropped += positions
+
+    def seal(self, first_position: int) -> Changes:
+        """What the records since the last seal have changed. They make one commit."""
         changes, self._unsealed = self._unsealed, Changes()
+        changes.position, changes.age = self.position, round(self.age, 2)
         for entry in self._changed:
-            changes.calls[entry.position] = entry.row()
+            changes.calls[entry] = (entry.standing(changes.age), entry.indexed + len(entry.pending))
         self._changed.clear()
-        changes.position = self.position
+        mark, before = self.last_mark, self._sealed_bytes
+        if first_position <= self.position and (
+            changes.age > mark.age + MARK_EVERY or before > mark.bytes_before + _MARK_BYTES
+        ):
+            self.last_mark = Mark(first_position, self.bookmark.sequence + 1, changes.age, before)
+            changes.marks.append(self.last_mark)
+        self._sealed_bytes = self._bytes
         return changes
 
     def stored(self, changes: Changes, bookmark: Bookmark) -> None:
         """The journal has taken the commit that these changes were sealed for."""
-        changes.marks = [(position, self.bookmark.sequence + 1, at) for position, at in changes.marks]
         self._unflushed.extend(changes)
         self.bookmark, self.stored_position = bookmark, changes.position
 
     @property
-    def unflushed(self) -> int:
-        return len(self._unflushed.records)
+    def backlog(self) -> int:
+        """How much the index has yet to be given, counted in small calls."""
+        return (self._bytes - self._flushed_bytes) // 1000
 
-    def flush(self) -> None:
-        """Bring the index up to the journal, and let go of what it now holds."""
+    async def flush(self) -> None:
+        """Bring the index up to the journal, and let go of what it then holds."""
+        wanted = self.bookmark.sequence
+        async with self.writing:
+            with anyio.CancelScope(shield=True):
+                # An index that ended in the middle of a copy would never get the call.
+                if self.index.bookmark.sequence < wanted and not self._arriving:
+                    await self._write()
+                self.index.end_lookups()
+                self._let_go()
+
+    async def _write(self) -> None:
+        changes, bookmark, rows = self._unflushed, self.bookmark, CallRows()
+        self._unflushed, self._flushed_bytes = Changes(), self._sealed_bytes
+        # So that the index's log can start over.
         self.index.end_lookups()
-        changes = self._unflushed
-        if self.bookmark != self.index.bookmark:
-            try:
-                self.index.write(changes, self.bookmark)
-            except sqlite3.OperationalError as error:
-                if not self.index_failing:
-                    log.error("Cannot write the index, so new calls are refused: %s.", error)
-                self.index_failing = True
-                return
-            self.index_failing = False
-            self._unflushed = Changes()
-            for key, call, _ in changes.keys:
-                if (entry := self._new_keys.get(key)) and entry.position == call:
-                    del self._new_keys[key]
-            for name, *_ in changes.facts:
-                self._new_withdrawn.pop(name, None)
-        indexed = [entry for entry in self._cached if entry.last <= self.index.position]
-        self._cached.difference_update(indexed)
-        for entry in indexed:
-            if entry.active:
-                self._slim(entry)
+        for number, (entry, (standing, count)) in enumerate(changes.calls.items(), 1):
+            rows.add(entry, standing, entry.pending[: count - entry.indexed])
+            if number % _PACKED_AT_ONCE == 0:
+                await anyio.sleep(0)
+        try:
+            await anyio.to_thread.run_sync(self.index.write, changes, rows, bookmark, limiter=self.thread)
+        except sqlite3.DatabaseError as error:
+            changes.extend(self._unflushed)
+            self._unflushed = changes
+            if not isinstance(error, sqlite3.OperationalError):
+                raise
+            if not self.index_failing:
+                log.error("Cannot write the index, so new calls are refused: %s.", error)
+            self.index_failing = True
+            return
+        self.index.bookmark, self.index.position, self.index.age = bookmark, changes.position, changes.age
+        self.index_failing = False
+        for entry, (_, count) in changes.calls.items():
+            del entry.pending[: count - entry.indexed]
+            entry.indexed = count
+        self._dropping.difference_update(changes.dropped)
+        for position in changes.dropped:
+            if dropped := self._entries.get(position):
+                self._forget(dropped)
+        for fact in changes.facts:
+            self._new_withdrawn.pop(fact.name, None)
+        for memo in changes.memos:
+            if self._new_memos.get(memo.key) is memo:
+                del self._new_memos[memo.key]
+
+    def _let_go(self) -> None:
+        indexed = self.index.position
+        for entry in [each for each in self._cached if each.touched <= indexed]:
+            if entry.call and entry.call.active:
+                self._settle(entry)
+                _slim(entry)
             else:
-                del self.calls[entry.id]
+                self._forget(entry)
 
-    @staticmethod
-    def _slim(entry: LedgerCall) -> None:
-        if len(entry.accepted.input) > _KEPT_INPUT_BYTES:
-            entry.accepted = replace(entry.accepted, input=NULL)
+    def _settle(self, entry: Entry) -> None:
+        self._cached.discard(entry)
+        for key in entry.keys:
+            if self._new_keys.get(key) is entry:
+                del self._new_keys[key]
+
+    def _forget(self, entry: Entry) -> None:
+        self._settle(entry)
+        del self._entries[entry.position]
+        self.calls.pop(entry.first.call_id, None)
 
 
-def _stored(note: EventNote | None) -> bytes | None:
-    return None if note is None else encode(note)
+def _slim(entry: Entry) -> None:
+    """A small input is copied, as it would keep alive all that it was decoded from."""
+    if (call := entry.call) and (given := call.accepted.input) is not NULL:
+        kept = NULL if len(given) > _KEPT_INPUT_BYTES else given.copy()
+        if kept is not given:
+            entry.first = call.accepted = replace(call.accepted, input=kept)

@@ -1,4 +1,4 @@
-"""The leader's pen. It gathers records into commits, and holds back every message until what led to it is stored.
+"""The leader gathers records into commits, and holds back every message until what led to it is stored.
 
 While one commit is being flushed the next one fills, so the busier the bus, the more records share a flush.
 """
@@ -7,14 +7,16 @@ import time
 from collections.abc import Callable, Iterable
 
 import anyio
+import msgspec
 
 from toolbus_actors.executor.store.journal import Journal
 from toolbus_actors.executor.store.ledger import Ledger, LedgerCall
+from toolbus_actors.executor.store.replay import next_epoch
 from toolbus_actors.runtime.link import Link
 from toolbus_actors.runtime.tasks import Signal
 from toolbus_contracts import subjects
-from toolbus_contracts.events import events_of, note_of
-from toolbus_contracts.lifecycle.records import AnyRecord, CallRecord, Elected, Opening, Refused
+from toolbus_contracts.events import CallEvent, events_of, note_of
+from toolbus_contracts.lifecycle.records import AnyRecord, CallRecord, Commit, Elected, Opening
 from toolbus_contracts.wire import Message, encode
 
 # While the journal is away, peers keep asking. Answers past this are dropped, and asked for again.
@@ -29,7 +31,7 @@ class Writer:
         self._link = link
         self._journal = journal
         self._ledger = ledger
-        self._bodies: list[bytes] = []
+        self._bodies: list[msgspec.Raw] = []
         self._messages: list[tuple[str, bytes, str]] = []
         self._held_bytes = 0
         self._callbacks: list[Callable[[], None]] = []
@@ -38,20 +40,20 @@ class Writer:
         self._written_at = 0.0
         self._proof_wanted = False
         self._failure: Exception | None = None
-        # Positions follow the clock from one leader to the next, so they rise even across a restored backup.
-        self.epoch = self.next_position = max(ledger.position + 1, time.time_ns() // 1000)
+        self.epoch = self.next_position = next_epoch(ledger)
         self.unstored_bytes = 0
         self.confirmed_at = time.monotonic()
         # Told of each call that has changed.
         self.observers: list[Callable[[LedgerCall], None]] = []
-        # Told of each commit that held events, with their sessions.
-        self.on_events: Callable[[set[str]], None] = lambda _: None
+        # Told of the events of each commit, once it is stored.
+        self.on_events: Callable[[list[CallEvent]], None] = lambda _: None
         self.before_commit: Callable[[], None] = lambda: None
-        self._event_sources: set[str] = set()
+        self._events: list[CallEvent] = []
 
     async def take_lead(self, journal_end: int) -> None:
         """The end may lie past the ledger's bookmark, if the last leader died in the middle of a commit."""
         self._end = journal_end
+        self._ledger.start_aging()
         self.add(Elected(at=time.time(), executor=self._link.id))
         await self._commit()
 
@@ -60,26 +62,27 @@ class Writer:
 
     def add_all(self, records: Iterable[AnyRecord]) -> LedgerCall | None:
         """Add records about at most one call, and return that call."""
-        entry = None
+        call = None
         for record in records:
-            position, body = self.next_position, encode(record)
-            entry, events = self._ledger.apply(position, record, body)
+            position, body = self.next_position, msgspec.Raw(encode(record))
+            entry, types = self._ledger.apply(position, record, body)
+            call = entry.call if entry else None
             self.next_position += 1
             self._bodies.append(body)
             self.unstored_bytes += len(body)
             self._work.set()
-            first = record if isinstance(record, Refused) else entry and entry.accepted
-            if events and first and isinstance(record, CallRecord):
-                self._publish_events(position, record, first, events)
-        if entry is not None:
+            if entry and types:
+                assert isinstance(record, CallRecord)
+                self._publish_events(position, record, entry.first, types)
+        if call is not None:
             for observer in self.observers:
-                observer(entry)
-        return entry
+                observer(call)
+        return call
 
     def _publish_events(self, position: int, record: CallRecord, first: Opening, types: tuple[str, ...]) -> None:
         identity = (first.call_id, first.app, first.principal, first.session, first.tool, first.key, first.parent)
-        self._event_sources.add(first.session)
         for event in events_of(position, record.at, types, note_of(record), identity):
+            self._events.append(event)
             self.send(subjects.event(first.app, first.tool, event.event), event)
 
     def send(self, subject: str, message: Message, reply: str = "") -> None:
@@ -95,7 +98,7 @@ class Writer:
         self._proof_wanted = True
 
     async def stored(self) -> None:
-        """Return at that same point."""
+        """Return once all records so far are stored, and this executor is known to lead still."""
         done = anyio.Event()
         self._callbacks.append(done.set)
         self._work.set()
@@ -120,15 +123,16 @@ class Writer:
 
     async def _commit(self) -> None:
         ledger = self._ledger
-        bodies, messages, callbacks, sources = self._bodies, self._messages, self._callbacks, self._event_sources
-        self._bodies, self._messages, self._callbacks, self._event_sources = [], [], [], set()
+        bodies, messages, callbacks, events = self._bodies, self._messages, self._callbacks, self._events
+        self._bodies, self._messages, self._callbacks, self._events = [], [], [], []
         self._held_bytes, now = 0, time.monotonic()
         # Only a write needs the word of most nodes, so a commit without records serves as proof.
         in_doubt = self._proof_wanted and self._journal.replicated and now - self._written_at > _WRITE_PROVES_FOR
         self._proof_wanted = False
         if bodies or in_doubt:
-            size, changes = self.unstored_bytes, ledger.seal()
-            commit = b'{"position":%d,"records":[%b]}' % (self.next_position - len(bodies), b",".join(bodies))
+            position = self.next_position - len(bodies)
+            size, changes = self.unstored_bytes, ledger.seal(position)
+            commit = encode(Commit(position=position, records=bodies, age=changes.age))
             ledger.stored(changes, await self._journal.append(commit, self._end))
             self._end, self._written_at = ledger.bookmark.sequence, now
             self.unstored_bytes -= size
@@ -140,5 +144,5 @@ class Writer:
             post(*message)
         for callback in callbacks:
             callback()
-        if sources:
-            self.on_events(sources)
+        if events:
+            self.on_events(events)

@@ -7,8 +7,9 @@ import anyio
 import pytest
 
 import toolbus
-from toolbus_actors.executor.store.activity import count_new, read_activity, read_totals
-from toolbus_actors.executor.store.index import open_index
+from tests.actors.executor.store.histories import History
+from toolbus.console.plots import percentile
+from toolbus_actors.executor.store.activity import read_activity, read_totals
 from toolbus_contracts.queries import ReadActivity, ReadTotals
 
 
@@ -87,19 +88,34 @@ async def test_only_operators_read_the_activity(testbed):
             await read()
 
 
-def test_outcomes_of_many_minutes_fall_into_their_steps_also_when_the_clock_goes_back(tmp_path):
-    chance, began = random.Random(1), time.time() - 700
+async def test_outcomes_of_many_minutes_fall_into_their_steps_also_when_the_clock_jumps(ledger):
+    chance, began, history = random.Random(1), time.time() - 700, History()
     ended = [(began + 2 * number - chance.choice([0, 0, 25]), chance.choice("ab")) for number in range(300)]
-    with open_index(tmp_path) as index, index.db as db:
-        for position, (at, tool) in enumerate(ended, 1):
-            db.execute("INSERT INTO calls (position, tool, attempts, refused) VALUES (?, ?, 0, 0)", (position, tool))
-            db.execute("INSERT INTO records VALUES (?1, ?1, ?2, 'call.succeeded', NULL, NULL)", (position, at))
-            if position % 3 == 0:
-                count_new(db, position - 3)
+    for number, (at, tool) in enumerate(ended, 1):
+        history.call(tool=tool, at=at)
+        if number == 150:
+            history.call(tool="ahead", at=at + 30 * 86_400)
+        if number % 3 == 0:
+            history.commit_to(ledger)
+            await ledger.flush()
 
-        totals = read_totals(db, None, ReadTotals()).tools
-        assert {tool: outcomes(tally)["succeeded", ""] for tool, tally in totals} == Counter(tool for _, tool in ended)
+    with ledger.index.snapshot() as db:
+        totals = {tool: outcomes(tally)["succeeded", ""] for tool, tally in read_totals(db, ReadTotals()).tools}
+        assert totals == Counter(tool for _, tool in ended) + Counter(["ahead"])
         for period in ("15m", "1h", "24h", "7d"):
-            read = read_activity(db, None, ReadActivity(period=period, tool="a"))
+            read = read_activity(db, ReadActivity(period=period, tool="a"))
             counted = Counter({n: sum(outcomes(tally).values()) for n, tally in enumerate(read.tallies)})
             assert counted == Counter((at - read.start) // read.step for at, tool in ended if tool == "a")
+
+
+async def test_a_percentile_is_within_a_tenth_of_the_real_latency(ledger):
+    history, latencies = History(), [0.00037, 0.0123, 0.26, 4.3, 63, 3100, 80_000]
+    for seconds in latencies:
+        history.finish(history.begin(history.accept(tool=str(seconds), at=1000)), at=1000 + seconds)
+    history.commit_to(ledger)
+    await ledger.flush()
+    with ledger.index.snapshot() as db:
+        tallies = dict(read_totals(db, ReadTotals()).tools)
+    for seconds in latencies:
+        for share in (0.01, 0.99):
+            assert percentile(tallies[str(seconds)].latencies, share) == pytest.approx(seconds, rel=0.1)

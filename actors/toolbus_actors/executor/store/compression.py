@@ -1,0 +1,55 @@
+"""Zstandard for commits and for the records in the index.
+
+A small commit is mostly field names, which compression cannot learn from so few bytes. So both sides start from a
+dictionary of typical records.
+"""
+
+import threading
+
+import zstandard
+
+# Part of the stored format: data can be read only with the very bytes that it was written with. The commonest is last.
+_DICTIONARY = zstandard.ZstdCompressionDict(
+    b'{"type":"Elected","executor":"{"type":"Pruned","dropped":[{"type":"Carried","done":{"type":"Remembered","memos":[["'
+    b'{"type":"Subscribed","handler":"","types":["call.succeeded"],"tool":null,"cursor":'
+    b'{"type":"Decided","approved":true,"by":"","via":"app default","authority":"principal"}'
+    b'{"type":"Rechecked","approver":"operator","expires_at":"call.awaiting-approval"'
+    b'{"type":"Refused","state":"denied"{"type":"Released","why":"ended"{"type":"CancelRequested"'
+    b'"call.progress",{"type":"Progressed","data":{"text":"'
+    b'"call.failed","state":"failed","error":{"code":"tool-error","message":"","retryable":false,"ran":"yes"},'
+    b'"declined":true,"detail":"","parent":"","after":"","once":"","claims":{"tenant":"","traceparent":"00-'
+    b'"tool":"text-generation","models":["","model":{"provider":"","provenance":{"'
+    b'"app":"default","principal":"user-","session":"chat-","tool":"","key":"'
+    b'"effect":"read","repeatable":true,"timeout":60.0,"start_within":300.0,"max_output_bytes":524288}]}'
+    b'[[0,"call.accepted call.queued",{"type":"Accepted","at":17,"call_id":"6","app":"","principal":"","session":"",'
+    b'"tool":"","key":"","rule":"default","request_id":"}],[1,"call.running",{"type":"Started","at":17'
+    b'}],[2,"call.succeeded",{"type":"Finished","at":17'
+    b'{"position":17,"records":[{"type":"Finished","at":17,"call_id":"6","state":"succeeded","output":{"'
+    b'}],"age":{"position":18,"records":[{"type":"Accepted","at":18,"call_id":"6","app":"default","principal":"'
+    b'","session":"","tool":"","key":"","rule":"default","request_id":"","fingerprint":"","input":{"'
+    b'},"version":"","effect":"write","repeatable":false,"timeout":60.0,"start_within":300.0,'
+    b'"max_output_bytes":524288,"lane":"@session"},{"type":"Started","at":18,"call_id":"6","worker":"","instance":"'
+    b'","version":""}],"age":',
+    dict_type=zstandard.DICT_TYPE_RAWCONTENT,
+)
+_FORMAT = zstandard.FORMAT_ZSTD1_MAGICLESS
+
+
+class _Codec(threading.local):
+    """A context serves one thread at a time."""
+
+    def __init__(self) -> None:
+        parameters = zstandard.ZstdCompressionParameters(compression_level=1, format=_FORMAT, write_content_size=True)
+        self.compressor = zstandard.ZstdCompressor(dict_data=_DICTIONARY, compression_params=parameters)
+        self.decompressor = zstandard.ZstdDecompressor(dict_data=_DICTIONARY, format=_FORMAT)
+
+
+_codec = _Codec()
+
+
+def compress(data: bytes) -> bytes:
+    return _codec.compressor.compress(data)
+
+
+def decompress(data: bytes) -> bytes:
+    return _codec.decompressor.decompress(data)

@@ -1,0 +1,169 @@
+"""A call as the ledger holds it in memory, and the rows that it becomes in the index."""
+
+import re
+
+import msgspec
+
+from toolbus_actors.executor.store.tables import (
+    AliasRow,
+    Identity,
+    PartRow,
+    Pending,
+    Standing,
+    key_hash,
+    name_hash,
+    pack,
+    split_into_parts,
+)
+from toolbus_contracts import keys
+from toolbus_contracts.lifecycle.records import Accepted, Aliased, AnyCallRecord, EraseRequested, Refused, Remark
+from toolbus_contracts.lifecycle.state import Call
+from toolbus_contracts.tools import SESSION
+
+_ARTIFACT_ID = re.compile(rb"art_[0-9a-f]{32}")
+
+
+class LedgerCall(Call, eq=False):
+    """A call, with what the store knows about it."""
+
+    # The position of its latest record.
+    last: int = 0
+    # Its principal has asked to be erased, so it goes when it ends.
+    erasing: bool = False
+    # About how many bytes it takes to write it again.
+    size: int = 0
+
+
+class Entry(msgspec.Struct, eq=False):
+    """A call or a refusal, with where it lies in the journal and what the index still lacks of it."""
+
+    first: Accepted | Refused
+    position: int
+    # None for a refusal.
+    call: LedgerCall | None
+    # Its own key, then its business id if it has one, then the keys of its aliases.
+    keys: list[bytes]
+    carried: int = 0
+    done: float = 0
+    last: int = 0
+    # The position of the latest record in the journal that touched it, which may be a copy.
+    touched: int = 0
+    # How many records the index has been given since the entry was loaded, and those that follow.
+    indexed: int = 0
+    pending: list[Pending] = []
+    # When it first joined the queue. None once its latency has been counted.
+    queued_at: float | None = 0
+
+    @classmethod
+    def of(cls, position: int, first: Accepted | Refused) -> "Entry":
+        """Give `take` each record, the first included."""
+        if isinstance(first, Refused):
+            return cls(first, position, None, [])
+        own = [keys.identity(first.app, first.principal, first.session, first.tool, first.key)]
+        if first.once is not None:
+            own.append(keys.business_id(first.app, first.once))
+        return cls(first, position, LedgerCall(first, position), own)
+
+    @property
+    def base(self) -> int:
+        """The journal holds the whole call from this position on."""
+        return self.carried or self.position
+
+    def key_of(self, alias: Aliased) -> bytes:
+        return keys.identity(self.first.app, alias.principal, alias.session, self.first.tool, alias.key)
+
+    def take(self, position: int, record: AnyCallRecord) -> tuple[str, ...]:
+        """Take in the next record, and return the types of the events that it causes."""
+        call = self.call
+        if call is None:
+            self.last = position
+            return ("call.refused",) if record is self.first else ()
+        if isinstance(record, Remark):
+            call.erasing |= isinstance(record, EraseRequested)
+            events: tuple[str, ...] = ()
+        else:
+            events = call.apply(position, record)
+            if type(record) is Aliased:
+                self.keys.append(self.key_of(record))
+            elif self.queued_at == 0 and "call.queued" in events:
+                self.queued_at = record.at
+        self.last = call.last = position
+        return events
+
+    def standing(self, age: float) -> Standing:
+        """How it stands in a commit that is made at this age of the bus."""
+        call, span = self.call, self.last - self.position
+        if call is None:
+            first = self.first
+            assert isinstance(first, Refused)
+            self.done = self.done or age
+            return Standing(first.state, first.at, first.error.code, "", 0, 0, 0, 0, 0, self.done, self.carried, span)
+        outcome = call.outcome
+        self.done = 0 if call.done_at is None else self.done or age
+        return Standing(
+            call.state,
+            outcome.at if outcome else 0,
+            outcome.error.code if outcome and outcome.error else "",
+            call.approver or "",
+            call.attempts,
+            call.wait_ends if call.approver else 0,
+            1 if call.active else 0,
+            1 if call.accepted.once is not None and not call.frees_business_id else 0,
+            1 if call.erasing else 0,
+            self.done,
+            self.carried,
+            span,
+        )
+
+    def identity(self) -> Identity:
+        first = self.first
+        principal, session, tool, key = first.principal, first.session, first.tool, first.key
+        once, lane, after, own_hash, once_hash = "", "", 0, 0, 0
+        if isinstance(first, Accepted):
+            own_hash = key_hash(self.keys[0])
+            if first.once is not None:
+                once, once_hash = first.once, key_hash(self.keys[1])
+            if first.lane is not None and first.lane != SESSION:
+                lane = first.lane
+            if first.after is not None:
+                after = keys.position_of(first.after) or 0
+        names = f"{principal} {session} {tool} {key} {once} {lane}"
+        return Identity(
+            self.position,
+            first.app,
+            principal,
+            session,
+            tool,
+            key,
+            once,
+            lane,
+            "" if names.isascii() else names.casefold(),
+            first.at,
+            first.parent or "",
+            after,
+            name_hash(principal),
+            name_hash(session),
+            own_hash,
+            once_hash,
+        )
+
+
+class CallRows:
+    """The rows that some entries add to the index."""
+
+    def __init__(self) -> None:
+        self.calls: list[tuple[object, ...]] = []
+        self.parts: list[PartRow] = []
+        self.aliases: list[AliasRow] = []
+        self.named: list[tuple[str, int]] = []
+
+    def add(self, entry: Entry, standing: Standing, pending: list[Pending]) -> None:
+        self.calls.append(entry.identity() + standing)
+        for part in split_into_parts(pending):
+            row, plain = pack(entry.position, part)
+            self.parts.append(row)
+            if type(first := part[0][2]) is Aliased:
+                hashed = key_hash(entry.key_of(first))
+                self.aliases.append(AliasRow(row.position, entry.position, hashed, first.principal))
+            if b"art_" in plain:
+                self.named += [(name.decode(), entry.position) for name in set(_ARTIFACT_ID.findall(plain))]
