@@ -6,7 +6,7 @@ import typer
 
 from toolbus.cli.options import Creds, MonitorAt, Url
 from toolbus.cli.service import Service, run_service
-from toolbus.cli.worker_source import load_instance
+from toolbus.cli.worker_source import load_instance, load_on_loop
 from toolbus_bridge.actor import Bridge
 from toolbus_bridge.server import serve_http
 
@@ -26,10 +26,10 @@ def bridge(
 
     The secret that its tokens are signed with is TOOLBUS_BRIDGE_SECRET, unless the file gives one.
     """
-    found = load_instance(source, Bridge, "bridge = toolbus.bridge.Bridge(catalog)")
+    found, loop = load_on_loop(lambda: load_instance(source, Bridge, "bridge = toolbus.bridge.Bridge(catalog)"))
 
     async def start(service: Service) -> str:
         await service.enter(found.serve(url, creds))
         return f"bridge at {await service.enter(serve_http(found, host, port))}"
 
-    run_service(start, monitor)
+    run_service(start, monitor, loop)

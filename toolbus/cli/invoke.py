@@ -1,5 +1,6 @@
 """Running one command, and turning what goes wrong into one line and an exit code."""
 
+import asyncio
 import importlib
 import io
 import logging
@@ -24,8 +25,8 @@ T = TypeVar("T")
 _EXITS = {ConfigError: Exit.MISTAKE, BusUnavailable: Exit.UNAVAILABLE, RequestRejected: Exit.REJECTED}
 
 
-def run_async(main: Callable[[], Awaitable[T]]) -> T:
-    return anyio.run(main, backend_options={"use_uvloop": True})
+def run_async(main: Callable[[], Awaitable[T]], loop: asyncio.AbstractEventLoop | None = None) -> T:
+    return anyio.run(main, backend_options={"loop_factory": lambda: loop} if loop else {"use_uvloop": True})
 
 
 def clean_up_on_sigterm() -> None:

@@ -88,22 +88,22 @@ class Service:
 Start = Callable[[Service], Awaitable[str]]
 
 
-def run_service(start: Start, monitor: str | None = None) -> None:
+def run_service(start: Start, monitor: str | None = None, loop: asyncio.AbstractEventLoop | None = None) -> None:
     """Returns after SIGTERM or Ctrl-C, once every part has stopped in good order. A second signal exits at once."""
 
     async def main() -> None:
         service = Service()
-        _on_stop_signal(service.stop)
+        on_stop_signal(service.stop)
         # Leaving the failed part's block then raises its error.
         on_service_failure.set(service.stop)
         await service.run(start, monitor or os.environ.get("TOOLBUS_MONITOR"))
 
     configure_logging(logging.INFO)
     with exporting_traces():
-        run_async(main)
+        run_async(main, loop)
 
 
-def _on_stop_signal(stop: Callable[[], None]) -> None:
+def on_stop_signal(stop: Callable[[], None], at_once: Callable[[], None] = lambda: None) -> None:
     """Not the event loop's own handlers, which a tool that blocks the loop would hold up."""
     loop = asyncio.get_running_loop()
     first_at: float | None = None
@@ -114,6 +114,7 @@ def _on_stop_signal(stop: Callable[[], None]) -> None:
             first_at = time.monotonic()
             loop.call_soon_threadsafe(stop)
         elif first_at is None or time.monotonic() - first_at > _ECHO_SECONDS:
+            at_once()
             os._exit(128 + number)
 
     def restore() -> None:

@@ -6,8 +6,10 @@ from typing import Annotated
 import typer
 
 from toolbus.cli.options import Creds, MonitorAt, Url
+from toolbus.cli.reloading import follow_parent, run_reloading
 from toolbus.cli.service import Service, run_service
-from toolbus.cli.worker_source import load_worker
+from toolbus.cli.worker_source import load_on_loop, load_worker
+from toolbus_actors.runtime.modules import import_root
 from toolbus_contracts.errors import ConfigError
 
 app = typer.Typer()
@@ -27,6 +29,9 @@ def worker(
         float | None,
         typer.Option(min=0, metavar="SECONDS", help="The longest wait for running calls when stopping."),
     ] = None,
+    reload: Annotated[
+        bool, typer.Option("--reload", help="Start again when a Python file or the MCP config changes.")
+    ] = False,
     monitor: MonitorAt = None,
     url: Url = None,
     creds: Creds = None,
@@ -39,7 +44,13 @@ def worker(
         raise ConfigError("Give either SOURCE or --mcp CONFIG. See toolbus worker --help.")
     if source is not None and name is not None:
         raise ConfigError(f"--name goes only with --mcp. To pick a worker, write {source}:{name}.")
-    defined = None if source is None else load_worker(source)
+    if reload and not follow_parent():
+        config = mcp and mcp.resolve()
+        home = config.parent if config else import_root(source or "")
+        if not home.is_dir():
+            raise ConfigError(f"There is no folder {home}.")
+        return run_reloading([Path.cwd(), home], config)
+    defined, loop = (None, None) if source is None else load_on_loop(lambda: load_worker(source))
 
     async def start(service: Service) -> str:
         if (found := defined) is None:
@@ -51,4 +62,4 @@ def worker(
         served = [*found.tools, *(f"{handler} (handler)" for handler in found.handlers)]
         return f"worker {found.name} with {', '.join(served)}"
 
-    run_service(start, monitor)
+    run_service(start, monitor, loop)

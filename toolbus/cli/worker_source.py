@@ -1,11 +1,18 @@
 """Finding the Worker or Bridge in a user's file or module."""
 
+import asyncio
 import operator
 import re
+import sys
+import sysconfig
 import traceback
+from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from types import ModuleType
 from typing import TypeVar
+
+import uvloop
 
 from toolbus_actors.runtime.modules import import_root, load_module
 from toolbus_actors.worker.worker import Worker
@@ -14,7 +21,43 @@ from toolbus_contracts.errors import ConfigError, ToolbusError
 T = TypeVar("T")
 
 _NAMED = re.compile(r"(.+):([A-Za-z_][\w.]*)")
-_LIBRARIES = {"site-packages", "toolbus_actors", "toolbus_bridge", "toolbus_contracts"}
+_LIBRARIES = {"site-packages", "dist-packages", "toolbus_actors", "toolbus_bridge", "toolbus_contracts"}
+
+
+def load_on_loop(load: Callable[[], T]) -> tuple[T, asyncio.AbstractEventLoop]:
+    """Import a user's code, and give the event loop to run it on. Clients that it made may be tied to that loop."""
+    loop: asyncio.AbstractEventLoop = uvloop.new_event_loop()
+    asyncio.set_event_loop(loop)
+    imported_before = set(sys.modules)
+    try:
+        # The loop is not running yet, so that the code may call `asyncio.run` or `run_until_complete`.
+        loaded = load()
+    except ConfigError as error:
+        if "no running event loop" not in str(error):
+            raise
+    else:
+        # The code may have set a loop of its own, or none.
+        with suppress(RuntimeError):
+            loop = asyncio.get_event_loop()
+        return loaded, uvloop.new_event_loop() if loop.is_closed() else loop
+
+    # Some clients, such as aiohttp's, can be made only in a running loop. The user's modules that did load are
+    # imported again too, or their tools would stay on the Worker of the first try.
+    for name in [name for name in set(sys.modules) - imported_before if _is_users(name)]:
+        del sys.modules[name]
+
+    async def load_while_running() -> T:
+        return load()
+
+    return loop.run_until_complete(load_while_running()), loop
+
+
+def _is_users(name: str) -> bool:
+    module = sys.modules[name]
+    place = getattr(module, "__file__", None) or next(iter(getattr(module, "__path__", ())), None)
+    if not place or name.partition(".")[0] == "toolbus":
+        return False
+    return _LIBRARIES.isdisjoint(Path(place).parts) and not Path(place).is_relative_to(sysconfig.get_path("stdlib"))
 
 
 def load_worker(source: str) -> Worker:
