@@ -4,13 +4,17 @@ import codecs
 import hashlib
 import json
 import math
+import re
 from decimal import Decimal
+from functools import partial
 from typing import Any, NoReturn
 
 import msgspec
 
 from toolbus_contracts.calls import MAX_CLAIMS_BYTES
 from toolbus_contracts.errors import Failure, failure
+from toolbus_contracts.values.forms import simplified
+from toolbus_contracts.values.tables import as_object
 
 MAX_CLAIMS_DEPTH = 32
 
@@ -51,34 +55,18 @@ def _constant(name: str) -> NoReturn:
     raise InputProblem(f"{name} is not a JSON number.")
 
 
-def _other_type(value: Any) -> Any:
-    # By duck type, since pydantic is optional.
-    if hasattr(value, "model_dump"):
-        return value.model_dump(mode="json", by_alias=True)
-    if hasattr(value, "keys"):
-        return dict(value)
-    for plain in (float, int):
-        if isinstance(value, plain):
-            return plain(value)
-    if isinstance(value, str):
-        return str.__str__(value)
-    raise TypeError(f"a value of type {type(value).__name__} is not JSON")
-
-
-def _unconverted(value: Any) -> Any:
-    # In JSON mode pydantic has already turned some NaNs into None.
-    if hasattr(value, "model_dump"):
-        return value.model_dump()
-    return _other_type(value) if hasattr(value, "keys") or isinstance(value, float) else None
-
-
-def _check_finite(number: Decimal) -> None:
-    if not number.is_finite():
+def _check_decimal(number: Decimal | msgspec.Raw) -> None:
+    if isinstance(number, Decimal) and not number.is_finite():
         raise ValueError(f"{number} is not a number")
 
 
 _parse = json.JSONDecoder(object_pairs_hook=_object, parse_float=_number, parse_constant=_constant).decode
-_encode = msgspec.json.Encoder(enc_hook=_other_type).encode
+_encode = msgspec.json.Encoder().encode
+_to_builtins = partial(msgspec.to_builtins, enc_hook=simplified, builtin_types=[Decimal, msgspec.Raw])
+# Escapes in JSON text: a whole surrogate pair, half of one, or anything else, such as a backslash before a `u`.
+_ESCAPE = re.compile(
+    rb"\\u[dD][89abAB][0-9a-fA-F]{2}\\u[dD][c-fC-F][0-9a-fA-F]{2}|(\\u[dD][89a-fA-F][0-9a-fA-F]{2})|\\."
+)
 _encode_sorted = msgspec.json.Encoder(order="sorted").encode
 
 
@@ -147,18 +135,58 @@ def fingerprint(canonical_input: bytes) -> str:
     return hashlib.sha256(canonical_input).hexdigest()
 
 
-def to_json(value: Any) -> bytes:
-    """Encode a Python value, or raise InputProblem."""
+def whole_characters(text: str) -> str:
+    """Half of a surrogate pair, as when an emoji was cut in two, becomes U+FFFD. UTF-8 cannot hold it."""
+    return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+
+
+def whole_json_text(text: str | bytes) -> bytes:
+    """`whole_characters` for JSON text, where the half may be written as an escape."""
+    data = whole_characters(text).encode() if isinstance(text, str) else text
+    if b"\\ud" in data or b"\\uD" in data:
+        return _ESCAPE.sub(lambda escape: rb"\ufffd" if escape[1] else escape[0], data)
+    return data
+
+
+def _mended(value: Any) -> Any:
+    """Plain values with whole characters, and with the keys None, True and False as `json.dumps` writes them."""
+    if isinstance(value, str):
+        return whole_characters(value)
+    if isinstance(value, list | tuple):
+        return [_mended(item) for item in value]
+    if isinstance(value, dict):
+        keys = [json.dumps(key) if key is None or isinstance(key, bool) else key for key in value]
+        return as_object([_mended(key) if isinstance(key, str) else key for key in keys], map(_mended, value.values()))
+    return value
+
+
+def check_finite(plain: Any) -> None:
+    """Raises ValueError for a NaN or an infinity anywhere in plain values."""
     try:
-        data = _encode(value)
+        json.dumps(plain, allow_nan=False, skipkeys=True, default=_check_decimal)
+    except ValueError:
+        raise ValueError("it holds a NaN or an infinity; use None for a missing number") from None
+
+
+def to_json(value: Any) -> bytes:
+    """Encode a Python value, or raise InputProblem. `values/forms.py` lists the types beyond msgspec's own."""
+    plain = None
+    try:
+        try:
+            data = _encode(value)
+        except (TypeError, UnicodeEncodeError):
+            # Converted just once, since an iterator cannot be read again.
+            plain = _to_builtins(value)
+            try:
+                data = _encode(plain)
+            except (TypeError, UnicodeEncodeError):
+                data = _encode(_mended(plain))
+            value = plain
         # msgspec writes NaN as null, or as a string if it is a Decimal. Only then is a second look needed.
         if b"null" in data or b'NaN"' in data or b'Infinity"' in data:
-            plain = msgspec.to_builtins(value, enc_hook=_unconverted, builtin_types=[Decimal])
-            json.dumps(plain, allow_nan=False, skipkeys=True, default=_check_finite)
+            check_finite(_to_builtins(value) if plain is None else plain)
     except RecursionError:
         raise InputProblem("The value is nested too deeply.", "input-too-large") from None
-    except UnicodeEncodeError:
-        raise InputProblem("A string holds half of a Unicode surrogate pair.") from None
     except (TypeError, ValueError, OverflowError) as error:
         raise InputProblem(f"Not JSON: {error}.") from None
     return data

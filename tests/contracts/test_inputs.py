@@ -153,7 +153,7 @@ def test_python_values_are_encoded(value, text):
 def test_what_is_not_json_is_a_problem():
     circle = []
     circle.append(circle)
-    for value in (object(), circle, "\ud800", {(1, 2): 3}):
+    for value in (object(), circle, {(1, 2): 3}):
         with pytest.raises(InputProblem):
             to_json(value)
 

@@ -19,7 +19,7 @@ from toolbus_actors.client.session import CallOptions, Input, Session, checked_t
 from toolbus_actors.runtime.tasks import task_group
 from toolbus_contracts.calls import Component, Provenance, Until
 from toolbus_contracts.errors import AlreadyDecided, CallNotFound, ToolbusError, WrongState
-from toolbus_contracts.inputs import InputProblem, parse_json, to_json
+from toolbus_contracts.inputs import InputProblem, parse_json, to_json, whole_json_text
 from toolbus_contracts.schema.checking import Schema
 from toolbus_contracts.settings import KIB
 from toolbus_contracts.tools import ToolSpec
@@ -307,7 +307,7 @@ def _routes(tools: Iterable[str] | Mapping[str, str | ToolRoute]) -> dict[str, T
 
 def parsed_input(input: Input) -> dict[str, Any] | None:
     try:
-        data = input.encode(errors="surrogatepass") if isinstance(input, str) else input
+        data = whole_json_text(input) if isinstance(input, str | bytes) else input
         value = parse_json((data.strip() or b"{}") if isinstance(data, bytes) else to_json(data or {}), _MAX_DEPTH)
     except InputProblem:
         return None

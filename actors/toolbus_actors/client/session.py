@@ -25,7 +25,7 @@ from toolbus_contracts.calls import (
     Until,
     Wait,
 )
-from toolbus_contracts.inputs import InputProblem, canonical, parse_json, to_json
+from toolbus_contracts.inputs import InputProblem, canonical, parse_json, to_json, whole_json_text
 from toolbus_contracts.models.specs import MAX_OPTIONS_BYTES, ModelChoice
 from toolbus_contracts.queries import ListTools, ToolInfo, ToolPage
 from toolbus_contracts.settings import KIB
@@ -218,10 +218,10 @@ def _choice(options: Mapping[str, Any]) -> ModelChoice | None:
 
 def _encoded(input: Input) -> msgspec.Raw:
     is_text = isinstance(input, str | bytes)
-    if isinstance(input, str):
-        data = input.encode(errors="surrogatepass").strip() or b"{}"
+    if isinstance(input, str | bytes):
+        data = whole_json_text(input).strip() or b"{}"
     else:
-        data = (input.strip() or b"{}") if isinstance(input, bytes) else to_json({} if input is None else input)
+        data = to_json({} if input is None else input)
     if len(data) > _SENDABLE_BYTES:
         raise InputProblem(f"The input has {len(data):,} bytes, which is over the limit.", "input-too-large")
     # It is placed in the request as it is, so it must be exactly one JSON value.

@@ -107,7 +107,7 @@ async def test_input_text_is_read_strictly_before_policy_sees_it(testbed):
         ({"amount": math.nan}, "Not JSON"),
         ('{"amount":1e999}', "too large"),
         ('{"amount":1},"tool":"now"', "Not valid JSON"),
-        ('{"amount":1,"extra":{"\\ud800":1}}', "surrogate"),
+        ('{"amount":1,"extra":{"\\ud800":1,"\\ud801":2}}', "twice"),
         (b'{"amount":"\xff"}', "UTF-8"),
         ("null", "object"),
         ("[1]", "object"),

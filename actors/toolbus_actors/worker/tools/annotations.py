@@ -4,14 +4,18 @@ import dataclasses
 import functools
 import sys
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from types import UnionType
 from typing import Annotated, Any, Literal, Union, get_args, get_origin, get_type_hints, is_typeddict
 
 import msgspec
 from msgspec import inspect as types
 
+from toolbus_actors.worker.tools import time_schemas
 from toolbus_actors.worker.tools.defaults import MASKED_SECRET, is_constant
+from toolbus_actors.worker.tools.stand_ins import StandIn, stand_in_for, with_stand_ins
 from toolbus_contracts.inputs import InputProblem, parse_json, to_json
+from toolbus_contracts.schema.checking import Schema
 from toolbus_contracts.schema.errors import clipped
 from toolbus_contracts.schema.filling import DECIMAL_SCHEMA, UUID_SCHEMA
 
@@ -22,11 +26,6 @@ _DEFS = "#/$defs/"
 # msgspec's own references, until they have their final names.
 _UNNAMED = "#/unnamed/"
 _Record = types.StructType | types.DataclassType | types.TypedDictType | types.NamedTupleType
-
-# msgspec gives these no format, because the offset is optional.
-_DATE = r"[0-9]{4}-(0[1-9]|1[0-2])-(0[1-9]|[12][0-9]|3[01])"
-_TIME = r"([01][0-9]|2[0-3]):[0-5][0-9]:[0-5][0-9](\.[0-9]+)?"
-_OFFSET = r"([Zz]|[-+][0-9]{2}:[0-9]{2})?"
 
 
 def is_pydantic(thing: Any) -> bool:
@@ -86,13 +85,14 @@ def decoder_of(annotation: Any, parameter: str) -> Decode:
         return pydantic_types.decoder_of(annotation, parameter)
 
     @functools.cache
-    def model_decoder(kind: type) -> Decode:
-        return decoder_of(kind, parameter)
+    def other_decoder(kind: type) -> Decode:
+        stand_in = None if is_pydantic(kind) else stand_in_for(kind)
+        return _stand_in_decoder(stand_in, parameter) if stand_in else decoder_of(kind, parameter)
 
     def other_type(kind: Any, value: Any) -> Any:
-        return value if kind is object else model_decoder(kind)(to_json(value))
+        return value if kind is object else other_decoder(kind)(to_json(value))
 
-    decode_json = msgspec.json.Decoder(annotation, dec_hook=other_type).decode
+    decode_json = msgspec.json.Decoder(with_stand_ins(annotation), dec_hook=other_type).decode
 
     def decode(data: Any) -> Any:
         try:
@@ -107,8 +107,31 @@ def decoder_of(annotation: Any, parameter: str) -> Decode:
     return decode
 
 
+def _stand_in_decoder(stand_in: StandIn, parameter: str) -> Decode:
+    build, shapes = stand_in.build, stand_in.shapes
+    assert build, "A type that cannot be built gets no input schema."
+    decoders = [decoder_of(shape, parameter) for shape in shapes]
+    if len(shapes) == 1:
+        return lambda data: build(decoders[0](data))
+    # A decoder passes over fields that it does not know, so only its schema can tell one dataclass from another.
+    builders = [SchemaBuilder(output=False) for _ in shapes]
+    schemas = [Schema(each.finish(each.schema_of(shape))) for each, shape in zip(builders, shapes, strict=True)]
+
+    def first_that_fits(data: bytes) -> Any:
+        value = msgspec.json.decode(data)
+        for schema, decode in zip(schemas, decoders, strict=True):
+            if schema.problem(value) is None:
+                with suppress(InputProblem):
+                    return decode(data)
+        raise InputProblem("No member of the union accepts the value.")
+
+    return first_that_fits
+
+
 def json_default(value: Any) -> Any:
     """A default as the schema states it, or NODEFAULT if JSON has no way to say it."""
+    if isinstance(value, Iterator):
+        return msgspec.NODEFAULT
     try:
         data = to_json(sorted(value, key=to_json) if isinstance(value, set | frozenset) else value)
     except InputProblem:
@@ -147,11 +170,19 @@ class SchemaBuilder:
     def _other_type(self, kind: Any) -> JsonSchema:
         if kind is object:
             return {"title": "Any"}
-        if not is_pydantic(kind) or (self._output and not hasattr(kind, "model_dump")):
+        if is_pydantic(kind):
+            return self._from_pydantic(kind)
+        if (stand_in := stand_in_for(kind)) is None:
             raise TypeError(f"{getattr(kind, '__name__', kind)} has no JSON form")
-        return self._from_pydantic(kind)
+        if stand_in.build is None and not self._output:
+            raise TypeError(f"a tool can return a {kind.__name__}, but not take one")
+        shapes = (Any,) if self._output and stand_in.returns_any else stand_in.shapes
+        schemas = [self.schema_of(shape) for shape in shapes]
+        # msgspec takes an empty schema for none.
+        return {"anyOf": schemas} if len(schemas) > 1 else schemas[0] or {"title": "Any"}
 
     def _from_msgspec(self, annotation: Any) -> JsonSchema:
+        annotation = with_stand_ins(annotation)
         try:
             info = types.type_info(annotation)
         except TypeError as error:
@@ -193,16 +224,12 @@ class SchemaBuilder:
             case types.UUIDType() if not self._output:
                 schema.update(UUID_SCHEMA)
             case types.DateTimeType(tz=tz) if not tz and not self._output:
-                schema["pattern"] = f"^{_DATE}[Tt ]{_TIME}{_OFFSET if tz is None else ''}$"
-                schema.setdefault("examples", ["2030-01-31T09:30:00" + ("Z" if tz is None else "")])
+                schema.update(time_schemas.datetime_schema(naive=tz is False) | schema)
             case types.TimeType(tz=tz) if not tz and not self._output:
-                schema["pattern"] = f"^{_TIME}{_OFFSET if tz is None else ''}$"
-                schema.setdefault("examples", ["09:30:00"])
+                schema.update(time_schemas.time_schema(naive=tz is False) | schema)
             case types.TimeDeltaType():
-                # The format `duration` has no fractions of a second and no sign, and allows months.
                 del schema["format"]
-                schema["pattern"] = r"^[-+]?P([0-9.]+D)?(T([0-9.]+H)?([0-9.]+M)?([0-9.]+S)?)?$"
-                schema.setdefault("examples", ["PT1H30M"])
+                schema.update(time_schemas.duration_schema() | schema)
             case types.CollectionType(item_type=item) if "items" in schema:
                 self._refine(item, schema["items"])
             case types.TupleType(item_types=items):

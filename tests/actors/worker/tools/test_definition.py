@@ -87,9 +87,7 @@ def echo(annotation):
     def same(value):
         return value
 
-    # These two can be returned only as fields of a pydantic model.
-    returned = Any if annotation in (pydantic.AwareDatetime, pydantic.HttpUrl) else annotation
-    same.__annotations__ = {"value": annotation, "return": returned}
+    same.__annotations__ = {"value": annotation, "return": annotation}
     return tool_of(same)
 
 

@@ -1,0 +1,115 @@
+"""Making pydantic read and write JSON as the rest of toolbus does. Imported only for a user who has imported pydantic.
+
+By itself, pydantic takes bytes for UTF-8 text, writes 400 days as a year and 35 days, and turns some NaNs into null.
+A model's own validators, serializers and JSON settings are kept.
+"""
+
+import base64
+from collections.abc import Callable
+from datetime import datetime, timedelta
+from decimal import Decimal
+from functools import lru_cache, partial
+from typing import Any, TypeVar
+
+import msgspec
+import pydantic
+from pydantic_core import PydanticSerializationUnexpectedValue, SchemaSerializer, SchemaValidator, core_schema
+
+from toolbus_contracts.inputs import check_finite, to_json
+
+T = TypeVar("T")
+Node = dict[str, Any]
+
+# The kinds of node that toolbus writes, with the type of each and the settings that leave it to pydantic.
+_WRITTEN_HERE: dict[str, tuple[type, tuple[str, ...]]] = {
+    "any": (object, ("ser_json_bytes", "ser_json_timedelta", "ser_json_temporal")),
+    "is-instance": (object, ()),
+    "bytes": (bytes, ("ser_json_bytes",)),
+    "datetime": (datetime, ("ser_json_temporal",)),
+    "decimal": (Decimal, ()),
+    "timedelta": (timedelta, ("ser_json_timedelta", "ser_json_temporal")),
+}
+# Keys of a node that hold the user's own values, or no schema of a value.
+_OPAQUE = {"config", "default", "expected", "function", "members", "metadata", "serialization"}
+
+
+def dumped(value: Any) -> Any:
+    kind: Any = type(value)
+    if getattr(kind, "model_dump", pydantic.BaseModel.model_dump) is pydantic.BaseModel.model_dump:
+        return _serializer_of(kind).to_python(value, mode="json", by_alias=True, fallback=_plain)
+    # The class has its own idea of what to show.
+    check_finite(msgspec.to_builtins(value.model_dump(), enc_hook=lambda _: None, builtin_types=[Decimal]))
+    return value.model_dump(mode="json", by_alias=True, fallback=_plain)
+
+
+def validator_of(annotation: Any) -> SchemaValidator:
+    return _built(SchemaValidator, annotation, _for_reading)
+
+
+def _is_encoded_bytes(node: Any) -> bool:
+    """Such as `Base64UrlBytes`, which decodes itself."""
+    function = node.get("function", {}).get("function")
+    return isinstance(getattr(function, "__self__", None), pydantic.EncodedBytes)
+
+
+@lru_cache(maxsize=1024)
+def _serializer_of(kind: type) -> SchemaSerializer:
+    return _built(SchemaSerializer, kind, _for_writing)
+
+
+def _built(make: Callable[..., T], annotation: Any, change: Callable[[Node, Node], Node]) -> T:
+    schema = _changed(pydantic.TypeAdapter(annotation).core_schema, {}, change)
+    # Otherwise it would reuse what each model's class has built, without the changes.
+    afresh = {"_use_prebuilt": False} if "_use_prebuilt" in (getattr(make, "__text_signature__", "") or "") else {}
+    return make(schema, {"ser_json_inf_nan": "constants"}, **afresh)
+
+
+def _changed(part: Any, config: Node, change: Callable[[Node, Node], Node]) -> Any:
+    """A copy of a core schema, with `change(node, config)` applied to each of its nodes."""
+    if type(part) in (list, tuple):
+        return type(part)(_changed(each, config, change) for each in part)
+    if not isinstance(part, dict):
+        return part
+    if not isinstance(part.get("type"), str):
+        return {key: _changed(each, config, change) for key, each in part.items()}
+    if _is_encoded_bytes(part):
+        return part
+    config = part.get("config", config)
+    return change(
+        {key: each if key in _OPAQUE else _changed(each, config, change) for key, each in part.items()}, config
+    )
+
+
+def _for_reading(node: Node, config: Node) -> Node:
+    if node["type"] != "bytes" or "val_json_bytes" in config:
+        return node
+    ref = node.pop("ref", None)
+    return dict(core_schema.no_info_before_validator_function(_from_base64, node, ref=ref))
+
+
+def _from_base64(value: Any) -> Any:
+    return base64.b64decode(value, validate=True) if isinstance(value, str) else value
+
+
+def _for_writing(node: Node, config: Node) -> Node:
+    if "config" in node:
+        node["config"] = config | {"ser_json_inf_nan": "constants"}
+    if node["type"] == "model-fields" and config.get("extra_fields_behavior") == "allow":
+        node.setdefault("extras_schema", _for_writing({"type": "any"}, config))
+    if node["type"] in _WRITTEN_HERE and "serialization" not in node:
+        kind, settings = _WRITTEN_HERE[node["type"]]
+        if config.keys().isdisjoint(settings):
+            write = partial(_plain_if, node.get("cls", kind))
+            node["serialization"] = core_schema.plain_serializer_function_ser_schema(write, when_used="json")
+    return node
+
+
+def _plain_if(kind: type, value: Any) -> Any:
+    if not isinstance(value, kind):
+        # In a union, this passes the value on to the next member.
+        raise PydanticSerializationUnexpectedValue(f"Expected {kind.__name__}.")
+    return _plain(value)
+
+
+def _plain(value: Any) -> Any:
+    return value if value is None or type(value) in (str, int, bool) else msgspec.json.decode(to_json(value))
