@@ -217,7 +217,7 @@ class WorkerActor:
                     job,
                     tool,
                     orders.start_by,
-                    reporter.add_progress,
+                    reporter,
                     self._open_artifacts,
                     self._ask,
                     self._settings,

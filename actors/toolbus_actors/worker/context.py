@@ -1,11 +1,13 @@
 """What a tool knows about the call that it is running, and the worker's own side of that."""
 
+import asyncio
 import time
 from collections.abc import Awaitable, Callable, Generator
 from functools import cached_property
 from typing import Any, Protocol, TypeVar
 
 from toolbus_actors.client.artifacts.store import Artifacts
+from toolbus_actors.worker.progress import ProgressSender
 from toolbus_contracts.inputs import to_json
 from toolbus_contracts.settings import Settings
 from toolbus_contracts.wire import Decoder, Message
@@ -29,14 +31,14 @@ class RunControl:
     def __init__(
         self,
         job: Job,
-        send_progress: Callable[[bytes], None],
+        progress: ProgressSender,
         open_artifacts: OpenArtifacts,
         ask: AskExecutor,
         settings: Settings,
         state: Any,
     ) -> None:
         self.job = job
-        self.send_progress = send_progress
+        self.progress = progress
         self.open_artifacts = open_artifacts
         self.ask = ask
         self.settings = settings
@@ -61,10 +63,10 @@ class RunControl:
 
 
 class _Sent:
-    """Lets async tools write `await ctx.progress(...)` if they like."""
+    """Lets async tools write `await ctx.progress(...)` if they like. That gives other tasks a turn."""
 
-    def __await__(self) -> Generator[None, None, None]:
-        yield from ()
+    def __await__(self) -> Generator[Any, None, None]:
+        return asyncio.sleep(0).__await__()
 
 
 class Context:
@@ -103,18 +105,15 @@ class Context:
         return self._control.cancelled
 
     def progress(self, data: Any) -> _Sent:
-        """Send a JSON value of up to 16 KiB to the caller and to subscribers of `call.progress`."""
+        """Send a JSON value of up to 16 KiB to the caller and to subscribers of `call.progress`.
+
+        It never waits. Of hundreds of updates a second some are left out, but never the last.
+        """
         encoded = to_json(data)
         if len(encoded) > MAX_PROGRESS_BYTES:
             raise ValueError(f"Progress has {len(encoded):,} bytes; the limit is {MAX_PROGRESS_BYTES:,}.")
-        self._control.send_progress(encoded)
+        self._control.progress.offer(encoded)
         return _Sent()
-
-    def __getattr__(self, name: str) -> Any:
-        # Until models/tool.py uses `control_of`.
-        if name in ("settings", "produced", "stop", "provider_options"):
-            return getattr(self._control.job if name == "provider_options" else self._control, name)
-        raise AttributeError(name)
 
 
 def control_of(ctx: Context) -> RunControl:

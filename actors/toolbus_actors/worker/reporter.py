@@ -7,11 +7,11 @@ from collections.abc import Callable, Iterable
 
 from toolbus_actors.runtime.link import Link
 from toolbus_contracts import subjects
+from toolbus_contracts.progress import WORKER_PACE, Allowance
 from toolbus_contracts.wire import in_batches
 from toolbus_contracts.work import Mark, Report, RunProgress, RunResult
 
 _RESEND_AFTER = 1.0
-_MAX_UNSENT_PROGRESS = 4096
 
 
 class Reporter:
@@ -21,13 +21,15 @@ class Reporter:
         self._instance = instance
         self._running = running
         self._loop = asyncio.get_running_loop()
-        self._progress: deque[RunProgress] = deque(maxlen=_MAX_UNSENT_PROGRESS)
+        self._progress: deque[RunProgress] = deque()
         self._unsent: list[RunResult] = []
         self._scheduled = False
         # With when each was last sent.
         self.unacknowledged: dict[str, tuple[RunResult, float]] = {}
         self.obeyed: Mark = (0, 0)
         self.draining = False
+        # What this copy's runs share. Threads that race for it can overdraw it by an update each.
+        self.progress_allowance = Allowance(WORKER_PACE.copy)
 
     @property
     def held(self) -> list[str]:

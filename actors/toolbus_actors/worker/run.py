@@ -2,11 +2,9 @@
 
 import asyncio
 import inspect
-import itertools
 import logging
 import time
 import traceback
-from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
@@ -19,6 +17,8 @@ from toolbus_actors.runtime.tracing import traced_run
 from toolbus_actors.worker.context import AskExecutor, Context, OpenArtifacts, RunControl
 from toolbus_actors.worker.models.model import ModelError
 from toolbus_actors.worker.models.tool import tool_key
+from toolbus_actors.worker.progress import ProgressSender
+from toolbus_actors.worker.reporter import Reporter
 from toolbus_actors.worker.tools.definition import Tool
 from toolbus_actors.worker.user_tasks import raise_if_stopping
 from toolbus_contracts.artifacts import ArtifactNotFound, ArtifactQuotaExceeded, ArtifactTooLarge
@@ -33,8 +33,9 @@ from toolbus_contracts.errors import (
 )
 from toolbus_contracts.inputs import InputProblem, parse_json, to_json
 from toolbus_contracts.settings import Settings
+from toolbus_contracts.values.forms import read_out
 from toolbus_contracts.wire import MAX_LIST_BYTES, NULL
-from toolbus_contracts.work import MAX_PRODUCED, Job, RunProgress, RunResult
+from toolbus_contracts.work import MAX_PRODUCED, Job, RunResult
 
 log = logging.getLogger("toolbus.worker")
 
@@ -79,7 +80,7 @@ class Run:
         job: Job,
         tool: Tool,
         start_by: float,
-        on_progress: Callable[[RunProgress], None],
+        reporter: Reporter,
         open_artifacts: OpenArtifacts,
         ask: AskExecutor,
         settings: Settings,
@@ -92,10 +93,9 @@ class Run:
         self._interrupt_at = time.monotonic() + job.interrupt_after
         self._alarm: asyncio.Timeout | None = None
         self._lost: RunLost | None = None
-        indexes = itertools.count()
         self.control = RunControl(
             job,
-            lambda data: on_progress(RunProgress(run=job.run, index=next(indexes), data=msgspec.Raw(data))),
+            ProgressSender(job.run, reporter),
             open_artifacts,
             ask,
             settings,
@@ -117,6 +117,7 @@ class Run:
         result = await traced_run(self._job, lambda: self._perform(threads))
         if self.control.provider_state and result.ended == "returned":
             result = replace(result, provider_state=self.control.provider_state)
+        self.control.progress.close()
         produced = self.control.produced
         # The last ones, which include an output that was kept.
         return replace(result, produced=produced[-MAX_PRODUCED:]) if produced else result
@@ -139,7 +140,7 @@ class Run:
             value = (
                 call()
                 if self._tool.is_async
-                else await anyio.to_thread.run_sync(call, abandon_on_cancel=True, limiter=threads)
+                else await anyio.to_thread.run_sync(lambda: read_out(call()), abandon_on_cancel=True, limiter=threads)
             )
             if inspect.isawaitable(value):
                 # asyncio's timeout cancels once, so a tool's `finally` may still await. anyio's would cancel that too.

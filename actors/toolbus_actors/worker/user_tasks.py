@@ -1,12 +1,14 @@
 """Tasks for users' code.
 
 They stand outside anyio's tree of cancel scopes. A tool that breaks that tree, as by abandoning a generator that holds
-a task group, would otherwise take the whole worker with it.
+a task group, would otherwise take the whole worker with it. So would `sys.exit` or KeyboardInterrupt in a task that a
+tool starts, since asyncio lets these two end the event loop.
 """
 
 import asyncio
 import logging
 from collections.abc import Coroutine
+from contextvars import ContextVar, copy_context
 from typing import Any, Self
 
 import anyio
@@ -14,6 +16,37 @@ import anyio
 log = logging.getLogger("toolbus.worker")
 
 _stopping: set[asyncio.Task[Any] | None] = set()
+_in_user_code = ContextVar("in_user_code", default=False)
+
+
+class TaskExited(Exception):
+    """Takes the place of SystemExit or KeyboardInterrupt in a task that a tool or handler started."""
+
+
+async def _contained(work: Coroutine[Any, Any, Any]) -> Any:
+    _in_user_code.set(True)
+    try:
+        return await work
+    except (SystemExit, KeyboardInterrupt) as error:
+        raise TaskExited(f"A task raised {error!r}.") from error
+
+
+def _contain_exits(loop: asyncio.AbstractEventLoop) -> None:
+    """Wrap each task that users' code starts on this loop. All other tasks are made as before."""
+    earlier: Any = loop.get_task_factory()
+    if getattr(earlier, "contains_exits", False):
+        return
+
+    def make_task(loop: asyncio.AbstractEventLoop, work: Any, **options: Any) -> Any:
+        wrapped = _contained(work) if _in_user_code.get() and asyncio.iscoroutine(work) else work
+        task = earlier(loop, wrapped, **options) if earlier else asyncio.Task(wrapped, loop=loop, **options)
+        if wrapped is not work:
+            # If the task is cancelled before it starts, Python would warn that `work` was never awaited.
+            task.add_done_callback(lambda _: work.close())
+        return task
+
+    vars(make_task)["contains_exits"] = True
+    loop.set_task_factory(make_task)
 
 
 def raise_if_stopping() -> None:
@@ -29,7 +62,9 @@ class UserTasks:
         self._tasks: set[asyncio.Task[None]] = set()
 
     def start(self, work: Coroutine[Any, Any, None]) -> None:
-        task = asyncio.create_task(work)
+        context = copy_context()
+        context.run(_in_user_code.set, True)
+        task = asyncio.Task(work, context=context)
         self._tasks.add(task)
         task.add_done_callback(self._ended)
 
@@ -40,6 +75,7 @@ class UserTasks:
             log.error("A tool's or handler's task failed with %s.", type(error).__name__)
 
     async def __aenter__(self) -> Self:
+        _contain_exits(asyncio.get_running_loop())
         return self
 
     async def __aexit__(self, failure: type[BaseException] | None, *_: object) -> None:

@@ -140,6 +140,8 @@ class Fleet:
         call = self._call_of(copy, progress.run)
         if call is None or call.state != "running" or len(progress.data) > MAX_PROGRESS_BYTES:
             return
+        if not copy.may_send(progress):
+            return
         try:
             parse_json(bytes(progress.data), self._settings.max_depth)
         except InputProblem:

@@ -7,8 +7,9 @@ from dataclasses import dataclass, field
 
 from toolbus_actors.executor.store.ledger import LedgerCall
 from toolbus_contracts.models.specs import ModelOffer
+from toolbus_contracts.progress import EXECUTOR_PACE, Allowance
 from toolbus_contracts.wire import in_batches
-from toolbus_contracts.work import Hello, Job, Mark, Orders, Report
+from toolbus_contracts.work import Hello, Job, Mark, Orders, Report, RunProgress
 
 _RUNS_PER_ORDERS = 1000
 
@@ -57,6 +58,9 @@ class WorkerCopy:
     _jobs: list[Job] = field(default_factory=list)
     _stop: set[str] = field(default_factory=set)
     _acknowledged: set[str] = field(default_factory=set)
+    # How much progress each run may still send, and all of them beyond that.
+    _run_allowances: dict[str, Allowance] = field(default_factory=dict)
+    _shared_allowance: Allowance = field(default_factory=lambda: Allowance(EXECUTOR_PACE.copy))
 
     @property
     def free_slots(self) -> int:
@@ -97,6 +101,13 @@ class WorkerCopy:
 
     def end(self, run: str) -> None:
         self.runs.pop(run, None)
+        self._run_allowances.pop(run, None)
+
+    def may_send(self, progress: RunProgress) -> bool:
+        """Counts a progress update, unless it comes too fast and is to be dropped."""
+        if (own := self._run_allowances.get(progress.run)) is None:
+            own = self._run_allowances[progress.run] = Allowance(EXECUTOR_PACE.run)
+        return own.take(len(progress.data)) or self._shared_allowance.take(len(progress.data))
 
     def offer(self, call: LedgerCall) -> None:
         """Keep a slot for a call, which starts when this copy shows that it is alive."""

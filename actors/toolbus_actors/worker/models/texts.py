@@ -83,7 +83,7 @@ class TextStream:
         self._resting = False
         self._closed = False
         if ctx.attempt > 1:
-            ctx.progress(_RESTART)
+            self._send_whole(_RESTART)
         control_of(ctx).on_progress_lost = self._start_over
 
     def __call__(self, text: str) -> None:
@@ -109,7 +109,7 @@ class TextStream:
         """Otherwise the caller would join the pieces from before and after a gap."""
         with self._lock:
             if self._sent or self._ctx.attempt > 1:
-                self._ctx.progress(_RESTART)
+                self._send_whole(_RESTART)
                 self._pieces, self._sent = self._sent + self._pieces, []
                 self._send()
 
@@ -120,8 +120,12 @@ class TextStream:
                 self._send()
                 self._loop.call_later(_GATHER, self._send_and_rest)
 
+    def _send_whole(self, update: dict[str, Any]) -> None:
+        """Not through `ctx.progress`, which leaves out updates that come too fast."""
+        control_of(self._ctx).progress.send(to_json(update))
+
     def _send(self) -> None:
         text, self._pieces = "".join(self._pieces).encode(errors="replace").decode(), []
         self._sent += [text] if text else []
         for start in range(0, len(text), _PIECE_CHARS):
-            self._ctx.progress({"text": text[start : start + _PIECE_CHARS]})
+            self._send_whole({"text": text[start : start + _PIECE_CHARS]})
