@@ -1,7 +1,7 @@
 FROM python:3.11-slim AS build
 COPY . /src
 RUN python -m venv /opt/toolbus \
-    && /opt/toolbus/bin/pip install --no-cache-dir -c /src/constraints.txt "/src[metrics,otel,tls]"
+    && /opt/toolbus/bin/pip install --no-cache-dir -c /src/constraints.txt "/src[metrics,nkeys,otel,tls]"
 
 FROM python:3.11-slim
 COPY --from=build /opt/toolbus /opt/toolbus

@@ -16,7 +16,7 @@ from toolbus_contracts.wire import encode
 Json = dict[str, Any]
 
 PATIENCE = 40.0
-_NO_STREAM = 10059
+NO_STREAM = 10059
 # A cluster says that it has no suitable peers until it has heard from its nodes, or of the room that they have freed.
 _PASSING = _UNAVAILABLE, _NO_PEERS = 10008, 10005
 
@@ -58,7 +58,7 @@ async def stream_info(link: Link, stream: str, patience: float = PATIENCE) -> Js
     try:
         return await request(link, f"STREAM.INFO.{stream}", patience=patience)
     except JetStreamRefused as error:
-        if error.code != _NO_STREAM:
+        if error.code != NO_STREAM:
             raise
         return None
 
@@ -66,10 +66,6 @@ async def stream_info(link: Link, stream: str, patience: float = PATIENCE) -> Js
 async def own_streams(link: Link, patience: float = PATIENCE) -> dict[str, Json]:
     """Those of toolbus's streams that exist, the journal first."""
     return {name: info for name in (JOURNAL, ARTIFACTS) if (info := await stream_info(link, name, patience))}
-
-
-def lagging_replicas(info: Json) -> list[str]:
-    return [each["name"] for each in info.get("cluster", {}).get("replicas", ()) if not each.get("current")]
 
 
 def is_half_restored(journal: Json) -> bool:

@@ -44,6 +44,9 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
     unavailable_after: Annotated[float, Meta(gt=0, description="How long a client waits for a silent bus.")] = 60.0
     failover_after: Annotated[float, Meta(ge=0.2, description="How long the leading executor may be silent.")] = 3.0
     replicas: Annotated[int, Meta(ge=0, le=5, description="Copies of stored data; 0 is 3 on a cluster, else 1.")] = 0
+    trust_flushing: Annotated[
+        bool, Meta(description="Take servers that do not show their settings to flush each write to disk.")
+    ] = False
     store_bytes: Annotated[
         int, Meta(ge=0, description="Size of the journal; 0 keeps its size, at first 8 GiB or what the server has.")
     ] = 0

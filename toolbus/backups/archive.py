@@ -32,6 +32,8 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     # Of the stored data.
     format: int
     toolbus: str
+    # The version that made the snapshots. An earlier one may not load them.
+    nats_server: str | None = None
     # The backup holds everything that was stored before this moment.
     made_at: float
     streams: dict[str, SavedStream]
@@ -59,7 +61,13 @@ async def write_backup(link: Link, path: Path) -> Manifest:
         raise ConfigError("This bus has no journal, so there is nothing to back up. Has an executor ever run on it?")
     if jetstream.is_half_restored(journal):
         raise ConfigError("A restore on this bus has not finished, so there is nothing to back up.")
-    manifest = Manifest(format=FORMAT, toolbus=version("toolbus"), made_at=time.time(), streams={})
+    manifest = Manifest(
+        format=FORMAT,
+        toolbus=version("toolbus"),
+        nats_server=link.connection.info.version,
+        made_at=time.time(),
+        streams={},
+    )
     with explained(f"write {path}"), _new_file(path) as file, zipfile.ZipFile(file, "w") as archive:
         # An artifact is stored before any call names it, so with the journal first none is missed.
         for stream in streams:

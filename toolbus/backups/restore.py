@@ -8,17 +8,18 @@ from collections import Counter
 
 from toolbus import jetstream
 from toolbus.backups.archive import Backup
+from toolbus.backups.rehearsal import clear_rehearsal, rehearse
 from toolbus.backups.sizes import fitting_limits
-from toolbus.backups.snapshots import upload
+from toolbus.backups.snapshots import replicated, upload
 from toolbus.backups.unfinished import end_unfinished
 from toolbus.core import ACTORS
-from toolbus.deploy.checks import server_reports
 from toolbus.jetstream import Json
 from toolbus.presence import find_actors
 from toolbus_actors.executor.store.journal import STREAM as JOURNAL
 from toolbus_actors.executor.store.journal import Journal
 from toolbus_actors.executor.store.ledger import decode_record
 from toolbus_actors.runtime.link import Link
+from toolbus_actors.runtime.servers import server_reports
 from toolbus_contracts import subjects
 from toolbus_contracts.errors import State, ToolbusError, WrongState
 from toolbus_contracts.lifecycle.records import CallRecord, Carried, Commit
@@ -44,9 +45,13 @@ async def restore(
             f"This bus already holds {held}, which a restore would erase. Back it up, then add --replace to do so."
         )
     saved = backup.manifest.streams
-    limits = fitting_limits(saved, await server_reports(link), present.values())
+    await clear_rehearsal(link)
+    reports = await server_reports(link)
+    limits = fitting_limits(saved, reports, present.values())
     replicas = settings.replicas or (3 if link.connection.clustered else 1)
     fitted = {name: {"max_bytes": limits[name], "num_replicas": replicas, "placement": None} for name in saved}
+    if present:
+        await rehearse(link, backup, present, reports, replicas)
     try:
         for name in present:
             await jetstream.request(link, f"STREAM.DELETE.{name}")
@@ -78,7 +83,8 @@ async def _put(link: Link, backup: Backup, name: str, changes: Json) -> Json:
     """Returns the restored stream's config."""
     saved = backup.manifest.streams[name]
     with backup.snapshot(name) as snapshot:
-        info = await upload(link, saved.config | changes, saved.state, snapshot)
+        await upload(link, saved.config | changes, saved.state, snapshot)
+    info = await replicated(link, name)
     if info["state"]["last_seq"] < saved.state["last_seq"]:
         raise ToolbusError(f"The snapshot of {name} is incomplete. Use another backup.")
     config: Json = info["config"]

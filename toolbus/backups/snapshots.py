@@ -6,6 +6,7 @@ from typing import IO
 import anyio
 
 from toolbus import jetstream
+from toolbus.deploy.replicas import replication
 from toolbus.jetstream import Json
 from toolbus_actors.runtime.link import Link
 from toolbus_actors.runtime.protocol import Notice
@@ -46,7 +47,7 @@ async def download(link: Link, stream: str, file: IO[bytes]) -> Json:
 
 
 async def upload(link: Link, config: Json, state: Json, file: IO[bytes]) -> Json:
-    """Create the stream with this config from a snapshot. Returns its description once all its replicas have it."""
+    """Create the stream with this config from a snapshot. Returns its description."""
     stream = config["name"]
     operation = f"STREAM.RESTORE.{stream}"
     subject = (await jetstream.request(link, operation, {"config": config, "state": state}))["deliver_subject"]
@@ -60,18 +61,21 @@ async def upload(link: Link, config: Json, state: Json, file: IO[bytes]) -> Json
             raise BusUnavailable(f"NATS stopped taking the snapshot of {stream}.")
         if answer.startswith(b"-ERR"):
             raise ToolbusError(f"NATS refused the snapshot of {stream}: {answer[5:].decode(errors='replace')}.")
-        if not chunk:
+        # From 2.15 on, the answer to any chunk may be an error.
+        if answer.startswith(b"{") and chunk:
             jetstream.answer_of(operation, answer)
-            return await _replicated(link, stream)
+        if not chunk:
+            return jetstream.answer_of(operation, answer)
 
 
-async def _replicated(link: Link, stream: str) -> Json:
+async def replicated(link: Link, stream: str) -> Json:
+    """The stream's description, once each of its nodes has all of it."""
     with anyio.move_on_after(_WHOLE_STREAM_PATIENCE):
         while True:
             info = await jetstream.stream_info(link, stream, _CHUNK_PATIENCE)
             if info is None:
                 raise ToolbusError(f"NATS dropped {stream} after restoring it. Its log says why.")
-            if info.get("cluster", {"leader": True}).get("leader") and not jetstream.lagging_replicas(info):
+            if info.get("cluster", {"leader": True}).get("leader") and not (await replication(link, info)).behind:
                 return info
             await anyio.sleep(0.2)
     raise BusUnavailable(f"The replicas of {stream} have not caught up. Are all nodes up?")

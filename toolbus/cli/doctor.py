@@ -17,6 +17,7 @@ from toolbus.deploy.deployment import Deployment
 from toolbus.doctor.examination import examine
 from toolbus.doctor.findings import Finding
 from toolbus_actors.runtime.credentials import data_dir
+from toolbus_actors.runtime.settings import load_settings
 
 app = typer.Typer()
 
@@ -49,7 +50,7 @@ def doctor(
 
     async def work() -> list[Finding]:
         async with core_link(credentials, "doctor") as link:
-            return await examine(link, files)
+            return await examine(link, files, load_settings())
 
     findings = run_async(work)
     healthy = all(each.level != "problem" for each in findings)

@@ -25,6 +25,7 @@ def serve(
 ) -> None:
     """Run core actors against an existing NATS, which must flush each write to disk.
 
+    It refuses a version of nats-server that can lose an accepted call.
     Run any number of copies, in any order. An executor keeps its index, a cache, in TOOLBUS_DIR (default ./.toolbus).
     """
     names = list(dict.fromkeys(actors or ACTORS))

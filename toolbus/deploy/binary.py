@@ -19,7 +19,6 @@ Version = tuple[int, int, int]
 
 # The first that can flush each write.
 OLDEST: Version = (2, 10, 0)
-FLUSHES_SINCE = OLDEST
 # What toolbus is tested on. An older server is used only if this one cannot be had.
 CURRENT: Version = (2, 15, 0)
 SYSTEM_FOLDERS = ("/usr/sbin",)

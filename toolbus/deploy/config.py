@@ -5,10 +5,9 @@ from pathlib import Path
 
 from toolbus.deploy.permissions import permissions
 from toolbus.deploy.plan import Plan, User, address, node_name
+from toolbus_actors.runtime.servers import SERVER_REPORTS
 
-# The core imports two services from the system account. With the first it checks that every server flushes each write.
-SERVER_REPORTS = "$SYS.REQ.SERVER.PING.VARZ"
-# With the second it asks each node what it holds of this account's streams.
+# Beside SERVER_REPORTS, the core imports this from the system account, to ask each node what it holds of its streams.
 STREAM_REPORTS = "$SYS.REQ.ACCOUNT.PING.JSZ"
 _OWN_STREAM_REPORTS = "$SYS.REQ.ACCOUNT.TOOLBUS.JSZ"
 

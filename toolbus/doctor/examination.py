@@ -9,13 +9,14 @@ from msgspec.structs import replace
 
 from toolbus import jetstream
 from toolbus.core import ACTORS
-from toolbus.deploy.checks import server_reports
+from toolbus.deploy.replicas import replication
 from toolbus.doctor import access, actors, servers
 from toolbus.doctor.findings import Finding, problem
 from toolbus.presence import find_actors, skew
 from toolbus_actors.client.bus import Bus, connect
 from toolbus_actors.runtime.credentials import Credentials
 from toolbus_actors.runtime.link import Link
+from toolbus_actors.runtime.servers import server_reports
 from toolbus_contracts.errors import ToolbusError
 from toolbus_contracts.queries import Status, ToolInfo
 from toolbus_contracts.settings import Settings
@@ -24,7 +25,7 @@ _PATIENCE = 5
 _REPORTS_WITHIN = 4
 
 
-async def examine(link: Link, credential_files: list[Path]) -> list[Finding]:
+async def examine(link: Link, credential_files: list[Path], settings: Settings) -> list[Finding]:
     """`link` is the core's. Nothing is changed, and no tool is called."""
     asked_at = time.time()
     reports = await server_reports(link)
@@ -39,8 +40,10 @@ async def examine(link: Link, credential_files: list[Path]) -> list[Finding]:
     for presence in present.values():
         skews |= {f"the {copy.alive.actor} {copy.alive.instance}": copy.skew for copy in presence.copies}
     findings = [
-        *servers.check_versions({each["version"] for each in reports} or {link.connection.info.version}),
-        *servers.check_flushing(reports),
+        *servers.check_versions(
+            {each["version"] for each in reports} or {link.connection.info.version}, clustered=link.connection.clustered
+        ),
+        *servers.check_flushing(reports, trusted=settings.trust_flushing),
         *await _store(link),
         *access.check_doors(link.credentials, reports, credential_files),
         *[each async for each in access.check_users(link.credentials, credential_files)],
@@ -55,9 +58,10 @@ async def examine(link: Link, credential_files: list[Path]) -> list[Finding]:
 async def _store(link: Link) -> list[Finding]:
     try:
         streams = await jetstream.own_streams(link, _PATIENCE)
+        replicated = {name: await replication(link, info) for name, info in streams.items()}
     except ToolbusError as error:
         return [problem("journal", str(error), "Start the nodes that are down, and see their logs.")]
-    return list(servers.check_streams(streams, clustered=link.connection.clustered))
+    return list(servers.check_streams(streams, replicated, clustered=link.connection.clustered))
 
 
 async def _work(core: Credentials) -> list[Finding]:

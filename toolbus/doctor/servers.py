@@ -1,41 +1,42 @@
 """Checks of nats-server and of what it stores."""
 
-import re
 from collections.abc import Iterator
 
 from rich.filesize import decimal
 
 from toolbus import jetstream
-from toolbus.deploy.binary import FLUSHES_SINCE
-from toolbus.deploy.checks import permission_problem
-from toolbus.deploy.config import SERVER_REPORTS
+from toolbus.deploy.checks import SHOW_OR_VOUCH, version_problem
+from toolbus.deploy.config import STREAM_REPORTS
+from toolbus.deploy.replicas import Replication
 from toolbus.doctor.findings import Finding, listed, ok, problem, warning
 from toolbus.jetstream import Json
 from toolbus_actors.executor.store.journal import STREAM as JOURNAL
+from toolbus_actors.runtime.handshake import ServerInfo
 
+# Its makers keep only the two newest minor versions.
+_GETS_FIXES = (2, 14, 0)
 _SAFE_REPLICAS = 3
 _NEARLY_FULL = 0.7
 
 
-def check_versions(versions: set[str]) -> Iterator[Finding]:
+def check_versions(versions: set[str], *, clustered: bool) -> Iterator[Finding]:
     for text in sorted(versions):
-        major, minor, patch = map(int, re.findall(r"\d+", text)[:3])
-        if (major, minor, patch) < FLUSHES_SINCE:
-            yield problem("version", f"nats-server {text} cannot flush each write to disk.", "Use 2.10 or later.")
-        elif unsafe := permission_problem((major, minor, patch)):
-            yield problem("version", unsafe, "Upgrade nats-server, one node at a time.")
+        if unsafe := version_problem(text, clustered=clustered):
+            yield problem("version", unsafe, "See the manual's page on upgrades.")
+        elif ServerInfo(version=text).release < _GETS_FIXES:
+            yield warning("version", f"nats-server {text} gets no more fixes from its makers.", "Use 2.15 or later.")
         else:
             yield ok("version", f"nats-server {text}")
 
 
-def check_flushing(reports: list[Json]) -> Iterator[Finding]:
+def check_flushing(reports: list[Json], *, trusted: bool = False) -> Iterator[Finding]:
     stores = {each["server_name"]: config for each in reports if (config := each.get("jetstream", {}).get("config"))}
-    if not reports:
-        yield problem(
-            "flushing",
-            "The servers do not show their settings, so they may lose accepted calls in a power cut.",
-            f"Use a config from `toolbus init`, or import {SERVER_REPORTS} from the system account as that does.",
-        )
+    if not reports and trusted:
+        found = "The servers do not show their settings, so their flushing is taken on trust."
+        yield warning("flushing", found, "Keep `sync_interval: always` in the jetstream block of each one's config.")
+    elif not reports:
+        found = "The servers do not show their settings, so they may lose accepted calls in a power cut."
+        yield problem("flushing", found, SHOW_OR_VOUCH)
     elif lazy := [name for name, config in stores.items() if not config.get("sync_always")]:
         yield problem(
             "flushing",
@@ -50,17 +51,19 @@ def check_flushing(reports: list[Json]) -> Iterator[Finding]:
         yield warning("servers", found, "Start those that are down: the bus stops when most are.")
 
 
-def check_streams(streams: dict[str, Json], *, clustered: bool) -> Iterator[Finding]:
+def check_streams(
+    streams: dict[str, Json], replicated: dict[str, Replication], *, clustered: bool
+) -> Iterator[Finding]:
     if JOURNAL not in streams:
         yield problem("journal", "There is no journal.", "Start an executor with `toolbus serve`, or restore a backup.")
     elif jetstream.is_half_restored(streams[JOURNAL]):
         yield problem("journal", "A restore has not finished.", "Let it end, or run `toolbus restore` again.")
     for name, info in streams.items():
-        yield _replicas(name, info, clustered)
+        yield _replicas(name, info, replicated[name], clustered)
         yield _room(name, info)
 
 
-def _replicas(name: str, info: Json, clustered: bool) -> Finding:
+def _replicas(name: str, info: Json, replication: Replication, clustered: bool) -> Finding:
     count = info["config"]["num_replicas"]
     if not clustered:
         return ok("replicas", f"{name} is on one server, so only a backup outlasts its disk.")
@@ -69,9 +72,13 @@ def _replicas(name: str, info: Json, clustered: bool) -> Finding:
     if count < _SAFE_REPLICAS:
         found = f"{name} has too few replicas ({count}), so losing one node of this cluster can stop the bus."
         return problem("replicas", found, f"Restart the core actors with TOOLBUS_REPLICAS={_SAFE_REPLICAS}.")
-    if behind := jetstream.lagging_replicas(info):
-        found = f"{name} is behind or away on {listed(behind)}."
+    if replication.behind:
+        found = f"{name} is behind or away on {listed(replication.behind)}."
         return warning("replicas", found, "Start that node, or let it catch up before you stop another.")
+    if not replication.proven:
+        found = f"{name} has {count} replicas, but its nodes do not show how much of it they hold."
+        advice = f"Run `toolbus init` again and send the servers SIGHUP. On your own NATS, import {STREAM_REPORTS}."
+        return warning("replicas", found, advice)
     return ok("replicas", f"{name} has {count} replicas, all up to date.")
 
 

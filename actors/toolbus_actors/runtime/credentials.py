@@ -1,12 +1,17 @@
 """A credentials file: where the bus is, a NATS user, and what that user may be."""
 
 import os
+import re
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import msgspec
 
+from toolbus_actors.runtime.keys import find_key, read_key
 from toolbus_contracts.errors import ConfigError
+
+# How the permissions that `toolbus permissions` prints name a user's roles.
+_OWN_SUBJECTS = re.compile(r"toolbus\.(app|approver|operator|worker)\.([^.]+)\.[*>]")
 
 
 class Credentials(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, omit_defaults=True):
@@ -14,7 +19,9 @@ class Credentials(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fiel
 
     urls: list[str]
     user: str
-    password: str
+    password: str = ""
+    # In place of a password: the path of a file with an NKey seed, or of a `.creds` file, which also holds a JWT.
+    key_file: str | None = None
     app: str | None = None
     # The app may answer any `ask` on its own calls, not only those for the end user.
     approver: bool = False
@@ -46,15 +53,48 @@ def load_credentials(
             raise ConfigError(
                 f"No bus found in {data_dir()}. Run `toolbus dev` here, or set TOOLBUS_DIR or TOOLBUS_CREDS."
             )
-    found = source if isinstance(source, Credentials) else _read(Path(source))
-    urls = url or os.environ.get("TOOLBUS_URL")
-    return msgspec.structs.replace(found, urls=[part.strip() for part in urls.split(",")]) if urls else found
+    found = source if isinstance(source, Credentials) else _read(Path(source), wants_core=role == "core")
+    if urls := url or os.environ.get("TOOLBUS_URL"):
+        found = msgspec.structs.replace(found, urls=[part.strip() for part in urls.split(",")])
+    if found.key_file and not found.urls:
+        raise ConfigError(f"{source} does not say where NATS is. Set TOOLBUS_URL.")
+    return found
 
 
-def _read(path: Path) -> Credentials:
+def _read(path: Path, *, wants_core: bool) -> Credentials:
     try:
-        return msgspec.json.decode(path.read_text("utf-8-sig"), type=Credentials)
+        text = path.read_text("utf-8-sig")
+        if find_key(text):
+            return _of_key(path, wants_core=wants_core)
+        found = msgspec.json.decode(text, type=Credentials)
     except OSError as error:
         raise ConfigError(f"Cannot read the credentials in {path}: {error.strerror}.") from None
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
         raise ConfigError(f"{path} is not a toolbus credentials file in UTF-8: {error}.") from None
+    if bool(found.password) == bool(found.key_file):
+        raise ConfigError(f"{path} must have either a password or a key_file.")
+    if found.key_file:
+        key_file = path.absolute().parent / os.path.expanduser(found.key_file)
+        read_key(key_file)
+        return msgspec.structs.replace(found, key_file=str(key_file))
+    return found
+
+
+def _of_key(path: Path, *, wants_core: bool) -> Credentials:
+    """The credentials of a plain `.creds` file, whose permissions show the user's role."""
+    name, allowed = read_key(path).user()
+    role: dict[str, Any] = {"core": True} if ">" in allowed or (wants_core and not allowed) else {}
+    for kind, who in (match.groups() for match in map(_OWN_SUBJECTS.fullmatch, allowed) if match):
+        if kind != "approver":
+            role[kind] = who
+        elif "@" in who:
+            name, _, approves = who.partition("@")
+            role |= {"approver": True, "approves": approves}
+        else:
+            role["approver"] = True
+    if not role:
+        raise ConfigError(
+            f"The key in {path} does not show its role. Name it as the key_file of a credentials file, "
+            "such as `toolbus permissions` prints."
+        )
+    return Credentials(urls=[], user=name or path.stem, key_file=str(path.absolute()), **role)

@@ -5,7 +5,7 @@ from msgspec.structs import replace
 
 from tests.chaos.cluster import open_cluster
 from tests.kit import until
-from toolbus.deploy.checks import flush_problem
+from toolbus.deploy.checks import server_problem
 from toolbus_actors.runtime.credentials import Credentials
 from toolbus_actors.runtime.link import open_link
 from toolbus_contracts.errors import BusUnavailable
@@ -31,7 +31,7 @@ async def test_work_on_a_connection_that_is_lost_half_way_is_done_again(tmp_path
             tries.append(link.connection)
             if len(tries) == 1:
                 proxy.cut()
-            return await flush_problem(link)
+            return await server_problem(link)
 
         async with open_link(replace(cluster.deployment.credentials("core"), urls=proxy.urls), "test") as link:
             assert await link.uninterrupted(check) is None

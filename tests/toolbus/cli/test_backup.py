@@ -1,4 +1,5 @@
 import os
+import shutil
 import zipfile
 from collections import Counter
 from contextlib import ExitStack
@@ -9,15 +10,16 @@ import pytest
 from anyio.to_thread import run_sync
 
 import toolbus
+from tests.servers import oldest_server
 from tests.toolbus.cli.processes import PATIENCE, Shell
 from toolbus.backups import restore as restoring
-from toolbus.backups.archive import open_backup
+from toolbus.backups.archive import open_backup, write_backup
 from toolbus.core import Core
 from toolbus.deploy.binary import find_server
 from toolbus.deploy.deployment import Deployment
 from toolbus.deploy.local import LocalServer
 from toolbus.deploy.process import NatsProcess
-from toolbus.jetstream import own_streams
+from toolbus.jetstream import ARTIFACTS, own_streams
 from toolbus.testing import open_testbed
 from toolbus_actors.executor.store.journal import Journal
 from toolbus_actors.runtime.link import open_link
@@ -153,6 +155,12 @@ async def test_a_backup_moves_to_three_smaller_nodes_and_outlasts_the_loss_of_on
             for config in deployment.config_paths
         ]
         await command(shell, "run", "restore", old.file)
+        # By each node's own files, at the moment at which the restore ends.
+        for config in deployment.config_paths:
+            held = sum(
+                path.stat().st_size for path in config.parent.glob(f"store/*/TOOLBUS/streams/{ARTIFACTS}/msgs/*.blk")
+            )
+            assert held >= len(RECEIPT)
         await command(shell, "run", "backup", "again.zip")
         await command(shell, "run", "restore", "again.zip", "--replace")
         assert "has 3 replicas, all up to date" in (await command(shell, "run", "doctor", code=1)).stdout
@@ -172,6 +180,58 @@ async def test_a_backup_that_does_not_fit_is_refused_before_anything_is_erased(o
             with pytest.raises(toolbus.ConfigError, match="needs room for"):
                 await restoring.restore(link, backup, toolbus.Settings(), replace=True)
             assert await own_streams(link)
+
+
+async def test_a_backup_that_the_server_cannot_load_erases_nothing_and_an_older_one_loads_on_both(
+    old, tmp_path, monkeypatch
+):
+    bank, settings, current = Bank(), toolbus.Settings(), find_server()
+
+    async def restore(file):
+        with LocalServer(tmp_path) as server, open_backup(file) as backup:
+            async with open_link(server.credentials("core"), "test") as link:
+                await restoring.restore(link, backup, settings, replace=True)
+
+    async def paid_before():
+        async with toolbus.local(bank.worker, dir=tmp_path) as bus:
+            replayed = (await pay(bus, "on 2.10")).replayed
+        shutil.rmtree(tmp_path / "index")
+        return replayed
+
+    monkeypatch.setenv("TOOLBUS_NATS_SERVER", str(oldest_server().path))
+    assert not await paid_before()
+    with pytest.raises(toolbus.ToolbusError, match=r"Nothing was erased.*2\.10.*made on 2\.1[5-9]"):
+        await restore(old.file)
+    assert await paid_before()
+
+    with LocalServer(tmp_path) as server:
+        async with open_link(server.credentials("core"), "test") as link:
+            await write_backup(link, tmp_path / "2.10.zip")
+    for binary in (oldest_server(), current):
+        monkeypatch.setenv("TOOLBUS_NATS_SERVER", str(binary.path))
+        await restore(tmp_path / "2.10.zip")
+        assert await paid_before()
+
+
+async def test_a_snapshot_that_was_cut_short_erases_nothing_on_a_server_with_no_room_to_spare(old, tmp_path):
+    with zipfile.ZipFile(old.file) as source, zipfile.ZipFile(tmp_path / "cut.zip", "w") as cut:
+        for name in source.namelist():
+            cut.writestr(name, source.read(name)[: 2_000_000 if ARTIFACTS in name else None])
+    with LocalServer(tmp_path, max_file_store=100 << 20) as server, open_backup(old.file) as backup:
+        async with open_link(server.credentials("core"), "test") as link:
+
+            async def streams():
+                return [(info["config"], info["state"]) for info in (await own_streams(link)).values()]
+
+            await restoring.restore(link, backup, toolbus.Settings())
+            before = await streams()
+            with (
+                open_backup(tmp_path / "cut.zip") as bad,
+                pytest.raises(toolbus.ToolbusError, match="Nothing was erased"),
+            ):
+                await restoring.restore(link, bad, toolbus.Settings(), replace=True)
+            assert await streams() == before
+            await restoring.restore(link, backup, toolbus.Settings(), replace=True)
 
 
 async def test_a_damaged_or_newer_backup_is_refused(old, tmp_path):

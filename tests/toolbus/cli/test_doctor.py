@@ -8,6 +8,7 @@ from tests.toolbus.cli.processes import Shell
 from toolbus.deploy.binary import find_server
 from toolbus.deploy.deployment import Deployment
 from toolbus.deploy.process import NatsProcess
+from toolbus.deploy.replicas import Replication, lacking_nodes
 from toolbus.doctor import actors, servers
 from toolbus.presence import skew
 
@@ -78,20 +79,43 @@ def test_a_slow_answer_is_not_taken_for_a_wrong_clock():
     assert apart.level == "problem" and "b is 6.0 s ahead of that of a" in apart.found
 
 
-@pytest.mark.parametrize(("version", "level"), [("2.9.10", "problem"), ("2.10.27", "ok"), ("2.12.1-RC.1", "problem")])
-def test_a_server_version_is_judged(version, level):
-    assert [each.level for each in servers.check_versions({version})] == [level]
+@pytest.mark.parametrize(
+    ("version", "alone", "in_a_cluster"),
+    [
+        ("2.9.10", "problem", "problem"),
+        ("2.10.27", "warning", "problem"),
+        ("2.11.14", "problem", "problem"),
+        ("2.11.15", "warning", "problem"),
+        ("2.12.5-RC.1", "problem", "problem"),
+        ("2.12.6", "warning", "warning"),
+        ("2.15.1", "ok", "ok"),
+    ],
+)
+def test_a_server_version_is_judged(version, alone, in_a_cluster):
+    levels = [
+        each.level for clustered in (False, True) for each in servers.check_versions({version}, clustered=clustered)
+    ]
+    assert levels == [alone, in_a_cluster]
 
 
 @pytest.mark.parametrize(
-    ("replicas", "cluster", "used", "levels"),
+    ("replicas", "cluster", "replication", "used", "levels"),
     [
-        (1, {"leader": "a"}, 1, ["problem", "ok"]),
-        (3, {}, 1, ["problem", "ok"]),
-        (3, {"leader": "a", "replicas": [{"name": "b", "current": False}]}, 75, ["warning", "warning"]),
+        (1, {"leader": "a"}, Replication([]), 1, ["problem", "ok"]),
+        (3, {}, Replication([]), 1, ["problem", "ok"]),
+        (3, {"leader": "a"}, Replication(["b"]), 75, ["warning", "warning"]),
+        (3, {"leader": "a"}, Replication([], proven=False), 1, ["warning", "ok"]),
     ],
 )
-def test_a_stream_with_too_few_copies_or_little_room_is_found(replicas, cluster, used, levels):
+def test_a_stream_with_too_few_copies_or_little_room_is_found(replicas, cluster, replication, used, levels):
     config = {"num_replicas": replicas, "max_bytes": 100, "subjects": ["toolbus.core.journal"]}
     streams = {"TOOLBUS_JOURNAL": {"config": config, "cluster": cluster, "state": {"bytes": used}}}
-    assert [each.level for each in servers.check_streams(streams, clustered=True)] == levels
+    found = servers.check_streams(streams, {"TOOLBUS_JOURNAL": replication}, clustered=True)
+    assert [each.level for each in found] == levels
+
+
+def test_a_node_that_the_leader_calls_current_is_behind_if_it_holds_less():
+    whole = {"last_seq": 9, "messages": 5}
+    own = {"b": whole, "c": {"last_seq": 0, "messages": 0}, "d": whole | {"messages": 0}, "e": whole | {"last_seq": 10}}
+    info = {"state": whole, "cluster": {"replicas": [{"name": name, "current": True} for name in "bcdef"]}}
+    assert lacking_nodes(info, own) == ["c", "d", "f"]

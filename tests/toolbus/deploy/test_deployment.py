@@ -1,6 +1,7 @@
 import json
 import ssl
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, nullcontext
 
 import anyio
 import nats.errors
@@ -8,12 +9,18 @@ import nats.js.errors
 import pytest
 from msgspec.structs import replace
 
+import toolbus
+from tests.kit import until
+from tests.servers import oldest_server
 from tests.toolbus.deploy.plain_nats import allowed, checked, connect, eventually, settle
-from toolbus.deploy.checks import flush_problem, permission_problem, server_problem, server_reports
+from toolbus.core import Core
+from toolbus.deploy.checks import server_problem
 from toolbus.deploy.deployment import Deployment
+from toolbus.deploy.process import NatsProcess
 from toolbus.deploy.tls import OwnCertificate, generate_certificates
 from toolbus_actors.runtime.credentials import load_credentials
 from toolbus_actors.runtime.link import open_link
+from toolbus_actors.runtime.servers import server_reports
 from toolbus_contracts.errors import ConfigError
 
 pytestmark = pytest.mark.anyio
@@ -60,7 +67,7 @@ async def test_a_server_that_does_not_flush_each_write_is_found_out(tmp_path, ru
     deployment = Deployment.create(tmp_path, flush=False)
     run(deployment)
     async with open_link(deployment.credentials("core"), "test") as link:
-        assert "sync_interval: always" in await flush_problem(link, trust_unknown=True)
+        assert "sync_interval: always" in await server_problem(link, trust_unknown=True)
 
 
 async def test_a_server_that_hides_its_settings_passes_only_on_trust(tmp_path, run):
@@ -68,13 +75,28 @@ async def test_a_server_that_hides_its_settings_passes_only_on_trust(tmp_path, r
     edit(deployment.config_paths[0], "PING.VARZ", "PING.IDZ")
     run(deployment)
     async with open_link(deployment.credentials("core"), "test") as link:
-        assert "Cannot tell" in await flush_problem(link)
-        assert await flush_problem(link, trust_unknown=True) is None
+        assert "Cannot tell" in await server_problem(link)
+        assert await server_problem(link, trust_unknown=True) is None
 
 
-def test_releases_whose_traces_bypass_permissions_are_named():
-    assert all(map(permission_problem, [(2, 11, 0), (2, 11, 14), (2, 12, 0), (2, 12, 5)]))
-    assert not any(map(permission_problem, [(2, 10, 27), (2, 11, 15), (2, 12, 6), (2, 14, 0)]))
+async def test_a_cluster_of_2_10_is_refused_and_a_single_server_is_not(tmp_path):
+    for nodes in (1, 3):
+        deployment = Deployment.create(tmp_path / str(nodes), nodes=nodes)
+        core = Core(deployment.credentials("core"), toolbus.Settings(), tmp_path, ["router"], must_flush=True)
+        with NatsProcess(oldest_server(), deployment.config_paths[0], tmp_path / "log"):
+            refusal = pytest.raises(ConfigError, match="can lose acknowledged writes")
+            with refusal if nodes > 1 else nullcontext():
+                async with core.serve():
+                    pass
+
+
+async def test_one_old_node_among_current_ones_is_found(tmp_path, binary):
+    deployment = Deployment.create(tmp_path, nodes=3)
+    core = deployment.credentials("core")
+    with ExitStack() as stack:
+        for server, config in zip((binary, binary, oldest_server()), deployment.config_paths, strict=True):
+            stack.enter_context(NatsProcess(server, config, config.with_name("log")))
+        assert "2.10" in await until(lambda: checked(server_problem, replace(core, urls=core.urls[:1])))
 
 
 async def test_a_reload_adds_extends_and_removes_users_and_keeps_the_rest_connected(tmp_path, run):
@@ -117,7 +139,7 @@ async def test_three_nodes_with_tls_keep_a_stream_through_the_loss_of_one(tmp_pa
         servers[0].kill()
         assert (await eventually(lambda: js.publish("s", b"later"), *NOT_YET)).seq > first.seq
         assert (await eventually(lambda: js.get_msg("s", first.seq), *NOT_YET)).data == b"kept"
-        assert await checked(flush_problem, core) is None
+        assert await checked(server_problem, core) is None
 
 
 async def test_a_node_with_the_wrong_route_password_cannot_join(tmp_path, run):

@@ -3,9 +3,9 @@ import pytest
 
 from tests.toolbus.deploy.plain_nats import allowed, checked, connect, settle
 from toolbus.deploy import users
-from toolbus.deploy.checks import server_reports
 from toolbus.deploy.deployment import Deployment
 from toolbus.deploy.process import NatsProcess
+from toolbus_actors.runtime.servers import server_reports
 from toolbus_contracts import subjects
 
 pytestmark = pytest.mark.anyio
