@@ -4,7 +4,7 @@ import logging
 from collections.abc import AsyncIterator, Callable, Iterable
 from contextlib import asynccontextmanager
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Protocol
 
 import anyio
 from anyio.abc import TaskStatus
@@ -13,7 +13,7 @@ from toolbus.deploy.checks import server_problem
 from toolbus_actors.artifacts.actor import ArtifactStore
 from toolbus_actors.artifacts.space import reserve_space
 from toolbus_actors.authorizer.actor import Authorizer
-from toolbus_actors.authorizer.policy import load_policy
+from toolbus_actors.authorizer.policy import PolicySource, load_policy
 from toolbus_actors.executor.actor import Executor
 from toolbus_actors.router.actor import Router
 from toolbus_actors.runtime.credentials import Credentials
@@ -25,9 +25,6 @@ from toolbus_contracts.settings import Settings
 log = logging.getLogger("toolbus")
 
 ACTORS = ("router", "authorizer", "executor", "artifacts")
-
-# A TOML file, `file.py:function`, `module:function`, a function, or None for the default policy.
-PolicySource = str | Path | Callable[..., Any] | None
 
 
 class Actor(Protocol):

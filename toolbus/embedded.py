@@ -8,8 +8,9 @@ from typing import Any
 
 import anyio.to_thread
 
-from toolbus.core import Core, PolicySource
+from toolbus.core import Core
 from toolbus.deploy.local import LocalServer
+from toolbus_actors.authorizer.policy import PolicySource
 from toolbus_actors.client.bus import Bus, connect
 from toolbus_actors.runtime.settings import load_settings
 from toolbus_actors.worker.worker import Worker

@@ -1,20 +1,53 @@
 """A real bus for tests. The pytest plugin hands one out as the fixture `testbed`."""
 
-from collections.abc import AsyncIterator, Iterable
-from contextlib import AsyncExitStack, asynccontextmanager
+import os
+from collections.abc import AsyncIterator, Iterable, Iterator
+from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
 from pathlib import Path
 from typing import Any
 
 import anyio.to_thread
 from msgspec import structs
 
-from toolbus.core import ACTORS, Core, PolicySource
+from toolbus.core import ACTORS, Core
 from toolbus.deploy.local import LocalServer
+from toolbus_actors.authorizer.policy import PolicySource
 from toolbus_actors.client.bus import Bus, connect
 from toolbus_actors.runtime.credentials import Credentials
 from toolbus_actors.runtime.settings import load_settings
 from toolbus_actors.worker.worker import Worker
 from toolbus_contracts.settings import Settings
+
+# What each open testbed wants in the environment, oldest first, after what was there before them.
+_environments: list[dict[str, str | None]] = []
+
+
+def _variables_for(folder: Path) -> dict[str, str]:
+    # Empty, not absent, so that loading a .env file does not fill them in.
+    return {"TOOLBUS_DIR": str(folder), "TOOLBUS_URL": "", "TOOLBUS_CREDS": ""}
+
+
+@contextmanager
+def _default_bus(folder: Path) -> Iterator[None]:
+    """Have `connect()` find the bus in this folder, in any thread or child process. Blocks may end in any order."""
+    own: dict[str, str | None] = {**_variables_for(folder)}
+    if not _environments:
+        _environments.append({name: os.environ.get(name) for name in own})
+    _environments.append(own)
+    _set_variables(own)
+    try:
+        yield
+    finally:
+        _environments.remove(own)
+        _set_variables(_environments[-1] if len(_environments) > 1 else _environments.pop())
+
+
+def _set_variables(variables: dict[str, str | None]) -> None:
+    for name, value in variables.items():
+        if value is None:
+            os.environ.pop(name, None)
+        else:
+            os.environ[name] = value
 
 
 class Part:
@@ -24,6 +57,7 @@ class Part:
         self.stack = AsyncExitStack()
 
     async def stop(self) -> None:
+        """Stop it cleanly, as a signal would."""
         await self.stack.aclose()
 
 
@@ -44,8 +78,7 @@ class Testbed:
         """Variables with which `toolbus` commands and `toolbus.connect()` in another process find this bus."""
         defaults = structs.asdict(Settings())
         changed = {name: value for name, value in structs.asdict(self.settings).items() if value != defaults[name]}
-        own = {"TOOLBUS_DIR": str(self.folder), "TOOLBUS_URL": "", "TOOLBUS_CREDS": ""}
-        return own | {f"TOOLBUS_{name.upper()}": str(value) for name, value in changed.items()}
+        return _variables_for(self.folder) | {f"TOOLBUS_{name.upper()}": str(value) for name, value in changed.items()}
 
     def configure(self, **settings: Any) -> None:
         """Change settings for whatever is started from now on."""
@@ -60,13 +93,14 @@ class Testbed:
         return await self.connect()
 
     async def add_core(self, actors: Iterable[str] = ACTORS, *, policy: PolicySource = None) -> Part:
+        """Start one more copy of the core actors, or of those named."""
         part = self._part()
         core = Core(self.server.credentials("core"), self.settings, self.folder, actors, policy)
         await part.stack.enter_async_context(core.serve())
         return part
 
     async def add_worker(self, worker: Worker, creds: Credentials | None = None, *, drain: float = 1) -> Part:
-        """Stopping it waits `drain` seconds for running calls."""
+        """Start one more copy of a worker. Stopping it waits `drain` seconds for running calls."""
         part = self._part()
         serving = worker.serve(
             self.server.url, creds or self.server.credentials("worker"), settings=self.settings, drain=drain
@@ -75,6 +109,7 @@ class Testbed:
         return part
 
     async def connect(self, creds: Credentials | None = None) -> Bus:
+        """Open another connection, by default as an app with an operator's rights."""
         connection = connect(self.server.url, creds or self.server.credentials("app"), settings=self.settings)
         return await self._stack.enter_async_context(connection)
 
@@ -86,6 +121,8 @@ class Testbed:
 
 @asynccontextmanager
 async def open_testbed(folder: Path) -> AsyncIterator[Testbed]:
+    """A testbed with its data in `folder`. While it is open, `toolbus.connect()` without arguments reaches it."""
     async with AsyncExitStack() as stack:
         server = await anyio.to_thread.run_sync(lambda: stack.enter_context(LocalServer(folder)))
+        stack.enter_context(_default_bus(server.folder))
         yield Testbed(server, stack)

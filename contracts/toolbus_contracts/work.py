@@ -10,6 +10,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta
 
+from toolbus_contracts.artifacts import ArtifactId
 from toolbus_contracts.errors import MAX_DETAIL_CHARS, MAX_MESSAGE_CHARS, Code
 from toolbus_contracts.events import CallEvent, Cursor
 from toolbus_contracts.tools import ToolSpec
@@ -22,8 +23,6 @@ Mark = tuple[int, int]
 MAX_PROGRESS_BYTES = 16 * 1024
 MAX_CONCURRENCY = 10_000
 MAX_PRODUCED = 200
-
-ArtifactId = Annotated[str, Meta(min_length=1, max_length=128)]
 
 
 class Register(Message, frozen=True, kw_only=True):

@@ -13,8 +13,8 @@ from msgspec.structs import replace
 
 from toolbus.console.access import Access, connect_as
 from toolbus.deploy.nodes import LOOPBACK, is_loopback
-from toolbus.listening import listen, url_of
 from toolbus_actors.runtime.credentials import Credentials
+from toolbus_actors.runtime.listening import listen, url_of
 from toolbus_actors.runtime.tasks import running
 from toolbus_contracts.errors import ConfigError
 from toolbus_contracts.settings import Settings

@@ -15,9 +15,9 @@ from typing import Any, NamedTuple
 import anyio
 import anyio.to_thread
 
-from toolbus.listening import listen, split_address, url_of
 from toolbus_actors.client.bus import Bus
 from toolbus_actors.runtime.link import open_links
+from toolbus_actors.runtime.listening import listen, split_address, url_of
 from toolbus_contracts.errors import ConfigError
 
 log = logging.getLogger("toolbus.monitor")

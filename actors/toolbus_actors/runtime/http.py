@@ -9,8 +9,8 @@ import uvicorn
 from anyio.abc import TaskStatus
 from starlette.types import ASGIApp
 
+from toolbus_actors.runtime.listening import listen, url_of
 from toolbus_actors.runtime.tasks import running
-from toolbus_contracts.errors import ConfigError
 
 
 class _Server(uvicorn.Server):
@@ -26,12 +26,9 @@ async def serve_app(app: ASGIApp, host: str = "127.0.0.1", port: int = 0, *, gra
 
     The app's lifespan is not run.
     """
-    try:
-        listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
-    except (OSError, OverflowError) as error:
-        raise ConfigError(f"Cannot listen on {host}, port {port}: {error}. Choose another with --port.") from None
+    listener = listen(host, port, "HTTP (see --port)")
     async with serve_on(app, listener, grace=grace):
-        yield f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
+        yield url_of(listener)
 
 
 @asynccontextmanager

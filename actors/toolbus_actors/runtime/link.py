@@ -21,7 +21,7 @@ from toolbus_actors.runtime.handshake import Refused
 from toolbus_actors.runtime.tasks import running
 from toolbus_contracts.calls import Done, Rejected, Retry
 from toolbus_contracts.errors import BusUnavailable, ConfigError, Forbidden, RequestRejected
-from toolbus_contracts.subjects import CORE, Peer
+from toolbus_contracts.subjects import CORE, NAME, NAME_RULE, Peer
 from toolbus_contracts.wire import MAX_MESSAGE_BYTES, Decoder, Message, encode
 
 log = logging.getLogger("toolbus.link")
@@ -74,8 +74,8 @@ class Exchange:
 
     async def receive(self, timeout: float) -> bytes | None:
         """The next answer, or None when it is time to send again."""
-        if not self._answers:
-            loop = asyncio.get_running_loop()
+        if not (self._answers or self._denied or self._link.closed):
+            loop = self._link.loop
             self._waiter = loop.create_future()
             timer = loop.call_later(timeout, self.wake)
             try:
@@ -84,12 +84,14 @@ class Exchange:
                 timer.cancel()
         if self._denied:
             raise Forbidden(f"The credentials of {self._link.credentials.user} may not use {self.subject}.")
+        if self._link.closed and not self._answers:
+            raise BusUnavailable("The connection to the bus was closed before the answer came.")
         return self._answers.popleft() if self._answers else None
 
     def deliver(self, data: bytes | None) -> None:
         if data is None:
             self.unheard = True
-            asyncio.get_running_loop().call_later(_UNHEARD_PAUSE, self.wake)
+            self._link.loop.call_later(_UNHEARD_PAUSE, self.wake)
         else:
             self._answers.append(data)
             self.wake()
@@ -114,11 +116,25 @@ def rejection(answer: Rejected) -> RequestRejected:
     return kinds.get(answer.code, RequestRejected)(answer.message, code=answer.code)
 
 
+def _check(credentials: Credentials, peers: Iterable[Peer]) -> None:
+    """Names become parts of subjects, where a wrong one would only go unanswered."""
+    whose = f"The credentials of {credentials.user!r}"
+    if not credentials.urls:
+        raise ConfigError(f"{whose} list no URL.")
+    for peer in peers:
+        if not NAME.fullmatch(peer.name):
+            raise ConfigError(f"{whose} name the {peer.role} {peer.name!r}, but a name has {NAME_RULE}.")
+
+
 class Link:
     """Handlers run inside the connection's read loop, so they must not block."""
 
     def __init__(self, credentials: Credentials, name: str, peers: Iterable[Peer]) -> None:
+        peers = list(peers)
+        _check(credentials, peers)
         self.credentials = credentials
+        # Its block has ended, and it will not connect again.
+        self.closed = False
         self.id = os.urandom(8).hex()
         self.loop = asyncio.get_running_loop()
         self.connection = Connection()
@@ -148,6 +164,16 @@ class Link:
         self.connection.post(subject, encode(message))
 
     def exchange(self, peer: Peer = CORE) -> Exchange:
+        """A new reply address of one of the link's peers."""
+        if self.closed:
+            raise ConfigError(
+                "This bus is closed: its `with` block or its event loop has ended. Connect again."
+            )
+        if asyncio.get_running_loop() is not self.loop:
+            raise ConfigError(
+                "This bus belongs to another event loop, which may have ended. Connect in the loop that makes the "
+                "calls, or use toolbus.connect_sync(), which works from any thread."
+            )
         return Exchange(self, f"{peer.inbox}.{self.id}.{next(self._numbers)}")
 
     async def ask(
@@ -209,6 +235,9 @@ class Link:
                 await self._connect(float("inf"), first=False)
                 log.info("%s is connected again.", self._name)
         finally:
+            self.closed = True
+            for exchange in self.exchanges.values():
+                exchange.wake()
             with anyio.move_on_after(_CLOSE_WITHIN, shield=True):
                 await self.connection.close()
 
