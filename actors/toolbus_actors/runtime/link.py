@@ -166,9 +166,7 @@ class Link:
     def exchange(self, peer: Peer = CORE) -> Exchange:
         """A new reply address of one of the link's peers."""
         if self.closed:
-            raise ConfigError(
-                "This bus is closed: its `with` block or its event loop has ended. Connect again."
-            )
+            raise ConfigError("This bus is closed: its `with` block or its event loop has ended. Connect again.")
         if asyncio.get_running_loop() is not self.loop:
             raise ConfigError(
                 "This bus belongs to another event loop, which may have ended. Connect in the loop that makes the "
