@@ -1,7 +1,7 @@
 """One TCP connection to NATS. It never reconnects: `Link` makes a new one.
 
-toolbus speaks the protocol itself because a message must cost little. Here it needs no task and no queue: handlers are
-called as the bytes come in, and all that is sent in one turn of the event loop goes out in one write.
+toolbus speaks the protocol itself because a message must cost little. Here it needs no task or queue of its own: one
+task hands all that has come to the handlers, and all that is sent in one turn of the event loop goes out in one write.
 """
 
 import asyncio
@@ -18,6 +18,7 @@ from toolbus_actors.runtime.credentials import Credentials
 from toolbus_actors.runtime.handshake import Refused, ServerInfo, address_of, introduction, tls_context
 from toolbus_actors.runtime.protocol import PING, PONG, ProtocolError, Reader, publication, subscription
 from toolbus_actors.runtime.protocol import Handler as Handler
+from toolbus_actors.runtime.tasks import Signal
 
 log = logging.getLogger("toolbus.link")
 
@@ -45,6 +46,8 @@ class Connection(asyncio.Protocol):
         self._handlers: dict[str, Handler] = {}
         self._numbers = itertools.count(1)
         self._reader = Reader(self._handlers, self._on_line)
+        self._unread: deque[bytes] = deque()
+        self._arrived = Signal()
         self._unsent: list[bytes] = []
         self._unsent_bytes = 0
         self._socket_full = False
@@ -144,9 +147,19 @@ class Connection(asyncio.Protocol):
         if transport is not None:
             transport.abort()
 
-    async def until_lost(self) -> None:
-        """Return when the connection has ended, in any way."""
-        await self._lost.wait()
+    async def serve(self) -> None:
+        """Call the handlers until the connection has ended. They run in this task, as anyio works only inside one."""
+        while not self._lost.is_set():
+            await self._arrived.wait()
+            while self._unread:
+                self._read(self._unread.popleft())
+
+    def _read(self, data: bytes) -> None:
+        try:
+            self._reader.feed(data)
+        except ProtocolError as error:
+            self._unread.clear()
+            self.abort(f"the server does not speak the NATS protocol: {error}")
 
     async def _round_trip(self) -> None:
         if not self._lost.is_set():
@@ -199,7 +212,8 @@ class Connection(asyncio.Protocol):
             self._on_denied(text)
         else:
             # After most others the server hangs up. After the rest a subscription is missing, so start afresh too.
-            self.abort(text)
+            self.cause = text
+            self.abort()
 
     def _end(self, cause: str) -> None:
         self.is_connected, self._transport = False, None
@@ -210,6 +224,7 @@ class Connection(asyncio.Protocol):
         for event in (self._greeted, self._lost, *filter(None, self._pings)):
             event.set()
         self._pings.clear()
+        self._arrived.set()
 
     # The event loop calls the rest.
 
@@ -219,10 +234,12 @@ class Connection(asyncio.Protocol):
     def data_received(self, data: bytes) -> None:
         # The answer to a ping may be far back in a long line of messages, each of which shows that the server lives.
         self._unanswered_pings = 0
-        try:
-            self._reader.feed(data)
-        except ProtocolError as error:
-            self.abort(f"the server does not speak the NATS protocol: {error}")
+        if self.is_connected:
+            self._unread.append(data)
+            self._arrived.set()
+        elif self._ping_timer is None:
+            # The handshake, which has no messages.
+            self._read(data)
 
     def pause_writing(self) -> None:
         self._socket_full = True

@@ -228,7 +228,7 @@ class Link:
             await self._connect(patience, first=True)
             task_status.started()
             while True:
-                await self.connection.until_lost()
+                await self.connection.serve()
                 log.warning("%s lost its connection to NATS (%s); reconnecting.", self._name, self.connection.cause)
                 await self._connect(float("inf"), first=False)
                 log.info("%s is connected again.", self._name)

@@ -1,5 +1,6 @@
 """The protocol client against real servers, on both event loops. nats-py stands at the other end."""
 
+import asyncio
 import os
 import signal
 from contextlib import ExitStack, asynccontextmanager
@@ -83,6 +84,24 @@ async def test_what_is_sent_just_before_closing_arrives(core):
         async with open_link(core, "test") as link:
             link.connection.post("last", b"goodbye")
         assert await until(lambda: heard) == [("last", "", b"goodbye")]
+
+
+async def test_a_handler_can_start_tasks_in_a_program_that_uses_plain_asyncio(deployments):
+    async def program():
+        started = asyncio.Event()
+
+        async def start():
+            started.set()
+
+        async with (
+            open_link(deployments[False].credentials("core"), "test") as link,
+            anyio.create_task_group() as tasks,
+            link.listen("start", lambda *_: tasks.start_soon(start)),
+        ):
+            link.connection.post("start", b"")
+            await asyncio.wait_for(started.wait(), 30)
+
+    await anyio.to_thread.run_sync(asyncio.run, program())
 
 
 async def test_a_request_that_nobody_hears_is_known_at_once(core):
@@ -169,7 +188,7 @@ async def test_a_link_outlives_the_nodes_of_a_cluster_and_closes_though_its_serv
             assert first.clustered
             for server in servers:
                 server.kill()
-            await first.until_lost()
+            await until(lambda: not first.is_connected)
             await anyio.to_thread.run_sync(servers[1].start)
             await until(lambda: link.connection.post("news", b"") or heard, "a message")
             os.kill(servers[1].pid, signal.SIGSTOP)
