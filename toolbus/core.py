@@ -60,7 +60,7 @@ class Core:
             "artifacts": lambda link: ArtifactStore(link, settings),
         }
         if rules is not None:
-            makers["authorizer"] = lambda link: Authorizer(link, rules)
+            makers["authorizer"] = lambda link: Authorizer(link, rules, settings)
         self._makers = {name: makers[name] for name in names}
 
     async def run(self, *, task_status: TaskStatus[None] = anyio.TASK_STATUS_IGNORED) -> None:

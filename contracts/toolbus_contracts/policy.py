@@ -8,7 +8,10 @@ from toolbus_contracts.calls import Approver, Component, Provenance
 from toolbus_contracts.limits import Share
 from toolbus_contracts.models.estimates import Estimate
 from toolbus_contracts.tools import Effect
-from toolbus_contracts.wire import NULL, Message, Part
+from toolbus_contracts.wire import NULL, Answer, Message, Part
+
+# The label of an authorizer that was started without a policy.
+NO_POLICY = "no policy"
 
 
 class Question(Part, frozen=True, kw_only=True):
@@ -24,6 +27,8 @@ class Question(Part, frozen=True, kw_only=True):
     provenance: Provenance | None = None
     component: Component | None = None
     needs_approval: bool = False
+    # The flow that made the call, by its call id.
+    parent: str | None = None
     # For a model call: the most that it can use.
     estimate: Estimate | None = None
 
@@ -35,6 +40,8 @@ class Verdict(Message, frozen=True, kw_only=True):
     rule: str
     approver: Approver = "operator"
     detail: str | None = None
+    # Its authorizer was started without a policy. On a bus that has had one, the verdict does not count.
+    no_policy: bool = False
     # What the call takes from each limit that applies, and the `Terms` of its tool's limits. Those seldom change, so
     # they are encoded once and decoded only when they differ.
     shares: tuple[Share, ...] = ()
@@ -47,3 +54,19 @@ class Recheck(Message, frozen=True, kw_only=True):
     """Ask the policy about a call that is already stored. The answer is a `Verdict`."""
 
     question: Question
+
+
+class PolicyLookup(Message, frozen=True, kw_only=True):
+    """An authorizer asks for a version of a tool, by default the newest, and whether some names or patterns fit any."""
+
+    tool: str
+    version: str | None = None
+    names: list[str] = []
+
+
+class PolicyFacts(Answer, frozen=True, kw_only=True):
+    """The version that was found, if any, and those of the names that fit no registered tool."""
+
+    version: str | None = None
+    input_schema: dict[str, Any] = {}
+    unknown: list[str] = []

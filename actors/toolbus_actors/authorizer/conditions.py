@@ -6,6 +6,7 @@ from typing import Any
 
 import msgspec
 
+from toolbus_contracts.effort import reading, spend
 from toolbus_contracts.expressions.expression import Expression, ExpressionFailed
 from toolbus_contracts.policy import Question
 from toolbus_contracts.schema.checking import Schema
@@ -14,7 +15,7 @@ from toolbus_contracts.schema.checking import Schema
 VARIABLES = {
     **dict.fromkeys(("app", "principal", "session", "tool", "effect"), "string"),
     **dict.fromkeys(("input", "claims"), "map<string,dyn>"),
-    **dict.fromkeys(("provenance", "component", "parent"), "dyn"),
+    **dict.fromkeys(("provenance", "component", "parent", "estimate"), "dyn"),
     "needs_approval": "bool",
 }
 _USE_OF_INPUT = re.compile(r"\binput\b(?:\.(\w+)\b(?!\s*(?:\(|//)))?")
@@ -25,27 +26,41 @@ _split_input = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 class Variables:
     """A question as expressions see it.
 
-    `schema` is the tool's input schema, which says which whole numbers are doubles. With `inline`, an expression
-    that may take long raises Costly before it starts. Only the authorizer catches that, and judges the call again
-    under a time limit.
+    `schema` is the tool's input schema. The bus keeps `90.0` as `90`, and only the schema says that it is a double.
     """
 
-    def __init__(self, question: Question, schema: Schema | None = None, *, inline: bool = False) -> None:
+    def __init__(self, question: Question, schema: Schema | None = None) -> None:
         self._question = question
         self._schema = schema
-        self.inline = inline
+        self._typed: dict[str, Any] = {}
 
     def input(self, fields: frozenset[str] | None) -> dict[str, Any]:
-        """These fields of the input, or all. The input may be large, so the others are not measured or decoded."""
-        return {name: value for name, value in self._fields.items() if fields is None or name in fields}
+        """These fields of the input, or all. The input may be large, so the others are not decoded."""
+        if fields is None:
+            reading(bytes(self._question.input))
+        return {
+            name: self._field(name) for name in (self._fields if fields is None else fields) if name in self._fields
+        }
 
     def get(self, name: str) -> Any:
         """Any other variable."""
         value = getattr(self._question, name)
         return msgspec.structs.asdict(value) if isinstance(value, msgspec.Struct) else value
 
+    def _field(self, name: str) -> Any:
+        if self._schema is None:
+            return self._fields[name]
+        if name not in self._typed:
+            reading(data := bytes(self._fields[name]))
+            try:
+                self._typed[name] = self._schema.shape.field(name).with_doubles(msgspec.json.decode(data))
+            except OverflowError:
+                raise ExpressionFailed(f"a number in {name[:100]!r} is too large for a double") from None
+        return self._typed[name]
+
     @cached_property
-    def _fields(self) -> dict[str, Any]:
+    def _fields(self) -> dict[str, msgspec.Raw]:
+        spend(len(self._question.input))
         return _split_input(self._question.input)
 
 
@@ -63,7 +78,7 @@ class CallExpression(Expression):
         values = {
             name: variables.input(self._input_fields) if name == "input" else variables.get(name) for name in self.names
         }
-        return self.evaluate(values, inline=variables.inline)
+        return self.evaluate(values)
 
 
 class Condition(CallExpression):

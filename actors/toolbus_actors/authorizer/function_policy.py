@@ -2,6 +2,7 @@
 
 import asyncio
 import copy
+import hashlib
 import inspect
 import operator
 import threading
@@ -41,6 +42,8 @@ class PolicyRequest:
     needs_approval: bool
     component: Component | None
     input: dict[str, Any]
+    # The flow that made the call, by its call id.
+    parent: str | None = None
     # For a model call: the most tokens and cost that it can use.
     estimate: Estimate | None = None
 
@@ -57,7 +60,7 @@ class Ask:
 
 
 class FunctionPolicy:
-    immediate = False
+    """Calls the function for each question, with a time limit."""
 
     def __init__(self, function: Callable[..., Any], timeout: float) -> None:
         self._label = f"policy function {getattr(function, '__name__', type(function).__name__)}"
@@ -65,6 +68,7 @@ class FunctionPolicy:
             inspect.signature(function).bind("request")
         except (TypeError, ValueError):
             raise ConfigError(f"The {self._label} must take one argument, the request.") from None
+        self.label = f"the {self._label}{_digest_of_source(function)}"
         self._function = function
         self._timeout = timeout
         self._is_async = inspect.iscoroutinefunction(function)
@@ -112,6 +116,14 @@ class FunctionPolicy:
 
     def explain(self, question: Question) -> Explanation:
         raise ConfigError(f"The {self._label} has no rules to explain.")
+
+
+def _digest_of_source(function: Callable[..., Any]) -> str:
+    try:
+        source = inspect.getsource(inspect.getmodule(function) or function)
+    except (OSError, TypeError):
+        return ""
+    return f" with the digest {hashlib.sha256(source.encode()).hexdigest()[:12]}"
 
 
 def import_function(where: str, name: str) -> Callable[..., Any]:

@@ -9,11 +9,12 @@ from pathlib import Path
 from typing import Any, Protocol
 
 import anyio
+from msgspec.structs import replace
 
 from toolbus_actors.authorizer.function_policy import Ask, FunctionPolicy, PolicyRequest, import_function
-from toolbus_actors.authorizer.rules import Explanation, Step, decide_by, parse_rules, verdict_of
+from toolbus_actors.authorizer.rules import Catalog, Explanation, Rules, Step, verdict_of
 from toolbus_contracts.errors import ConfigError
-from toolbus_contracts.policy import Question, Verdict
+from toolbus_contracts.policy import NO_POLICY, Question, Verdict
 from toolbus_contracts.settings import Settings
 
 __all__ = ["Ask", "Explanation", "FilePolicy", "Policy", "PolicyRequest", "PolicySource", "Step", "load_policy"]
@@ -30,8 +31,11 @@ _FUNCTION = re.compile(r"(.+\.py|[\w.]+):([A-Za-z_][\w.]*)")
 
 
 class Policy(Protocol):
-    # True when `decide` never suspends.
-    immediate: bool
+    """What decides about calls."""
+
+    @property
+    def label(self) -> str:
+        """Its name and version, the same in each authorizer that has this policy."""
 
     async def decide(self, question: Question) -> Verdict:
         """Never raises: an error or a timeout is the decision "error"."""
@@ -44,26 +48,32 @@ class Policy(Protocol):
 
 
 class DefaultPolicy:
-    immediate = True
+    """Allows reads and writes, and asks about destructive calls. `chosen` is false if no policy was named."""
+
+    def __init__(self, *, chosen: bool) -> None:
+        self.chosen = chosen
+        self.label = "default" if chosen else NO_POLICY
 
     async def decide(self, question: Question) -> Verdict:
-        return self._verdict(question)
+        return self.judge(question)
 
     async def watch(self) -> None:
         """There is no file."""
 
     def explain(self, question: Question) -> Explanation:
         step = Step("default", True, "with no policy, read and write are allowed and destructive asks")
-        return Explanation([step], self._verdict(question))
+        return Explanation([step], self.judge(question))
 
-    def _verdict(self, question: Question) -> Verdict:
+    def judge(self, question: Question) -> Verdict:
         if question.effect == "destructive":
-            return verdict_of(question, "ask", "default", "principal")
-        return verdict_of(question, "allow", "default")
+            verdict = verdict_of(question, "ask", "default", "principal")
+        else:
+            verdict = verdict_of(question, "allow", "default")
+        return verdict if self.chosen else replace(verdict, no_policy=True)
 
 
 class FilePolicy:
-    immediate = True
+    """A TOML file. `rules` is its last good version."""
 
     def __init__(self, path: Path) -> None:
         # Links stay unresolved, since a deployment may swap one to change the file.
@@ -71,16 +81,20 @@ class FilePolicy:
         self._judged = self._read()
         self._load(self._judged)
 
-    async def decide(self, question: Question) -> Verdict:
-        return decide_by(self._rules, question)
+    @property
+    def label(self) -> str:
+        return f"a file with the digest {self.rules.digest}"
 
-    def explain(self, question: Question) -> Explanation:
+    async def decide(self, question: Question) -> Verdict:
+        return self.rules.judge(question, Catalog())
+
+    def explain(self, question: Question, catalog: Catalog | None = None) -> Explanation:
         steps: list[Step] = []
-        return Explanation(steps, decide_by(self._rules, question, steps))
+        return Explanation(steps, self.rules.judge(question, catalog or Catalog(), steps))
 
     def unmatched(self, tools: Collection[str]) -> list[tuple[str, str]]:
         """Each name or pattern that fits none of these tools, after its rule's label."""
-        names = ((rule.label, name) for rule in self._rules for name in rule.tools if name != "*")
+        names = ((rule.label, name) for rule in self.rules.rules for name in rule.tools if name != "*")
         return [(label, name) for label, name in names if not any(fnmatchcase(tool, name) for tool in tools)]
 
     async def watch(self) -> None:
@@ -99,7 +113,7 @@ class FilePolicy:
             except ConfigError as error:
                 log.error("%s The last good policy stays in force.", error)
             else:
-                log.info("Loaded %s again: %d rules.", self._path.name, len(self._rules))
+                log.info("Loaded %s again: %d rules.", self._path.name, len(self.rules.rules))
 
     def _read(self) -> bytes | str:
         """The file's bytes, or why there are none."""
@@ -113,13 +127,13 @@ class FilePolicy:
     def _load(self, content: bytes | str) -> None:
         if isinstance(content, str):
             raise ConfigError(content)
-        self._rules = parse_rules(content, self._path.name)
+        self.rules = Rules(content, self._path.name)
 
 
 def load_policy(source: PolicySource, settings: Settings) -> Policy:
-    """`source` is None, a function, the path of a TOML file, `file.py:function` or `module:function`."""
-    if source is None:
-        return DefaultPolicy()
+    """`source` is None, "default", a function, the path of a TOML file, `file.py:function` or `module:function`."""
+    if source is None or source == "default":
+        return DefaultPolicy(chosen=source is not None)
     if callable(source):
         return FunctionPolicy(source, settings.policy_timeout)
     text = os.fspath(source) if isinstance(source, str | os.PathLike) else ""

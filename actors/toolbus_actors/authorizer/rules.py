@@ -1,20 +1,25 @@
 """A policy file: reading its rules, and deciding by them."""
 
 import fnmatch
+import hashlib
 import re
 import tomllib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import cached_property, lru_cache
 from typing import Any, Literal, NamedTuple, get_args
 
-from toolbus_actors.authorizer.conditions import Condition, Variables
+from toolbus_actors.authorizer.conditions import CallExpression, Condition, Variables
+from toolbus_actors.authorizer.misspellings import differs_by_case, resembles
 from toolbus_contracts.calls import Approver
 from toolbus_contracts.errors import MAX_DETAIL_CHARS, ConfigError
 from toolbus_contracts.expressions.expression import ExpressionFailed
 from toolbus_contracts.policy import Question, Verdict
+from toolbus_contracts.schema.checking import Schema
 
 Decision = Literal["allow", "ask", "deny"]
 
+_MAX_REMEMBERED_TOOLS = 20_000
 _KEYS = ("tools", "when", "decision", "approver")
 _TOOL_PATTERN = re.compile(r"[A-Za-z0-9_*?!\[\]-]+")
 
@@ -28,8 +33,19 @@ class Step(NamedTuple):
 
 
 class Explanation(NamedTuple):
+    """The rules that were tried, and the verdict."""
+
     steps: list[Step]
     verdict: Verdict
+
+
+class Catalog(NamedTuple):
+    """What the bus knows that bears on one call. A policy that is tried with no bus has none of it."""
+
+    # The input schema of the call's tool.
+    schema: Schema | None = None
+    # Those of `Rules.lookalikes` that fit no registered tool.
+    unknown: frozenset[str] | None = None
 
 
 def verdict_of(question: Question, decision: Decision, rule: str, approver: Approver = "operator") -> Verdict:
@@ -46,17 +62,14 @@ def error_verdict(rule: str, detail: str) -> Verdict:
 
 @dataclass(frozen=True)
 class Rule:
+    """One `[[rule]]`."""
+
     label: str
     tools: tuple[str, ...]
     pattern: re.Pattern[str]
-    caseless: re.Pattern[str]
     when: Condition | None
     decision: Decision
     approver: Approver
-
-    def guards_in_another_case(self, tool: str) -> bool:
-        """Passing over such a rule would hand the call to a later, laxer one."""
-        return self.decision != "allow" and self.caseless.match(tool) is not None
 
     def verdict(self, question: Question) -> Verdict:
         if self.decision == "allow" and question.effect == "destructive" and question.tool not in self.tools:
@@ -65,33 +78,95 @@ class Rule:
         return verdict_of(question, self.decision, self.label, self.approver)
 
 
-def decide_by(rules: list[Rule], question: Question, steps: list[Step] | None = None) -> Verdict:
-    """The first rule that matches decides. If `steps` is given, each rule tried is added to it."""
-    variables = Variables(question)
-    for rule in rules:
-        verdict = None
-        if not rule.pattern.match(question.tool):
-            why = "the tool is not among its tools"
-            if rule.guards_in_another_case(question.tool) and not any(question.tool in each.tools for each in rules):
-                why = f"it names {question.tool!r} in another letter case; write the name as the tool has it"
-                verdict = error_verdict(rule.label, why)
-        elif rule.when is None:
-            why, verdict = "the tool is among its tools", rule.verdict(question)
-        else:
-            try:
-                verdict = rule.verdict(question) if rule.when.holds(variables) else None
-                why = f"`{rule.when.source}` is {'true' if verdict else 'false'}"
-            except ExpressionFailed as error:
-                why = f"`{rule.when.source}` failed: {error}"
-                verdict = error_verdict(rule.label, why)
-        if steps is not None:
-            steps.append(Step(rule.label, verdict is not None and verdict.decision != "error", why))
-        if verdict:
-            return verdict
-    return Verdict(decision="deny", rule="no rule matched")
+class Rules:
+    """One version of a policy file. Raises ConfigError if it is broken."""
+
+    def __init__(self, data: bytes, file_name: str) -> None:
+        self.rules = _parse(data, file_name)
+        self.file_name = file_name
+        # The same for a file that was only saved with other line ends.
+        self.digest = hashlib.sha256(data.decode("utf-8-sig").replace("\r\n", "\n").encode()).hexdigest()[:12]
+        self._data = data
+        self._lookalikes: dict[str, dict[str, list[str]]] = {}
+
+    def __reduce__(self) -> tuple[Callable[[bytes, str], "Rules"], tuple[bytes, str]]:
+        return _rules_from, (self._data, self.file_name)
+
+    @cached_property
+    def expressions(self) -> list[tuple[str, tuple[str, ...], CallExpression]]:
+        """Each expression, after its rule's label and the tools that it is evaluated for."""
+        return [(rule.label, rule.tools, rule.when) for rule in self.rules if rule.when]
+
+    @cached_property
+    def reads_input(self) -> bool:
+        """Whether `judge` needs the tool's schema."""
+        return any("input" in expression.names for _, _, expression in self.expressions)
+
+    def lookalikes(self, tool: str) -> dict[str, list[str]]:
+        """By a rule's label, the names in it that would guard this tool if they were spelt a little otherwise."""
+        if tool not in self._lookalikes:
+            if len(self._lookalikes) >= _MAX_REMEMBERED_TOOLS:
+                self._lookalikes.clear()
+            # Beside a rule that names the tool, one that always decides must be meant for another.
+            named = any(tool in rule.tools for rule in self.rules)
+            guards = (rule for rule in self.rules if rule.decision != "allow" and (rule.when or not named))
+            self._lookalikes[tool] = {
+                rule.label: names
+                for rule in guards
+                if not rule.pattern.match(tool) and (names := [name for name in rule.tools if resembles(name, tool)])
+            }
+        return self._lookalikes[tool]
+
+    def judge(self, question: Question, catalog: Catalog, steps: list[Step] | None = None) -> Verdict:
+        """The first rule that matches decides. If `steps` is given, each rule tried is added to it.
+
+        It is pure, since the authorizer runs it in another process when it may take long.
+        """
+        variables, lookalikes = Variables(question, catalog.schema), self.lookalikes(question.tool)
+        for rule in self.rules:
+            verdict = None
+            if rule.label in lookalikes:
+                why, verdict = _near_miss(rule.label, lookalikes[rule.label], question.tool, catalog.unknown)
+            elif not rule.pattern.match(question.tool):
+                why = "the tool is not among its tools"
+            elif rule.when is None:
+                why, verdict = "the tool is among its tools", rule.verdict(question)
+            else:
+                try:
+                    verdict = rule.verdict(question) if rule.when.holds(variables) else None
+                    why = f"`{rule.when.source}` is {'true' if verdict else 'false'}"
+                except ExpressionFailed as error:
+                    why = f"`{rule.when.source}` failed: {error}"
+                    verdict = error_verdict(rule.label, why)
+            if steps is not None:
+                steps.append(Step(rule.label, verdict is not None and verdict.decision != "error", why))
+            if verdict:
+                return verdict
+        return Verdict(decision="deny", rule="no rule matched")
 
 
-def parse_rules(data: bytes, file_name: str) -> list[Rule]:
+@lru_cache(maxsize=2)
+def _rules_from(data: bytes, file_name: str) -> Rules:
+    return Rules(data, file_name)
+
+
+def _near_miss(label: str, names: list[str], tool: str, unknown: frozenset[str] | None) -> tuple[str, Verdict | None]:
+    """To pass over a misspelt guard would hand the call to a later, laxer rule."""
+    for name in names:
+        if differs_by_case(name, tool) and (unknown is None or name in unknown):
+            why = f"it names {tool!r} in another letter case; write the name as the tool has it"
+            return why, error_verdict(label, why)
+        if unknown is not None and name in unknown:
+            why = (
+                f"it names {name!r}, which fits no tool and looks like {tool!r}; correct the name, "
+                f"or if it means another tool, put a rule for {tool!r} above it"
+            )
+            return why, error_verdict(label, why)
+    doubt = f", but the bus refuses the call unless a tool fits {names[0]!r}" if unknown is None else ""
+    return f"the tool is not among its tools{doubt}", None
+
+
+def _parse(data: bytes, file_name: str) -> list[Rule]:
     try:
         document = tomllib.loads(data.decode("utf-8-sig"))
     except UnicodeDecodeError:
@@ -134,7 +209,6 @@ def _rule(table: dict[str, Any], label: str) -> Rule:
         label=label,
         tools=tuple(tools),
         pattern=re.compile(pattern),
-        caseless=re.compile(pattern, re.IGNORECASE),
         when=_condition(table["when"]) if "when" in table else None,
         decision=decision,
         approver=_word(table, "approver", get_args(Approver)) if "approver" in table else "operator",

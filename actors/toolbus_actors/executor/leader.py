@@ -8,6 +8,7 @@ import anyio
 from anyio.abc import TaskGroup
 
 from toolbus_actors.executor.api.core_requests import CoreRequests
+from toolbus_actors.executor.api.policy_requests import PolicyRequests
 from toolbus_actors.executor.api.worker_requests import WorkerRequests
 from toolbus_actors.executor.calls import Calls
 from toolbus_actors.executor.calls.schedule import TICKS_PER_SECOND
@@ -35,7 +36,9 @@ class Leader:
         self._workers = workers = Workers(term, calls)
         events = Events(term, workers.roster)
         self._handlers = (
-            CoreRequests(term, calls, workers, events).handlers | WorkerRequests(term, workers, events).handlers
+            CoreRequests(term, calls, workers, events).handlers
+            | WorkerRequests(term, workers, events).handlers
+            | PolicyRequests(term).handlers
         )
         self._retention = Retention(term, workers.roster)
         self._listening_since = 0.0

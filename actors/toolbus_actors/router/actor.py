@@ -2,26 +2,28 @@
 
 from collections import deque
 from contextlib import AsyncExitStack
+from functools import partial
 
 import anyio
 import msgspec
 from anyio.abc import TaskStatus
+from msgspec.structs import replace
 
-from toolbus_actors.router.checks import Known, KnownTool, route
+from toolbus_actors.router.checks import Known, KnownTool, output_problem, route, too_costly
 from toolbus_actors.router.models import KnownCapability
-from toolbus_actors.runtime.actor import answering_pings, from_core, from_peers
+from toolbus_actors.runtime.actor import answering_pings, from_core, from_peers, rejected
+from toolbus_actors.runtime.checks import Checks, Origin, Unfinished
 from toolbus_actors.runtime.link import Link
-from toolbus_actors.runtime.tasks import Signal
+from toolbus_actors.runtime.tasks import Signal, task_group
 from toolbus_contracts import subjects
 from toolbus_contracts.calls import CallRequest, Resolve
-from toolbus_contracts.core import CatalogChanged, CatalogEntry, Command, Lookup
+from toolbus_contracts.core import CatalogChanged, CatalogEntry, Command, Lookup, Routed
 from toolbus_contracts.errors import BusUnavailable
-from toolbus_contracts.inputs import InputProblem, parse_json
 from toolbus_contracts.models.capabilities import CAPABILITIES
 from toolbus_contracts.queries import Request
 from toolbus_contracts.settings import Settings
 from toolbus_contracts.subjects import CORE, Peer
-from toolbus_contracts.wire import MAX_LIST_BYTES, BadMessage, Decoder
+from toolbus_contracts.wire import MAX_LIST_BYTES, NULL, BadMessage, Decoder
 
 _decode_call: Decoder[CallRequest] = Decoder(CallRequest)
 _decode_request: Decoder[Request] = Decoder(Request)
@@ -33,6 +35,8 @@ _MAX_HELD_CALLS = 1024
 
 
 class Router:
+    """Checks each call against its scope and its tool's schema, and sends it on to policy or as a refusal."""
+
     def __init__(self, link: Link, settings: Settings) -> None:
         self._link = link
         self._settings = settings
@@ -45,6 +49,7 @@ class Router:
     async def run(self, *, task_status: TaskStatus[None] = anyio.TASK_STATUS_IGNORED) -> None:
         link = self._link
         async with AsyncExitStack() as stack:
+            self._checks = Checks(await stack.enter_async_context(task_group()), self._settings.policy_timeout)
             await stack.enter_async_context(link.listen(subjects.CATALOG_CHANGED, from_core(self._on_change)))
             doors = [(subjects.call("*"), self._on_call)]
             doors += [(subjects.request(Peer(role, "*")), self._on_request) for role in subjects.CALLER_ROLES]
@@ -71,9 +76,35 @@ class Router:
         tool = request.tool
         return tool not in self._tools and tool in request.scope and subjects.NAME.fullmatch(tool) is not None
 
-    def _pass_on(self, app: str, reply: str, request: CallRequest) -> None:
+    def _pass_on(self, app: str, reply: str, request: CallRequest, stopped: str | None = None) -> None:
         tool = self._tools.get(request.tool) if request.tool in request.scope else None
-        routed = route(app, reply, request, tool, self._settings)
+        self._checks.make(
+            Origin(app, request.principal, request.session),
+            lambda: (
+                reply,
+                request.request_id,
+                request.tool,
+                hash(bytes(request.input)),
+                tool and tool.revision,
+                stopped,
+            ),
+            partial(route, app, reply, request, tool, self._settings, stopped),
+            partial(self._on_checked, app, reply, request, stopped),
+        )
+
+    def _on_checked(
+        self, app: str, reply: str, request: CallRequest, stopped: str | None, routed: Routed | Unfinished
+    ) -> None:
+        if isinstance(routed, Unfinished):
+            if stopped is None:
+                self._pass_on(app, reply, request, routed.why)
+                return
+            # It could not even be read.
+            bare = replace(request, input=NULL, claims={}, choice=None, unsendable=too_costly(stopped), too_large=True)
+            routed = route(app, reply, bare, self._tools.get(request.tool), self._settings)
+        if routed.request.send != request.send:
+            # An earlier copy of the request was checked, and the executor must know that there are several.
+            routed = replace(routed, request=replace(routed.request, send=request.send))
         self._link.send(subjects.ACCEPT if routed.refusal else subjects.AUTHORIZE, routed)
 
     async def _release_held(self) -> None:
@@ -97,16 +128,26 @@ class Router:
 
     def _on_request(self, peer: Peer, _subject: str, reply: str, data: bytes) -> None:
         # Decoded here so that only one whole, valid value is ever placed inside a Command.
-        if isinstance(request := _decode_request(data), Resolve):
-            try:
-                parse_json(bytes(request.output), self._settings.max_depth)
-            except InputProblem as problem:
-                raise BadMessage(f"The output cannot be used. {problem}") from None
+        request = _decode_request(data)
         if len(data) > MAX_LIST_BYTES:
             raise BadMessage(f"A request holds at most {MAX_LIST_BYTES:,} bytes.")
-        if reply:
-            command = Command(role=peer.role, name=peer.name, reply=reply, request=msgspec.Raw(data))
+        if not reply:
+            return
+        command = Command(role=peer.role, name=peer.name, reply=reply, request=msgspec.Raw(data))
+        if isinstance(request, Resolve):
+            check = partial(output_problem, bytes(request.output), self._settings)
+            self._checks.make(
+                Origin(peer.name, ""), lambda: (reply, hash(data)), check, partial(self._on_output_read, command)
+            )
+        else:
             self._link.send(subjects.COMMAND, command)
+
+    def _on_output_read(self, command: Command, problem: str | Unfinished | None) -> None:
+        if problem is None:
+            self._link.send(subjects.COMMAND, command)
+        else:
+            cause = f"Its check {problem.why}." if isinstance(problem, Unfinished) else problem
+            self._link.send(command.reply, rejected(BadMessage(f"The output cannot be used. {cause}")))
 
     def _on_change(self, _reply: str, data: bytes) -> None:
         self._tools.pop(_decode_change(data).tool, None)

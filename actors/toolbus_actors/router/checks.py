@@ -1,11 +1,14 @@
 """The checks that a call passes before policy sees it."""
 
+from contextlib import suppress
+
 import msgspec
 from msgspec.structs import replace
 
 from toolbus_actors.router.models import KnownCapability
 from toolbus_contracts.calls import CallRequest
 from toolbus_contracts.core import CatalogEntry, Route, Routed
+from toolbus_contracts.effort import reading
 from toolbus_contracts.errors import failure
 from toolbus_contracts.inputs import (
     InputProblem,
@@ -26,7 +29,7 @@ from toolbus_contracts.wire import NULL, encode
 class ToolVersion:
     def __init__(self, spec: ToolSpec) -> None:
         self._spec = spec
-        self._schema = Schema(spec.input_schema)
+        self._schema = Schema(spec.input_schema, lazy=True)
         self._route = Route(
             version=version_of(spec), effect=spec.effect, repeatable=spec.repeatable, timeout=spec.timeout
         )
@@ -62,8 +65,13 @@ class KnownTool:
 Known = KnownTool | KnownCapability
 
 
-def route(app: str, reply: str, request: CallRequest, tool: Known | None, settings: Settings) -> Routed:
-    """`tool` is None when the call is out of scope, or names something that no tool can be called."""
+def route(
+    app: str, reply: str, request: CallRequest, tool: Known | None, settings: Settings, stopped: str | None = None
+) -> Routed:
+    """`tool` is None when the call is out of scope, or names something that no tool can be called.
+
+    `stopped` says why an earlier try was stopped. The call is then refused, with the fingerprint that a replay needs.
+    """
     digest = found = None
     final_input = NULL
     try:
@@ -73,6 +81,8 @@ def route(app: str, reply: str, request: CallRequest, tool: Known | None, settin
         digest = fingerprint(as_sent + _choice_as_sent(request.choice, settings) if request.choice else as_sent)
         if request.invalid is not None:
             raise InputProblem(request.invalid)
+        if stopped is not None:
+            raise InputProblem(too_costly(stopped), "input-too-large")
         refusal = None
         if tool is not None and tool.registered:
             fitting, filled = tool.fit(arguments, request)
@@ -102,17 +112,37 @@ def route(app: str, reply: str, request: CallRequest, tool: Known | None, settin
     )
 
 
+def too_costly(why: str) -> str:
+    return f"The check of this input {why}. Send less in one call."
+
+
+def output_problem(output: bytes, settings: Settings) -> str | None:
+    """Why an output that an operator gives is not JSON that the bus can keep."""
+    reading(output)
+    try:
+        parse_json(output, settings.max_depth)
+    except InputProblem as problem:
+        return str(problem)
+    return None
+
+
 def _choice_as_sent(choice: ModelChoice, settings: Settings) -> bytes:
     if len(encode(choice.provider_options)) > MAX_OPTIONS_BYTES:
         raise InputProblem(f"The provider options are over {MAX_OPTIONS_BYTES:,} bytes.", "input-too-large")
-    return canonical(parse_json(encode(choice), settings.max_depth))
+    reading(data := encode(choice))
+    return canonical(parse_json(data, settings.max_depth))
 
 
 def _read(request: CallRequest, settings: Settings) -> dict[str, object]:
     if len(request.scope) > settings.max_scope:
         raise InputProblem(f"A scope holds at most {settings.max_scope} tools.", "input-too-large")
     if request.claims:
+        # Claims that are too deep to encode are refused next.
+        with suppress(RecursionError):
+            reading(encode(request.claims))
         check_claims(request.claims)
     if request.unsendable is not None:
         raise InputProblem(request.unsendable, "input-too-large" if request.too_large else "invalid-input")
-    return parse_input(bytes(request.input), settings.max_input_bytes, settings.max_depth)
+    check_size(request.input, settings.max_input_bytes)
+    reading(data := bytes(request.input))
+    return parse_input(data, settings.max_input_bytes, settings.max_depth)

@@ -35,7 +35,7 @@ class KnownCapability:
         self.revision = entry.revision
         self._name = name
         self._offers = entry.models
-        self._schema = Schema(spec.input_schema)
+        self._schema = Schema(spec.input_schema, lazy=True)
         self._version = version_of(spec)
         self._settings = settings
 

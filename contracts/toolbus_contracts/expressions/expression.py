@@ -1,5 +1,6 @@
 """Compiling a CEL expression, and evaluating it over plain JSON values."""
 
+import math
 import re
 from collections.abc import Mapping
 from functools import cache
@@ -7,13 +8,13 @@ from typing import Any
 
 import msgspec
 
-from toolbus_contracts.schema.cost import MAX_QUICK_SIZE, Costly, size_of
+from toolbus_contracts.effort import reading, spend
 
 # Each of these can multiply the work by the size of the values.
 _MULTIPLIES = re.compile(r"\b(?:all|exists|exists_one|filter|map|replace|join|split|indexOf|lastIndexOf|contains)\s*\(")
 # A pattern or format that is not written out may come from the caller, and be costly however short it is.
 _UNBOUNDED = re.compile(r"""\bmatches\b(?!\(r?(?:"[^"]*"|'[^']*')\))|\bformat\s*\(""")
-_QUICK_STEPS = 40_000
+_STEPS_PER_OPERATION = 4
 _NUL = re.compile(rb"(?<!\\)(?:\\\\)*\\u0000")
 _UNDECLARED = re.compile(r"undeclared reference to '(\w+)")
 _MISSING_KEY = re.compile(r'Key not found in map : "?(.*?)"?$')
@@ -45,17 +46,13 @@ class Expression:
         self.names = frozenset(re.findall(r"\w+", source)).intersection(variables)
         self._program = env.compile(source, disable_check=True)
         self._error_type = library.Type.ERROR
-        largest = min(MAX_QUICK_SIZE, _QUICK_STEPS ** (1 / (1 + len(_MULTIPLIES.findall(source)))))
-        self._max_quick_size = 0 if _UNBOUNDED.search(source) else largest
+        self._degree = min(1 + len(_MULTIPLIES.findall(source)), 20)
+        self._steps = math.inf if _UNBOUNDED.search(source) else _STEPS_PER_OPERATION * (1 + len(source) / 100)
 
-    def evaluate(self, values: Mapping[str, Any], *, inline: bool = False) -> Any:
-        """Its value as plain Python. Raises ExpressionFailed. Any part of `values` may be a `msgspec.Raw`.
-
-        With `inline`, raises Costly instead of starting on what may take long.
-        """
+    def evaluate(self, values: Mapping[str, Any]) -> Any:
+        """Its value as plain Python. Raises ExpressionFailed. Any part of `values` may be a `msgspec.Raw`."""
         data = msgspec.json.encode(values)
-        if inline and size_of(data) > self._max_quick_size:
-            raise Costly
+        spend(self._steps * reading(data) ** self._degree)
         if b"\\u0000" in data and _NUL.search(data):
             # The library would cut the text there, and so judge something other than what the tool gets.
             raise ExpressionFailed("a text that it reads holds the character U+0000")

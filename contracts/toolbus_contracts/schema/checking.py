@@ -1,16 +1,23 @@
 """JSON Schemas: checking a value against one, and checking a tool's definition."""
 
+import math
 import re
+from collections.abc import Callable
+from functools import cached_property, lru_cache
 from typing import Any, get_args
 
 import jsonschema_rs
 import msgspec
 
+from toolbus_contracts.effort import spend
 from toolbus_contracts.errors import ConfigError
 from toolbus_contracts.inputs import InputProblem, parse_json, to_json
+from toolbus_contracts.schema.cost import checking_cost, compiling_cost, walking_cost
+from toolbus_contracts.schema.dialects import runnable
 from toolbus_contracts.schema.errors import clipped, describe, json_path
 from toolbus_contracts.schema.filling import Filler
 from toolbus_contracts.schema.graph import Place, SchemaGraph
+from toolbus_contracts.schema.shapes import Shape
 from toolbus_contracts.settings import Settings
 from toolbus_contracts.subjects import NAME, NAME_RULE
 from toolbus_contracts.tools import SESSION, Effect, ToolSpec, names_sender, template_fields
@@ -19,19 +26,51 @@ from toolbus_contracts.wire import Seconds
 _MAX_SCHEMA_DEPTH = 100
 _MAX_TEMPLATE_CHARS = 512
 _NO_CONSTRAINTS = {"$ref", "$schema", "$defs", "definitions", "$comment", "title", "description", "examples"}
+_OF_THE_DOCUMENT = {"$schema", "$id", "id", "$anchor", "$dynamicAnchor", "$defs", "definitions"}
 _TIED_TO_A_PLACE = re.compile(rb'"\$(id|anchor|dynamicAnchor|recursiveAnchor)":')
 
 
 class Schema:
-    """A compiled schema. Build it once and keep it. Raises ValueError if the schema is invalid."""
+    """A compiled schema. Build it once and keep it. Raises ValueError if the schema is invalid.
 
-    def __init__(self, schema: dict[str, Any]) -> None:
-        self._graph = SchemaGraph(schema)
-        self._validator = self._graph.validator()
-        self._filler = Filler(self._graph)
+    With `lazy`, for a schema that is known to be valid, it is compiled by the first check that needs it. All its work
+    is reported to `effort`.
+    """
+
+    def __init__(self, schema: dict[str, Any], *, lazy: bool = False) -> None:
+        self._json = to_json(schema)
+        if not lazy:
+            self._validator  # noqa: B018
+
+    def __reduce__(self) -> tuple[Callable[[bytes], "Schema"], tuple[bytes]]:
+        return _schema_from, (self._json,)
+
+    @cached_property
+    def _graph(self) -> SchemaGraph:
+        spend(walking_cost(self._json))
+        return SchemaGraph(runnable(msgspec.json.decode(self._json)))
+
+    @cached_property
+    def _costs(self) -> tuple[float, float]:
+        return compiling_cost(self._graph), checking_cost(self._graph)
+
+    @cached_property
+    def _validator(self) -> jsonschema_rs.Validator:
+        spend(self._costs[0])
+        return self._graph.validator()
+
+    @cached_property
+    def _filler(self) -> Filler:
+        return Filler(self._graph)
+
+    @cached_property
+    def shape(self) -> Shape:
+        """The types that it gives the parts of a value."""
+        return Shape(self._graph, [self._graph.root], {})
 
     def problem(self, value: Any) -> str | None:
         """The path and the rule that a value from `parse_json` breaks, or None if it is valid."""
+        spend(per_value=self._costs[1])
         try:
             if not self._validator.is_valid(value):
                 return describe(self._graph, self._graph.root, value)
@@ -57,6 +96,38 @@ class Schema:
             # Defaults can clash with a rule such as `oneOf`. The tool is promised valid input, so they give way.
             filled = self._filler.filled(value, defaults=False)
         return filled
+
+
+@lru_cache(maxsize=256)
+def _schema_from(data: bytes) -> Schema:
+    """A process that is sent the same schema again need not compile it again."""
+    return Schema(msgspec.json.decode(data), lazy=True)
+
+
+def as_input_schema(schema: dict[str, Any] | bool) -> dict[str, Any]:
+    """The same schema with `"type": "object"` at its root, where providers look for it, unless it allows no object.
+
+    An input is always an object, so it takes the same inputs.
+    """
+    if isinstance(schema, bool):
+        return {"type": "object"} if schema else {"type": "object", "not": {}}
+    schema = object_rooted(schema)
+    if schema.get("type") == "object" or not _may_be_an_object(SchemaGraph(schema)):
+        return schema
+    graph = SchemaGraph(msgspec.json.decode(to_json(schema)))
+    rooted = graph.root.keywords
+    # A part that refers to the root need not be an object, so it gets the root as it was.
+    if inner := [place for place in graph.places() if (target := graph.target(place)) and not target.pointer]:
+        name = next(name for count in range(1, 10**6) if (name := "Root" * count) not in rooted.get("$defs", ()))
+        for place in inner:
+            place.keywords["$ref"] = f"{place.keywords['$ref'].partition('#')[0]}#/$defs/{name}"
+        former = {key: rule for key, rule in rooted.items() if key not in _OF_THE_DOCUMENT}
+        rooted["$defs"] = rooted.get("$defs", {}) | {name: former}
+    return rooted | {"type": "object"}
+
+
+def _may_be_an_object(graph: SchemaGraph) -> bool:
+    return all(not place.types or "object" in place.types for place in graph.along(graph.root, "allOf"))
 
 
 def object_rooted(schema: dict[str, Any]) -> dict[str, Any]:
@@ -86,9 +157,8 @@ def check_spec(spec: ToolSpec, settings: Settings) -> None:
     try:
         _check_options(spec, settings)
         graph = _checked_graph("input", spec.input_schema, settings)
-        if graph.root.types != ["object"]:
-            raise ConfigError('its input schema must have "type": "object" at its root.')
-        _check_defaults(graph)
+        if not _may_be_an_object(graph):
+            raise ConfigError('its input schema allows no object. Give it "type": "object" at its root.')
         if spec.output_schema is not None:
             _checked_graph("output", spec.output_schema, settings)
         if spec.lane is not None and spec.lane != SESSION:
@@ -122,7 +192,10 @@ def _checked_graph(which: str, schema: Any, settings: Settings) -> SchemaGraph:
         data = to_json(schema)
         if len(data) > settings.max_schema_bytes:
             raise ConfigError(f"its {which} schema has {len(data):,} bytes; cut it to {settings.max_schema_bytes:,}.")
+        spend(walking_cost(data))
         graph = SchemaGraph(parse_json(data, _MAX_SCHEMA_DEPTH))
+        graph = SchemaGraph(runnable(graph.root.keywords))
+        spend(compiling_cost(graph))
         graph.validator()
     except InputProblem as error:
         raise ConfigError(f"its {which} schema cannot be used. {error}") from None
@@ -133,6 +206,7 @@ def _checked_graph(which: str, schema: Any, settings: Settings) -> SchemaGraph:
 
 def _why_invalid(graph: SchemaGraph, error: Exception) -> str:
     # Compiling checks a schema against its draft too, fifty times as fast. jsonschema is asked only to say why.
+    spend(math.inf)
     import jsonschema
 
     schema = graph.root.keywords
@@ -144,16 +218,6 @@ def _why_invalid(graph: SchemaGraph, error: Exception) -> str:
     if isinstance(error, jsonschema_rs.ValidationError) and error.instance_path:
         return f"at {json_path(error.instance_path)}, {cause}."
     return f"{cause}. A $ref must point into the schema itself; nothing is fetched."
-
-
-def _check_defaults(graph: SchemaGraph) -> None:
-    for place in graph.places():
-        if "default" in place.keywords and not graph.allows(place, default := place.keywords["default"]):
-            hint = " To allow it, annotate the type as `... | None`." if default is None else ""
-            raise ConfigError(
-                f"the default {clipped(to_json(default).decode(), 60)} at #{clipped(place.pointer, 200)} "
-                f"breaks its own schema: {describe(graph, place, default).removeprefix('$: ')}{hint}"
-            )
 
 
 def _check_template(option: str, template: Any, graph: SchemaGraph) -> None:

@@ -60,6 +60,7 @@ class Filler:
         self.graph = graph
         places = list(graph.places())
         self.has_decimals = any(map(_is_decimal, places))
+        self._fitting: dict[str, bool] = {}
         busy = self._leading_to_work(places)
         self.steps = {place.pointer: self._plan(place, busy) for place in places if place.pointer in busy}
 
@@ -108,6 +109,12 @@ class Filler:
     def _types(self, place: Place) -> set[str]:
         return set(self.graph.types(place) or _JSON_TYPES.values())
 
+    def fits(self, pointer: str, default: bytes) -> bool:
+        """JSON Schema lets a default break its own subschema, as `null` for a string often does."""
+        if pointer not in self._fitting:
+            self._fitting[pointer] = self.graph.validator(pointer).is_valid(msgspec.json.decode(default))
+        return self._fitting[pointer]
+
     def filled(self, value: Any, *, defaults: bool = True, pointer: str = "") -> Any:
         return _Walk(self, defaults=defaults, exact=False).visit(pointer, value, ())
 
@@ -120,6 +127,7 @@ class _Walk:
     def __init__(self, filler: Filler, *, defaults: bool, exact: bool) -> None:
         self._steps = filler.steps
         self._graph = filler.graph
+        self._fits = filler.fits
         self._defaults = defaults
         self._exact = exact
         self._room = MAX_MESSAGE_BYTES
@@ -158,7 +166,11 @@ class _Walk:
                     changes[name] = new
         if self._defaults:
             for name, default in step.defaults.items():
-                if name not in value and (owner := step.properties[name]) not in self._open:
+                if (
+                    name not in value
+                    and (owner := step.properties[name]) not in self._open
+                    and self._fits(owner, default)
+                ):
                     self._room -= len(name) + len(default) + 4
                     if self._room < 0:
                         raise InputProblem("The input is too large once its defaults are added.", "input-too-large")

@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 from functools import cached_property
 from typing import Any, NamedTuple
-from urllib.parse import unquote
+from urllib.parse import unquote, urljoin
 
 import jsonschema_rs
 
-_HOLDS_BY_NAME = ("properties", "patternProperties", "dependentSchemas", "$defs", "definitions")
+_HOLDS_BY_NAME = ("properties", "patternProperties", "dependentSchemas", "dependencies", "$defs", "definitions")
 _HOLDS = (
     *("allOf", "anyOf", "oneOf", "not", "if", "then", "else"),
     *("items", "prefixItems", "additionalItems", "unevaluatedItems", "contains"),
@@ -22,6 +22,12 @@ _OPTIONS: dict[str, Any] = {
     "pattern_options": jsonschema_rs.FancyRegexOptions(backtrack_limit=100_000),
 }
 _URI = "urn:toolbus:schema"
+# For a document with no `$id`. Python joins relative references only to a scheme that it knows.
+_BASE = "file:///toolbus/schema"
+
+
+def _joined(base: str, address: str) -> str:
+    return urljoin(base, address) if address else base
 
 
 class Place(NamedTuple):
@@ -75,13 +81,39 @@ class SchemaGraph:
         self._own_rules: dict[str, jsonschema_rs.Validator] = {}
 
     def target(self, place: Place) -> Place | None:
-        """Where a subschema's `$ref` leads, if it has one that is a pointer into this document."""
+        """Where a subschema's `$ref` leads, if it has one that leads into this document."""
         reference = place.keywords.get("$ref")
-        if not isinstance(reference, str) or not (reference == "#" or reference.startswith("#/")):
+        if not isinstance(reference, str):
             return None
-        steps = unquote(reference).split("/")[1:]
-        found = self.root.at(*(step.replace("~1", "/").replace("~0", "~") for step in steps))
+        bases, named = self._names
+        address, _, fragment = reference.partition("#")
+        base = _joined(bases.get(place.pointer, bases[""]), address)
+        if fragment and not fragment.startswith("/"):
+            return named.get(f"{base}#{fragment}")
+        if base not in named:
+            return None
+        steps = unquote(fragment).split("/")[1:]
+        found = named[base].at(*(step.replace("~1", "/").replace("~0", "~") for step in steps))
         return found if found.keywords else None
+
+    @cached_property
+    def _names(self) -> tuple[dict[str, str], dict[str, Place]]:
+        """The base URI at each pointer, and the subschemas that an `$id` or an anchor names."""
+        id_keyword = "id" if "draft-04" in str(self.root.keywords.get("$schema")) else "$id"
+        bases, named = {}, {_BASE: self.root}
+        pending = [(self.root, _BASE)]
+        while pending:
+            place, base = pending.pop()
+            stated = place.keywords.get(id_keyword)
+            address, _, old_anchor = stated.partition("#") if isinstance(stated, str) else ("", "", "")
+            if address:
+                base = _joined(base, address)
+                named.setdefault(base, place)
+            for anchor in filter(None, (old_anchor, *map(place.keywords.get, ("$anchor", "$dynamicAnchor")))):
+                named[f"{base}#{anchor}"] = place
+            bases[place.pointer] = base
+            pending += [(child, base) for child in place.children()]
+        return bases, named
 
     def along(self, place: Place, *keywords: str) -> list[Place]:
         """A subschema, and all that it leads to through `$ref` and these keywords."""

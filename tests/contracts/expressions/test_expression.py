@@ -5,8 +5,8 @@ The cases follow the examples in its language definition and in that of the stri
 
 import pytest
 
+from toolbus_contracts.effort import Costly, quickly
 from toolbus_contracts.expressions.expression import Expression, ExpressionFailed
-from toolbus_contracts.schema.cost import Costly
 
 AT = "timestamp('2009-02-13T23:31:30Z')"
 
@@ -86,8 +86,8 @@ def test_a_text_is_never_judged_by_the_part_before_a_nul(to):
 )
 def test_only_what_is_sure_to_be_quick_is_evaluated_inline(source, quick, slow):
     expression = Expression(source, {"x": "dyn"})
-    assert expression.evaluate({"x": quick}, inline=True)
+    assert quickly(lambda: expression.evaluate({"x": quick}))
     with pytest.raises(Costly):
-        expression.evaluate({"x": slow}, inline=True)
+        quickly(lambda: expression.evaluate({"x": slow}))
     with pytest.raises(Costly):
-        Expression("'a'.matches(x)", {"x": "dyn"}).evaluate({"x": "a"}, inline=True)
+        quickly(lambda: value("'a'.matches(x)", x="a"))

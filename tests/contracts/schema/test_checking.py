@@ -280,7 +280,6 @@ def test_a_sound_tool_is_accepted(lane):
         ({"input_schema": obj() | {"$schema": 7}}, "not valid"),
         ({"input_schema": obj(a={"maximum": float("inf")})}, "cannot be used"),
         ({"input_schema": {"type": "array"}}, '"type": "object"'),
-        ({"input_schema": obj(a=STRING | {"default": None})}, "default null at #/properties/a"),
         ({"output_schema": {"type": 5}}, "output schema"),
         ({"lane": "o:{id"}, "malformed"),
         ({"lane": "o:{}"}, "malformed"),
