@@ -1,7 +1,5 @@
 """The checks that a call passes before policy sees it."""
 
-from contextlib import suppress
-
 import msgspec
 from msgspec.structs import replace
 
@@ -91,6 +89,8 @@ def route(
             found, final_input = fitting, msgspec.Raw(data)
     except InputProblem as problem:
         refusal = problem.failure
+    except RecursionError:
+        refusal = failure("input-too-large", "The claims or the provider options are nested too deeply.")
     if request.tool not in request.scope:
         refusal = failure("out-of-scope")
     elif tool is None or not tool.registered:
@@ -137,9 +137,7 @@ def _read(request: CallRequest, settings: Settings) -> dict[str, object]:
     if len(request.scope) > settings.max_scope:
         raise InputProblem(f"A scope holds at most {settings.max_scope} tools.", "input-too-large")
     if request.claims:
-        # Claims that are too deep to encode are refused next.
-        with suppress(RecursionError):
-            reading(encode(request.claims))
+        reading(encode(request.claims))
         check_claims(request.claims)
     if request.unsendable is not None:
         raise InputProblem(request.unsendable, "input-too-large" if request.too_large else "invalid-input")
