@@ -355,6 +355,10 @@ channels:
         $ref: '#/components/messages/Verdict'
       Recheck:
         $ref: '#/components/messages/Recheck'
+      PolicyLookup:
+        $ref: '#/components/messages/PolicyLookup'
+      PolicyFacts:
+        $ref: '#/components/messages/PolicyFacts'
 operations:
   call:
     action: send
@@ -698,6 +702,16 @@ components:
       summary: Ask the policy about a call that is already stored. The answer is a `Verdict`.
       payload:
         $ref: schemas/Recheck.json
+    PolicyLookup:
+      name: PolicyLookup
+      summary: An authorizer asks for a version of a tool, by default the newest, and whether some names or patterns fit any.
+      payload:
+        $ref: schemas/PolicyLookup.json
+    PolicyFacts:
+      name: PolicyFacts
+      summary: The version that was found, if any, and those of the names that fit no registered tool.
+      payload:
+        $ref: schemas/PolicyFacts.json
     ListTools:
       name: ListTools
       summary: Describe the named tools, or all, in order of name.

@@ -282,7 +282,7 @@ async def test_a_worker_whose_output_is_not_strict_json_fails_the_call(plain, sh
     outputs = ['{"a":1,"a":2}', "1e999", "[" * 65 + "]" * 65]
 
     async def obey(message):
-        jobs = json.loads(message.data)["jobs"]
+        jobs = json.loads(message.data).get("jobs", [])
         results = ",".join(f'{{"run":"{job["run"]}","ended":"returned","output":{outputs.pop()}}}' for job in jobs)
         await connection.publish(work, f'{{"type":"Report","instance":"i","clock":0,"results":[{results}]}}'.encode())
 
