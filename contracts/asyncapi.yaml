@@ -98,7 +98,7 @@ info:
     ### Event handlers
 
     `Subscribe` once at the start: on `listen` for one tool's events, or on `work` for those of the worker's own tools. Then
-    send `TakeEvents` on `work` in a loop. An event comes again unless each later `TakeEvents` lists it in `held`, until one
+    send `TakeEvents` there in a loop. An event comes again unless each later `TakeEvents` lists it in `held`, until one
     lists it in `handled`.
 defaultContentType: application/json
 channels:
@@ -140,6 +140,8 @@ channels:
         $ref: '#/components/messages/RetireTool'
       RetireHandler:
         $ref: '#/components/messages/RetireHandler'
+      Redeliver:
+        $ref: '#/components/messages/Redeliver'
       ListModels:
         $ref: '#/components/messages/ListModels'
       ListCalls:
@@ -219,7 +221,7 @@ channels:
     messages: {}
   listen:
     address: toolbus.worker.{worker}.listen.{tool}
-    description: A worker subscribes a handler to a tool's events, or reads a result. `@all` is every tool.
+    description: A worker subscribes to a tool's events, takes them, or reads a result. `@all` is every tool.
     parameters:
       worker:
         description: The worker's name.
@@ -228,6 +230,8 @@ channels:
     messages:
       Subscribe:
         $ref: '#/components/messages/Subscribe'
+      TakeEvents:
+        $ref: '#/components/messages/TakeEvents'
       FetchResult:
         $ref: '#/components/messages/FetchResult'
   artifacts:
@@ -296,6 +300,8 @@ channels:
         $ref: '#/components/messages/EventPage'
       ToolPage:
         $ref: '#/components/messages/ToolPage'
+      Redelivered:
+        $ref: '#/components/messages/Redelivered'
       ModelPage:
         $ref: '#/components/messages/ModelPage'
       CallPage:
@@ -389,6 +395,7 @@ operations:
       - $ref: '#/channels/inbox/messages/CallInput'
       - $ref: '#/channels/inbox/messages/EventPage'
       - $ref: '#/channels/inbox/messages/ToolPage'
+      - $ref: '#/channels/inbox/messages/Redelivered'
       - $ref: '#/channels/inbox/messages/ModelPage'
       - $ref: '#/channels/inbox/messages/CallPage'
       - $ref: '#/channels/inbox/messages/HistoryPage'
@@ -444,7 +451,9 @@ operations:
         $ref: '#/channels/inbox'
       messages:
       - $ref: '#/channels/inbox/messages/Done'
+      - $ref: '#/channels/inbox/messages/EventBatch'
       - $ref: '#/channels/inbox/messages/CallResult'
+      - $ref: '#/channels/inbox/messages/Retry'
       - $ref: '#/channels/inbox/messages/Rejected'
   artifacts:
     action: send
@@ -662,7 +671,9 @@ components:
         $ref: schemas/Event.json
     ReadEvents:
       name: ReadEvents
-      summary: 'Read stored events after a cursor (None: from now on). If there are none, the answer may take two seconds.'
+      summary: 'Read stored events after a cursor (None: from now on). If there are none, the answer may take two seconds.
+        With a token in `idle` it may take 50, so that a reader need not poll. The same token with no cursor asks how many
+        such requests are open, which shows whether one was lost.'
       payload:
         $ref: schemas/ReadEvents.json
     EventPage:
@@ -732,6 +743,16 @@ components:
       summary: Forget a durable handler that no live worker runs, if there is one. For operators.
       payload:
         $ref: schemas/RetireHandler.json
+    Redeliver:
+      name: Redeliver
+      summary: Give a durable handler the events that were set aside, or those of one call, again. For operators.
+      payload:
+        $ref: schemas/Redeliver.json
+    Redelivered:
+      name: Redelivered
+      summary: How many events will be delivered again.
+      payload:
+        $ref: schemas/Redelivered.json
     ListModels:
       name: ListModels
       summary: Describe the live models.

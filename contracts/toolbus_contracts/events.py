@@ -7,7 +7,7 @@ import msgspec
 from msgspec import Meta
 
 from toolbus_contracts.lifecycle.records import CallRecord, Finished, LateResult, Produced, Progressed, Refused
-from toolbus_contracts.wire import NULL, Answer, Message, Part, Text
+from toolbus_contracts.wire import NULL, Answer, Message, Part, Text, Token
 
 EVENT_TYPES = (
     "call.accepted",
@@ -28,6 +28,8 @@ EVENT_TYPES = (
 Cursor = Annotated[str, Meta(pattern=r"^[0-9]{1,18}$")]
 # A record causes at most this many events, so a record's position and an event's place in it make one number.
 EVENTS_PER_RECORD = 4
+# The seconds for which an idle reader's request stays open.
+IDLE_WAIT = 50.0
 
 
 # Plain NATS clients read events by field name, so every field is sent.
@@ -99,7 +101,11 @@ def events_of(
 
 
 class ReadEvents(Message, frozen=True, kw_only=True):
-    """Read stored events after a cursor (None: from now on). If there are none, the answer may take two seconds."""
+    """Read stored events after a cursor (None: from now on). If there are none, the answer may take two seconds.
+
+    With a token in `idle` it may take 50, so that a reader need not poll. The same token with no cursor asks how many
+    such requests are open, which shows whether one was lost.
+    """
 
     after: Cursor | None = "0"
     app: Text | None = None
@@ -108,6 +114,7 @@ class ReadEvents(Message, frozen=True, kw_only=True):
     tool: Text | None = None
     call_id: Text | None = None
     types: Annotated[list[Text], Meta(max_length=32)] = []
+    idle: Token | None = None
 
 
 class EventPage(Answer, frozen=True, kw_only=True):
@@ -115,3 +122,4 @@ class EventPage(Answer, frozen=True, kw_only=True):
 
     events: list[CallEvent]
     cursor: str
+    idle_readers: int = 0

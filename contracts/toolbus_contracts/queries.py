@@ -52,6 +52,20 @@ class RetireHandler(Message, frozen=True, kw_only=True):
     handler: Text
 
 
+class Redeliver(Message, frozen=True, kw_only=True):
+    """Give a durable handler the events that were set aside, or those of one call, again. For operators."""
+
+    worker: Text
+    handler: Text
+    call_id: Text | None = None
+
+
+class Redelivered(Answer, frozen=True, kw_only=True):
+    """How many events will be delivered again."""
+
+    events: int
+
+
 class ListModels(Message, frozen=True, kw_only=True):
     """Describe the live models."""
 
@@ -155,7 +169,7 @@ class WorkerInfo(AnswerPart, frozen=True, kw_only=True):
 
 
 class HandlerInfo(AnswerPart, frozen=True, kw_only=True):
-    """A durable event handler, the live instances that run it, and how many events it has failed on for good."""
+    """A durable event handler, the live instances that run it, and how many of its events are set aside."""
 
     worker: str
     handler: str
@@ -256,6 +270,7 @@ Request = (
     | ListTools
     | RetireTool
     | RetireHandler
+    | Redeliver
     | ListModels
     | ListCalls
     | ReadHistory

@@ -91,9 +91,9 @@ CHANNELS = {
     ),
     "listen": Channel(
         subjects.listen("{worker}", "{tool}"),
-        f"A worker subscribes a handler to a tool's events, or reads a result. `{subjects.ALL_TOOLS}` is every tool.",
-        ["Subscribe", "FetchResult"],
-        ("Done", "CallResult", "Rejected"),
+        f"A worker subscribes to a tool's events, takes them, or reads a result. `{subjects.ALL_TOOLS}` is every tool.",
+        ["Subscribe", "TakeEvents", "FetchResult"],
+        ("Done", "EventBatch", "CallResult", "Retry", "Rejected"),
     ),
     "artifacts": Channel(
         artifacts.subject(_PEER),

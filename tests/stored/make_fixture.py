@@ -74,7 +74,7 @@ def former_worker():
 
 async def fill(testbed):
     shop, waits = Shop(), dict.fromkeys(["approval_wait", "start_within", "default_timeout"], FOREVER)
-    testbed.configure(**KEEP_ALL, **SMALL, **waits, handler_attempts=1)
+    testbed.configure(**KEEP_ALL, **SMALL, **waits, handler_attempts=1, handler_retry_for=0)
     bus = await testbed.start(shop.worker(), other_worker(), retention=0.1)
     session = bus.session("chat", principal="ann", tools=[*Shop.TOOLS, "report", "text-generation"])
 

@@ -39,6 +39,7 @@ SECTIONS: dict[str, dict[str, Entry]] = {
         "init": Entry("init", "Write nats-server config and credentials."),
         "permissions": Entry("permissions", "Print what each user needs on a NATS that you already run."),
         "doctor": Entry("doctor", "Check that a bus can serve calls safely."),
+        "redeliver": Entry("redeliver", "Give a handler the events that were set aside."),
         "retire": Entry("retire", "Remove tools and handlers that are gone from the code."),
         "policy": Entry("policy", "Check a policy, and explain what it decides for a call."),
         "backup": Entry("backup", "Copy the journal and the artifacts into one file."),

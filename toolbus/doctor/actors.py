@@ -70,4 +70,8 @@ def check_status(status: Status) -> Iterator[Finding]:
             yield warning("handlers", f"No worker runs the handler {name}, so its events wait.", advice)
         if handler.set_aside:
             found = f"Events that {handler.worker}'s handler {handler.handler} failed on: {handler.set_aside:,}."
-            yield warning("handlers", found, f"For the latest error, see: toolbus calls {handler.set_aside_calls[0]}")
+            advice = (
+                f"For the latest error, see: toolbus calls {handler.set_aside_calls[0]}. "
+                f"To try them again: toolbus redeliver {handler.worker}:{handler.handler}"
+            )
+            yield warning("handlers", found, advice)

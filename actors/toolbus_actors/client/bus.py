@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from toolbus_actors.client.artifacts.store import Artifacts
 from toolbus_actors.client.caller import Caller, OnProgress, peers_of
 from toolbus_actors.client.event import Event
+from toolbus_actors.client.feed import Feed
 from toolbus_actors.client.result import Result
 from toolbus_actors.client.session import Session, list_tools
 from toolbus_actors.runtime.credentials import Credentials, load_credentials
@@ -19,7 +20,7 @@ from toolbus_actors.runtime.link import decode_done, open_link
 from toolbus_actors.runtime.settings import load_settings
 from toolbus_contracts.calls import Cancel, Decide, Rejected, Resolve, Retry, Until, Wait
 from toolbus_contracts.errors import Ran, State
-from toolbus_contracts.events import EVENT_TYPES, EventPage, ReadEvents
+from toolbus_contracts.events import EVENT_TYPES, ReadEvents
 from toolbus_contracts.inputs import to_json
 from toolbus_contracts.lifecycle.records import AnyCallRecord
 from toolbus_contracts.models.specs import ModelInfo
@@ -36,6 +37,8 @@ from toolbus_contracts.queries import (
     ReadHistory,
     ReadStatus,
     ReadTotals,
+    Redeliver,
+    Redelivered,
     RetireHandler,
     RetireTool,
     Status,
@@ -46,7 +49,7 @@ from toolbus_contracts.queries import (
 from toolbus_contracts.settings import Settings
 from toolbus_contracts.wire import Decoder
 
-_decode_events: Decoder[EventPage] = Decoder(EventPage | Rejected | Retry)
+_decode_redelivered: Decoder[Redelivered] = Decoder(Redelivered | Rejected | Retry)
 _decode_calls: Decoder[CallPage] = Decoder(CallPage | Rejected | Retry)
 _decode_history: Decoder[HistoryPage] = Decoder(HistoryPage | Rejected | Retry)
 _decode_models: Decoder[ModelPage] = Decoder(ModelPage | Rejected | Retry)
@@ -65,6 +68,7 @@ class Bus:
 
     def __init__(self, caller: Caller) -> None:
         self._caller = caller
+        self._feed = Feed(caller)
 
     @property
     def artifacts(self) -> Artifacts:
@@ -123,7 +127,7 @@ class Bus:
 
     async def cursor(self) -> str:
         """A cursor for `events` that stands after every event so far."""
-        return (await self._caller.ask(ReadEvents(after=None), _decode_events)).cursor
+        return await self._feed.cursor()
 
     async def events(
         self,
@@ -143,11 +147,8 @@ class Bus:
         request = ReadEvents(
             after=after or "0", app=app, principal=principal, session=session, tool=tool, call_id=call_id, types=wanted
         )
-        while True:
-            page = await self._caller.ask(request, _decode_events, resend_after=3)
-            for event in page.events:
-                yield Event(event, partial(self.wait, event.call_id, 0))
-            request = replace(request, after=page.cursor)
+        async for event in self._feed.follow(request):
+            yield Event(event, partial(self.wait, event.call_id, 0))
 
     async def tools(self, names: Iterable[str] | None = None) -> list[ToolInfo]:
         """Registered tools, by name. Only operators see the size of their queues."""
@@ -164,6 +165,11 @@ class Bus:
         """Forget a durable handler and its place, if there is one. Raises WrongState while it runs. For operators."""
         await self._caller.ask(RetireHandler(worker=worker, handler=name), decode_done)
 
+    async def redeliver(self, worker: str, name: str, *, call_id: str | None = None) -> int:
+        """Give a durable handler its set-aside events again, or those of one call. Returns how many. For operators."""
+        request = Redeliver(worker=worker, handler=name, call_id=call_id)
+        return (await self._caller.ask(request, _decode_redelivered)).events
+
     async def models(self) -> list[ModelInfo]:
         """Live models with their health, in order of rank."""
         return (await self._caller.ask(ListModels(), _decode_models)).models
@@ -176,12 +182,26 @@ class Bus:
         session: str | None = None,
         tool: str | None = None,
         state: State | None = None,
+        parent: str | None = None,
+        once: str | None = None,
+        lane: str | None = None,
+        search: str | None = None,
+        since: float | None = None,
+        until: float | None = None,
+        order: Literal["newest", "expiry"] = "newest",
         before: str | None = None,
         limit: int = 50,
     ) -> list[CallSummary]:
-        """Calls and refusals, newest first. For the next page, pass the last one's `cursor` as `before`."""
+        """Calls and refusals, newest first. For the next page, pass the last one's `cursor` as `before`.
+
+        `parent` is a flow's call id, and `once` a business id. Each word of `search` must be a part of the principal,
+        session, tool, key, business id or lane, in any letter case. `since` and `until` are Unix times.
+        `order="expiry"` lists the parked calls, the one that expires soonest first.
+        """
         found: list[CallSummary] = []
         request = ListCalls(app=app, principal=principal, session=session, tool=tool, state=state, before=before)
+        request = replace(request, parent=parent, once=once, lane=lane, search=search)
+        request = replace(request, since=since, until=until, order=order)
         while len(found) < limit:
             page = await self._caller.ask(replace(request, limit=min(limit - len(found), 1000)), _decode_calls)
             found += page.calls

@@ -32,6 +32,7 @@ _decode_result: Decoder[CallResult] = Decoder(CallResult | Rejected)
 
 # Few enough that their errors fit one message.
 _EVENTS_AT_ONCE = 16
+_ASK_AGAIN_AFTER = 10.0
 
 
 @dataclass(frozen=True)
@@ -53,6 +54,8 @@ class Subscriber:
         self._instance = instance
         self._handler = handler
         self._tool = tool
+        # NATS checks the grant for this subject at each request, so one that has been taken away counts at once.
+        self._subject = subjects.listen(peer.name, tool) if tool else subjects.work(peer.name)
         self._settings = settings
         self._held: set[str] = set()
         self._handled: list[Handled] = []
@@ -61,10 +64,9 @@ class Subscriber:
 
     async def subscribe(self, patience: float) -> None:
         worker, handler = self._peer.name, self._handler
-        subject = subjects.listen(worker, self._tool) if self._tool else subjects.work(worker)
         try:
             await self._link.ask(
-                self._peer, subject, Subscribe(handler=handler.name, types=handler.types), decode_done, patience
+                self._peer, self._subject, Subscribe(handler=handler.name, types=handler.types), decode_done, patience
             )
         except Forbidden:
             wanted = "all tools" if self._tool == ALL_TOOLS else repr(self._tool)
@@ -108,8 +110,12 @@ class Subscriber:
             tool=None if self._tool == ALL_TOOLS else self._tool,
         )
         try:
-            batch = await self._link.ask(self._peer, subjects.work(self._peer.name), request, _decode_batch, 3, 3)
+            batch = await self._link.ask(self._peer, self._subject, request, _decode_batch, 3, 3)
         except BusUnavailable:
+            return []
+        except Forbidden:
+            log.error("Handler %r gets no events, as its credentials no longer grant them.", self._handler.name)
+            await anyio.sleep(_ASK_AGAIN_AFTER if room else 0)
             return []
         except RequestRejected:
             # The store was replaced, and has never heard of this handler.

@@ -154,7 +154,7 @@ async def test_a_handler_that_keeps_failing_is_set_aside_visibly_and_blocks_noth
     async def hang(event):
         await anyio.sleep_forever()
 
-    bus = await testbed.start(shop.worker, handler_attempts=3, handler_backoff=0.02)
+    bus = await testbed.start(shop.worker, handler_attempts=3, handler_retry_for=0, handler_backoff=0.02)
     session = shop.session(bus)
     poison, *_ = [await session.call("refund", ORDER, key=key) for key in ("poison", "flaky", "fine")]
     hung = await session.call("lookup", ORDER)

@@ -18,7 +18,7 @@ from toolbus_contracts.calls import Retry
 from toolbus_contracts.core import Command, Lookup, Routed, WhichNamed, WhoRuns
 from toolbus_contracts.errors import RequestRejected
 from toolbus_contracts.models.conversations import LookupTurn
-from toolbus_contracts.queries import Request, RetireHandler, RetireTool
+from toolbus_contracts.queries import Redeliver, Request, RetireHandler, RetireTool
 from toolbus_contracts.subjects import CORE, Peer
 from toolbus_contracts.wire import Decoder
 
@@ -36,6 +36,7 @@ class CoreRequests:
         self._commands = Commands(term, calls, workers.fleet, self._admission)
         self._overview = Overview(term, calls.schedule, workers, events.feed)
         self._retirement = Retirement(term, calls.schedule, workers.roster, events.subscriptions)
+        self._subscriptions = events.subscriptions
         self.handlers = {
             subjects.ACCEPT: from_core(self._on_routed),
             subjects.COMMAND: from_core(self._on_command),
@@ -60,6 +61,8 @@ class CoreRequests:
             return
         if isinstance(request, RetireTool | RetireHandler):
             self._replies.later(peer, command.reply, partial(self._retirement.retire, peer, request))
+        elif isinstance(request, Redeliver):
+            self._replies.later(peer, command.reply, partial(self._subscriptions.redeliver, peer, request))
         elif not isinstance(request, Action):
             self._replies.later(peer, command.reply, partial(self._overview.answer, peer, request))
         else:

@@ -47,7 +47,7 @@ class Overview:
             request = replace(request, app=peer.name)
         match request:
             case ReadEvents():
-                return await self._feed.read(request)
+                return await self._feed.answer(request)
             case ListCalls():
                 return await self._queries.run(listing.list_calls, request)
             case ListTools():

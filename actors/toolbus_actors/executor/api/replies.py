@@ -13,7 +13,7 @@ from toolbus_contracts.wire import Message
 
 log = logging.getLogger("toolbus.executor")
 
-_MAX_OPEN_QUERIES_PER_PEER = 4096
+_MAX_OPEN_QUERIES_PER_PEER = 20_000
 
 
 class Replies:

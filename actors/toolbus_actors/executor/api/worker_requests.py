@@ -32,7 +32,7 @@ Work = Report | Beat | Hello | Goodbye | Subscribe | TakeEvents | ReadTurns
 
 _decode_work: Decoder[Work] = Decoder(Work)
 _decode_register: Decoder[Register | RegisterModel] = Decoder(Register | RegisterModel)
-_decode_listen: Decoder[Subscribe | FetchResult] = Decoder(Subscribe | FetchResult)
+_decode_listen: Decoder[Subscribe | TakeEvents | FetchResult] = Decoder(Subscribe | TakeEvents | FetchResult)
 
 
 class WorkerRequests:
@@ -70,7 +70,7 @@ class WorkerRequests:
                 self._replies.later(peer, reply, partial(conversations.read, self._ledger, peer.name, message))
             case TakeEvents():
                 self._subscriptions.hear(peer.name, message)
-                self._replies.later(peer, reply, partial(self._subscriptions.take, peer.name, message))
+                self._replies.later(peer, reply, partial(self._subscriptions.take, peer.name, None, message))
 
     def _on_register(self, peer: Peer, subject: str, reply: str, data: bytes) -> None:
         name, message = subject.rpartition(".")[2], _decode_register(data)
@@ -89,6 +89,10 @@ class WorkerRequests:
         if isinstance(message, Subscribe):
             self._subscriptions.subscribe(peer.name, tool, message)
             self._writer.send(reply, Done())
+            return
+        if isinstance(message, TakeEvents):
+            self._subscriptions.hear(peer.name, message)
+            self._replies.later(peer, reply, partial(self._subscriptions.take, peer.name, tool, message))
             return
         call = self._ledger.find(message.call_id)
         refused = None if call else self._ledger.find_refusal(message.call_id)

@@ -8,6 +8,7 @@ from toolbus_actors.executor.workers.roster import Roster
 
 class Events:
     def __init__(self, term: Term, roster: Roster) -> None:
-        self.feed = Feed(term.queries)
+        self.feed = Feed(term)
         self.subscriptions = Subscriptions(term, roster, self.feed)
         term.writer.on_events = self.feed.ring
+        term.tasks.start_soon(self.feed.keep_tidy)

@@ -1,13 +1,16 @@
 """Stored events. They take no room of their own, but are made from the records as they are read."""
 
+import itertools
 import sqlite3
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import NamedTuple
 
 import msgspec
 
-from toolbus_actors.executor.store.tables import MAX_SPAN, name_hash, unpack
+from toolbus_actors.executor.store.tables import MAX_SPAN, DeliveryRow, name_hash, read_records, unpack
 from toolbus_contracts import keys
 from toolbus_contracts.events import EVENTS_PER_RECORD, CallEvent, EventPage, ReadEvents, events_of, note_of
+from toolbus_contracts.lifecycle.records import AnyCallRecord
 from toolbus_contracts.wire import in_batches
 
 # One page ends after this many parts have been looked at or read, or this many bytes of them.
@@ -33,7 +36,7 @@ def read_events(
             last = position - 1
             break
         size += len(body)
-        found += _events(position, body, names)
+        found += _events(unpack(position, body), names)
     limit = (last + 1) * EVENTS_PER_RECORD - 1
     wanted = (
         event
@@ -83,8 +86,46 @@ def _parts(
     return db.execute(query, values), last
 
 
-def _events(position: int, body: bytes, names: Sequence[str | None]) -> Iterator[CallEvent]:
-    for at, types, record in unpack(position, body):
+def _events(records: Iterable[tuple[int, str, AnyCallRecord]], names: Sequence[str | None]) -> Iterator[CallEvent]:
+    for at, types, record in records:
         for event in events_of(at, record.at, types.split(), note_of(record), (record.call_id, *names)):
             # A Raw would keep the whole part alive.
             yield msgspec.structs.replace(event, data=event.data.copy())
+
+
+class Waiting(NamedTuple):
+    """An event that is to be tried again."""
+
+    delivery: DeliveryRow
+    event: CallEvent
+
+
+def deliveries(
+    db: sqlite3.Connection, worker: str, handler: str, status: str, after: int, call_id: str | None = None
+) -> list[DeliveryRow]:
+    """The next page of a handler's events that have the status."""
+    rows = db.execute(
+        "SELECT * FROM deliveries INDEXED BY deliveries_by_status WHERE worker = ? AND handler = ? AND status = ?"
+        " AND event_id > ? AND call_id = coalesce(?, call_id) ORDER BY event_id LIMIT ?",
+        (worker, handler, status, after, call_id, _PAGE_PARTS),
+    )
+    return [DeliveryRow(*row) for row in rows]
+
+
+def waiting_events(
+    db: sqlite3.Connection, worker: str, handler: str, after: int, is_due: Callable[[float], bool]
+) -> tuple[list[Waiting], int]:
+    """Those of the next page that are due, and the id of its last event, or 0 if there was none."""
+    page = deliveries(db, worker, handler, "Retrying", after)
+    return [Waiting(row, _event_of(db, row)) for row in page if is_due(row.since)], page[-1].event_id if page else 0
+
+
+def _event_of(db: sqlite3.Connection, row: DeliveryRow) -> CallEvent:
+    """Without the event's own id, as in format 1, it is the last of its type before that id."""
+    names = db.execute(f"SELECT {_NAMES} FROM calls WHERE position = ?", (row.call,)).fetchone()
+    position = row.event_id // EVENTS_PER_RECORD
+    for after in (position - 1, 0):
+        records = itertools.takewhile(lambda each: each[0] <= position, read_records(db, row.call, after))
+        if found := [event for event in _events(records, names) if event.event == row.event]:
+            break
+    return found[-1]
