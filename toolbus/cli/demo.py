@@ -20,7 +20,7 @@ def demo(
     model: Annotated[
         str | None,
         typer.Option(
-            metavar="NAME", help="With --web: a real model, such as openai:gpt-5, in place of the scripted one."
+            metavar="NAME", help="With --web: a real model, such as openai:gpt-6-luna, in place of the scripted one."
         ),
     ] = None,
 ) -> None:

@@ -89,6 +89,31 @@ async def test_each_streamed_call_runs_once_however_it_arrives(shop, chunks, ref
     assert shop.did(session) == [f"refund A {cents}" for cents in refunds]
 
 
+async def test_a_streamed_reply_holds_all_that_it_would_hold_unstreamed():
+    cited = [{"type": "url_citation", "url_citation": {"url": name, "title": name}} for name in "ab"]
+    thought = {"type": "reasoning.text", "id": "r", "format": "unknown"}
+    deltas = [
+        {
+            "content": [{"type": "text", "text": "H"}],
+            "reasoning": "So",
+            "reasoning_details": [thought | {"text": "So"}],
+        },
+        {"content": "i", "reasoning": " be it", "reasoning_details": [thought | {"text": " be it"}]},
+        *({"annotations": [each], "audio": {"id": "a", "transcript": "ha"}} for each in cited),
+        {"tool_calls": [{"id": "a", "function": {"name": "refund", "arguments": {"cents": 1}}}]},
+    ]
+    made = await streamed(*(completion(each, None, "delta") for each in deltas), completion({}, part="delta"))
+    assert made.choices[0].message.model_dump(exclude_none=True) == {
+        "role": "assistant",
+        "content": "Hi",
+        "reasoning": "So be it",
+        "reasoning_details": [thought | {"text": "So be it"}],
+        "annotations": cited,
+        "audio": {"id": "a", "transcript": "haha"},
+        "tool_calls": [chat_call("a", "refund", '{"cents": 1}')],
+    }
+
+
 async def test_a_call_that_was_cut_off_does_not_run(shop):
     session = shop.session("slow_write", "refund")
     with pytest.raises(toolbus.ToolbusError, match="stream ended"):

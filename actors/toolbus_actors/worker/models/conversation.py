@@ -21,7 +21,7 @@ _INHERITED = ("system", "tools")
 
 
 def is_conversation(input: Json) -> bool:
-    return bool(input.keys() & {"messages", "after", "tools"})
+    return bool(input.keys() & {"messages", "after", "tools", "tool_choice"})
 
 
 def continued(turns: Sequence[Turn], input: Json) -> Json:

@@ -9,11 +9,14 @@ import anyio
 import pytest
 import uvicorn
 from openai import AsyncOpenAI
+from pydantic_ai.models.openai import OpenAIChatModel
+from pydantic_ai.providers.openai import OpenAIProvider
 from starlette.applications import Starlette
 from starlette.responses import JSONResponse, Response, StreamingResponse
 from starlette.routing import Route
 
 import toolbus
+from toolbus.adapters import openai, pydantic_ai
 from toolbus_contracts.models.capabilities import CAPABILITIES
 
 PNG = b"\x89PNG\r\n\x1a\n" + bytes(40)
@@ -34,7 +37,8 @@ class Provider:
         self.requests.append((path, body))
         how = self.script.get(body["model"], {})
         if "status" in how:
-            error = {"message": "Key sk-planted failed.", "type": "error", "param": None, "code": how.get("code")}
+            message = how.get("message", "Key sk-planted failed.")
+            error = {"message": message, "type": "error", "param": None, "code": how.get("code")}
             return JSONResponse({"error": error}, how["status"], how.get("headers"))
         if path == "chat/completions":
             return StreamingResponse(self._chunks(body, how), media_type="text/event-stream")
@@ -50,8 +54,12 @@ class Provider:
             head = {"id": "c", "object": "chat.completion.chunk", "created": 1, "model": body["model"]}
             return f"data: {json.dumps(head | fields)}\n\n"
 
-        for piece in how.get("pieces", ["Hel", "lo"]):
-            yield chunk(choices=[{"index": 0, "delta": {how.get("field", "content"): piece}, "finish_reason": None}])
+        if "error" in how:
+            yield f"data: {json.dumps({'error': how['error']})}\n\n"
+            return
+        texts = [{how.get("field", "content"): piece} for piece in how.get("pieces", ["Hel", "lo"])]
+        for delta in how.get("deltas", texts):
+            yield chunk(choices=[{"index": 0, "delta": delta, "finish_reason": None}])
         if how.get("hang"):
             try:
                 await anyio.sleep_forever()
@@ -60,8 +68,9 @@ class Provider:
         if how.get("cut"):
             return
         yield chunk(choices=[{"index": 0, "delta": {}, "finish_reason": how.get("finish", "stop")}])
-        if body.get("stream_options", {}).get("include_usage") and how.get("usage", True):
-            yield chunk(choices=[], usage={"prompt_tokens": 7, "completion_tokens": 2, "total_tokens": 9})
+        usage = how.get("usage", {"prompt_tokens": 7, "completion_tokens": 2, "total_tokens": 9})
+        if body.get("stream_options", {}).get("include_usage") and usage:
+            yield chunk(choices=[], usage=usage)
         yield "data: [DONE]\n\n"
 
 
@@ -96,6 +105,18 @@ async def provider():
             tasks.start_soon(server.serve, [listener])
             yield provider
             server.should_exit = True
+
+
+@pytest.fixture(params=["openai", "pydantic-ai"])
+def make(request, provider):
+    def model(name, kind="language_model", client=provider.client, **options):
+        if request.param == "openai":
+            return getattr(openai, kind)(client, name, **options)
+        return getattr(pydantic_ai, kind)(
+            OpenAIChatModel(name, provider=OpenAIProvider(openai_client=client)), **options
+        )
+
+    return model
 
 
 @pytest.fixture

@@ -4,27 +4,14 @@ import base64
 import socket
 
 import anyio
-import pytest
 from pydantic_ai.models.openai import OpenAIChatModel
 from pydantic_ai.providers.openai import OpenAIProvider
 
-from toolbus.adapters import openai, pydantic_ai
+from toolbus.adapters import pydantic_ai
 
 TEXT = "text-generation"
 HI = {"prompt": "hi"}
 PNG = b"\x89PNG\r\n\x1a\n" + bytes(40)
-
-
-@pytest.fixture(params=["openai", "pydantic-ai"])
-def make(request, provider):
-    def model(name, kind="language_model", client=provider.client, **options):
-        if request.param == "openai":
-            return getattr(openai, kind)(client, name, **options)
-        return getattr(pydantic_ai, kind)(
-            OpenAIChatModel(name, provider=OpenAIProvider(openai_client=client)), **options
-        )
-
-    return model
 
 
 async def test_every_parameter_reaches_the_provider_and_the_reply_streams(make, serve, provider):

@@ -74,6 +74,24 @@ async def test_transcription_options_are_mapped(serve, provider):
     assert subtitles == "1\n00:00:00,000 --> 00:00:01,200\nHi there\n"
 
 
+async def test_a_recording_is_sent_under_a_name_that_the_provider_takes(serve, provider):
+    session = await serve(openai.transcription_model(provider.client, "gpt-transcribe"))
+    untagged_24_khz = b"\xff\xf3\x84\xc4" + bytes(200)
+    for data, label, name in [
+        (b"\0sound", "audio/x-m4a", "file0.m4a"),
+        (b"\0sound", "audio/mp3", "file0.mp3"),
+        (b"\0sound", "audio/wave", "file0.wav"),
+        (b"\0sound", "audio/webm;codecs=opus", "file0.webm"),
+        (untagged_24_khz, None, "file0.mp3"),
+        (untagged_24_khz, "application/octet-stream", "file0.mp3"),
+        (b"RIFF\x24\0\0\0WAVEfmt " + bytes(40), "audio/mpeg", "file0.wav"),
+    ]:
+        source = {"source": [(await session.artifacts.put(data, label)).id]}
+        assert (await session.call(HEAR, {"references": source, "language": "en"})).ok
+        assert provider.requests[-1][1]["file"] == (name, data)
+    assert (provider.requests[-1][1]["languages[]"], "language" in provider.requests[-1][1]) == (["en"], False)
+
+
 def test_a_blocking_client_is_refused():
     with pytest.raises(toolbus.ConfigError, match="AsyncOpenAI"):
         openai.language_model(OpenAI(api_key="x"), "chat")
