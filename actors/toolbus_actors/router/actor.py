@@ -10,6 +10,7 @@ from anyio.abc import TaskStatus
 from msgspec.structs import replace
 
 from toolbus_actors.router.checks import Known, KnownTool, output_problem, route, too_costly
+from toolbus_actors.router.forwarding import Forwarding
 from toolbus_actors.router.models import KnownCapability
 from toolbus_actors.runtime.actor import answering_pings, from_core, from_peers, rejected
 from toolbus_actors.runtime.checks import Checks, Origin, Unfinished
@@ -49,7 +50,9 @@ class Router:
     async def run(self, *, task_status: TaskStatus[None] = anyio.TASK_STATUS_IGNORED) -> None:
         link = self._link
         async with AsyncExitStack() as stack:
-            self._checks = Checks(await stack.enter_async_context(task_group()), self._settings.policy_timeout)
+            tasks = await stack.enter_async_context(task_group())
+            self._forwarding = Forwarding(link, tasks)
+            self._checks = Checks(tasks, self._settings.policy_timeout)
             await stack.enter_async_context(link.listen(subjects.CATALOG_CHANGED, from_core(self._on_change)))
             doors = [(subjects.call("*"), self._on_call)]
             doors += [(subjects.request(Peer(role, "*")), self._on_request) for role in subjects.CALLER_ROLES]
@@ -105,7 +108,7 @@ class Router:
         if routed.request.send != request.send:
             # An earlier copy of the request was checked, and the executor must know that there are several.
             routed = replace(routed, request=replace(routed.request, send=request.send))
-        self._link.send(subjects.ACCEPT if routed.refusal else subjects.AUTHORIZE, routed)
+        self._forwarding.forward(routed, self._tools.get(request.tool))
 
     async def _release_held(self) -> None:
         while self._held:
