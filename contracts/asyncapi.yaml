@@ -595,7 +595,7 @@ components:
         $ref: schemas/CallInput.json
     Decide:
       name: Decide
-      summary: Approve or deny a parked call.
+      summary: Approve or deny a parked call. Only operators see `reason`.
       payload:
         $ref: schemas/Decide.json
     Cancel:
@@ -605,12 +605,12 @@ components:
         $ref: schemas/Cancel.json
     Resolve:
       name: Resolve
-      summary: Settle an `unknown` call. For operators.
+      summary: Settle an `unknown` call, or say that a failed one had no effect. For operators.
       payload:
         $ref: schemas/Resolve.json
     Abandon:
       name: Abandon
-      summary: Cancel the call that this request created, or keep it from ever being accepted.
+      summary: The sender of a request is going away. It leaves the call that the request made, and no late copy makes one.
       payload:
         $ref: schemas/Abandon.json
     Routed:

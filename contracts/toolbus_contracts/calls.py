@@ -12,9 +12,15 @@ from toolbus_contracts.wire import NULL, Answer, Message, Part, Seconds, Text, T
 Approver = Literal["operator", "principal"]
 # `accepted` answers at once; `parked` at an outcome or a wait for approval; `outcome` only at an outcome.
 Until = Literal["accepted", "parked", "outcome"]
+# What becomes of a request whose key and business id no call has yet.
+# `ask` makes the call only if it then waits for the principal's approval; if not, nothing is stored and the answer is
+# `Done`. `cancel` records the call as cancelled. Neither can start a tool, so both serve to look a call up.
+IfNew = Literal["accept", "ask", "cancel"]
 Note = Annotated[str, Meta(max_length=1000)]
 
 MAX_CLAIMS_BYTES = 16 * 1024
+# A result holds it beside the largest output.
+MAX_EDITED_INPUT_BYTES = 64 * 1024
 
 
 class Provenance(Part, frozen=True, kw_only=True):
@@ -53,8 +59,7 @@ class CallRequest(Message, frozen=True, kw_only=True):
     provenance: Provenance | None = None
     component: Component | None = None
     needs_approval: bool = False
-    # Make the call only if it is then parked for the principal. If not, nothing is stored and the answer is `Done`.
-    only_to_ask: bool = False
+    if_new: IfNew = "accept"
     choice: ModelChoice | None = None
     timeout: Seconds | None = None
     start_within: Seconds | None = None
@@ -78,8 +83,13 @@ class CallResult(Answer, frozen=True, kw_only=True):
     error: Failure | None = None
     replayed: bool = False
     repeatable: bool = False
+    # It did not succeed, but may have changed something all the same.
+    effect_possible: bool = False
+    # What the tool gets in place of the input that was sent, if an approver changed it.
+    edited_input: msgspec.Raw = NULL
     attempts: int = 0
     approver: Approver | None = None
+    approval_message: str = ""
     # While it waits for approval: the limits that it would pass.
     parked_by: tuple[str, ...] = ()
     tried: list[ModelAttempt] = []
@@ -144,21 +154,33 @@ class CallInput(Answer, frozen=True, kw_only=True):
 
 
 class Decide(AboutCall, frozen=True, kw_only=True):
-    """Approve or deny a parked call."""
+    """Approve or deny a parked call. Only operators see `reason`."""
 
     approve: bool
     by: Text
     reason: Note = ""
+    # With an approval: the whole input that the tool is to get instead.
+    input: msgspec.Raw = NULL
+    # With a denial: what the caller and the model are told.
+    message: Note = ""
+    # Tells a resend from a second answer.
+    request_id: Token | None = None
+
+    @property
+    def has_input(self) -> bool:
+        return self.input != NULL
 
 
 class Cancel(AboutCall, frozen=True, kw_only=True):
     """Stop a call, as far as that is safe."""
 
     by: Text | None = None
+    # The caller that made it is only going away, and may come back with the same key. See `rules.leave`.
+    leaving: bool = False
 
 
 class Resolve(AboutCall, frozen=True, kw_only=True):
-    """Settle an `unknown` call. For operators."""
+    """Settle an `unknown` call, or say that a failed one had no effect. For operators."""
 
     state: Literal["succeeded", "failed"]
     by: Text
@@ -169,7 +191,7 @@ class Resolve(AboutCall, frozen=True, kw_only=True):
 
 
 class Abandon(Message, frozen=True, kw_only=True):
-    """Cancel the call that this request created, or keep it from ever being accepted."""
+    """The sender of a request is going away. It leaves the call that the request made, and no late copy makes one."""
 
     request_id: Token
     principal: Text

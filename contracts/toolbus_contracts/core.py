@@ -9,7 +9,7 @@ from toolbus_contracts.models.estimates import Estimate
 from toolbus_contracts.models.specs import ModelOffer
 from toolbus_contracts.policy import Question, Verdict
 from toolbus_contracts.subjects import Role
-from toolbus_contracts.tools import Effect, ToolSpec
+from toolbus_contracts.tools import Effect, RetrySpec, ToolSpec
 from toolbus_contracts.wire import Answer, Message, Part
 
 
@@ -22,6 +22,7 @@ class Route(Part, frozen=True, kw_only=True):
     timeout: float | None = None
     lane: str | None = None
     once: str | None = None
+    retry: RetrySpec | None = None
     # For a capability: the ids of the offers that can honour the call.
     models: list[str] = []
     # For a capability: the most that the call can use, for limits.

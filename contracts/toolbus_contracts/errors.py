@@ -1,9 +1,9 @@
 """The one table of error codes, and the exceptions that users meet."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
 from typing import Annotated, Literal, NamedTuple
 
-from msgspec import Meta
+from msgspec import Meta, structs
 
 from toolbus_contracts.wire import AnswerPart
 
@@ -26,7 +26,12 @@ class Failure(AnswerPart, frozen=True, kw_only=True):
     artifact: str | None = None
     # For `limit-exceeded`: the limit's name, and the seconds until the call would fit. None if it never would.
     limit: str | None = None
+    # Also that of a ToolError.
     retry_after: float | None = None
+
+    def __iter__(self) -> Iterator[tuple[str, object]]:
+        """So that `dict(failure)` works, which is how web frameworks turn it into JSON."""
+        return iter(structs.asdict(self).items())
 
 
 class Meaning(NamedTuple):
@@ -123,7 +128,7 @@ class CallNotFound(RequestRejected):
 
 
 class AlreadyDecided(RequestRejected):
-    """The decision contradicts an earlier one."""
+    """Someone or something else came first, so nothing was recorded. The text says who, and what they did."""
 
     code = "already-decided"
 

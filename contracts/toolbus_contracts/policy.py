@@ -40,6 +40,8 @@ class Verdict(Message, frozen=True, kw_only=True):
     rule: str
     approver: Approver = "operator"
     detail: str | None = None
+    # With `deny` or `ask`: what the caller and the model are told.
+    message: str = ""
     # Its authorizer was started without a policy. On a bus that has had one, the verdict does not count.
     no_policy: bool = False
     # What the call takes from each limit that applies, and the `Terms` of its tool's limits. Those seldom change, so

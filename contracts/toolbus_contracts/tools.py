@@ -2,9 +2,10 @@
 
 import hashlib
 import string
-from typing import Any, Literal, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple
 
 import msgspec
+from msgspec import Meta
 
 from toolbus_contracts.inputs import InputProblem
 from toolbus_contracts.wire import Part, Seconds, encode
@@ -13,6 +14,17 @@ Effect = Literal["read", "write", "destructive"]
 
 # The lane of a tool whose calls line up within their session.
 SESSION = "@session"
+
+
+MAX_RETRY_ATTEMPTS = 100
+
+
+class RetrySpec(Part, frozen=True, kw_only=True):
+    """A call runs up to `attempts` times. The pause between runs starts at `backoff`, and doubles to `max_backoff`."""
+
+    attempts: Annotated[int, Meta(ge=1, le=MAX_RETRY_ATTEMPTS)]
+    backoff: Annotated[float, Meta(ge=0)]
+    max_backoff: Annotated[float, Meta(ge=0)]
 
 
 class ToolSpec(Part, frozen=True, kw_only=True):
@@ -27,6 +39,7 @@ class ToolSpec(Part, frozen=True, kw_only=True):
     timeout: Seconds | None = None
     lane: str | None = None
     once: str | None = None
+    retry: RetrySpec | None = None
     # Models get something other than the output, so `output_schema` does not describe what they see.
     projected: bool = False
 

@@ -252,12 +252,19 @@ async def test_a_turn_has_a_limit_on_steps_and_a_chat_none_on_its_length(chat):
     assert len(await chat.ask()) == 12 * 99
 
 
-@pytest.mark.parametrize("principal", ["ada", "grace"])
-async def test_a_business_id_holds_across_chats_and_only_its_own_principal_sees_the_data(
-    rig, chat, open_page, principal
-):
+async def test_another_principal_with_the_same_business_id_gets_a_conflict_and_no_data(rig, chat, open_page):
     step = [["form.pay-once", {"bill": chat.page.chat}]]
-    other = Transcript(open_page(principal=principal))
+    rig.gates[chat.page.chat].set()
+    await chat.ask(step)
+    other = Transcript(open_page(principal="grace"))
+    await other.ask(step)
+    assert other.calls[0]["state"] == "output-error" and "receipt" not in repr(other.chunks)
+    assert (rig.paid[chat.page.chat], rig.paid[other.page.chat]) == ([chat.page.chat], [])
+
+
+async def test_a_business_id_holds_across_the_chats_of_one_principal(rig, chat, open_page):
+    step = [["form.pay-once", {"bill": chat.page.chat}]]
+    other = Transcript(open_page(principal="ada"))
     async with anyio.create_task_group() as tasks:
         tasks.start_soon(chat.ask, step)
         await eventually(lambda: rig.bus.calls(session=chat.page.chat, state="running"))
@@ -267,9 +274,9 @@ async def test_a_business_id_holds_across_chats_and_only_its_own_principal_sees_
         rig.gates[chat.page.chat].set()
     assert other.calls[0]["output"] == APPLIED
     assert "receipt" not in repr(other.chunks)
-    assert ("address" in other.calls[0]["callProviderMetadata"]["toolbus"]) == (principal == "ada")
+    assert "address" in other.calls[0]["callProviderMetadata"]["toolbus"]
     for read in (await other.page.get(other.calls[0]["toolCallId"]), await other.page.run(*step[0])):
-        assert read.output == ({"receipt": chat.page.chat} if principal == "ada" else None)
+        assert read.output == {"receipt": chat.page.chat}
     assert await other.ask() == [APPLIED]
     assert (rig.paid[chat.page.chat], rig.paid[other.page.chat]) == ([chat.page.chat], [])
 

@@ -13,6 +13,7 @@ from tests.kit import until
 from tests.toolbus.deploy.plain_nats import connect
 from toolbus.core import ACTORS
 from toolbus_actors.executor.store.journal import STREAM
+from toolbus_contracts.errors import RunLost
 
 PATIENCE = 60
 # The smallest store there can be.
@@ -107,7 +108,7 @@ async def all_so_far_is_purged(testbed):
 class Shop:
     """Each tool takes a `name` for its run. A name that starts with "hold" runs until the test releases it."""
 
-    TOOLS = ("read", "write", "upsert", "erase", "parallel", "ship", "refund", "credit")
+    TOOLS = ("read", "write", "upsert", "erase", "parallel", "ship", "refund", "credit", "pay")
 
     def __init__(self):
         self.started = []
@@ -127,6 +128,7 @@ class Shop:
             "ship": {"effect": "write", "lane": "order:{order}"},
             "refund": {"effect": "write", "once": "refund:{order}"},
             "credit": {"effect": "write", "once": "refund:{order}"},
+            "pay": {"effect": "write", "idempotent": True, "once": "pay:{ctx.principal}:{order}"},
         }.items():
             worker.tool(name=name, **options)(self._run)
         return worker
@@ -151,6 +153,8 @@ class Shop:
             self.interrupted.append(name)
             raise
         self.ended.append(name)
+        if name.startswith("lost") and ctx.attempt == 1:
+            raise RunLost("It vanished after it had acted.")
         if name.endswith("declined"):
             raise toolbus.ToolError("No.", code="declined")
         if name.endswith("crashes"):

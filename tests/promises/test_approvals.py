@@ -21,7 +21,7 @@ async def test_a_parked_call_survives_a_restart_of_the_core_and_of_nats(testbed,
     assert (await bus.wait(parked.call_id)).unwrap() == "a" * 5000
 
 
-async def test_of_racing_decisions_one_wins_and_those_who_disagree_are_told(testbed, shop):
+async def test_of_racing_decisions_one_wins_and_all_the_others_are_told(testbed, shop):
     bus = await testbed.start(shop.worker())
     await testbed.add_core()
     approvers = [await testbed.connect() for _ in range(4)]
@@ -38,9 +38,10 @@ async def test_of_racing_decisions_one_wins_and_those_who_disagree_are_told(test
         result = await bus.wait(parked.call_id)
         (decision,) = [each for each in (await bus.history(parked.call_id)).records if hasattr(each, "approved")]
         assert result.state == ("succeeded" if decision.approved else "denied")
-        for vote, answer in zip(votes, answers, strict=True):
-            assert isinstance(answer, toolbus.AlreadyDecided) == (vote != decision.approved)
-            assert vote == decision.approved or decision.by in str(answer)
+        for number, answer in enumerate(answers):
+            assert isinstance(answer, toolbus.AlreadyDecided) == (decision.by != f"ops-{number}")
+            told = f"{decision.by} already {'approved' if decision.approved else 'denied'}"
+            assert decision.by == f"ops-{number}" or told in str(answer)
         approved += [name] * decision.approved
     assert shop.started == approved
 

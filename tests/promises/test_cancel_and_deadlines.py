@@ -69,7 +69,7 @@ async def test_a_running_repeatable_call_is_interrupted_by_a_cancel_or_its_deadl
     await shop.running("hold-cancel")
     assert ending(await bus.cancel(call.call_id)) == ("cancelled", "cancelled", "maybe", False)
     late = await session.call(tool, {"name": "hold-late"}, timeout=1, start_within=60)
-    assert ending(late) == ("failed", "timeout", "maybe", True)
+    assert ending(late) == ("failed", "timeout", "maybe", tool == "read")
     await until(lambda: shop.interrupted == ["hold-cancel", "hold-late"])
     assert (await session.call("write", {"name": "next"})).ok
     assert shop.started == ["hold-cancel", "hold-late", "next"]

@@ -1,13 +1,14 @@
 """What a caller gets back."""
 
-from dataclasses import dataclass, field
-from typing import Any, Self
+from dataclasses import InitVar, dataclass, fields
+from typing import TYPE_CHECKING, Any, Self
 
 import msgspec
 
 from toolbus_contracts.calls import Approver, CallResult, Component, Provenance
 from toolbus_contracts.errors import Failure, State, ToolbusError
 from toolbus_contracts.models.specs import ModelAttempt
+from toolbus_contracts.wire import NULL
 
 _UNFINISHED = {
     "awaiting-approval": "This call waits for a person's approval and has not run. Do not call it again.",
@@ -15,25 +16,41 @@ _UNFINISHED = {
     "running": "This call is still running. Do not call it again.",
 }
 _MAY_HAVE_HAPPENED = "Its effect may have happened, and must not be repeated. Do not try again; tell the user."
-_AFTER_THE_EFFECT = ("tool-failed", "invalid-output", "output-too-large")
+_EDITED = "An approver changed the input. This call has edited_input, and not the input that you sent."
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Result:
-    """Where a call stands. A failure is a result too."""
+    """Where a call stands. A failure is a result too. A FastAPI route may return one: it gives its fields as JSON."""
 
     call_id: str
+    """Pass it to `wait`, `cancel` or `approve`."""
     tool: str
+    """The tool's name."""
     key: str
+    """The idempotency key. Send it again with the same input to get this call again."""
     state: State
+    """How far the call has got."""
     output: Any
+    """What the tool returned, as JSON values. None unless the call has succeeded."""
     error: Failure | None
-    # An earlier request with this key or business id made the call.
+    """Why the call did not succeed."""
     replayed: bool
+    """An earlier request with this key or business id made the call."""
     attempts: int
-    # Who may answer, while the state is `awaiting-approval`.
+    """How often the tool has been started."""
     approver: Approver | None
-    _sent: CallResult = field(repr=False, compare=False)
+    """Who may answer, while the state is `awaiting-approval`."""
+    edited_input: dict[str, Any] | None
+    """What the tool gets in place of the input that was sent, if an approver changed it."""
+    if TYPE_CHECKING:
+        _sent: CallResult
+    else:
+        # No field, so that `dataclasses.asdict` leaves it out. The default lets `dataclasses.replace` carry it over.
+        _sent: InitVar[CallResult] = None
+
+        def __post_init__(self, sent):
+            object.__setattr__(self, "_sent", sent)
 
     @classmethod
     def of(cls, sent: CallResult, *, replayed: bool = False) -> Self:
@@ -48,11 +65,30 @@ class Result:
             sent.replayed or replayed,
             sent.attempts,
             sent.approver,
+            None if sent.edited_input == NULL else msgspec.json.decode(sent.edited_input),
             sent,
+        )
+
+    def to_dict(self) -> dict[str, Any]:
+        """The fields, as JSON values."""
+        values = {each.name: getattr(self, each.name) for each in fields(self)}
+        return values | {"error": self.error and dict(self.error)}
+
+    @classmethod
+    def __get_pydantic_core_schema__(cls, *_: object) -> Any:
+        """So that a route or a pydantic model can name this type."""
+        from pydantic_core import core_schema
+
+        as_json = core_schema.dict_schema(core_schema.str_schema())
+        to_json = core_schema.plain_serializer_function_ser_schema(cls.to_dict, return_schema=as_json)
+        instance = core_schema.is_instance_schema(cls)
+        return core_schema.json_or_python_schema(
+            core_schema.chain_schema([as_json, instance]), instance, serialization=to_json
         )
 
     @property
     def ok(self) -> bool:
+        """It has succeeded."""
         return self.state == "succeeded"
 
     @property
@@ -66,16 +102,23 @@ class Result:
         return self._sent.parked_by
 
     @property
+    def approval_message(self) -> str:
+        """While the state is `awaiting-approval`: the `message` of the policy rule that asks, if it has one."""
+        return self._sent.approval_message
+
+    @property
     def session(self) -> str:
-        """Of the request that made the call. Through a business id, that may be another session than the caller's."""
+        """The session that made the call. For a replay through a business id, the session that asked."""
         return self._sent.session
 
     @property
     def component(self) -> Component | None:
+        """The address in a page that the call is for."""
         return self._sent.component
 
     @property
     def provenance(self) -> Provenance | None:
+        """Which model asked for the call. None for a replay through a business id."""
         return self._sent.provenance
 
     @property
@@ -92,16 +135,24 @@ class Result:
     def for_model(self) -> Any:
         """A JSON value that may enter a transcript: the output or its projection, else the state and safe error."""
         if self.ok:
-            return msgspec.json.decode(self._sent.model_output) if self._sent.projected else self.output
+            return self.with_edit(msgspec.json.decode(self._sent.model_output) if self._sent.projected else self.output)
         error = self.error
         if error is None:
-            return {"status": self.state, "message": _UNFINISHED[self.state]}
-        risky = not self._sent.repeatable and (error.ran == "maybe" or error.code in _AFTER_THE_EFFECT)
-        message = f"{error.message} {_MAY_HAVE_HAPPENED}" if risky or self.state == "unknown" else error.message
-        return {
-            "status": self.state,
-            "error": {"code": error.code, "message": message, "retryable": error.retryable, "ran": error.ran},
-        }
+            message = f"{_UNFINISHED[self.state]} {self.approval_message}".rstrip()
+            return self.with_edit({"status": self.state, "message": message})
+        risky = self._sent.effect_possible or self.state == "unknown"
+        message = f"{error.message} {_MAY_HAVE_HAPPENED}" if risky else error.message
+        shown = {"code": error.code, "message": message, "retryable": error.retryable, "ran": error.ran}
+        if error.retry_after is not None:
+            shown["retry_after"] = error.retry_after
+        return self.with_edit({"status": self.state, "error": shown})
+
+    def with_edit(self, for_model: Any) -> Any:
+        """Add to what a model is told of this call that an approver changed its input, if one did."""
+        if self.edited_input is None:
+            return for_model
+        told = {"status": self.state, "output": for_model} if self.ok else for_model
+        return told | {"note": _EDITED, "edited_input": self.edited_input}
 
 
 class CallFailed(ToolbusError):

@@ -18,7 +18,7 @@ from toolbus_actors.client.result import CallFailed, Result
 from toolbus_actors.client.session import CallOptions, Input, Session, checked_text
 from toolbus_actors.runtime.tasks import task_group
 from toolbus_contracts.calls import Component, Provenance, Until
-from toolbus_contracts.errors import AlreadyDecided, CallNotFound, ToolbusError, WrongState
+from toolbus_contracts.errors import AlreadyDecided, ToolbusError
 from toolbus_contracts.inputs import InputProblem, parse_json, to_json, whole_json_text
 from toolbus_contracts.schema.checking import Schema
 from toolbus_contracts.settings import KIB
@@ -126,7 +126,7 @@ class ToolScope:
         """Run the calls of one model response together, and give one result for each, in their order.
 
         `step` tells the turn's responses apart. The same response under the same step is a replay.
-        Calls to the names in `leave` are passed over. Cancelling this cancels the calls that it created.
+        Calls to the names in `leave` are passed over. Cancelling this leaves its calls, as it does in `Session.call`.
         """
         # The user's functions come first, so that one that raises does not leave half a response run.
         prepared = [
@@ -171,7 +171,9 @@ class ToolScope:
     def for_model(self, call: ToolCall, result: Result) -> Any:
         """The JSON value that answers `call` in a transcript."""
         route = self.routes.get(call.name)
-        return route.for_model(result) if result.ok and route and route.for_model else result.for_model()
+        return (
+            result.with_edit(route.for_model(result)) if result.ok and route and route.for_model else result.for_model()
+        )
 
     def text_for_model(self, call: ToolCall, result: Result) -> str:
         value = self.for_model(call, result)
@@ -239,12 +241,10 @@ class ToolScope:
             found = await self._find(call, options)
             if found.state != "awaiting-approval":
                 return found
-            if found.replayed and found.approver == "principal":
-                # The approval sets it going, so cancelling the turn cancels it.
+            if found.approver == "principal":
+                # The approval sets it going, so stopping the turn cancels it.
                 return replace(await self._decide(found, approved), replayed=_made_elsewhere(found))
-            if found.replayed and (approved or _made_elsewhere(found)):
-                return found
-            return await self.session.cancel(found.call_id)
+            return found if approved or _made_elsewhere(found) else await self.session.cancel(found.call_id)
 
     async def _follow(self, call: ToolCall, first: Result, options: CallOptions) -> Result:
         result = first
@@ -263,7 +263,7 @@ class ToolScope:
         except anyio.get_cancelled_exc_class():
             if not first.replayed:
                 with anyio.move_on_after(_CANCEL_PATIENCE, shield=True), suppress(ToolbusError):
-                    await self.session.cancel(first.call_id)
+                    await (self.session.cancel if self._cancelled else self.session.leave)(first.call_id)
             raise
         return replace(result, replayed=first.replayed)
 
@@ -271,14 +271,12 @@ class ToolScope:
         """Give the end user's answer, and return where the call then stands. An earlier decision wins."""
         try:
             return await (self.session.approve if approved else self.session.deny)(parked.call_id)
-        # A call that was met through a business id may be another user's, who alone can answer it.
-        except (AlreadyDecided, WrongState, CallNotFound):
+        except AlreadyDecided:
             return await self.session.wait(parked.call_id, 0)
 
     async def _find(self, call: ToolCall, options: CallOptions) -> Result:
-        """Only the bus knows whether a call was made before. If it was not, this parks it, so that it cannot start."""
         session, tool = self._target(call)
-        return await session.submit(tool, call.input, **options | {"needs_approval": True})
+        return await session.look_up(tool, call.input, **options)
 
     async def _withdraw(self, call: ToolCall, options: CallOptions) -> Result:
         first = await self._find(call, options)

@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any, TypedDict, Unpack
 
 import msgspec
+from msgspec.structs import replace
 
 from toolbus_actors.client.artifacts.store import Artifacts
 from toolbus_actors.client.caller import Caller, OnProgress
@@ -126,7 +127,10 @@ class Session:
     async def call(self, tool: str, input: Input = None, **options: Unpack[CallOptions]) -> Result:
         """Run a tool, and return when it has an outcome or is parked for approval.
 
-        `input` is a mapping, or the JSON text that a model wrote. Cancelling this cancels the call, if it made it.
+        `input` is a mapping, or the JSON text that a model wrote.
+
+        If the task that awaits this is cancelled, a read or an unstarted call is dropped and its key is free again. A
+        write that has started goes on, and the same key gets its result. To stop a call for good, use `cancel`.
         """
         send = partial(self._caller.call, on_progress=options.get("on_progress"))
         return await traced_call(self._request(tool, input, "parked", options), send)
@@ -135,6 +139,18 @@ class Session:
         """Like `call`, but return once the call is accepted or refused."""
         send = partial(self._caller.call, on_progress=None)
         return await traced_call(self._request(tool, input, "accepted", options), send)
+
+    async def look_up(self, tool: str, input: Input = None, **options: Unpack[CallOptions]) -> Result:
+        """The call that has this key or business id. If there is none, the key is recorded as cancelled.
+
+        It never starts a tool, so it is safe for a call from a transcript that cannot be trusted.
+        """
+        request = replace(self._request(tool, input, "accepted", options), if_new="cancel")
+        return await traced_call(request, partial(self._caller.call, on_progress=None))
+
+    async def leave(self, call_id: str) -> Result:
+        """Go away from a call made with `submit`, as cancelling a task that awaits `call` does."""
+        return await self._caller.act(Cancel(call_id=call_id, principal=self.principal, leaving=True))
 
     async def wait(
         self,

@@ -2,7 +2,7 @@ import { CallFailed } from "./errors.js";
 
 /**
  * @typedef {"awaiting-approval" | "queued" | "running" | "succeeded" | "failed" | "denied" | "cancelled" | "unknown"} State
- * @typedef {{code: string, message: string, retryable: boolean, ran: "no" | "yes" | "maybe"}} Failure
+ * @typedef {{code: string, message: string, retryable: boolean, ran: "no" | "yes" | "maybe", retry_after?: number}} Failure
  */
 
 /** @type {Partial<Record<State, string>>} */
@@ -12,7 +12,7 @@ const UNFINISHED = {
   running: "This call is still running. Do not call it again.",
 };
 const MAY_HAVE_HAPPENED = "Its effect may have happened, and must not be repeated. Do not try again; tell the user.";
-const AFTER_THE_EFFECT = ["tool-failed", "invalid-output", "output-too-large"];
+const EDITED = "An approver changed the input. This call has edited_input, and not the input that you sent.";
 
 /** Where a call stands. A failure is a result too. */
 export class Result {
@@ -39,6 +39,10 @@ export class Result {
     this.provenance = sent.provenance ?? null;
     /** @type {"operator" | "principal" | null} Who may answer, while the state is `awaiting-approval`. */
     this.approver = sent.approver ?? null;
+    /** @type {string} While the state is `awaiting-approval`: the message of the policy rule that asks. */
+    this.approvalMessage = sent.approval_message ?? "";
+    /** @type {Record<string, unknown> | null} What the tool gets, if an approver changed the input. */
+    this.editedInput = sent.edited_input ?? null;
   }
 
   get ok() {
@@ -59,11 +63,16 @@ export class Result {
   /** @returns {unknown} What may enter a transcript: the output or its projection, else the state and safe error. */
   forModel() {
     const { state, error } = this;
-    if (this.ok) return this.#sent.projected ? (this.#sent.model_output ?? null) : this.output;
-    if (!error) return { status: state, message: UNFINISHED[state] };
-    const { code, retryable, ran } = error;
-    const risky = state === "unknown" || (!this.#sent.repeatable && (ran === "maybe" || AFTER_THE_EFFECT.includes(code)));
+    const edit = this.editedInput && { note: EDITED, edited_input: this.editedInput };
+    if (this.ok) {
+      const output = this.#sent.projected ? (this.#sent.model_output ?? null) : this.output;
+      return edit ? { status: state, output, ...edit } : output;
+    }
+    if (!error) return { status: state, message: `${UNFINISHED[state]} ${this.approvalMessage}`.trimEnd(), ...edit };
+    const { code, retryable, ran, retry_after } = error;
+    const risky = state === "unknown" || this.#sent.effect_possible;
     const message = risky ? `${error.message} ${MAY_HAVE_HAPPENED}` : error.message;
-    return { status: state, error: { code, message, retryable, ran } };
+    const pause = retry_after === undefined ? {} : { retry_after };
+    return { status: state, error: { code, message, retryable, ran, ...pause }, ...edit };
   }
 }

@@ -97,7 +97,7 @@ class Turn {
     const call = { spec, input, id, place: approved ?? this.#places.take(messages, id) };
     // Calls that are sent at the same moment can overtake each other, so one is accepted before the next is sent.
     const accepted = this.#order.then(async () =>
-      approved ? this.#answer(call, true, signal) : this.#submit(call, await this.#asks(call), signal),
+      approved ? this.#answer(call, true, signal) : this.#send("submit", call, signal),
     );
     this.#order = accepted.catch(() => {});
     const until = waitForApproval ? "outcome" : "parked";
@@ -122,7 +122,7 @@ class Turn {
       const { toolName, input, toolCallId: id } = denial.call;
       const spec = this.#specs.get(toolName);
       if (denial.approved || !spec) continue;
-      const result = await this.#answer({ spec, input, id, place: denial }, false);
+      const result = await this.#answer({ spec, input, id, place: denial }, false, undefined, denial.reason);
       // Someone else approved it first, so the model must hear what came of it.
       if (result.error?.ran !== "no") messages = withoutDenial(messages, denial);
     }
@@ -136,14 +136,14 @@ class Turn {
 
   /**
    * The transcript may come from a browser. A call in it that the bus never parked is cancelled, not run.
-   * @param {Call} call @param {boolean} approved @param {AbortSignal} [signal]
+   * @param {Call} call @param {boolean} approved @param {AbortSignal} [signal] @param {string} [message]
    */
-  async #answer(call, approved, signal) {
-    const found = await this.#submit(call, true, signal);
-    if (found.finished || (found.replayed && found.state !== "awaiting-approval")) return found;
-    if (found.replayed && found.approver === "principal") return this.#session.decide(found.callId, approved);
+  async #answer(call, approved, signal, message) {
+    const found = await this.#send("lookUp", call, signal);
+    if (found.state !== "awaiting-approval") return found;
+    if (found.approver === "principal") return this.#session.decide(found.callId, approved, { message });
     // Without a provenance it was met through a business id, and is not this turn's to cancel.
-    return found.replayed && (approved || !found.provenance) ? found : this.#session.cancel(found.callId);
+    return approved || !found.provenance ? found : this.#session.cancel(found.callId);
   }
 
   /** @param {Call} call */
@@ -156,18 +156,16 @@ class Turn {
     }
   }
 
-  /** @param {Call} call @param {boolean} needsApproval @param {AbortSignal} [signal] */
-  async #submit(call, needsApproval, signal) {
-    const options = { ...this.#callOptions(call), signal };
-    const send = (/** @type {string | undefined} */ key, /** @type {boolean} */ needsApproval) =>
-      this.#session.submit(call.spec.name, call.input, { ...options, key, needsApproval });
+  /** @param {"submit" | "lookUp"} how @param {Call} call @param {AbortSignal} [signal] */
+  async #send(how, call, signal) {
+    const { spec, input } = call;
+    const options = { ...this.#callOptions(call), needsApproval: await this.#asks(call), signal };
     return this.#key(call).then(
-      (key) => send(key, needsApproval),
+      (key) => this.#session[how](spec.name, input, { ...options, key }),
       async (error) => {
         // The key function need not cope with a bad input, which the bus words best. A good one must not run unkeyed.
-        const probe = await send(undefined, true);
-        if (probe.finished || probe.replayed) return probe;
-        await this.#session.cancel(probe.callId);
+        const probe = await this.#session.lookUp(spec.name, input, options);
+        if (probe.state !== "cancelled" || probe.replayed) return probe;
         throw new Error("This call has not run: the app could not make its key.", { cause: error });
       },
     );

@@ -19,7 +19,8 @@ import { Result } from "./result.js";
  * @property {number | undefined} [maxOutputBytes]
  * @property {boolean | undefined} [needsApproval] Ask for approval even if policy would allow the call.
  * @property {{provider?: string | undefined, model?: string | undefined, toolCallId?: string}} [provenance]
- * @property {AbortSignal | undefined} [signal] Cancels the call, if this request created it.
+ * @property {AbortSignal | undefined} [signal] Leaves the call: a read or an unstarted call is dropped and frees its
+ *   key, and a write that has started goes on. To stop a call for good, use `cancel`.
  *
  * @typedef {object} WaitOptions
  * @property {"accepted" | "parked" | "outcome"} [until] `parked` also returns when the call waits for approval.
@@ -31,8 +32,7 @@ const TOOL_NAME = /^[A-Za-z_][A-Za-z0-9_-]{0,62}$/;
 // The most that any router can be set to take.
 const SENDABLE_BYTES = 768 * 1024;
 const SENDABLE_DEPTH = 100;
-// A call that was met through a business id may be another user's, who alone can answer it.
-const NOT_OURS_TO_DECIDE = ["already-decided", "wrong-state", "call-not-found"];
+const MAX_MESSAGE = 1000;
 
 /** Made by `Bus.session`. It is cheap, and holds no state. */
 export class Session {
@@ -76,7 +76,15 @@ export class Session {
    * @param {string} tool @param {unknown} [input] @param {CallOptions} [options]
    */
   async submit(tool, input = {}, options = {}) {
-    return new Result(await this.#offer(tool, input, options, false));
+    return new Result(await this.#offer(tool, input, options, "accept"));
+  }
+
+  /**
+   * The call that has this key or business id. If there is none, the key is recorded as cancelled. It starts nothing.
+   * @param {string} tool @param {unknown} input @param {CallOptions} options
+   */
+  async lookUp(tool, input, options) {
+    return new Result(await this.#offer(tool, input, options, "cancel"));
   }
 
   /**
@@ -84,12 +92,12 @@ export class Session {
    * @param {string} tool @param {unknown} input @param {CallOptions} options
    */
   async park(tool, input, options) {
-    const { state, approver } = await this.#offer(tool, input, options, true);
+    const { state, approver } = await this.#offer(tool, input, options, "ask");
     return state === "awaiting-approval" && approver === "principal";
   }
 
-  /** @param {string} tool @param {unknown} input @param {CallOptions} options @param {boolean} onlyToAsk */
-  async #offer(tool, input, options, onlyToAsk) {
+  /** @param {string} tool @param {unknown} input @param {CallOptions} options @param {"accept" | "ask" | "cancel"} ifNew */
+  async #offer(tool, input, options, ifNew) {
     const { signal, provenance } = options;
     signal?.throwIfAborted();
     const requestId = newId();
@@ -107,7 +115,7 @@ export class Session {
         tool_call_id: fit(provenance.toolCallId),
       },
       needs_approval: options.needsApproval,
-      only_to_ask: onlyToAsk,
+      if_new: ifNew,
       timeout: options.timeout,
       start_within: options.startWithin,
       max_output_bytes: options.maxOutputBytes,
@@ -128,7 +136,7 @@ export class Session {
   }
 
   /**
-   * Wait for a call that was just submitted. The signal cancels it, unless it is a replay.
+   * Wait for a call that was just submitted. The signal leaves it, unless it is a replay.
    * @param {Result} first @param {WaitOptions} [options]
    */
   async follow(first, { until = "parked", ...options } = {}) {
@@ -136,7 +144,8 @@ export class Session {
     try {
       return Object.assign(await this.wait(first.callId, { until, ...options }), { replayed: first.replayed });
     } catch (error) {
-      if (options.signal?.aborted && !first.replayed) await tell(this.cancel(first.callId));
+      const leave = { type: "Cancel", call_id: first.callId, principal: this.principal, leaving: true };
+      if (options.signal?.aborted && !first.replayed) await tell(this.#link.ask(leave));
       throw error instanceof BusUnavailable ? new BusUnavailable(error.seconds, first.key) : error;
     }
   }
@@ -158,13 +167,19 @@ export class Session {
   /**
    * Answer as the end user, where policy lets the principal approve. An earlier decision wins.
    * @param {string} callId @param {boolean} approve
+   * @param {{input?: Record<string, unknown> | undefined, message?: string | undefined}} [answer] With an approval,
+   *   the whole input that the tool is to get instead. With a denial, what the model is told.
    */
-  async decide(callId, approve) {
+  async decide(callId, approve, { input, message } = {}) {
     const { principal } = this;
+    const { unsendable } = input === undefined ? {} : sendable(input);
+    if (unsendable) throw new TypeError(unsendable);
+    const answer = approve ? { input } : { message: message && wellFormed(message.slice(0, MAX_MESSAGE)) };
+    const request = { type: "Decide", request_id: newId(), call_id: callId, principal, approve, by: principal };
     try {
-      return new Result(await this.#link.ask({ type: "Decide", call_id: callId, principal, approve, by: principal }));
+      return new Result(await this.#link.ask({ ...request, ...answer }));
     } catch (error) {
-      if (!(error instanceof ToolbusError && NOT_OURS_TO_DECIDE.includes(error.code ?? ""))) throw error;
+      if (!(error instanceof ToolbusError && error.code === "already-decided")) throw error;
       return this.wait(callId, { until: "accepted" });
     }
   }

@@ -3,7 +3,7 @@
 /**
  * @typedef {import("ai").ModelMessage} ModelMessage
  * @typedef {{step: number, position: number}} Place
- * @typedef {Place & {call: import("ai").ToolCallPart, approvalId: string, approved: boolean}} Answered
+ * @typedef {Place & {call: import("ai").ToolCallPart, approvalId: string, approved: boolean, reason?: string}} Answered
  */
 
 /** @param {ModelMessage | undefined} message @returns {any[]} */
@@ -18,7 +18,7 @@ const responsesIn = (messages) => messages.filter((message) => message.role === 
  */
 export function answeredCalls(messages, names) {
   const last = messages.at(-1)?.role === "tool" ? partsOf(messages.at(-1)) : [];
-  return last.flatMap(({ type, approvalId, approved }) => {
+  return last.flatMap(({ type, approvalId, approved, reason }) => {
     if (type !== "tool-approval-response") return [];
     /** @param {any} part */
     const isRequest = (part) => part.type === "tool-approval-request" && part.approvalId === approvalId;
@@ -35,7 +35,8 @@ export function answeredCalls(messages, names) {
       .filter((part) => !(outputOf(part.toolCallId) === "error-text" && !hasArguments(part.input)));
     const position = calls.findIndex((part) => part.toolCallId === toolCallId);
     if (position < 0 || (outputOf(toolCallId) ?? "execution-denied") !== "execution-denied") return [];
-    return [{ call: calls[position], step: responsesIn(messages.slice(0, index)), position, approvalId, approved }];
+    const step = responsesIn(messages.slice(0, index));
+    return [{ call: calls[position], step, position, approvalId, approved, reason }];
   });
 }
 

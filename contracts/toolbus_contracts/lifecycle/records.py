@@ -13,7 +13,7 @@ from toolbus_contracts.limits import Share
 from toolbus_contracts.models.conversations import Extent
 from toolbus_contracts.models.estimates import Estimate
 from toolbus_contracts.models.specs import ModelChoice, ModelName
-from toolbus_contracts.tools import Effect, ToolSpec
+from toolbus_contracts.tools import Effect, RetrySpec, ToolSpec
 from toolbus_contracts.wire import NULL, AnswerPart, Part
 
 FORMAT = 2
@@ -56,10 +56,14 @@ class Accepted(Opening, frozen=True, kw_only=True):
     max_output_bytes: int
     lane: str | None = None
     once: str | None = None
+    retry: RetrySpec | None = None
     claims: dict[str, Any] = {}
     needs_approval: bool = False
     approver: Approver | None = None
     expires_at: float = 0
+    approval_message: str = ""
+    # Its caller set no limit on the wait. Once approved, it may wait to start until the approval would have run out.
+    patient: bool = False
     # If it is parked, the limits that it would pass. If it is queued, what it takes from each limit.
     parked_by: tuple[str, ...] = ()
     shares: tuple[Share, ...] = ()
@@ -92,6 +96,20 @@ class Aliased(CallRecord, frozen=True, kw_only=True):
     key: str
 
 
+class Joined(CallRecord, frozen=True, kw_only=True):
+    """Its key was sent again before it had ended. So the request that made it is not the only one to count on it."""
+
+
+class Edit(AnswerPart, frozen=True, kw_only=True):
+    """The input that an approver put in place of the caller's, and what follows from it, as in `Accepted`."""
+
+    input: msgspec.Raw
+    version: str
+    models: list[str] = []
+    estimate: Estimate | None = None
+    extent: Extent | None = None
+
+
 class Decided(CallRecord, frozen=True, kw_only=True):
     """An approver answered. `via` is the NATS identity that the answer came through."""
 
@@ -100,6 +118,8 @@ class Decided(CallRecord, frozen=True, kw_only=True):
     via: str
     authority: Approver
     reason: str = ""
+    edit: Edit | None = None
+    request_id: str | None = None
 
 
 class Rechecked(CallRecord, frozen=True, kw_only=True):
@@ -108,6 +128,7 @@ class Rechecked(CallRecord, frozen=True, kw_only=True):
     rule: str
     approver: Approver | None = None
     expires_at: float = 0
+    approval_message: str = ""
     # As in `Accepted`.
     parked_by: tuple[str, ...] = ()
     shares: tuple[Share, ...] = ()
@@ -139,6 +160,20 @@ class Tried(CallRecord, frozen=True, kw_only=True):
     detail: str | None = None
 
 
+class BackingOff(CallRecord, frozen=True, kw_only=True):
+    """The latest run failed, and the tool's `retry` applies. The call keeps its lane, and pauses until `until`."""
+
+    until: float
+    error: Failure
+    # As in `Finished`.
+    declined: bool = False
+    detail: str | None = None
+
+
+class Requeued(CallRecord, frozen=True, kw_only=True):
+    """The pause before a retry is over."""
+
+
 class CancelRequested(CallRecord, frozen=True, kw_only=True):
     by: str
 
@@ -151,7 +186,7 @@ class Released(CallRecord, frozen=True, kw_only=True):
 
 
 class Finished(CallRecord, frozen=True, kw_only=True):
-    """The outcome. Only `unknown` is ever followed by another. `by` is set when an operator resolved it."""
+    """The outcome. Only `unknown` is ever followed by another. `by` is set when that was resolved."""
 
     state: State
     output: msgspec.Raw = NULL
@@ -165,8 +200,25 @@ class Finished(CallRecord, frozen=True, kw_only=True):
     declined: bool = False
     # What the model needs back in later turns of its conversation. No caller sees it.
     provider_state: str = ""
+    # It was cancelled only because its caller went away, so its key is free.
+    left: bool = False
+    # An operator's name, or "reconcile".
     by: str | None = None
     via: str | None = None
+
+
+class Cleared(CallRecord, frozen=True, kw_only=True):
+    """An operator found that a failed or cancelled call had no effect after all. That frees its business id."""
+
+    by: str
+    via: str
+    reason: str = ""
+
+
+class Inconclusive(CallRecord, frozen=True, kw_only=True):
+    """The tool's `reconcile` could not tell how an `unknown` call ended. It will be asked again."""
+
+    detail: str
 
 
 class LateResult(CallRecord, frozen=True, kw_only=True):
@@ -223,15 +275,20 @@ AnyCallRecord = (
     Accepted
     | Refused
     | Aliased
+    | Joined
     | Decided
     | Rechecked
     | Started
     | Progressed
     | Produced
     | Tried
+    | BackingOff
+    | Requeued
     | CancelRequested
     | Released
     | Finished
+    | Cleared
+    | Inconclusive
     | LateResult
     | Retrying
     | SetAside

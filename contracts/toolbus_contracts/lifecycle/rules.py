@@ -1,28 +1,28 @@
 """What happens to a call next. Each rule looks at a call and returns the records to add; none changes anything."""
 
 import math
+import zlib
 from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from toolbus_contracts.calls import Approver, Decide, Resolve
-from toolbus_contracts.errors import CODES, AlreadyDecided, Failure, Forbidden, Ran, WrongState, failure
+from toolbus_contracts.errors import CODES, Failure, Ran, failure
 from toolbus_contracts.lifecycle.records import (
     AnyCallRecord,
+    BackingOff,
     CancelRequested,
-    Decided,
     Finished,
     LateResult,
     Produced,
     Rechecked,
     Released,
+    Requeued,
     Tried,
 )
 from toolbus_contracts.lifecycle.state import Call
 from toolbus_contracts.models.specs import FINAL_FAILURES, MAX_REQUESTS, MISFITS, OUTAGES
 from toolbus_contracts.policy import Verdict
 from toolbus_contracts.settings import Settings
-from toolbus_contracts.wire import NULL
 from toolbus_contracts.work import RunResult
 
 Records = Sequence[AnyCallRecord]
@@ -34,18 +34,36 @@ _RESTORED = "The bus was restored from a backup in which this call was unfinishe
 
 
 def _end(call: Call, now: float, error: Failure, *, held: bool = False, detail: str | None = None) -> Finished:
-    return Finished(call_id=call.id, at=now, state=CODES[error.code].state, error=error, held=held, detail=detail)
+    # Unless the call may have acted, each run that was retried had raised ToolError.
+    declined = error.ran == "no" and call.retries > 0 and not call.may_have_acted
+    error = call.over_all_runs(replace(error, ran="yes") if declined else error, declined=declined)
+    state = CODES[error.code].state
+    return Finished(call_id=call.id, at=now, state=state, error=error, declined=declined, held=held, detail=detail)
+
+
+def end(call: Call, now: float, error: Failure) -> Finished:
+    """The outcome of a call that no worker holds."""
+    return _end(call, now, error)
+
+
+def _decline(call: Call, now: float, error: Failure, detail: str | None) -> Finished:
+    """The tool raised ToolError, with a code of its own."""
+    error = call.over_all_runs(error, declined=True)
+    return Finished(call_id=call.id, at=now, state="failed", error=error, declined=True, detail=detail)
 
 
 def _ran_while_waiting(call: Call) -> Ran:
     # The contract leaves room to start a read without a stored claim, so it never promises that one did not run.
-    return "maybe" if call.attempts or call.accepted.effect == "read" else "no"
+    return "maybe" if call.accepted.effect == "read" else "no"
 
 
 def due(call: Call, settings: Settings) -> float | None:
     """When `expire` next has something to do."""
     if call.state == "running":
-        return call.deadline
+        # Its worker interrupts it at the deadline. A retry waits to hear that, so that two runs do not overlap.
+        return call.deadline + (settings.overrun if call.accepted.repeatable and _may_retry(call) else 0)
+    if call.backing_off and call.last_backoff:
+        return call.last_backoff.until
     if call.outcome is None:
         return call.wait_ends
     return call.deadline + settings.overrun if call.held else None
@@ -57,15 +75,48 @@ def expire(call: Call, now: float, settings: Settings) -> Records:
         return []
     if call.state == "awaiting-approval":
         return [_end(call, now, failure("approval-expired"))]
+    if call.backing_off:
+        return [Requeued(call_id=call.id, at=now)]
     if call.state == "queued":
-        return [_end(call, now, call.model_error or failure("timeout", _NOT_STARTED, ran=_ran_while_waiting(call)))]
+        return [_too_late_to_start(call, now)]
     if call.state != "running":
         return [Released(call_id=call.id, at=now, why="overrun")]
+    return [_too_slow(call, now)]
+
+
+def _too_late_to_start(call: Call, now: float) -> Finished:
+    if last := call.last_backoff:
+        # Why it had to run again says more than that it could not.
+        return _decline(call, now, last.error, None) if last.declined else _end(call, now, last.error)
+    return _end(call, now, call.model_error or failure("timeout", _NOT_STARTED, ran=_ran_while_waiting(call)))
+
+
+def _too_slow(call: Call, now: float) -> Tried | BackingOff | Finished:
     if _may_fall_back(call):
-        return [Tried(call_id=call.id, at=now, error=failure("model-timeout"))]
-    if call.accepted.repeatable:
-        return [_end(call, now, failure("timeout", _TOO_SLOW, ran="maybe"), held=True)]
-    return [_end(call, now, failure("outcome-unknown"), held=True, detail="It was still running at its deadline.")]
+        return Tried(call_id=call.id, at=now, error=failure("model-timeout"))
+    if not call.accepted.repeatable:
+        return _end(call, now, failure("outcome-unknown"), held=True, detail="It was still running at its deadline.")
+    error = failure("timeout", _TOO_SLOW, ran="maybe")
+    return _retry(call, now, error) or _end(call, now, error, held=True)
+
+
+def _may_retry(call: Call) -> bool:
+    retry = call.accepted.retry
+    return retry is not None and call.attempts < retry.attempts and not call.cancel_requested
+
+
+def _retry(
+    call: Call, now: float, error: Failure, *, declined: bool = False, detail: str | None = None
+) -> BackingOff | None:
+    """None if the failure is final: no attempt is left, or the pause would be longer than the call may wait."""
+    retry, longest = call.accepted.retry, call.accepted.start_within
+    if retry is None or not _may_retry(call) or (error.retry_after or 0) > longest:
+        return None
+    # Call ids are random, so this spreads out calls that failed together, and the rule stays a pure function.
+    jitter = zlib.crc32(call.run.encode()) / 2**32
+    half = min(retry.backoff * 2**call.retries, retry.max_backoff, longest) / 2
+    pause = max(half, error.retry_after or 0) + half * jitter
+    return BackingOff(call_id=call.id, at=now, until=now + pause, error=error, declined=declined, detail=detail)
 
 
 def _may_fall_back(call: Call) -> bool:
@@ -85,7 +136,7 @@ def bar(call: Call, now: float, seconds: float) -> Records:
     if call.state != "queued" or seconds <= max(call.wait_ends - now, 0):
         return []
     message = f"The model's provider takes no requests for another {math.ceil(seconds)} s."
-    error = failure("model-rate-limited", message, ran="maybe" if call.attempts else "no")
+    error = failure("model-rate-limited", message, ran="no")
     return [_end(call, now, call.model_error or error)]
 
 
@@ -103,41 +154,29 @@ def restore(call: Call, now: float) -> Records:
 
 
 def cancel(call: Call, now: float, by: str) -> Records:
-    if call.outcome is not None or call.cancel_requested:
-        return []
+    """Someone wants the call stopped. That is final for its key."""
     requested = CancelRequested(call_id=call.id, at=now, by=by)
-    if call.state != "running":
-        return [requested, _end(call, now, failure("cancelled", ran=_ran_while_waiting(call)))]
-    if call.accepted.repeatable:
-        return [requested, _end(call, now, failure("cancelled", ran="maybe"), held=True)]
-    return [requested]
+    if call.outcome is not None or call.cancel_requested:
+        return [requested] if call.frees_key else []
+    if call.state == "running" and not call.accepted.repeatable:
+        return [requested]
+    return [requested, _cancelled(call, now)]
 
 
-def decide(call: Call, now: float, request: Decide, authority: Approver, via: str) -> Records:
-    if call.state == "awaiting-approval" and now >= call.wait_ends:
-        # Its timer has yet to fire, as after a restart.
-        if request.approve:
-            raise AlreadyDecided("The time to approve this call has run out.")
-        return [_end(call, now, failure("approval-expired"))]
-    if call.state != "awaiting-approval":
-        allowed = call.decision.approved if call.decision else bool(call.runnable)
-        if allowed == request.approve:
-            return []
-        if call.decision:
-            raise AlreadyDecided(f"{call.decision.by} already {'approved' if allowed else 'denied'} this call.")
-        raise AlreadyDecided(f"This call is not waiting for approval: its state is {call.state}.")
-    if call.approver == "operator" and authority != "operator":
-        raise Forbidden("Only an operator may answer for this call.")
-    decided = Decided(
-        call_id=call.id,
-        at=now,
-        approved=request.approve,
-        by=request.by,
-        via=via,
-        authority=authority,
-        reason=request.reason,
-    )
-    return [decided] if request.approve else [decided, _end(call, now, failure("approval-denied"))]
+def leave(call: Call, now: float) -> Records:
+    """The caller that made the call has gone away, as at a shutdown, and may come back with the same key.
+
+    A read or an unstarted call is dropped, and frees its key. A write that has started goes on, and so does a call
+    that someone else counts on: another caller, or the person who approved it.
+    """
+    started_write = call.accepted.effect != "read" and call.attempts > 0
+    if call.outcome is not None or started_write or call.joined or call.decisions:
+        return []
+    return [replace(_cancelled(call, now), left=True, detail="Its caller went away.")]
+
+
+def _cancelled(call: Call, now: float) -> Finished:
+    return _end(call, now, failure("cancelled", ran="maybe" if call.held else _ran_while_waiting(call)), held=call.held)
 
 
 def recheck(call: Call, now: float, verdict: Verdict, settings: Settings) -> Records:
@@ -145,12 +184,23 @@ def recheck(call: Call, now: float, verdict: Verdict, settings: Settings) -> Rec
         return []
     assert call.decision is not None
     if verdict.decision in ("deny", "error"):
-        code = "policy-denied" if verdict.decision == "deny" else "policy-error"
-        return [_end(call, now, failure(code), detail=verdict.detail or verdict.rule)]
+        return [_end(call, now, refusal_of(verdict), detail=verdict.detail or verdict.rule)]
     rechecked = Rechecked(call_id=call.id, at=now, rule=verdict.rule)
     if verdict.decision == "ask" and verdict.approver == "operator" and call.decision.authority != "operator":
-        return [replace(rechecked, approver="operator", expires_at=now + settings.approval_wait)]
+        return [
+            replace(
+                rechecked,
+                approver="operator",
+                expires_at=now + settings.approval_wait,
+                approval_message=verdict.message,
+            )
+        ]
     return [rechecked]
+
+
+def refusal_of(verdict: Verdict) -> Failure:
+    """What a caller is told of the verdict `deny` or `error`."""
+    return failure("policy-denied", verdict.message) if verdict.decision == "deny" else failure("policy-error")
 
 
 def lose(call: Call, now: float, settings: Settings, detail: str = _NO_WORD) -> Records:
@@ -160,8 +210,9 @@ def lose(call: Call, now: float, settings: Settings, detail: str = _NO_WORD) -> 
     if call.outcome is None:
         if not call.accepted.repeatable:
             return [_end(call, now, failure("outcome-unknown"), detail=detail)]
-        # A model that failed the call is no lost worker.
-        if call.attempts - len(call.failed_offers) >= settings.max_attempts or len(call.tried) >= MAX_REQUESTS:
+        # A run that failed, on a model or before a retry, is no lost worker.
+        lost = call.attempts - len(call.failed_offers) - call.retries
+        if lost >= settings.max_attempts or len(call.tried) >= MAX_REQUESTS:
             return [_end(call, now, failure("worker-lost"), detail=detail)]
     return [Released(call_id=call.id, at=now, why="lost", detail=detail)]
 
@@ -179,10 +230,10 @@ def _report(call: Call, now: float, result: RunResult, settings: Settings) -> Re
     if outcome is None:
         return _report_in_time(call, now, result, settings) if call.held else []
     if result.ended not in ("interrupted", "unknown"):
-        real = _outcome_of(call, now, result)
+        real = outcome_of(call, now, result)
         if call.state == "unknown":
             return [real]
-        if outcome.by is not None and not call.heard_late:
+        if (outcome.by is not None or call.cleared) and not call.heard_late:
             return [_late_result(real, outcome)]
     return [Released(call_id=call.id, at=now, why="ended", detail=result.detail)] if call.held else []
 
@@ -193,16 +244,35 @@ def _report_in_time(call: Call, now: float, result: RunResult, settings: Setting
             return [_end(call, now, failure("cancelled"))]
         return [Released(call_id=call.id, at=now, why="unstarted", detail=result.detail)]
     if result.ended == "interrupted":
-        if overdue := expire(call, now, settings):
+        if now >= call.deadline:
+            overdue = _too_slow(call, now)
             ended = Released(call_id=call.id, at=now, why="ended")
-            return overdue if isinstance(overdue[0], Tried) else [*overdue, ended]
+            return [overdue, ended] if isinstance(overdue, Finished) else [overdue]
         return lose(call, now, settings, result.detail or "The worker interrupted it.")
     if result.ended == "model-failed" and result.code in OUTAGES + MISFITS and _may_fall_back(call):
         return [Tried(call_id=call.id, at=now, error=failure(result.code, result.message), detail=result.detail)]
-    return [_outcome_of(call, now, result)]
+    return [_retry_after_failure(call, now, result) or outcome_of(call, now, result)]
 
 
-def _outcome_of(call: Call, now: float, result: RunResult) -> Finished:
+def _retry_after_failure(call: Call, now: float, result: RunResult) -> BackingOff | None:
+    """A tool that is not repeatable runs again only when it has itself said that nothing changed."""
+    if result.ended == "error" and result.retryable:
+        return _retry(call, now, tool_error(result), declined=True, detail=result.detail)
+    if result.ended in ("raised", "unknown") and call.accepted.repeatable:
+        error = outcome_of(call, now, result).error
+        return _retry(call, now, error, detail=result.detail) if error else None
+    return None
+
+
+def tool_error(result: RunResult) -> Failure:
+    """The ToolError that a run raised."""
+    retry_after = result.retry_after if result.retryable else None
+    return Failure(
+        code=result.code, message=result.message, retryable=result.retryable, ran="yes", retry_after=retry_after
+    )
+
+
+def outcome_of(call: Call, now: float, result: RunResult) -> Finished:
     match result.ended:
         case "returned":
             return Finished(
@@ -215,14 +285,13 @@ def _outcome_of(call: Call, now: float, result: RunResult) -> Finished:
                 provider_state=result.provider_state,
             )
         case "error":
-            error = Failure(code=result.code, message=result.message, retryable=result.retryable, ran="yes")
-            return Finished(call_id=call.id, at=now, state="failed", error=error, declined=True, detail=result.detail)
+            return _decline(call, now, tool_error(result), result.detail)
         case "raised":
-            error = failure("tool-failed", retryable=call.accepted.repeatable)
+            error = failure("tool-failed", retryable=True)
         case "model-failed" if call.offer and result.code in OUTAGES + MISFITS + FINAL_FAILURES:
             error = failure(result.code, result.message)
         case "bad-input":
-            error = failure("invalid-input", result.message, ran="maybe" if call.attempts > 1 else "no")
+            error = failure("invalid-input", result.message)
         case "invalid-output":
             error = failure("invalid-output")
         case "too-large":
@@ -249,31 +318,3 @@ def _late_result(real: Finished, resolution: Finished) -> LateResult:
         error=real.error,
         detail=real.detail,
     )
-
-
-def resolve(call: Call, now: float, request: Resolve, via: str, *, worker_alive: bool) -> Records:
-    succeeded = request.state == "succeeded"
-    output = request.output if succeeded else NULL
-    error = None if succeeded else failure("resolved-failed", ran=request.ran, retryable=request.ran == "no")
-    outcome = call.outcome
-    if outcome is None:
-        raise WrongState(f"Only an unknown call can be resolved; this one is {call.state}.")
-    if call.state != "unknown":
-        if call.state == request.state and (outcome.by is None or (outcome.output, outcome.error) == (output, error)):
-            return []
-        raise AlreadyDecided(f"This call has already ended as {call.state}, with another result.")
-    if worker_alive and not request.force:
-        raise WrongState("Its worker is alive and still running it. Wait for the result, or force the resolution.")
-    return [
-        Finished(
-            call_id=call.id,
-            at=now,
-            state=request.state,
-            output=output,
-            error=error,
-            detail=request.reason or None,
-            held=call.held,
-            by=request.by,
-            via=via,
-        )
-    ]

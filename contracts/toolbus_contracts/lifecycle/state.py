@@ -8,16 +8,21 @@ from toolbus_contracts.errors import Failure, State
 from toolbus_contracts.lifecycle.records import (
     Accepted,
     Aliased,
+    BackingOff,
     CallRecord,
     CancelRequested,
+    Cleared,
     Decided,
     Finished,
+    Inconclusive,
+    Joined,
     LateResult,
     Produced,
     Progressed,
     Rechecked,
     Refused,
     Released,
+    Requeued,
     Started,
     Tried,
 )
@@ -40,19 +45,39 @@ class Call(msgspec.Struct, eq=False):
     approver: Approver | None = None
     # When the present wait, for approval or for a start, runs out.
     wait_ends: float = 0
+    # When the latest approval would have run out, if the call may wait that long to start.
+    patient_until: float = 0
+    approval_message: str = ""
+    # The answer to the latest request for approval, and all answers so far.
     decision: Decided | None = None
+    decisions: tuple[Decided, ...] = ()
+    # What the tool gets, if an approver changed the input.
+    edited_input: msgspec.Raw | None = None
     # The position at which it became runnable, which orders it in its lane. 0 until then.
     runnable: int = 0
     started: Started | None = None
     held: bool = False
     runs: int = 0
     attempts: int = 0
-    cancel_requested: bool = False
+    # A run other than the one that gave the outcome may have had an effect.
+    may_have_acted: bool = False
+    # How often it has been set to run again after a failure, the latest such time, and whether that pause still lasts.
+    retries: int = 0
+    last_backoff: BackingOff | None = None
+    backing_off: bool = False
+    cancelled_by: str | None = None
     outcome: Finished | None = None
+    cleared: Cleared | None = None
+    # What `reconcile` has raised so far.
+    inconclusive: tuple[str, ...] = ()
+    # Its worker reported after it had been resolved, and whether that spoke against the resolution.
     heard_late: bool = False
+    contradicted: bool = False
     progress_bytes: int = 0
     # The other keys that met it through its business id.
     aliases: tuple[Aliased, ...] = ()
+    # A request besides the one that made it counts on it.
+    joined: bool = False
     # For a capability: each request to a provider, the offers that have failed it, and the first such failure.
     tried: tuple[ModelAttempt, ...] = ()
     failed_offers: frozenset[str] = frozenset()
@@ -80,6 +105,8 @@ class Call(msgspec.Struct, eq=False):
         """Its row in the table of transitions."""
         state = self.state
         if state == "queued":
+            if self.backing_off:
+                return "backing-off"
             return "runnable" if self.runnable else "rechecking" if self.decision else "new"
         if state == "running" or state == "awaiting-approval" or state == "unknown":
             return state
@@ -118,9 +145,35 @@ class Call(msgspec.Struct, eq=False):
         return frozenset(self.accepted.models) - self.failed_offers
 
     @property
-    def frees_business_id(self) -> bool:
+    def cancel_requested(self) -> bool:
+        return self.cancelled_by is not None
+
+    @property
+    def changed_nothing(self) -> bool:
+        """It has ended, and none of its runs can have had an effect."""
         outcome = self.outcome
-        return outcome is not None and outcome.error is not None and (outcome.error.ran == "no" or outcome.declined)
+        if outcome is None or outcome.error is None or self.may_have_acted:
+            return False
+        return outcome.error.ran == "no" or outcome.declined
+
+    @property
+    def frees_business_id(self) -> bool:
+        return self.changed_nothing or (self.accepted.effect == "read" and self.state in ("failed", "cancelled"))
+
+    @property
+    def frees_key(self) -> bool:
+        return self.outcome is not None and self.outcome.left and not self.cancel_requested
+
+    def over_all_runs(self, error: Failure, *, declined: bool) -> Failure:
+        """The error of one run or wait, made true of the whole call.
+
+        A new call gets a new id, so even an idempotent tool would act again. Only a call that changed nothing, or a
+        read, is retryable.
+        """
+        if self.may_have_acted and error.ran == "no":
+            error = replace(error, ran="maybe")
+        safe = self.accepted.effect == "read" or (not self.may_have_acted and (declined or error.ran == "no"))
+        return error if safe or not error.retryable else replace(error, retryable=False, retry_after=None)
 
     def apply(self, position: int, record: CallRecord) -> tuple[str, ...]:
         """Take in the next record. Returns the types of the events that it causes.
@@ -140,6 +193,10 @@ class Call(msgspec.Struct, eq=False):
                 if self.tried and self.held and record.error:
                     self._end_attempt(record.error.code)
                 self.state, self.outcome, self.held, self.approver = record.state, record, record.held, None
+                self.backing_off = False
+                if record.by is not None:
+                    # Whoever resolves a call speaks of all its runs.
+                    self.may_have_acted = False
                 return (f"call.{record.state}",)
             case Accepted():
                 return ("call.accepted", self._queue_or_park(position, record))
@@ -149,18 +206,16 @@ class Call(msgspec.Struct, eq=False):
             case Produced():
                 return ("artifact.created",)
             case Decided():
-                self.decision = record
-                if record.approved and record.authority == "operator":
-                    self.waived += self.parked_by
-                if record.approved:
-                    self.state, self.approver = "queued", None
-                    self.wait_ends = record.at + self.accepted.start_within
+                self._decide(record)
             case Rechecked():
                 return (self._queue_or_park(position, record),)
             case Aliased():
                 self.aliases += (record,)
+                self.joined = True
+            case Joined():
+                self.joined = True
             case CancelRequested():
-                self.cancel_requested = True
+                self.cancelled_by = record.by
             case Released():
                 return self._release(record)
             case Tried():
@@ -168,19 +223,54 @@ class Call(msgspec.Struct, eq=False):
                 self.model_error = self.model_error or record.error
                 self._end_attempt(record.error.code)
                 return self._release(Released(call_id=record.call_id, at=record.at, why="ended"))
+            case BackingOff():
+                self.state, self.held, self.last_backoff, self.backing_off = "queued", False, record, True
+                self.retries += 1
+                self.may_have_acted |= not record.declined
+                self._wait_to_start(record.until)
+                return ("call.queued",)
+            case Requeued():
+                self.backing_off = False
+                self._wait_to_start(record.at)
+            case Cleared():
+                assert self.outcome is not None and self.outcome.error is not None
+                self.outcome = replace(self.outcome, error=replace(self.outcome.error, ran="no", retryable=True))
+                self.cleared, self.may_have_acted = record, False
+            case Inconclusive():
+                self.inconclusive += (record.detail,)
             case LateResult():
-                self.heard_late, self.held = True, False
+                self.heard_late, self.contradicted, self.held = True, record.contradicts, False
+                self.may_have_acted |= record.contradicts
                 return ("call.contradicted",) if record.contradicts else ()
         return ()
+
+    def _decide(self, record: Decided) -> None:
+        self.decision = record
+        self.decisions += (record,)
+        if not record.approved:
+            return
+        if record.authority == "operator":
+            self.waived += self.parked_by
+        if edit := record.edit:
+            self.edited_input = edit.input
+            self.accepted = replace(
+                self.accepted, version=edit.version, models=edit.models, estimate=edit.estimate, extent=edit.extent
+            )
+        self.state, self.approver = "queued", None
+        self._wait_to_start(record.at)
+
+    def _wait_to_start(self, since: float) -> None:
+        self.wait_ends = max(since + self.accepted.start_within, self.patient_until)
 
     def _queue_or_park(self, position: int, record: Accepted | Rechecked) -> str:
         self.parked_by, self.shares = record.parked_by, record.shares
         if record.approver:
             self.state, self.approver, self.decision = "awaiting-approval", record.approver, None
-            self.wait_ends = record.expires_at
+            self.wait_ends, self.approval_message = record.expires_at, record.approval_message
+            self.patient_until = record.expires_at if self.accepted.patient else 0
         else:
             self.runnable = position
-            self.wait_ends = record.at + self.accepted.start_within
+            self._wait_to_start(record.at)
         return f"call.{self.state}"
 
     def _release(self, record: Released) -> tuple[str, ...]:
@@ -191,7 +281,8 @@ class Call(msgspec.Struct, eq=False):
         else:
             if self.tried and record.why == "lost" and self.outcome is None:
                 self._end_attempt("worker-lost")
-            self.wait_ends = record.at + self.accepted.start_within
+            self.may_have_acted |= self.outcome is None
+            self._wait_to_start(record.at)
         if self.outcome is not None:
             return ()
         self.state = "queued"
@@ -201,8 +292,9 @@ class Call(msgspec.Struct, eq=False):
         self.tried = (*self.tried[:-1], replace(self.tried[-1], code=code))
 
     def result(self, *, replayed: bool = False, alias: Aliased | None = None) -> CallResult:
-        """Whoever met the call through an `alias` may be another user, and learns nothing of the first one."""
+        """Whoever met the call through an `alias` gets their own key and session back, and not those of its maker."""
         accepted, outcome = self.accepted, self.outcome
+        error = self.over_all_runs(outcome.error, declined=outcome.declined) if outcome and outcome.error else None
         return CallResult(
             call_id=accepted.call_id,
             tool=accepted.tool,
@@ -211,11 +303,14 @@ class Call(msgspec.Struct, eq=False):
             output=outcome.output if outcome else NULL,
             projected=outcome.projected if outcome else False,
             model_output=outcome.model_output if outcome else NULL,
-            error=outcome.error if outcome else None,
+            error=error,
             replayed=replayed,
             repeatable=accepted.repeatable,
+            effect_possible=error is not None and accepted.effect != "read" and not self.changed_nothing,
+            edited_input=NULL if self.edited_input is None else self.edited_input,
             attempts=self.attempts,
             approver=self.approver,
+            approval_message=self.approval_message if self.approver else "",
             parked_by=self.parked_by if self.approver else (),
             tried=list(self.tried),
             session=(alias or accepted).session,
@@ -231,6 +326,7 @@ def refusal_result(refused: Refused, *, provisional: bool = False) -> CallResult
         key=refused.key,
         state=refused.state,
         error=refused.error,
+        effect_possible=refused.error.ran != "no",
         session=refused.session,
         component=refused.component,
         provenance=refused.provenance,

@@ -1,7 +1,8 @@
 """What may follow what in a call's history.
 
 A call is a list of records (records.py). `Call.apply` (state.py) adds them up, and checks each one against the table
-below. Outcomes are built only by the rules (rules.py), which look at a call and say what to record next.
+below. Outcomes are built only by the rules, which look at a call and say what to record next: rules.py for timers and
+workers, decisions.py for approvers, and resolutions.py for those who settle an `unknown` call.
 
 Three things describe a call:
 
@@ -19,7 +20,8 @@ became runnable.
 to be done. So it can outlast the outcome: a write that is past its deadline is `unknown`, and still held. A held call
 keeps its lane, and is never pruned.
 
-The table goes by stage, which is the state with `queued` told apart by `runnable`, and with the final states as one.
+The table goes by stage, which is the state, except that the final states count as one and `queued` counts as three:
+`rechecking` after an approval, `runnable`, and `backing-off` in the pause before a retry.
 """
 
 from typing import Literal
@@ -28,26 +30,31 @@ from toolbus_contracts.errors import State
 from toolbus_contracts.lifecycle.records import (
     Accepted,
     Aliased,
+    BackingOff,
     CallRecord,
     CancelRequested,
+    Cleared,
     Decided,
     Finished,
+    Inconclusive,
+    Joined,
     LateResult,
     Produced,
     Progressed,
     Rechecked,
     Released,
+    Requeued,
     Started,
     Tried,
 )
 
-Stage = Literal["new", "awaiting-approval", "rechecking", "runnable", "running", "unknown", "settled"]
+Stage = Literal["new", "awaiting-approval", "rechecking", "runnable", "backing-off", "running", "unknown", "settled"]
 # A type of record. `Finished` goes by the state that it gives the call.
 Step = type[CallRecord] | State
 
 # A call that waits can be cancelled or run out of time. After a restore, nobody knows whether it has run since.
-_WHILE_WAITING: set[Step] = {Aliased, CancelRequested, "cancelled", "failed", "unknown"}
-_WHILE_RUNNING: set[Step] = {Aliased, CancelRequested, Progressed, Produced}
+_WHILE_WAITING: set[Step] = {Aliased, Joined, CancelRequested, "cancelled", "failed", "unknown"}
+_WHILE_RUNNING: set[Step] = {Aliased, Joined, CancelRequested, Progressed, Produced}
 # The worker may be heard from after the outcome.
 _AFTER_OUTCOME: set[Step] = {Aliased, Produced, Released}
 
@@ -57,9 +64,10 @@ TRANSITIONS: dict[Stage, set[Step]] = {
     "awaiting-approval": _WHILE_WAITING | {Decided, "denied"},
     "rechecking": _WHILE_WAITING | {Rechecked, "denied"},
     "runnable": _WHILE_WAITING | {Started},
-    "running": _WHILE_RUNNING | {Released, Tried, "succeeded", "failed", "cancelled", "unknown"},
-    "unknown": _AFTER_OUTCOME | {"succeeded", "failed", "unknown"},
-    "settled": _AFTER_OUTCOME | {LateResult},
+    "backing-off": _WHILE_WAITING | {Requeued},
+    "running": _WHILE_RUNNING | {Released, Tried, BackingOff, "succeeded", "failed", "cancelled", "unknown"},
+    "unknown": _AFTER_OUTCOME | {Inconclusive, "succeeded", "failed", "unknown"},
+    "settled": _AFTER_OUTCOME | {LateResult, Cleared, CancelRequested},
 }
 
 

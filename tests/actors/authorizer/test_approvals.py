@@ -23,9 +23,9 @@ async def test_a_destructive_call_is_parked_by_default_and_runs_once_however_oft
     assert not shop.runs["erase"]
     await together(*(bus.approve(parked.call_id, by=f"ops-{n}") for n in range(5)))
     assert (await bus.wait(parked.call_id)).ok
-    assert (await bus.approve(parked.call_id, by="late")).ok
-    with pytest.raises(toolbus.AlreadyDecided):
-        await bus.deny(parked.call_id, by="late")
+    for answer in (bus.approve, bus.deny):
+        with pytest.raises(toolbus.AlreadyDecided, match=r"ops-\d already approved"):
+            await answer(parked.call_id, by="late")
     assert (await session.call("erase", ORDER)).state == "awaiting-approval"
     assert shop.runs["erase"] == 1
 

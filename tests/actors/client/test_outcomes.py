@@ -150,7 +150,7 @@ async def test_the_text_of_an_exception_reaches_operators_only(testbed, caplog):
 
 
 @pytest.mark.parametrize("error", [ValueError, SystemExit, TimeoutError, StopIteration, KeyboardInterrupt])
-async def test_whatever_a_repeatable_tool_raises_is_a_retryable_failure_that_its_worker_survives(testbed, error):
+async def test_whatever_a_repeatable_tool_raises_is_a_failure_that_its_worker_survives(testbed, error):
     shop = Shop()
 
     @shop.worker.tool(effect="read")
@@ -166,8 +166,8 @@ async def test_whatever_a_repeatable_tool_raises_is_a_retryable_failure_that_its
     session = shop.session(await testbed.start(shop.worker))
     for tool in ("plain", "awaited"):
         result = await session.call(tool, timeout=20)
-        assert outcome(result) == ("failed", "tool-failed", "yes", True)
-        assert "repeated" not in result.for_model()["error"]["message"]
+        assert outcome(result) == ("failed", "tool-failed", "yes", tool == "plain")
+        assert ("repeated" in result.for_model()["error"]["message"]) == (tool == "awaited")
     assert (await session.call("lookup", ORDER)).ok
 
 

@@ -1,6 +1,7 @@
 """A call's rules under every order of events that hypothesis can find, with the promises as invariants.
 
 The machine plays the executor and honest workers. It keeps its own account of what the tool's code really did.
+Its clock may jump by a month either way at any step.
 """
 
 from dataclasses import dataclass
@@ -13,23 +14,40 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 from toolbus_contracts.calls import Decide, Resolve
 from toolbus_contracts.errors import AlreadyDecided, Forbidden, WrongState
 from toolbus_contracts.events import EVENT_TYPES, EVENTS_PER_RECORD, note_of
-from toolbus_contracts.lifecycle import rules
-from toolbus_contracts.lifecycle.records import Accepted, AnyCallRecord, Decided, LateResult, Released, Started
+from toolbus_contracts.lifecycle import decisions, resolutions, rules
+from toolbus_contracts.lifecycle.records import (
+    Accepted,
+    AnyCallRecord,
+    BackingOff,
+    Decided,
+    Edit,
+    Joined,
+    LateResult,
+    Released,
+    Requeued,
+    Started,
+)
 from toolbus_contracts.lifecycle.state import Call
 from toolbus_contracts.policy import Verdict
 from toolbus_contracts.settings import Settings
-from toolbus_contracts.wire import Decoder, encode
+from toolbus_contracts.tools import RetrySpec
+from toolbus_contracts.wire import NULL, Decoder, encode
 from toolbus_contracts.work import RunResult
 
 SETTINGS = Settings(approval_wait=50, overrun=30, max_attempts=3)
 SECRET = "hunter2"
 OUTPUT = msgspec.Raw(b'"done"')
-RAN = ("returned", "error", "raised", "unknown", "invalid-output", "too-large", "interrupted")
+MONTH = 30 * 86_400
+RETRY = RetrySpec(attempts=3, backoff=2, max_backoff=60)
+RETRY_AFTER = 5
+ACTED = ("returned", "raised", "unknown", "invalid-output", "too-large", "interrupted")
+# `error` and `busy` are a ToolError, the second with `retryable=True`.
+RAN = (*ACTED, "error", "busy")
 DID_NOT_RUN = ("unstarted", "bad-input")
-# The diagram in state.py, and the ways back into the queue and into approval.
+# The diagram in transitions.py. A restore can end any call that waits as `failed` or `unknown`.
 MOVES = {
-    "awaiting-approval": {"queued", "denied", "cancelled"},
-    "queued": {"running", "awaiting-approval", "denied", "cancelled", "failed"},
+    "awaiting-approval": {"queued", "denied", "cancelled", "failed", "unknown"},
+    "queued": {"running", "awaiting-approval", "denied", "cancelled", "failed", "unknown"},
     "running": {"queued", "succeeded", "failed", "cancelled", "unknown"},
     "unknown": {"succeeded", "failed"},
 }
@@ -38,7 +56,13 @@ OPENINGS = [
     (),
     ("parked",),
     ("parked", "approved"),
+    ("parked", "edited", "escalated"),
     ("started",),
+    ("started", "reported"),
+    ("busy", "reported"),
+    ("busy", "reported", "paused", "started"),
+    ("busy", "reported", "paused", "busy", "reported", "paused", "busy"),
+    ("started", "lost", "busy", "reported"),
     ("started", "lost"),
     ("started", "lost", "started"),
     ("started", "lost", "started", "lost", "started"),
@@ -57,24 +81,37 @@ class Run:
 
     @property
     def result(self):
+        if self.ended == "busy":
+            return RunResult(run=self.name, ended="error", retryable=True, retry_after=RETRY_AFTER, detail=SECRET)
         return RunResult(run=self.name, ended=self.ended, output=OUTPUT, detail=SECRET)
 
 
 class CallMachine(RuleBasedStateMachine):
     @initialize(
-        kind=st.sampled_from(["write", "idempotent", "read"]), opening=st.sampled_from(OPENINGS), data=st.data()
+        kind=st.sampled_from(["write", "idempotent", "read"]),
+        retry=st.sampled_from([None, RETRY]),
+        patient=st.booleans(),
+        opening=st.sampled_from(OPENINGS),
+        data=st.data(),
     )
-    def begin(self, kind, opening, data):
-        self.accept(kind, data.draw(approvers) if "parked" in opening else None)
+    def begin(self, kind, retry, patient, opening, data):
+        self.accept(kind, retry, patient, data.draw(approvers) if "parked" in opening else None)
         for step in opening:
-            if step == "approved":
-                self.decide(True, self.needs)
-            elif step == "started" and self.call.state == "queued":
-                self.start(data.draw(endings))
+            if step in ("approved", "edited"):
+                self.decide(True, self.needs, "ann", b'{"n":1}' if step == "edited" else None)
+            elif step == "escalated":
+                self.policy_answers_again("ask", "operator")
+            elif step in ("started", "busy") and self.call.stage == "runnable":
+                self.start("busy" if step == "busy" else data.draw(endings))
             elif step == "lost" and self.call.held:
                 self.worker_is_lost()
+            elif step == "reported":
+                self.worker_reports()
+            elif step == "paused":
+                self.time_passes(9)
+                self.timer_fires()
 
-    def accept(self, kind, approver):
+    def accept(self, kind, retry, patient, approver):
         self.now = 1000.0
         accepted = Accepted(
             at=self.now,
@@ -86,12 +123,18 @@ class CallMachine(RuleBasedStateMachine):
             timeout=10,
             start_within=20,
             max_output_bytes=100,
+            retry=retry,
+            patient=patient and approver is not None,
             approver=approver,
             expires_at=self.now + SETTINGS.approval_wait,
         )
         self.call, self.records, self.runs = Call(accepted, 1), [], []
         self.needs, self.cleared = approver, approver is None
-        self.cancelled = False
+        self.cancelled = self.restored = False
+        # An operator or `reconcile` has said that nothing happened, and no worker has shown otherwise.
+        self.vouched = False
+        # The input that the latest approver saw or wrote, and each answer that was recorded.
+        self.approved_input, self.answers = None, []
         self.call.apply(1, accepted)
         self.records.append(accepted)
 
@@ -102,9 +145,14 @@ class CallMachine(RuleBasedStateMachine):
             self.records.append(record)
             events = call.apply(len(self.records), record)
             assert call.state == state or call.state in MOVES.get(state, ())
-            assert outcome is None or outcome is call.outcome or state == "unknown"
+            assert outcome is None or outcome is call.outcome or state == "unknown" or record is call.cleared
             assert set(events) <= set(EVENT_TYPES) and len(events) <= EVENTS_PER_RECORD
             assert (f"call.{call.state}" in events) or call.state == state or isinstance(record, Decided)
+            if isinstance(record, BackingOff):
+                assert call.accepted.repeatable or self.runs[-1].ended == "busy"
+                assert call.attempts < RETRY.attempts and call.active and not call.held
+                assert record.until >= record.at + (RETRY_AFTER if record.declined else 0)
+            assert not isinstance(record, Requeued) or record.at >= call.last_backoff.until
             assert SECRET.encode() not in encode([note_of(record), call.result()])
         return records
 
@@ -112,17 +160,23 @@ class CallMachine(RuleBasedStateMachine):
     def time_passes(self, seconds):
         self.now += seconds
 
+    @rule(seconds=st.sampled_from([MONTH, -MONTH, -15]))
+    def clock_jumps(self, seconds):
+        self.now += seconds
+        self.timer_fires()
+
     @rule()
     def timer_fires(self):
         due = rules.due(self.call, SETTINGS)
         assert bool(self.store(rules.expire(self.call, self.now, SETTINGS))) == (due is not None and due <= self.now)
 
-    @precondition(lambda self: self.call.state == "queued" and self.call.runnable and self.now < self.call.wait_ends)
+    @precondition(lambda self: self.call.stage == "runnable" and self.now < self.call.wait_ends)
     @rule(ended=endings)
     def start(self, ended):
         assert self.cleared, "It starts without the approval and the second verdict that it needs."
         assert not self.cancelled
         assert not self.call.held
+        assert self.call.edited_input == self.approved_input, "It runs with an input that its approver never saw."
         self.store([Started(call_id="x", at=self.now, worker="w", instance="i", version="x")])
         self.runs.append(Run(self.call.run, ended))
 
@@ -135,6 +189,8 @@ class CallMachine(RuleBasedStateMachine):
         assert rules.report(self.call, self.now, run.result, SETTINGS) == [], "A repeated report must add nothing."
         if run.ended == "returned" and before is not None and before.state == "unknown":
             assert self.call.state == "succeeded"
+        if any(isinstance(each, LateResult) for each in stored) and run.ended in ACTED:
+            self.vouched = False
         if run.ended == "returned" and before is not None and before.by and before.state == "failed":
             assert any(isinstance(each, LateResult) and each.contradicts for each in self.records), stored
 
@@ -156,24 +212,59 @@ class CallMachine(RuleBasedStateMachine):
         assert call.state == (state if untouched else "cancelled")
         self.cancelled = True
 
-    @rule(approve=st.sampled_from([True, True, False]), authority=approvers)
-    def decide(self, approve, authority):
+    @rule()
+    def caller_leaves(self):
+        call = self.call
+        alone = not self.answers and not any(isinstance(each, Joined) for each in self.records)
+        droppable = call.outcome is None and (call.accepted.effect == "read" or not call.attempts)
+        stored = self.store(rules.leave(call, self.now))
+        assert bool(stored) == (alone and droppable)
+        assert not stored or (call.frees_key and call.frees_business_id), "The work would be lost."
+
+    @precondition(lambda self: self.call.outcome is None)
+    @rule()
+    def key_is_sent_again(self):
+        self.store([Joined(call_id="x", at=self.now)])
+
+    @precondition(lambda self: self.call.active)
+    @rule()
+    def backup_is_restored(self):
+        self.restored |= bool(self.store(rules.restore(self.call, self.now)))
+        assert self.call.accepted.effect == "read" or not self.call.active
+
+    @rule(
+        approve=st.sampled_from([True, True, False]),
+        authority=approvers,
+        by=st.sampled_from(["ann", "bob"]),
+        input=st.sampled_from([None, None, b'{"n":1}', b'{"n":2}']),
+    )
+    def decide(self, approve, authority, by, input):
         call, earlier = self.call, self.call.decision
+        given = msgspec.Raw(input) if approve and input else None
+        request = Decide(call_id="x", approve=approve, by=by, input=given or NULL, request_id=f"r{len(self.records)}")
+        edit = Edit(input=given, version="x") if given and given != call.edited_input else None
         open_to_answers = call.state == "awaiting-approval" and self.now < call.wait_ends
         try:
-            stored = self.store(
-                rules.decide(call, self.now, Decide(call_id="x", approve=approve, by="b"), authority, "")
-            )
+            stored = self.store(decisions.decide(call, self.now, request, authority, "", edit))
         except Forbidden:
             assert (self.needs, authority) == ("operator", "principal")
-        except AlreadyDecided:
-            assert not open_to_answers and (earlier is None or earlier.approved != approve)
+        except AlreadyDecided as error:
+            assert not open_to_answers or (approve and call.edited_input and not given)
+            assert earlier is None or str(error).startswith(f"{earlier.by} already")
         else:
-            assert earlier is None or (earlier.approved == approve and not stored), "The first decision wins."
             assert any(isinstance(each, Decided) for each in stored) == open_to_answers
-            if open_to_answers:
-                assert self.needs == "principal" or authority == "operator"
-                self.approved_by = authority
+            if not open_to_answers:
+                assert (earlier.by, earlier.approved) == (by, approve), "A second approver is told of the first."
+                return
+            assert self.needs == "principal" or authority == "operator"
+            # Without an input of their own, an approver may have seen only what the caller sent.
+            self.approved_by, self.approved_input = authority, given
+            self.answers.append((request, authority, edit))
+
+    @invariant()
+    def a_resent_answer_changes_nothing(self):
+        for request, authority, edit in self.answers:
+            assert decisions.decide(self.call, self.now, request, authority, "", edit) == []
 
     @precondition(lambda self: self.call.rechecking)
     @rule(decision=st.sampled_from(["allow", "ask", "ask", "deny", "error"]), approver=approvers)
@@ -188,42 +279,90 @@ class CallMachine(RuleBasedStateMachine):
         else:
             self.cleared = True
             assert self.call.runnable
+            assert self.call.wait_ends >= self.call.accepted.expires_at or not self.call.accepted.patient
 
     @precondition(lambda self: self.runs)
     @rule(state=st.sampled_from(["succeeded", "failed"]), ran=st.sampled_from(["no", "maybe"]), force=st.booleans())
     def resolve(self, state, ran, force):
         call = self.call
         request = Resolve(call_id="x", state=state, ran=ran, by="ops", reason=SECRET, force=force)
-        may = call.state == "unknown" and (force or not call.held)
+        no_effect = (state, ran) == ("failed", "no")
+        clears = no_effect and call.state in ("failed", "cancelled") and not call.frees_business_id
+        clears &= not any(isinstance(each, LateResult) and each.contradicts for each in self.records)
+        may = (call.state == "unknown" or clears) and (force or not call.held)
         try:
-            assert bool(self.store(rules.resolve(call, self.now, request, "", worker_alive=call.held))) == may
+            assert bool(self.store(resolutions.resolve(call, self.now, request, "", worker_alive=call.held))) == may
         except (WrongState, AlreadyDecided):
             assert not may
         else:
-            assert call.state == state
-            assert rules.resolve(call, self.now, request, "", worker_alive=call.held) == []
+            assert call.state == state or call.cleared
+            assert resolutions.resolve(call, self.now, request, "", worker_alive=call.held) == []
+            self.vouched |= no_effect
+            assert call.frees_business_id or not no_effect
+
+    @precondition(lambda self: self.call.state == "unknown")
+    @rule(found=st.sampled_from(["returned", "error", "raised", "invalid-output"]), took=st.sampled_from([0, 35]))
+    def reconcile(self, found, took):
+        call, asked_at = self.call, self.now
+        self.now += took
+        may_act_until = call.deadline + SETTINGS.overrun if call.attempts else call.outcome.at
+        self.store(resolutions.reconcile(call, self.now, Run("", found).result, asked_at, "", SETTINGS))
+        if call.state == "unknown":
+            assert call.held or found != "returned"
+            return
+        assert (call.outcome.by, call.state) == ("reconcile", {"returned": "succeeded", "error": "failed"}[found])
+        if found == "error":
+            assert asked_at >= may_act_until and call.frees_business_id
+            self.vouched = True
 
     @property
     def real_runs(self):
         return [run for run in self.runs if run.ended in RAN]
 
+    @property
+    def effects(self):
+        return [run for run in self.runs if run.ended in ACTED and self.call.accepted.effect != "read"]
+
     @invariant()
-    def a_call_runs_once_or_at_most_three_times_if_repeatable(self):
-        assert len(self.real_runs) <= (SETTINGS.max_attempts if self.call.accepted.repeatable else 1)
+    def a_write_acts_once_unless_it_is_idempotent_and_every_call_has_a_last_run(self):
+        accepted = self.call.accepted
+        assert len(self.effects) <= 1 or accepted.repeatable
+        retries = accepted.retry.attempts - 1 if accepted.retry else 0
+        assert len(self.real_runs) <= retries + (SETTINGS.max_attempts if accepted.repeatable else 1)
+
+    @invariant()
+    def nothing_invites_a_second_effect(self):
+        call, result = self.call, self.call.result()
+        if self.effects and not self.vouched:
+            assert not (call.frees_key or call.frees_business_id or call.changed_nothing)
+            assert result.error is None or (result.effect_possible and not result.error.retryable)
+
+    @invariant()
+    def a_key_or_business_id_is_freed_only_by_an_ending_and_always_by_one_without_a_run(self):
+        call = self.call
+        if call.outcome is None or call.state in ("unknown", "succeeded"):
+            assert not (call.frees_key or call.frees_business_id)
+        elif not self.runs and not self.restored:
+            assert call.frees_business_id
+        if (error := call.result().error) and error.retryable:
+            assert call.frees_business_id, "A new call would only replay this failure."
+
+    @invariant()
+    def an_explicit_cancel_is_final(self):
+        assert not (self.cancelled and self.call.frees_key)
 
     @invariant()
     def the_outcome_is_honest(self):
         call, outcome = self.call, self.call.outcome
-        if outcome is None or outcome.by is not None:
+        if outcome is None or outcome.by is not None or call.cleared:
             return
         if outcome.error is None:
             assert (call.state, self.runs[-1].ended, outcome.output) == ("succeeded", "returned", OUTPUT)
             return
+        assert call.result().error == outcome.error
         assert {"no": not self.real_runs, "yes": self.real_runs, "maybe": True}[outcome.error.ran]
         if not call.accepted.repeatable:
             assert (outcome.error.ran == "maybe") == (call.state == "unknown")
-            changed_nothing = all(run.ended == "error" for run in self.real_runs)
-            assert changed_nothing or not (outcome.error.retryable or call.frees_business_id)
 
     @invariant()
     def only_a_settled_call_can_be_pruned(self):
@@ -243,8 +382,9 @@ class CallMachine(RuleBasedStateMachine):
         for position, record in enumerate(records, 1):
             copy.apply(position, record)
         assert msgspec.structs.astuple(copy) == msgspec.structs.astuple(self.call)
-        for _ in range(2):
-            for record in rules.expire(copy, self.now + 1000, SETTINGS):
+        latest = max(record.at for record in records)
+        for step in range(1, 4):
+            for record in rules.expire(copy, latest + step * 1000, SETTINGS):
                 copy.apply(0, record)
         assert copy.outcome is not None and not copy.active
 

@@ -160,7 +160,8 @@ async def test_a_call_met_through_a_business_id_stays_its_own_users_to_approve_o
     [met] = await other.run(calls, step=0)
     other.cancel()
     [stopped] = await other.run(calls, step=1)
-    assert {(result.call_id, result.state) for result in (met, stopped)} == {(parked.call_id, "awaiting-approval")}
+    assert {result.error.code for result in (met, stopped)} == {"key-conflict"}
+    assert (await shop.bus.wait(parked.call_id, 0)).state == "awaiting-approval"
     await part.stop()
 
 

@@ -16,7 +16,7 @@ from toolbus_contracts.calls import Abandon, Done, Retry
 from toolbus_contracts.core import CatalogChanged, Route, Routed
 from toolbus_contracts.errors import CODES, Failure, failure
 from toolbus_contracts.lifecycle import rules
-from toolbus_contracts.lifecycle.records import Accepted, Aliased, Refused, Withdrawn
+from toolbus_contracts.lifecycle.records import Accepted, Aliased, Joined, Refused, Withdrawn
 from toolbus_contracts.lifecycle.state import refusal_result
 from toolbus_contracts.models.capabilities import CAPABILITIES
 from toolbus_contracts.policy import Question, Verdict
@@ -26,6 +26,7 @@ log = logging.getLogger("toolbus.executor")
 
 _MAX_ALIASES = 1000
 _MAX_JUDGED_REPLAYS = 4096
+_OTHER_PRINCIPAL = "This business id is already in use."
 _OTHER_INPUT = "This business id was already used with other input."
 
 
@@ -56,21 +57,21 @@ class Admission:
         elif routed.revision is not None and routed.revision != self._roster.entry(request.tool).revision:
             self._link.send(subjects.CATALOG_CHANGED, CatalogChanged(tool=request.tool))
             self._link.send(routed.reply, Retry())
-        elif earlier:
+        elif earlier and (not earlier.frees_key or request.if_new == "cancel"):
             self._replay(routed, earlier, by_business_id=False)
         elif self._ledger.is_gone(identity):
             self._refuse(routed, failure("result-gone"))
         elif request.tool in CAPABILITIES and not self._roster.complete:
             # With half of the live models known, it would be refused, or accepted without its fallbacks.
             self._link.send(routed.reply, Retry())
-        elif request.only_to_ask and not _asks_principal(routed.verdict):
+        elif request.if_new == "ask" and not _asks_principal(routed.verdict):
             self._link.send(routed.reply, Done())
         elif route is None or routed.verdict is None:
             self._refuse(routed, routed.refusal or failure("policy-error"))
         elif route.once and (holder := self._holder_of(routed.app, route.once)):
             self._replay(routed, holder, by_business_id=True)
         elif routed.verdict.decision in ("deny", "error"):
-            self._refuse(routed, failure("policy-denied" if routed.verdict.decision == "deny" else "policy-error"))
+            self._refuse(routed, rules.refusal_of(routed.verdict))
         elif route.once and self._ledger.is_gone(keys.business_id(routed.app, route.once)):
             self._refuse(routed, failure("result-gone"))
         elif not self._has_room(routed):
@@ -80,13 +81,17 @@ class Admission:
 
     def abandon(self, app: str, request: Abandon) -> None:
         call = self._ledger.find_key(keys.identity(app, request.principal, request.session, request.tool, request.key))
-        if call is None and not self._ledger.find_withdrawn(app, request.request_id):
-            call_id, error = keys.new_call_id(self._writer.next_position), failure("cancelled")
-            withdrawn = Withdrawn(at=time.time(), app=app, request_id=request.request_id, call_id=call_id, error=error)
+        made_it = call is not None and call.accepted.request_id == request.request_id
+        if call and made_it:
+            self._writer.add_all(rules.leave(call, time.time()))
+        # While a call holds the key, a late copy of the request is a harmless replay.
+        if (call is None or call.frees_key) and not self._ledger.find_withdrawn(app, request.request_id):
+            call_id = call.id if call and made_it else keys.new_call_id(self._writer.next_position)
+            withdrawn = Withdrawn(
+                at=time.time(), app=app, request_id=request.request_id, call_id=call_id, error=failure("cancelled")
+            )
             if self._may_note(withdrawn):
                 self._writer.add(withdrawn)
-        elif call and call.accepted.request_id == request.request_id:
-            self._writer.add_all(rules.cancel(call, time.time(), "its caller"))
 
     def has_room_for(self, records: rules.Records) -> bool:
         """Budget is always kept for a plain ending. A long reason or an operator's output needs more."""
@@ -105,7 +110,7 @@ class Admission:
     def _accept(self, routed: Routed, route: Route, verdict: Verdict) -> None:
         request, settings, now = routed.request, self._settings, time.time()
         timeout = route.timeout or settings.default_timeout
-        parked = verdict.decision == "ask"
+        parked = verdict.decision == "ask" and request.if_new != "cancel"
         call = self._writer.add(
             Accepted(
                 call_id=keys.new_call_id(self._writer.next_position),
@@ -130,10 +135,13 @@ class Admission:
                 max_output_bytes=min(request.max_output_bytes or settings.max_output_bytes, settings.max_output_bytes),
                 lane=route.lane,
                 once=route.once,
+                retry=route.retry,
                 claims=request.claims,
                 needs_approval=request.needs_approval,
                 approver=verdict.approver if parked else None,
                 expires_at=now + settings.approval_wait if parked else 0,
+                approval_message=verdict.message if parked else "",
+                patient=parked and not (request.start_within or request.timeout),
                 traceparent=request.traceparent,
                 models=route.models,
                 after=route.after,
@@ -144,16 +152,25 @@ class Admission:
             )
         )
         assert call is not None
+        if request.if_new == "cancel":
+            # In the same commit, so before any worker can be given the call.
+            self._writer.add_all(rules.cancel(call, now, request.principal))
         self._waiters.add(call, routed.reply, request.until, progress=request.progress, quiet=request.send == 1)
 
     def _replay(self, routed: Routed, earlier: LedgerCall, *, by_business_id: bool) -> None:
         """Today's schema and a full queue do not matter here. Scope and policy decide only who may see the result."""
         request, accepted = routed.request, earlier.accepted
-        same = (routed.fingerprint, request.tool) == (accepted.fingerprint, accepted.tool)
+        own = request.principal == accepted.principal
+        same = own and (routed.fingerprint, request.tool) == (accepted.fingerprint, accepted.tool)
         if routed.refusal and routed.refusal.code == "out-of-scope":
             self._refuse(routed, failure("replay-denied") if same else routed.refusal)
         elif routed.refusal and routed.fingerprint is None:
             self._refuse(routed, routed.refusal)
+        elif not own:
+            # The same answer whatever the input, so that it tells nothing of the other principal's call.
+            verdict = routed.verdict
+            denial = rules.refusal_of(verdict) if verdict and verdict.decision in ("deny", "error") else None
+            self._refuse(routed, denial or failure("key-conflict", _OTHER_PRINCIPAL))
         elif not same:
             self._refuse(routed, failure("key-conflict", _OTHER_INPUT if by_business_id else ""))
         elif routed.verdict is None:
@@ -169,7 +186,7 @@ class Admission:
 
     def _show(self, routed: Routed, earlier: LedgerCall, *, new_key: bool) -> None:
         request, accepted, alias = routed.request, earlier.accepted, None
-        if (request.principal, request.session, request.key) != (accepted.principal, accepted.session, accepted.key):
+        if (request.session, request.key) != (accepted.session, accepted.key):
             alias = Aliased(
                 call_id=earlier.id,
                 at=time.time(),
@@ -177,12 +194,18 @@ class Admission:
                 session=request.session,
                 key=request.key,
             )
+        if earlier.frees_key:
+            # Only a request that would have recorded the call as cancelled gets here.
+            self._writer.add_all(rules.cancel(earlier, time.time(), request.principal))
         if not new_key and earlier.done_at is not None and earlier.last <= self._ledger.stored_position:
             # Stored and final, so even a leader that has been deposed is right about it.
             self._link.send(routed.reply, earlier.result(replayed=True, alias=alias))
             return
         if alias and new_key and len(earlier.aliases) < _MAX_ALIASES and self._may_note(alias):
             self._writer.add(alias)
+        elif earlier.outcome is None and not earlier.joined and request.if_new == "accept":
+            # Once for each call, which the room kept for its ending covers.
+            self._writer.add(Joined(call_id=earlier.id, at=time.time()))
         self._waiters.add(earlier, routed.reply, request.until, replayed=True, progress=request.progress, alias=alias)
 
     async def _judge_replay(self, routed: Routed, question: Question) -> None:

@@ -2,8 +2,6 @@
 
 import time
 
-from msgspec.structs import replace
-
 from toolbus_actors.executor.api.admission import Admission
 from toolbus_actors.executor.calls import Calls
 from toolbus_actors.executor.calls.outputs import checked
@@ -23,8 +21,8 @@ from toolbus_contracts.calls import (
     Wait,
 )
 from toolbus_contracts.errors import CallNotFound, Forbidden, RequestRejected
-from toolbus_contracts.lifecycle import rules
-from toolbus_contracts.lifecycle.records import Aliased, Opening
+from toolbus_contracts.lifecycle import decisions, resolutions, rules
+from toolbus_contracts.lifecycle.records import Opening
 from toolbus_contracts.lifecycle.state import refusal_result
 from toolbus_contracts.subjects import Peer
 from toolbus_contracts.work import RunResult
@@ -34,13 +32,6 @@ Action = Wait | ReadInput | Decide | Cancel | Resolve | Abandon
 
 def _may_see(peer: Peer, request: AboutCall, first: Opening) -> bool:
     return (peer.role == "operator" or first.app == peer.name) and request.principal in (None, first.principal)
-
-
-def _alias_of(request: AboutCall, call: LedgerCall) -> Aliased | None:
-    """Another user who met the call through its business id may read it, though not act on it."""
-    if not isinstance(request, Wait | ReadInput) or request.principal == call.accepted.principal:
-        return None
-    return next((alias for alias in reversed(call.aliases) if alias.principal == request.principal), None)
 
 
 def require_operator(peer: Peer, principal: str | None = None) -> None:
@@ -59,8 +50,7 @@ class Commands:
             self._writer.send(reply, Done())
             return
         call = self._ledger.find(request.call_id)
-        alias = _alias_of(request, call) if call else None
-        if call is None or not _may_see(peer, replace(request, principal=None) if alias else request, call.accepted):
+        if call is None or not _may_see(peer, request, call.accepted):
             refused = None if call else self._ledger.find_refusal(request.call_id)
             if refused is None or not _may_see(peer, request, refused):
                 raise CallNotFound(f"No call has the id {request.call_id!r}.")
@@ -73,7 +63,7 @@ class Commands:
             self._writer.send(reply, refusal_result(refused))
             return
         if isinstance(request, Wait):
-            self._waiters.add(call, reply, request.until, progress=request.progress, alias=alias)
+            self._waiters.add(call, reply, request.until, progress=request.progress)
             return
         if isinstance(request, ReadInput):
             self._writer.send(reply, CallInput(input=self._ledger.input_of(call)))
@@ -87,11 +77,13 @@ class Commands:
 
     def _records(self, peer: Peer, request: Decide | Cancel | Resolve, call: LedgerCall) -> rules.Records:
         now, via = time.time(), f"{peer.role} {peer.name}"
+        if isinstance(request, Cancel) and request.leaving:
+            return rules.leave(call, now)
         if isinstance(request, Cancel):
             return rules.cancel(call, now, request.by or request.principal or via)
         if isinstance(request, Decide):
             authority: Approver = "principal" if peer.role == "app" or request.principal is not None else "operator"
-            return rules.decide(call, now, request, authority, via)
+            return decisions.decide(call, now, request, authority, via)
         require_operator(peer, request.principal)
         if call.state == "unknown" and request.state == "succeeded":
             given = RunResult(run=call.run, ended="returned", output=request.output)
@@ -100,4 +92,4 @@ class Commands:
                 problem := checked(given, call, self._ledger.facts, self._settings).detail
             ):
                 raise RequestRejected(f"That is not an output of {call.accepted.tool}: {problem}")
-        return rules.resolve(call, now, request, via, worker_alive=self._fleet.holder(call) is not None)
+        return resolutions.resolve(call, now, request, via, worker_alive=self._fleet.holder(call) is not None)

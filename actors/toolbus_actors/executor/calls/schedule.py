@@ -120,7 +120,7 @@ class Schedule:
             self._ticks = sorted(self._timers)
 
     def _enqueue(self, call: LedgerCall, place: _Place, entry: Entry) -> None:
-        if call.state != "queued" or not call.runnable or place.queue or place.offered:
+        if call.stage != "runnable" or place.queue or place.offered:
             return
         if place.lane is not None and next(iter(self._lanes[place.lane])) is not call:
             return

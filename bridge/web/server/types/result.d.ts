@@ -4,6 +4,7 @@ export type Failure = {
     message: string;
     retryable: boolean;
     ran: "no" | "yes" | "maybe";
+    retry_after?: number;
 };
 /** Where a call stands. A failure is a result too. */
 export declare class Result {
@@ -30,6 +31,10 @@ export declare class Result {
     } | null;
     /** @type {"operator" | "principal" | null} Who may answer, while the state is `awaiting-approval`. */
     approver: "operator" | "principal" | null;
+    /** @type {string} While the state is `awaiting-approval`: the message of the policy rule that asks. */
+    approvalMessage: string;
+    /** @type {Record<string, unknown> | null} What the tool gets, if an approver changed the input. */
+    editedInput: Record<string, unknown> | null;
     /** @param {import("./link.js").Message} sent A `CallResult`. */
     constructor(sent: import("./link.js").Message);
     get ok(): boolean;

@@ -34,7 +34,8 @@ export type CallOptions = {
         toolCallId?: string;
     };
     /**
-     * Cancels the call, if this request created it.
+     * Leaves the call: a read or an unstarted call is dropped and frees its
+     * key, and a write that has started goes on. To stop a call for good, use `cancel`.
      */
     signal?: AbortSignal | undefined;
 };
@@ -72,12 +73,17 @@ export declare class Session {
      */
     submit(tool: string, input?: unknown, options?: CallOptions): Promise<Result>;
     /**
+     * The call that has this key or business id. If there is none, the key is recorded as cancelled. It starts nothing.
+     * @param {string} tool @param {unknown} input @param {CallOptions} options
+     */
+    lookUp(tool: string, input: unknown, options: CallOptions): Promise<Result>;
+    /**
      * Make the call only if it then waits for the principal's approval, and say whether it does. It starts nothing.
      * @param {string} tool @param {unknown} input @param {CallOptions} options
      */
     park(tool: string, input: unknown, options: CallOptions): Promise<boolean>;
     /**
-     * Wait for a call that was just submitted. The signal cancels it, unless it is a replay.
+     * Wait for a call that was just submitted. The signal leaves it, unless it is a replay.
      * @param {Result} first @param {WaitOptions} [options]
      */
     follow(first: Result, { until, ...options }?: WaitOptions): Promise<Result>;
@@ -86,8 +92,13 @@ export declare class Session {
     /**
      * Answer as the end user, where policy lets the principal approve. An earlier decision wins.
      * @param {string} callId @param {boolean} approve
+     * @param {{input?: Record<string, unknown> | undefined, message?: string | undefined}} [answer] With an approval,
+     *   the whole input that the tool is to get instead. With a denial, what the model is told.
      */
-    decide(callId: string, approve: boolean): Promise<Result>;
+    decide(callId: string, approve: boolean, { input, message }?: {
+        input?: Record<string, unknown> | undefined;
+        message?: string | undefined;
+    }): Promise<Result>;
     /** A running call that is not repeatable is only signalled, and ends with its real outcome. @param {string} callId */
     cancel(callId: string): Promise<Result>;
 }

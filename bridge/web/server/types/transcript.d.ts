@@ -8,6 +8,7 @@ export type Answered = Place & {
     call: import("ai").ToolCallPart;
     approvalId: string;
     approved: boolean;
+    reason?: string;
 };
 /**
  * The calls to `names` that the last message approves or denies, and that have not run yet.
