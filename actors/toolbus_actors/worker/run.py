@@ -33,7 +33,7 @@ from toolbus_contracts.errors import (
 )
 from toolbus_contracts.inputs import InputProblem, parse_json, to_json
 from toolbus_contracts.settings import Settings
-from toolbus_contracts.values.forms import read_out
+from toolbus_contracts.values.forms import read_out, rows_as_declared
 from toolbus_contracts.wire import MAX_LIST_BYTES, NULL
 from toolbus_contracts.work import MAX_PRODUCED, Job, RunResult
 
@@ -216,7 +216,8 @@ class Run:
     async def _returned(self, value: Any) -> RunResult:
         job, project = self._job, self._tool.model_output
         try:
-            output = _encoded(value)
+            value = read_out(value)
+            output = _encoded(rows_as_declared(value, self._tool.spec.output_schema))
             for_model = _encoded(project(value)) if project else NULL
         except (Exception, SystemExit) as error:
             return RunResult(run=job.run, ended="invalid-output", detail=describe(error))

@@ -5,6 +5,7 @@ than lose anything. Classes are known by name, so that no package is imported fo
 """
 
 import io
+import os
 from collections.abc import Callable, Iterable, Iterator, Sequence, Set, ValuesView
 from datetime import date, datetime, timedelta
 from decimal import Decimal
@@ -38,6 +39,12 @@ def _datetime(value: datetime) -> datetime:
     return datetime.combine(date(value.year, value.month, value.day), datetime.timetz(value))
 
 
+def _row_object(row: Any) -> dict[Any, Any]:
+    return tables.as_object(row.keys(), row)
+
+
+# A row is both a mapping and a tuple.
+_ROWS = {"sqlalchemy.Row", "sqlite3.Row", "asyncpg.Record"}
 _to_list = methodcaller("tolist")
 
 _BY_NAME: dict[str, Form] = {
@@ -58,29 +65,32 @@ _BY_NAME: dict[str, Form] = {
     "collections.UserString": str,
     "fractions.Fraction": str,
     "ipaddress._IPAddressBase": str,
+    "os.PathLike": os.fspath,
     "pathlib.PurePath": str,
     "re.Pattern": attrgetter("pattern"),
     "types.SimpleNamespace": vars,
     "zoneinfo.ZoneInfo": attrgetter("key"),
     # Other packages.
+    "numpy.dtype": str,
     "numpy.generic": tables.from_numpy,
     "numpy.ndarray": tables.from_numpy,
     "pandas.DataFrame": tables.frame_rows,
     "pandas.ExtensionArray": tables.cells,
+    "pandas.ExtensionDtype": str,
     "pandas.Index": tables.cells,
     "pandas.Interval": str,
     "pandas.NAType": lambda _: None,
     "pandas.NaTType": lambda _: None,
     "pandas.Period": str,
-    "pandas.Series": lambda series: tables.as_object(tables.cells(series.index), tables.cells(series)),
+    "pandas.Series": tables.series_object,
     "pandas.Timedelta": tables.pandas_duration,
     "pandas.Timestamp": lambda value: value.isoformat() if value.nanosecond else value.to_pydatetime(),
     "pydantic_core.MultiHostUrl": str,
     "pydantic_core.Url": str,
     "sqlalchemy.Row": lambda row: tables.as_object(row._fields, row),
     "sqlalchemy.RowMapping": lambda row: tables.as_object(row.keys(), row.values()),
-    "sqlite3.Row": lambda row: tables.as_object(row.keys(), row),
-    "asyncpg.Record": lambda row: tables.as_object(row.keys(), row),
+    "sqlite3.Row": _row_object,
+    "asyncpg.Record": _row_object,
 }
 
 
@@ -121,3 +131,22 @@ def simplified(value: Any) -> Any:
 def read_out(value: Any) -> Any:
     """A cursor or generator as a list. It must be read in the thread that made it, and may block."""
     return listed(value) if isinstance(value, Iterator) and form_of(type(value)) is listed else value
+
+
+@lru_cache(maxsize=1024)
+def _is_row(kind: type) -> bool:
+    return not _ROWS.isdisjoint(names_of(kind))
+
+
+def rows_as_declared(value: Any, schema: Any) -> Any:
+    """A database row is an object, but an array where the tool says that it returns a tuple or a list of them."""
+    if not isinstance(schema, dict):
+        return value
+    shapes = [each for each in schema.get("anyOf", [schema]) if isinstance(each, dict) and each.get("type") != "null"]
+    if len(shapes) != 1 or shapes[0].get("type") != "array":
+        return value
+    if _is_row(value.__class__):
+        return tuple(value)
+    if isinstance(value := read_out(value), list) and value and _is_row(value[0].__class__):
+        return [rows_as_declared(row, shapes[0].get("items")) for row in value]
+    return value

@@ -19,6 +19,24 @@ def as_object(names: Iterable[Any], values: Iterable[Any]) -> dict[Any, Any]:
     return built
 
 
+def _nested(labels: Iterable[Any], values: Iterable[Any]) -> dict[Any, Any]:
+    """An object for each level of a pandas index. pandas pads a short label with empty texts."""
+    flat: list[tuple[Any, Any]] = []
+    groups: dict[Any, list[tuple[Any, Any]]] = {}
+    for label, value in zip(labels, values, strict=True):
+        first, *rest = label if isinstance(label, tuple) else (label,)
+        if any(not isinstance(each, str) or each for each in rest):
+            groups.setdefault(first, []).append((tuple(rest), value))
+        else:
+            flat.append((first, value))
+    flat += [(first, _nested(*zip(*group, strict=True))) for first, group in groups.items()]
+    return as_object([name for name, _ in flat], [value for _, value in flat])
+
+
+def series_object(series: Any) -> dict[Any, Any]:
+    return _nested(cells(series.index), cells(series))
+
+
 def complex_text(number: complex) -> str:
     if not cmath.isfinite(number):
         raise ValueError(f"{number} is not a number")
@@ -75,8 +93,9 @@ def frame_rows(frame: Any) -> list[dict[Any, Any]]:
     """The index becomes a column too, unless it only numbers the rows."""
     if frame.index.name is not None or frame.index.dtype.kind not in "iu":
         frame = frame.reset_index(allow_duplicates=True) if len(frame) else frame
-    columns = as_object(frame.columns, [cells(column) for _, column in frame.items()])
-    return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
+    labels, columns = cells(frame.columns), [cells(column) for _, column in frame.items()]
+    build = _nested if frame.columns.nlevels > 1 else as_object
+    return [build(labels, row) for row in zip(*columns, strict=True)]
 
 
 def mapped_columns(instance: Any) -> dict[str, Any]:

@@ -1,7 +1,9 @@
 """A worker that cannot be served is refused as it is defined, in one line that says what to change."""
 
 import socket
+from collections import deque
 from contextlib import contextmanager
+from dataclasses import dataclass
 from decimal import Decimal
 from typing import Annotated
 
@@ -16,6 +18,12 @@ def sound(order_id: str) -> None:
     """Do."""
 
 
+@dataclass
+class Folder:
+    inside: "deque[Folder]"
+
+
+def nested(folder: Folder): ...
 def undocumented(order_id: str): ...
 def unannotated(order_id): ...
 def many(*ids: str): ...
@@ -60,6 +68,7 @@ def refused(*says):
         (returns_socket, {}, "its return value is not supported"),
         (misspelt, {}, "'Ordr' is not defined. Define it at module level"),
         (bounded, {}, "extra_json_schema"),
+        (nested, {}, "Folder holds itself"),
         (mixed, {}, "use one kind"),
         (steps, {}, "it is a generator"),
     ],

@@ -11,7 +11,7 @@ from typing import Annotated, Any, Literal, Union, get_args, get_origin, get_typ
 import msgspec
 from msgspec import inspect as types
 
-from toolbus_actors.worker.tools import time_schemas
+from toolbus_actors.worker.tools import text_schemas
 from toolbus_actors.worker.tools.defaults import MASKED_SECRET, is_constant
 from toolbus_actors.worker.tools.stand_ins import StandIn, stand_in_for, with_stand_ins
 from toolbus_contracts.inputs import InputProblem, parse_json, to_json
@@ -224,12 +224,12 @@ class SchemaBuilder:
             case types.UUIDType() if not self._output:
                 schema.update(UUID_SCHEMA)
             case types.DateTimeType(tz=tz) if not tz and not self._output:
-                schema.update(time_schemas.datetime_schema(naive=tz is False) | schema)
+                schema.update(text_schemas.datetime_schema(naive=tz is False) | schema)
             case types.TimeType(tz=tz) if not tz and not self._output:
-                schema.update(time_schemas.time_schema(naive=tz is False) | schema)
+                schema.update(text_schemas.time_schema(naive=tz is False) | schema)
             case types.TimeDeltaType():
                 del schema["format"]
-                schema.update(time_schemas.duration_schema() | schema)
+                schema.update(text_schemas.duration_schema() | schema)
             case types.CollectionType(item_type=item) if "items" in schema:
                 self._refine(item, schema["items"])
             case types.TupleType(item_types=items):

@@ -10,7 +10,7 @@ import pydantic_core
 from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue, NoDefault
 from pydantic_core import core_schema
 
-from toolbus_actors.worker.tools import time_schemas
+from toolbus_actors.worker.tools import text_schemas
 from toolbus_actors.worker.tools.defaults import MASKED_SECRET, is_constant
 from toolbus_contracts.inputs import InputProblem, to_json
 from toolbus_contracts.schema.errors import clipped, json_path
@@ -65,16 +65,22 @@ class _InputSchema(_Schema):
     def datetime_schema(self, schema: core_schema.DatetimeSchema) -> JsonSchemaValue:
         if (zone := schema.get("tz_constraint")) not in (None, "naive"):
             return {"type": "string", "format": "date-time"}
-        return {"type": "string"} | time_schemas.datetime_schema(naive=zone == "naive")
+        return {"type": "string"} | text_schemas.datetime_schema(naive=zone == "naive")
 
     def time_schema(self, schema: core_schema.TimeSchema) -> JsonSchemaValue:
         if (zone := schema.get("tz_constraint")) not in (None, "naive"):
             return {"type": "string", "format": "time"}
-        return {"type": "string"} | time_schemas.time_schema(naive=zone == "naive")
+        return {"type": "string"} | text_schemas.time_schema(naive=zone == "naive")
 
     def timedelta_schema(self, schema: core_schema.TimedeltaSchema) -> JsonSchemaValue:
         own = super().timedelta_schema(schema)
-        return {"type": "string"} | time_schemas.duration_schema() if own["type"] == "string" else own
+        return {"type": "string"} | text_schemas.duration_schema() if own["type"] == "string" else own
+
+    def fraction_schema(self, schema: Any) -> JsonSchemaValue:
+        return dict(text_schemas.FRACTION_SCHEMA)
+
+    def complex_schema(self, schema: core_schema.ComplexSchema) -> JsonSchemaValue:
+        return dict(text_schemas.COMPLEX_SCHEMA)
 
     def uuid_schema(self, schema: core_schema.UuidSchema) -> JsonSchemaValue:
         return dict(UUID_SCHEMA)

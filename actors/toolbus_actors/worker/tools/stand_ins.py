@@ -9,12 +9,14 @@ import dataclasses
 import enum
 import functools
 import operator
+import os
 import re
 import sys
 from collections import abc
 from collections.abc import Callable
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
+from pathlib import Path
 from types import SimpleNamespace, UnionType
 from typing import (
     Annotated,
@@ -24,6 +26,7 @@ from typing import (
     NotRequired,
     Required,
     TypedDict,
+    TypeVar,
     Union,
     get_args,
     get_origin,
@@ -33,6 +36,7 @@ from typing import (
 
 import msgspec
 
+from toolbus_actors.worker.tools.text_schemas import COMPLEX_SCHEMA, FRACTION_SCHEMA
 from toolbus_contracts.inputs import canonical, parse_json, to_json
 from toolbus_contracts.values.forms import form_of, names_of
 
@@ -72,30 +76,38 @@ def _call(kind: Any, value: Any) -> Any:
     return kind(value)
 
 
+def _finite(kind: Any, value: Any) -> Any:
+    """A number that is too large for its type would become an infinity."""
+    to_json(made := kind(value))
+    return made
+
+
 # By the name of a class or of one of its bases: the shape, and how to build the class from a value of that shape.
 _CLASSES: dict[str, tuple[Any, Callable[[Any, Any], Any]]] = {
     "builtins.str": (str, _call),
     "builtins.int": (int, _call),
     "builtins.float": (float, _call),
     "builtins.bytes": (bytes, _call),
-    "builtins.complex": (_described(str, examples=["1+2j"]), _call),
+    "builtins.complex": (_described(str, **COMPLEX_SCHEMA), _finite),
     "collections.UserString": (str, _call),
     "datetime.datetime": (datetime, lambda kind, at: kind(at.year, at.month, at.day, *_time_fields(at))),
     "datetime.date": (date, lambda kind, day: kind(day.year, day.month, day.day)),
     "datetime.time": (time, lambda kind, at: kind(*_time_fields(at))),
     "datetime.timedelta": (timedelta, lambda kind, span: kind(span.days, span.seconds, span.microseconds)),
     "decimal.Decimal": (Decimal, _call),
-    "fractions.Fraction": (_described(str | float, examples=["1/3"]), lambda kind, value: kind(str(value))),
+    "fractions.Fraction": (_described(Any, **FRACTION_SCHEMA), lambda kind, value: kind(str(value))),
     "ipaddress._IPAddressBase": (str, _call),
+    "os.PathLike": (str, lambda kind, text: Path(text) if kind is os.PathLike else kind(text)),
     "pathlib.PurePath": (str, _call),
     "re.Pattern": (str, lambda _, text: re.compile(text)),
     "types.SimpleNamespace": (dict[str, Any], lambda _, fields: SimpleNamespace(**fields)),
     "zoneinfo.ZoneInfo": (_described(str, examples=["Europe/Oslo"]), _call),
     "numpy.bool": (bool, _call),
     "numpy.bool_": (bool, _call),
+    "numpy.datetime64": (str, _call),
     "numpy.integer": (int, _call),
     "numpy.timedelta64": (timedelta, _call),
-    "numpy.floating": (float, _call),
+    "numpy.floating": (float, _finite),
     "pandas.DataFrame": (list[dict[str, Any]], _call),
     "pandas.Series": (dict[str, Any], _call),
     "pandas.Timedelta": (timedelta, _call),
@@ -151,10 +163,10 @@ class _Rewriter:
         if isinstance(kind, enum.EnumType):
             return _enum(kind)
         if isinstance(kind, type) and (kind in _LISTS or kind in _DICTS):
-            return _container(kind, arguments)
+            return _container(kind, tuple(map(self.rewrite, arguments)))
         if isinstance(kind, type) and "numpy.ndarray" in names_of(kind):
             return _array(arguments[-1] if arguments else None)
-        if origin is None:
+        if origin is None or (isinstance(origin, type) and _is_record(origin)):
             return self._named(annotation)
         inner = tuple(map(self.rewrite, arguments))
         changed = any(map(operator.is_not, inner, arguments))
@@ -165,6 +177,8 @@ class _Rewriter:
 
     def _annotated(self, annotation: Any, base: Any, *markers: Any) -> Any:
         new = self.rewrite(base)
+        if _is_custom(new) and not _is_supported(Annotated[(new, *markers)]):
+            new = stand_in_for(new) or new
         if isinstance(new, StandIn) and len(new.shapes) == 1:
             # Bounds and lengths hold for the shape.
             return _stand_in(new.__name__, new.build, Annotated[(*new.shapes, *markers)])
@@ -176,8 +190,8 @@ class _Rewriter:
             parts = {"": kind.__supertype__}
         elif type(kind).__name__ == "TypeAliasType":
             parts = {"": kind.__value__}
-        elif isinstance(kind, type) and _is_record(kind):
-            parts = get_type_hints(kind, include_extras=True)
+        elif isinstance(get_origin(kind) or kind, type) and _is_record(get_origin(kind) or kind):
+            parts = _field_types(kind)
         else:
             return kind
         if kind in self._open:
@@ -190,7 +204,7 @@ class _Rewriter:
             changed = [name for name in parts if new[name] is not parts[name]]
             if changed and recursive:
                 raise TypeError(f"{kind.__name__} holds itself, and so cannot also hold {parts[changed[0]]}")
-            self._done[kind] = kind if not changed else new[""] if "" in new else _mirror(kind, new)
+            self._done[kind] = kind if not changed else new[""] if "" in new else _mirror(get_origin(kind) or kind, new)
         return self._done[kind]
 
 
@@ -202,9 +216,27 @@ def _is_supported(annotation: Any) -> bool:
     return True
 
 
+def _is_custom(kind: Any) -> bool:
+    return isinstance(kind, type) and isinstance(msgspec.inspect.type_info(kind), msgspec.inspect.CustomType)
+
+
 def _is_record(kind: type) -> bool:
     is_named_tuple = issubclass(kind, tuple) and hasattr(kind, "_fields")
     return dataclasses.is_dataclass(kind) or is_typeddict(kind) or issubclass(kind, msgspec.Struct) or is_named_tuple
+
+
+def _field_types(record: Any) -> dict[str, Any]:
+    """With the arguments of a generic class, as in `Page[Order]`, put in for its type variables."""
+    kind = get_origin(record) or record
+    given = dict(zip(getattr(kind, "__parameters__", ()), get_args(record), strict=False))
+
+    def filled(hint: Any) -> Any:
+        if isinstance(hint, TypeVar):
+            return given.get(hint, hint)
+        variables = getattr(hint, "__parameters__", ()) if given and get_origin(hint) else ()
+        return hint[tuple(map(filled, variables))] if variables else hint
+
+    return {name: filled(hint) for name, hint in get_type_hints(kind, include_extras=True).items()}
 
 
 def _spelling(value: Any) -> bytes:
@@ -244,6 +276,7 @@ def _array(dtype: Any) -> StandIn:
         if scalar not in numpy.sctypeDict.values():
             return found
         cast = found.astype(scalar)
+        to_json(cast)
         if found.size and not (found.dtype.kind in "iuf" if cast.dtype.kind == "f" else (cast == found).all()):
             raise ValueError(f"The values do not fit {cast.dtype}.")
         return cast

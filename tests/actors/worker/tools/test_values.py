@@ -20,7 +20,7 @@ from decimal import Decimal
 from fractions import Fraction
 from pathlib import Path, PurePosixPath
 from types import SimpleNamespace
-from typing import Annotated, Any, Literal, NamedTuple, NotRequired, TypedDict
+from typing import Annotated, Any, Generic, Literal, NamedTuple, NotRequired, TypedDict, TypeVar
 from uuid import UUID
 from zoneinfo import ZoneInfo
 
@@ -191,6 +191,9 @@ RESULTS = [
     (lambda: SALES.groupby("city").sum(), [{"city": "Oslo", "count": 3}]),
     (lambda: SALES.groupby("city")["count"].sum(), {"Oslo": 3}),
     (lambda: SALES["city"].unique(), ["Oslo", None]),
+    (lambda: SALES.groupby(["city", "count"]).size(), {"Oslo": {"1": 1, "2": 1}}),
+    (lambda: SALES.groupby("city").agg({"count": ["sum", "max"]}), [{"city": "Oslo", "count": {"sum": 3, "max": 2}}]),
+    (lambda: SALES.dtypes, {"city": "str", "count": "int64"}),
     (lambda: SALES.columns, ["city", "count"]),
     (lambda: SALES[:0], []),
     (
@@ -255,6 +258,14 @@ class Stop(NamedTuple):
     rights: Rights = Rights.READ
 
 
+T = TypeVar("T")
+
+
+@dataclasses.dataclass
+class Page(Generic[T]):
+    items: deque[T]
+
+
 class Route(TypedDict):
     stops: deque[Stop]
     vat: NotRequired[Vat]
@@ -274,6 +285,10 @@ class Route(TypedDict):
         (Path | int, 1, 1, None),
         (Literal[0.5, 1.5], 0.5, 0.5, 1),
         (Route, {"stops": [[3], []]}, {"stops": deque([Stop(Rights(3)), Stop()])}, {"stops": [], "vat": 1}),
+        (Page[date], {"items": ["2030-01-31"]}, Page(deque([date(2030, 1, 31)])), {"items": [1]}),
+        (Annotated[Path, msgspec.Meta(max_length=3)], "a", Path("a"), "long"),
+        (Fraction, 0.1, Fraction(1, 10), "1e999999999"),
+        (complex, "1+2j", 1 + 2j, "nan"),
         (np.int64, 1, np.int64(1), 1.5),
         (npt.NDArray[np.float32], [1, 2], np.array([1, 2], "f4"), 1),
         (pd.Timestamp, "2030-01-31T09:30:00", pd.Timestamp(2030, 1, 31, 9, 30), "soon"),
@@ -290,9 +305,13 @@ def test_a_parameter_arrives_as_the_type_that_it_names(annotation, sent, expecte
         as_routed(tool, {"value": wrong})
 
 
-def test_an_array_is_not_rounded_to_fit_its_type():
+@pytest.mark.filterwarnings("ignore:overflow")
+@pytest.mark.parametrize(
+    ("annotation", "sent"), [(npt.NDArray[np.int8], [1.5]), (npt.NDArray[np.float32], [1e300]), (np.float32, 1e300)]
+)
+def test_a_number_is_not_changed_to_fit_a_numpy_type(annotation, sent):
     with pytest.raises(InputProblem, match="does not accept"):
-        called(echo(npt.NDArray[np.int8]), {"value": [1.5]})
+        called(echo(annotation), {"value": sent})
 
 
 def test_a_pydantic_model_keeps_its_own_serializers_settings_and_defaults():
@@ -366,7 +385,13 @@ async def test_a_write_keeps_its_result_and_a_caller_may_send_the_same_values(te
         """Return a cursor, which only this thread may read."""
         return rows_of("select 1 id")
 
-    session = (await testbed.start(worker)).session("chat", principal="ann", tools=["book", "orders"])
+    @worker.tool(effect="read")
+    async def pairs() -> list[tuple[int, str]] | None:
+        """Return rows as the tuples that they also are."""
+        return alchemy("select 1 id, 'a' id").all()
+
+    session = (await testbed.start(worker)).session("chat", principal="ann", tools=list(worker.tools))
+    assert (await session.call("pairs")).unwrap() == [[1, "a"]]
     booked = {"at": "2030-01-31T09:30:00", "seats": [1, 2], "note": "\ufffd"}
     for input in (
         {"booking": {"at": pd.Timestamp(2030, 1, 31, 9, 30), "seats": np.array([1, 2]), "note": "\ud83d"}},

@@ -1,7 +1,7 @@
-"""The schemas of times and durations, the same through msgspec and pydantic.
+"""The schemas of values that are written as text, the same through msgspec and pydantic.
 
-JSON Schema's own formats do not fit. `date-time` and `time` demand an offset, and `duration` has no sign and no
-fractions of a second, but allows months.
+JSON Schema's own formats for times do not fit. `date-time` and `time` demand an offset, and `duration` has no
+sign and no fractions of a second, but allows months.
 """
 
 from typing import Any
@@ -9,6 +9,14 @@ from typing import Any
 _DATE = r"[0-9]{4}-(0[1-9]|1[0-2])-(0[1-9]|[12][0-9]|3[01])"
 _TIME = r"([01][0-9]|2[0-3]):[0-5][0-9]:[0-5][0-9](\.[0-9]+)?"
 _OFFSET = r"([Zz]|[-+][0-9]{2}:[0-9]{2})?"
+
+# With a short exponent, since Python would work out every digit of 1e999999999.
+FRACTION_SCHEMA = {
+    "type": ["string", "number"],
+    "pattern": r"^[-+]?[0-9]+(/[0-9]+|(\.[0-9]+)?([eE][-+]?[0-9]{1,3})?)$",
+    "examples": ["1/3"],
+}
+COMPLEX_SCHEMA = {"type": "string", "pattern": "^[-+0-9.eEj]+$", "examples": ["1+2j"]}
 
 
 def datetime_schema(*, naive: bool) -> dict[str, Any]:
