@@ -154,6 +154,8 @@ channels:
         $ref: '#/components/messages/ReadActivity'
       ReadTotals:
         $ref: '#/components/messages/ReadTotals'
+      ReadLimits:
+        $ref: '#/components/messages/ReadLimits'
   events:
     address: toolbus.events.{app}.{tool}.{type}
     description: Each step of a call, at most once. A made-up tool name that cannot be in a subject is `@none`.
@@ -314,6 +316,8 @@ channels:
         $ref: '#/components/messages/Activity'
       TotalsPage:
         $ref: '#/components/messages/TotalsPage'
+      LimitPage:
+        $ref: '#/components/messages/LimitPage'
       Welcome:
         $ref: '#/components/messages/Welcome'
       Renewed:
@@ -361,6 +365,10 @@ channels:
         $ref: '#/components/messages/Verdict'
       Recheck:
         $ref: '#/components/messages/Recheck'
+      AskTerms:
+        $ref: '#/components/messages/AskTerms'
+      TermsInForce:
+        $ref: '#/components/messages/TermsInForce'
       PolicyLookup:
         $ref: '#/components/messages/PolicyLookup'
       PolicyFacts:
@@ -402,6 +410,7 @@ operations:
       - $ref: '#/channels/inbox/messages/Status'
       - $ref: '#/channels/inbox/messages/Activity'
       - $ref: '#/channels/inbox/messages/TotalsPage'
+      - $ref: '#/channels/inbox/messages/LimitPage'
       - $ref: '#/channels/inbox/messages/Retry'
       - $ref: '#/channels/inbox/messages/Rejected'
   events:
@@ -713,6 +722,16 @@ components:
       summary: Ask the policy about a call that is already stored. The answer is a `Verdict`.
       payload:
         $ref: schemas/Recheck.json
+    AskTerms:
+      name: AskTerms
+      summary: The executor asks an authorizer for its limits. The answer is `TermsInForce`.
+      payload:
+        $ref: schemas/AskTerms.json
+    TermsInForce:
+      name: TermsInForce
+      summary: Every limit of the policy file.
+      payload:
+        $ref: schemas/TermsInForce.json
     PolicyLookup:
       name: PolicyLookup
       summary: An authorizer asks for a version of a tool, by default the newest, and whether some names or patterns fit any.
@@ -816,6 +835,16 @@ components:
       summary: Refusals for names that are no tool are under `@none`. With `more`, ask again after the last name.
       payload:
         $ref: schemas/TotalsPage.json
+    ReadLimits:
+      name: ReadLimits
+      summary: The limits in force, each with its `top` fullest counts or the one for `per`. An app sees only its own counts.
+      payload:
+        $ref: schemas/ReadLimits.json
+    LimitPage:
+      name: LimitPage
+      summary: In order of name. With `more`, ask again after the last name.
+      payload:
+        $ref: schemas/LimitPage.json
     Register:
       name: Register
       summary: Announce one tool. The answer is `Done` or `Rejected`.

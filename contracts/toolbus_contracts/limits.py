@@ -1,5 +1,7 @@
 """Limits: their terms, what one call takes from them, and how much of them is in use."""
 
+import hashlib
+import json
 from decimal import ROUND_CEILING, Context, Decimal
 from typing import Literal
 
@@ -10,6 +12,8 @@ Over = Literal["deny", "ask", "wait"]
 CountKey = tuple[str, str, str]
 
 ZERO, ONE = Decimal(0), Decimal(1)
+SETTLE_VARIABLES = {"output": "dyn"}
+_MAX_PER_CHARS = 200
 _LARGEST_AMOUNT = 10**30
 _SMALLEST_STEP = Decimal("1e-18")
 # Wide enough that no sum of amounts is ever rounded, whatever the process has made its own context.
@@ -31,6 +35,18 @@ def to_amount(value: object) -> Decimal:
     return amount if value > 1e-3 else EXACT.normalize(EXACT.quantize(amount, _SMALLEST_STEP))
 
 
+def to_per(value: object) -> str:
+    """The value of a `per` as a short text. 7, 7.0 and "7" name one count. Raises ValueError for null."""
+    if value is None:
+        raise ValueError("it is null")
+    if isinstance(value, float) and value.is_integer():
+        value = int(value)
+    text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, sort_keys=True, default=str)
+    if len(text) <= _MAX_PER_CHARS:
+        return text
+    return f"{text[: _MAX_PER_CHARS // 2]}... {hashlib.sha256(text.encode()).hexdigest()}"
+
+
 def format_amount(amount: Decimal) -> str:
     """With no exponent and no trailing zeros."""
     return f"{EXACT.normalize(amount):f}"
@@ -49,6 +65,16 @@ class Terms(AnswerPart, frozen=True, kw_only=True):
     settle: str | None = None
     every_attempt: bool = False
     message: str = ""
+
+    @property
+    def allowance(self) -> str:
+        """`max` and `window` in words, such as "20000 in 24h". Empty if it has neither."""
+        if self.max is None:
+            return ""
+        units = (("d", 86_400, 2), ("h", 3600, 1), ("m", 60, 1))
+        whole = ((unit, size) for unit, size, least in units if self.window >= least * size and not self.window % size)
+        unit, size = next(whole, ("s", 1))
+        return f"{format_amount(self.max)} in {self.window / size:g}{unit}"
 
 
 class Share(AnswerPart, frozen=True, kw_only=True):

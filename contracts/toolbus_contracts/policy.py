@@ -5,7 +5,8 @@ from typing import Any, Literal
 import msgspec
 
 from toolbus_contracts.calls import Approver, Component, Provenance
-from toolbus_contracts.limits import Share
+from toolbus_contracts.errors import Failure
+from toolbus_contracts.limits import Share, Terms
 from toolbus_contracts.models.estimates import Estimate
 from toolbus_contracts.tools import Effect
 from toolbus_contracts.wire import NULL, Answer, Message, Part
@@ -50,12 +51,27 @@ class Verdict(Message, frozen=True, kw_only=True):
     terms: msgspec.Raw = NULL
     # The value of `fair_by`.
     group: str | None = None
+    # A limit that cannot tell what the call takes. `detail` says why. A new call is then refused, and a replay is not.
+    unmeasured: str | None = None
+    # Set by the executor: what a limit that denies the call tells its caller, or the limits that want an approval.
+    refusal: Failure | None = None
+    parked_by: tuple[str, ...] = ()
 
 
 class Recheck(Message, frozen=True, kw_only=True):
     """Ask the policy about a call that is already stored. The answer is a `Verdict`."""
 
     question: Question
+
+
+class AskTerms(Message, frozen=True, kw_only=True):
+    """The executor asks an authorizer for its limits. The answer is `TermsInForce`."""
+
+
+class TermsInForce(Answer, frozen=True, kw_only=True):
+    """Every limit of the policy file."""
+
+    limits: list[Terms]
 
 
 class PolicyLookup(Message, frozen=True, kw_only=True):

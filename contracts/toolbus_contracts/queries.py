@@ -8,6 +8,7 @@ from toolbus_contracts.calls import Abandon, Approver, Cancel, Decide, ReadInput
 from toolbus_contracts.errors import State
 from toolbus_contracts.events import Cursor, ReadEvents
 from toolbus_contracts.lifecycle.records import AnyCallRecord
+from toolbus_contracts.limits import LimitInfo
 from toolbus_contracts.models.specs import ModelInfo
 from toolbus_contracts.tools import ToolSpec
 from toolbus_contracts.wire import Answer, AnswerPart, Message, Text
@@ -259,6 +260,26 @@ class TotalsPage(Answer, frozen=True, kw_only=True):
     more: bool = False
 
 
+MOST_COUNTS = 100
+
+
+class ReadLimits(Message, frozen=True, kw_only=True):
+    """The limits in force, each with its `top` fullest counts or the one for `per`. An app sees only its own counts."""
+
+    name: Text | None = None
+    app: Text | None = None
+    per: Annotated[str, Meta(max_length=512)] | None = None
+    top: Annotated[int, Meta(ge=1, le=MOST_COUNTS)] = 10
+    after: str = ""
+
+
+class LimitPage(Answer, frozen=True, kw_only=True):
+    """In order of name. With `more`, ask again after the last name."""
+
+    limits: list[LimitInfo]
+    more: bool = False
+
+
 Request = (
     Wait
     | ReadInput
@@ -277,4 +298,5 @@ Request = (
     | ReadStatus
     | ReadActivity
     | ReadTotals
+    | ReadLimits
 )

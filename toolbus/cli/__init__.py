@@ -42,6 +42,7 @@ SECTIONS: dict[str, dict[str, Entry]] = {
         "redeliver": Entry("redeliver", "Give a handler the events that were set aside."),
         "retire": Entry("retire", "Remove tools and handlers that are gone from the code."),
         "policy": Entry("policy", "Check a policy, and explain what it decides for a call."),
+        "limits": Entry("limits", "Show how much of each limit is in use, and by whom."),
         "backup": Entry("backup", "Copy the journal and the artifacts into one file."),
         "restore": Entry("backup", "Put a backup on a bus whose core actors are stopped."),
     },

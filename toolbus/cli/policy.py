@@ -11,6 +11,7 @@ import typer
 from toolbus.cli.exits import Exit
 from toolbus.cli.invoke import run_async
 from toolbus.cli.json_argument import FORMS, json_object
+from toolbus.cli.limit_check import explain_limits, print_limits, read_used
 from toolbus.cli.options import Creds, Json, Url
 from toolbus.cli.results import with_bus
 from toolbus.cli.tables import cell, print_table
@@ -65,7 +66,9 @@ def check(
     url: Url = None,
     creds: Creds = None,
 ) -> None:
-    """Check that a policy loads. Given a call, show each rule that is tried and the decision. No tool runs.
+    """Check that a policy loads. Given a call, show each rule and limit that is tried, and the decision.
+
+    No tool runs, and nothing is counted.
 
     The exit code is 0 for allow, 4 for ask, 1 for deny or an error in a rule, and 2 for a policy that does not load.
     """
@@ -74,6 +77,7 @@ def check(
     loaded = load_policy(source, load_settings())
     if names:
         raise typer.Exit(_check_names(loaded, url, creds, json=json))
+    asks_the_bus = effect is None
     if call is not None:
         question = with_bus(url, creds, partial(_stored_question, call_id=call))
     elif tool is not None:
@@ -93,11 +97,18 @@ def check(
         )
     else:
         print(as_json({"valid": True}) if json else f"{one_line(source)} is a valid policy.")
+        if isinstance(loaded, FilePolicy) and not json:
+            print_limits(loaded.rules.limits)
         return
-    if isinstance(loaded, FunctionPolicy):
+    if isinstance(loaded, FunctionPolicy) or (isinstance(loaded, FilePolicy) and loaded.rules.function):
         explanation = Explanation([], run_async(partial(loaded.decide, question)))
     else:
         explanation = loaded.explain(question)
+    if isinstance(loaded, FilePolicy):
+        # A stored call may be in its counts already.
+        reads = asks_the_bus and call is None and explanation.verdict.shares
+        used = with_bus(url, creds, partial(read_used, app=app, verdict=explanation.verdict)) if reads else {}
+        explanation = explain_limits(loaded.rules.limits, question, explanation, used)
     _print(explanation, json=json)
     raise typer.Exit(_EXITS[explanation.verdict.decision])
 

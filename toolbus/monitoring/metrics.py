@@ -18,6 +18,7 @@ from prometheus_client.utils import floatToGoString
 from toolbus_actors.client.bus import Bus
 from toolbus_actors.runtime.link import open_links
 from toolbus_contracts.errors import BusUnavailable
+from toolbus_contracts.limits import LimitInfo
 from toolbus_contracts.queries import LATENCY_BANDS, Status, Tally, ToolInfo
 
 _PATIENCE = 3
@@ -58,6 +59,9 @@ async def _of_the_bus(bus: Bus) -> list[Metric]:
         metrics += [*_calls(tools, totals), *_queues(status, tools, totals), *_workers(status, tools), *_store(status)]
         health = {(each.envelope.name, each.worker): each.healthy for each in await bus.models()}
         metrics.append(_gauge("model_healthy", "0 while a model cools down after a failure.", "model worker", health))
+        # The first look at very many counts is slow. It goes on in the executor, and a later scrape gets its result.
+        with anyio.move_on_after(_PATIENCE / 2):
+            metrics += _limits(await bus.limits())
     return metrics
 
 
@@ -123,6 +127,25 @@ def _workers(status: Status, tools: list[ToolInfo]) -> Iterator[Metric]:
         yield _gauge(name, text, "worker", {(worker,): sum(map(value, found)) for worker, found in copies.items()})
     set_aside: dict[tuple[str, ...], float] = {(each.worker, each.handler): each.set_aside for each in status.handlers}
     yield _gauge("events_set_aside", "Events that a handler has failed on for good.", "worker handler", set_aside)
+
+
+def _limits(limits: list[LimitInfo]) -> Iterator[Metric]:
+    # Values of `per` are people's names, and without number, so they are no labels.
+    sums = {(each.name,): each for each in limits if each.max is not None}
+    places = {(each.name,): each.concurrent for each in limits if each.concurrent}
+    used = {name: float(max((count.used for count in each.counts), default=0)) for name, each in sums.items()}
+    maxima = {name: float(each.max or 0) for name, each in sums.items()}
+    running, waiting = ({(each.name,): getattr(each, what) for each in limits} for what in ("running", "waiting"))
+    yield _gauge("limit_max", "What a limit allows within its window.", "limit", maxima)
+    yield _gauge("limit_used", "What its fullest count has taken.", "limit", used)
+    yield _gauge("limit_concurrent", "Calls that it lets run at once.", "limit", places)
+    yield _gauge("limit_running", "Calls that are running under it.", "limit", running)
+    yield _gauge("limit_waiting", "Queued calls that it can hold back.", "limit", waiting)
+    stopped = CounterMetricFamily("toolbus_limit_exceeded", "Calls that did not fit.", labels=["limit", "action"])
+    for each in sums.values():
+        stopped.add_metric([each.name, "deny"], each.denied)
+        stopped.add_metric([each.name, "ask"], each.parked)
+    yield stopped
 
 
 def _store(status: Status) -> Iterator[Metric]:

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from toolbus_actors.authorizer.catalogs import Catalogs
 from toolbus_actors.authorizer.policy import DefaultPolicy, FilePolicy, Policy
-from toolbus_actors.authorizer.rules import Catalog, Rules, error_verdict
+from toolbus_actors.authorizer.rules import Catalog, Rules, error_verdict, with_limits
 from toolbus_actors.runtime.actor import answering_pings, from_core
 from toolbus_actors.runtime.checks import Checks, Origin, Unfinished
 from toolbus_actors.runtime.link import Link
@@ -20,7 +20,7 @@ from toolbus_actors.runtime.tasks import Signal, task_group
 from toolbus_contracts import subjects
 from toolbus_contracts.core import Routed
 from toolbus_contracts.errors import BusUnavailable
-from toolbus_contracts.policy import Question, Recheck, Verdict
+from toolbus_contracts.policy import NO_POLICY, Question, Recheck, TermsInForce, Verdict
 from toolbus_contracts.settings import Settings
 from toolbus_contracts.wire import BadMessage, Decoder, encode
 
@@ -63,6 +63,7 @@ class Authorizer:
             async with (
                 link.listen(subjects.AUTHORIZE, from_core(self._on_call), queue="authorizer"),
                 link.listen(subjects.RECHECK, from_core(self._on_recheck), queue="authorizer"),
+                link.listen(subjects.TERMS, from_core(self._on_terms), queue="authorizer"),
                 answering_pings(link, "authorizer"),
             ):
                 self._tasks.start_soon(self._policy.watch)
@@ -87,13 +88,20 @@ class Authorizer:
         if reply:
             self._ask(_Asked(reply, _decode_recheck(data).question, None, partial(self._link.send, reply)))
 
+    def _on_terms(self, reply: str, _data: bytes) -> None:
+        policy = self._policy
+        # One that was started without a policy by mistake must not lift the limits of the others.
+        if reply and policy.label != NO_POLICY:
+            limits = policy.rules.limits.limits if isinstance(policy, FilePolicy) else []
+            self._link.send(reply, TermsInForce(limits=[limit.terms for limit in limits]))
+
     def _ask(self, asked: _Asked) -> None:
         if isinstance(self._policy, DefaultPolicy):
             asked.deliver(self._policy.judge(asked.question))
         elif isinstance(self._policy, FilePolicy):
             self._ask_rules(self._policy.rules, asked)
         else:
-            self._ask_function(asked)
+            self._ask_function(self._policy, asked)
 
     def _ask_rules(self, rules: Rules, asked: _Asked) -> None:
         if not self._held and (catalog := self._catalogs.known(rules, asked.question.tool, asked.version)):
@@ -119,7 +127,10 @@ class Authorizer:
         def deliver(verdict: Verdict | Unfinished) -> None:
             if isinstance(verdict, Unfinished):
                 verdict = error_verdict(rules.file_name, f"The check of its conditions {verdict.why}.")
-            asked.deliver(verdict)
+            elif rules.function and isinstance(self._policy, FilePolicy):
+                joined = asked._replace(deliver=lambda decided: asked.deliver(with_limits(decided, verdict)))
+                return self._ask_function(self._policy.functions[rules.function], joined)
+            return asked.deliver(verdict)
 
         question = asked.question
         self._checks.make(
@@ -130,17 +141,17 @@ class Authorizer:
             deliver,
         )
 
-    def _ask_function(self, asked: _Asked) -> None:
+    def _ask_function(self, function: Policy, asked: _Asked) -> None:
         whose = asked.question.app, asked.question.principal
         has_room = len(self._open) < _MAX_OPEN_QUESTIONS and self._open_by_principal[whose] < _MAX_OPEN_OF_A_PRINCIPAL
         if has_room and asked.reply not in self._open:
             self._open.add(asked.reply)
             self._open_by_principal[whose] += 1
-            self._tasks.start_soon(self._await_function, asked, whose)
+            self._tasks.start_soon(self._await_function, function, asked, whose)
 
-    async def _await_function(self, asked: _Asked, whose: tuple[str, str]) -> None:
+    async def _await_function(self, function: Policy, asked: _Asked, whose: tuple[str, str]) -> None:
         try:
-            asked.deliver(await self._policy.decide(asked.question))
+            asked.deliver(await function.decide(asked.question))
         finally:
             self._open.remove(asked.reply)
             self._open_by_principal[whose] -= 1

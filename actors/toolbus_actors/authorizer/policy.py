@@ -12,7 +12,7 @@ import anyio
 from msgspec.structs import replace
 
 from toolbus_actors.authorizer.function_policy import Ask, FunctionPolicy, PolicyRequest, import_function
-from toolbus_actors.authorizer.rules import Catalog, Explanation, Rules, Step, verdict_of
+from toolbus_actors.authorizer.rules import Catalog, Explanation, Rules, Step, default_verdict, with_limits
 from toolbus_contracts.errors import ConfigError
 from toolbus_contracts.policy import NO_POLICY, Question, Verdict
 from toolbus_contracts.settings import Settings
@@ -65,17 +65,17 @@ class DefaultPolicy:
         return Explanation([step], self.judge(question))
 
     def judge(self, question: Question) -> Verdict:
-        if question.effect == "destructive":
-            verdict = verdict_of(question, "ask", "default", "principal")
-        else:
-            verdict = verdict_of(question, "allow", "default")
+        verdict = default_verdict(question)
         return verdict if self.chosen else replace(verdict, no_policy=True)
 
 
 class FilePolicy:
     """A TOML file. `rules` is its last good version."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, function_timeout: float) -> None:
+        # The functions that versions of the file have named. Code is loaded once.
+        self.functions: dict[str, FunctionPolicy] = {}
+        self._function_timeout = function_timeout
         # Links stay unresolved, since a deployment may swap one to change the file.
         self._path = path.expanduser().absolute()
         self._judged = self._read()
@@ -86,7 +86,11 @@ class FilePolicy:
         return f"a file with the digest {self.rules.digest}"
 
     async def decide(self, question: Question) -> Verdict:
-        return self.rules.judge(question, Catalog())
+        rules = self.rules
+        verdict = rules.judge(question, Catalog())
+        return (
+            with_limits(await self.functions[rules.function].decide(question), verdict) if rules.function else verdict
+        )
 
     def explain(self, question: Question, catalog: Catalog | None = None) -> Explanation:
         steps: list[Step] = []
@@ -94,7 +98,9 @@ class FilePolicy:
 
     def unmatched(self, tools: Collection[str]) -> list[tuple[str, str]]:
         """Each name or pattern that fits none of these tools, after its rule's label."""
-        names = ((rule.label, name) for rule in self.rules.rules for name in rule.tools if name != "*")
+        tables = [(rule.label, rule.tools) for rule in self.rules.rules]
+        tables += [(limit.label, limit.terms.tools) for limit in self.rules.limits.limits]
+        names = ((label, name) for label, named in tables for name in named if name != "*")
         return [(label, name) for label, name in names if not any(fnmatchcase(tool, name) for tool in tools)]
 
     async def watch(self) -> None:
@@ -113,7 +119,8 @@ class FilePolicy:
             except ConfigError as error:
                 log.error("%s The last good policy stays in force.", error)
             else:
-                log.info("Loaded %s again: %d rules.", self._path.name, len(self.rules.rules))
+                counts = len(self.rules.rules), len(self.rules.limits.limits)
+                log.info("Loaded %s again: %d rules and %d limits.", self._path.name, *counts)
 
     def _read(self) -> bytes | str:
         """The file's bytes, or why there are none."""
@@ -127,7 +134,18 @@ class FilePolicy:
     def _load(self, content: bytes | str) -> None:
         if isinstance(content, str):
             raise ConfigError(content)
-        self.rules = Rules(content, self._path.name)
+        rules = Rules(content, self._path.name)
+        if rules.function is not None:
+            self._load_function(rules.function)
+        self.rules = rules
+
+    def _load_function(self, source: object) -> None:
+        named = _FUNCTION.fullmatch(source) if isinstance(source, str) else None
+        if named is None:
+            raise ConfigError(f'{self._path.name}: function must be such as "rules.py:decide" or "shop.rules:decide".')
+        if named[0] not in self.functions:
+            where = str(self._path.parent / named[1]) if named[1].endswith(".py") else named[1]
+            self.functions[named[0]] = FunctionPolicy(import_function(where, named[2]), self._function_timeout)
 
 
 def load_policy(source: PolicySource, settings: Settings) -> Policy:
@@ -143,4 +161,4 @@ def load_policy(source: PolicySource, settings: Settings) -> Policy:
         return FunctionPolicy(import_function(named[1], named[2]), settings.policy_timeout)
     if text.endswith(".py"):
         raise ConfigError(f"Name the policy's function too, as in {text}:decide.")
-    return FilePolicy(Path(text))
+    return FilePolicy(Path(text), settings.policy_timeout)

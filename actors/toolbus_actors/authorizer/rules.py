@@ -9,7 +9,10 @@ from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import Any, Literal, NamedTuple, get_args
 
+from msgspec.structs import replace
+
 from toolbus_actors.authorizer.conditions import CallExpression, Condition, Variables
+from toolbus_actors.authorizer.limit_file import parse_limits
 from toolbus_actors.authorizer.misspellings import differs_by_case, resembles
 from toolbus_contracts.calls import Approver
 from toolbus_contracts.errors import MAX_DETAIL_CHARS, ConfigError
@@ -55,6 +58,21 @@ def verdict_of(question: Question, decision: Decision, rule: str, approver: Appr
     return Verdict(decision=decision, rule=rule, approver=approver)
 
 
+def default_verdict(question: Question) -> Verdict:
+    """With no rules, a destructive call asks its principal, and any other is allowed."""
+    if question.effect == "destructive":
+        return verdict_of(question, "ask", "default", "principal")
+    return verdict_of(question, "allow", "default")
+
+
+def with_limits(verdict: Verdict, measured: Verdict) -> Verdict:
+    """A policy function's verdict, with what the limits of the file that names it have measured."""
+    if verdict.decision in ("deny", "error"):
+        return verdict
+    fields = ("shares", "terms", "group", "unmeasured", "detail")
+    return replace(verdict, **{name: getattr(measured, name) for name in fields})
+
+
 def error_verdict(rule: str, detail: str) -> Verdict:
     # An exception's text may hold half a surrogate pair, which no message can carry.
     return Verdict(decision="error", rule=rule, detail=detail.encode(errors="replace").decode()[:MAX_DETAIL_CHARS])
@@ -82,7 +100,11 @@ class Rules:
     """One version of a policy file. Raises ConfigError if it is broken."""
 
     def __init__(self, data: bytes, file_name: str) -> None:
-        self.rules = _parse(data, file_name)
+        document = _document(data, file_name)
+        self.limits = parse_limits(document, data.decode("utf-8-sig"), file_name)
+        # A policy function that decides instead of rules, as `file.py:name` or `module:name`.
+        self.function: str | None = document.get("function")
+        self.rules = _parse(document, file_name)
         self.file_name = file_name
         # The same for a file that was only saved with other line ends.
         self.digest = hashlib.sha256(data.decode("utf-8-sig").replace("\r\n", "\n").encode()).hexdigest()[:12]
@@ -95,7 +117,7 @@ class Rules:
     @cached_property
     def expressions(self) -> list[tuple[str, tuple[str, ...], CallExpression]]:
         """Each expression, after its rule's label and the tools that it is evaluated for."""
-        return [(rule.label, rule.tools, rule.when) for rule in self.rules if rule.when]
+        return [(rule.label, rule.tools, rule.when) for rule in self.rules if rule.when] + self.limits.expressions
 
     @cached_property
     def reads_input(self) -> bool:
@@ -114,15 +136,29 @@ class Rules:
                 rule.label: names
                 for rule in guards
                 if not rule.pattern.match(tool) and (names := [name for name in rule.tools if resembles(name, tool)])
-            }
+            } | self.limits.lookalikes(tool)
         return self._lookalikes[tool]
 
     def judge(self, question: Question, catalog: Catalog, steps: list[Step] | None = None) -> Verdict:
-        """The first rule that matches decides. If `steps` is given, each rule tried is added to it.
+        """The first rule that matches decides, and the limits measure the call. `steps` gets each rule that is tried.
+
+        For a file that names a function, the verdict is an `allow`, which `with_limits` joins to that function's.
 
         It is pure, since the authorizer runs it in another process when it may take long.
         """
         variables, lookalikes = Variables(question, catalog.schema), self.lookalikes(question.tool)
+        verdict = self._decide(question, variables, catalog, steps)
+        if verdict.decision in ("deny", "error"):
+            return verdict
+        for label, names in lookalikes.items():
+            if label in self.limits.labels and (why := _misspelt_limit(names, question.tool, catalog.unknown)):
+                return replace(verdict, unmeasured=label, detail=why)
+        return self.limits.measure(verdict, question, variables)
+
+    def _decide(self, question: Question, variables: Variables, catalog: Catalog, steps: list[Step] | None) -> Verdict:
+        if not self.rules:
+            return Verdict(decision="allow", rule=self.function) if self.function else default_verdict(question)
+        lookalikes = self.lookalikes(question.tool)
         for rule in self.rules:
             verdict = None
             if rule.label in lookalikes:
@@ -166,19 +202,36 @@ def _near_miss(label: str, names: list[str], tool: str, unknown: frozenset[str] 
     return f"the tool is not among its tools{doubt}", None
 
 
-def _parse(data: bytes, file_name: str) -> list[Rule]:
+def _misspelt_limit(names: list[str], tool: str, unknown: frozenset[str] | None) -> str | None:
+    """To pass over it would leave the tool without its limit."""
+    for name in names:
+        if differs_by_case(name, tool) if unknown is None else name in unknown:
+            return f"it names {name!r}, which fits no tool and looks like {tool!r}; correct the name, or take it out"
+    return None
+
+
+def _document(data: bytes, file_name: str) -> dict[str, Any]:
     try:
         document = tomllib.loads(data.decode("utf-8-sig"))
     except UnicodeDecodeError:
         raise ConfigError(f"{file_name} is not UTF-8. Save it with that encoding.") from None
     except (ValueError, RecursionError) as error:
         raise ConfigError(f"{file_name} is not valid TOML: {error}.") from None
-    if unknown := document.keys() - {"rule"}:
-        raise ConfigError(f"{file_name}: unknown key {min(unknown)!r}. Start each rule with a line [[rule]].")
+    if unknown := document.keys() - {"rule", "limit", "fair_by", "function"}:
+        raise ConfigError(
+            f"{file_name}: unknown key {min(unknown)!r}. Start each rule with a line [[rule]], and each limit with "
+            "[[limit]]. Above them may stand fair_by and function."
+        )
+    return document
+
+
+def _parse(document: dict[str, Any], file_name: str) -> list[Rule]:
     tables = document.get("rule", [])
     if not isinstance(tables, list) or not all(isinstance(table, dict) for table in tables):
         raise ConfigError(f"{file_name}: start each rule with a line [[rule]], in double brackets.")
-    if not tables:
+    if tables and "function" in document:
+        raise ConfigError(f"{file_name} has both rules and a function. Only one of them can decide.")
+    if not tables and not any(document.get(key) for key in ("limit", "fair_by", "function")):
         raise ConfigError(f'{file_name} has no [[rule]]. To deny all, write one with tools = ["*"], decision = "deny".')
     return list(_rules(tables, file_name))
 
@@ -193,6 +246,8 @@ def _rules(tables: list[dict[str, Any]], file_name: str) -> Iterator[Rule]:
 
 
 def _rule(table: dict[str, Any], label: str) -> Rule:
+    if misplaced := table.keys() & {"fair_by", "function"}:
+        raise ValueError(f"{min(misplaced)} belongs at the top of the file, above the first table")
     if unknown := table.keys() - _KEYS:
         raise ValueError(f"unknown key {min(unknown)!r}; a rule has {', '.join(_KEYS)}")
     tools = table.get("tools")

@@ -23,18 +23,21 @@ from toolbus_contracts.errors import Ran, State
 from toolbus_contracts.events import EVENT_TYPES, ReadEvents
 from toolbus_contracts.inputs import to_json
 from toolbus_contracts.lifecycle.records import AnyCallRecord
+from toolbus_contracts.limits import LimitInfo, to_per
 from toolbus_contracts.models.specs import ModelInfo
 from toolbus_contracts.queries import (
     Activity,
     CallPage,
     CallSummary,
     HistoryPage,
+    LimitPage,
     ListCalls,
     ListModels,
     ModelPage,
     Period,
     ReadActivity,
     ReadHistory,
+    ReadLimits,
     ReadStatus,
     ReadTotals,
     Redeliver,
@@ -55,6 +58,7 @@ _decode_history: Decoder[HistoryPage] = Decoder(HistoryPage | Rejected | Retry)
 _decode_models: Decoder[ModelPage] = Decoder(ModelPage | Rejected | Retry)
 _decode_activity: Decoder[Activity] = Decoder(Activity | Rejected | Retry)
 _decode_totals: Decoder[TotalsPage] = Decoder(TotalsPage | Rejected | Retry)
+_decode_limits: Decoder[LimitPage] = Decoder(LimitPage | Rejected | Retry)
 _decode_status: Decoder[Status] = Decoder(Status | Rejected | Retry)
 
 
@@ -231,6 +235,24 @@ class Bus:
             found.update(page.tools)
             if not page.more:
                 return found
+
+    async def limits(
+        self, name: str | None = None, *, per: str | None = None, app: str | None = None, top: int = 10
+    ) -> list[LimitInfo]:
+        """The limits in force, or the named one, each with its `top` counts that are nearest to the maximum.
+
+        With `per`, each has only the count for that value, in `app` or else the app of these credentials. An app sees
+        only its own counts, and no limit without a `per`.
+        """
+        if per is not None:
+            per, app = to_per(per), app or (self._caller.app and self._caller.app.name)
+        request, found = ReadLimits(name=name, per=per, app=app, top=top), list[LimitInfo]()
+        while True:
+            page = await self._caller.ask(request, _decode_limits, resend_after=3)
+            found += page.limits
+            if not page.more:
+                return found
+            request = replace(request, after=found[-1].name)
 
     async def status(self) -> Status:
         """Workers, handlers and the store. For operators."""

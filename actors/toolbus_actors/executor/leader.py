@@ -53,7 +53,7 @@ class Leader:
             self._take_over_calls()
             for subject, handler in self._handlers.items():
                 await listening.enter_async_context(term.link.listen(subject, self._ending_on_failure(handler)))
-            for chore in (self._keep_time, self._keep_watch, self._retention.run):
+            for chore in (self._keep_time, self._keep_watch, self._retention.run, self._calls.limits.run):
                 term.tasks.start_soon(chore)
             await term.link.settle()
             self._workers.roster.open(first_term=journal_end == 0)

@@ -4,6 +4,7 @@ import { join } from "node:path";
 import { connect as connectToNats } from "@nats-io/transport-node";
 
 import { ToolbusError } from "./errors.js";
+import { readLimits } from "./limits.js";
 import { Link } from "./link.js";
 import { Session } from "./session.js";
 
@@ -24,6 +25,17 @@ export class Bus {
    */
   session(id, options) {
     return new Session(this.#link, id, options);
+  }
+
+  /**
+   * The limits that have a `per`, in order of name, each with this app's fullest counts.
+   * @param {object} [options]
+   * @param {string} [options.name] Only this limit.
+   * @param {string} [options.per] Only the count for this value of `per`, even if it is empty.
+   * @param {number} [options.top] How many counts of each limit, up to 100.
+   */
+  limits(options = {}) {
+    return readLimits(this.#link, options);
   }
 
   close() {

@@ -2,7 +2,7 @@ import { CallFailed } from "./errors.js";
 
 /**
  * @typedef {"awaiting-approval" | "queued" | "running" | "succeeded" | "failed" | "denied" | "cancelled" | "unknown"} State
- * @typedef {{code: string, message: string, retryable: boolean, ran: "no" | "yes" | "maybe", retry_after?: number}} Failure
+ * @typedef {{code: string, message: string, retryable: boolean, ran: "no" | "yes" | "maybe", limit?: string, retry_after?: number}} Failure
  */
 
 /** @type {Partial<Record<State, string>>} */
@@ -39,6 +39,8 @@ export class Result {
     this.provenance = sent.provenance ?? null;
     /** @type {"operator" | "principal" | null} Who may answer, while the state is `awaiting-approval`. */
     this.approver = sent.approver ?? null;
+    /** @type {string[]} While the state is `awaiting-approval`: the names of the limits that the call would pass. */
+    this.parkedBy = sent.parked_by ?? [];
     /** @type {string} While the state is `awaiting-approval`: the message of the policy rule that asks. */
     this.approvalMessage = sent.approval_message ?? "";
     /** @type {Record<string, unknown> | null} What the tool gets, if an approver changed the input. */

@@ -186,7 +186,9 @@ def recheck(call: Call, now: float, verdict: Verdict, settings: Settings) -> Rec
     if verdict.decision in ("deny", "error"):
         return [_end(call, now, refusal_of(verdict), detail=verdict.detail or verdict.rule)]
     rechecked = Rechecked(call_id=call.id, at=now, rule=verdict.rule)
-    if verdict.decision == "ask" and verdict.approver == "operator" and call.decision.authority != "operator":
+    wants_operator = verdict.decision == "ask" and verdict.approver == "operator"
+    if verdict.parked_by or (wants_operator and call.decision.authority != "operator"):
+        rechecked = replace(rechecked, parked_by=verdict.parked_by)
         return [
             replace(
                 rechecked,
@@ -195,11 +197,13 @@ def recheck(call: Call, now: float, verdict: Verdict, settings: Settings) -> Rec
                 approval_message=verdict.message,
             )
         ]
-    return [rechecked]
+    return [replace(rechecked, shares=verdict.shares)]
 
 
 def refusal_of(verdict: Verdict) -> Failure:
     """What a caller is told of the verdict `deny` or `error`."""
+    if verdict.refusal:
+        return verdict.refusal
     return failure("policy-denied", verdict.message) if verdict.decision == "deny" else failure("policy-error")
 
 

@@ -86,6 +86,8 @@ class Call(msgspec.Struct, eq=False):
     parked_by: tuple[str, ...] = ()
     waived: tuple[str, ...] = ()
     shares: tuple[Share, ...] = ()
+    # When its first attempt started, which is when its amounts entered their windows.
+    first_started_at: float = 0
 
     @property
     def id(self) -> str:
@@ -184,6 +186,7 @@ class Call(msgspec.Struct, eq=False):
         match record:
             case Started():
                 self.state, self.started, self.held = "running", record, True
+                self.first_started_at = self.first_started_at or record.at
                 self.runs += 1
                 self.attempts += 1
                 if record.model:
@@ -277,6 +280,7 @@ class Call(msgspec.Struct, eq=False):
         self.held = False
         if record.why == "unstarted":
             self.attempts -= 1
+            self.first_started_at = self.first_started_at if self.attempts else 0
             self.tried = self.tried[:-1]
         else:
             if self.tried and record.why == "lost" and self.outcome is None:

@@ -41,6 +41,7 @@ class Admission:
         self._link, self._ledger, self._writer, self._budget = term.link, term.ledger, term.writer, term.budget
         self._tasks, self._settings = term.tasks, term.settings
         self._schedule, self._waiters, self._roster = calls.schedule, calls.waiters, roster
+        self._limits, self._room = calls.limits, calls.room
         # The reply addresses of replays that policy is being asked about.
         self._judging: set[str] = set()
 
@@ -74,10 +75,8 @@ class Admission:
             self._refuse(routed, rules.refusal_of(routed.verdict))
         elif route.once and self._ledger.is_gone(keys.business_id(routed.app, route.once)):
             self._refuse(routed, failure("result-gone"))
-        elif not self._has_room(routed):
-            self._refuse(routed, failure("overloaded"))
         else:
-            self._accept(routed, route, routed.verdict)
+            self._accept_within_limits(routed, route, routed.verdict)
 
     def abandon(self, app: str, request: Abandon) -> None:
         call = self._ledger.find_key(keys.identity(app, request.principal, request.session, request.tool, request.key))
@@ -102,10 +101,16 @@ class Admission:
         holder = self._ledger.find_key(keys.business_id(app, once))
         return None if holder is None or holder.frees_business_id else holder
 
-    def _has_room(self, routed: Routed) -> bool:
-        counts, request = self._schedule.counts, routed.request
-        waiting = counts[request.tool, "queued"] + counts[request.tool, "awaiting-approval"]
-        return waiting < self._settings.max_waiting and self._budget.to_accept(len(request.input), len(self._schedule))
+    def _accept_within_limits(self, routed: Routed, route: Route, verdict: Verdict) -> None:
+        request = routed.request
+        cancelled = request.if_new == "cancel"
+        verdict = replace(verdict, shares=()) if cancelled else self._limits.judge(routed.app, verdict)
+        if verdict.decision in ("deny", "error"):
+            self._refuse(replace(routed, verdict=verdict), rules.refusal_of(verdict))
+        elif not self._room.admits(request.tool, routed.app, verdict.group or request.principal, len(request.input)):
+            self._refuse(routed, failure("overloaded"))
+        else:
+            self._accept(routed, route, verdict)
 
     def _accept(self, routed: Routed, route: Route, verdict: Verdict) -> None:
         request, settings, now = routed.request, self._settings, time.time()
@@ -131,7 +136,9 @@ class Admission:
                 effect=route.effect,
                 repeatable=route.repeatable,
                 timeout=min(timeout, request.timeout or timeout),
-                start_within=request.start_within or request.timeout or settings.start_within,
+                start_within=request.start_within
+                or request.timeout
+                or settings.start_within + self._limits.longest_wait(verdict),
                 max_output_bytes=min(request.max_output_bytes or settings.max_output_bytes, settings.max_output_bytes),
                 lane=route.lane,
                 once=route.once,
@@ -149,6 +156,8 @@ class Admission:
                 choice=request.choice,
                 estimate=route.estimate if parked else None,
                 group=verdict.group,
+                parked_by=verdict.parked_by,
+                shares=() if parked else verdict.shares,
             )
         )
         assert call is not None

@@ -10,6 +10,7 @@ from toolbus_actors.executor.api.replies import Replies
 from toolbus_actors.executor.api.retirement import Retirement
 from toolbus_actors.executor.calls import Calls
 from toolbus_actors.executor.events import Events
+from toolbus_actors.executor.limits.usage import Usage
 from toolbus_actors.executor.term import Term
 from toolbus_actors.executor.workers import Workers
 from toolbus_actors.runtime.actor import from_core
@@ -18,7 +19,7 @@ from toolbus_contracts.calls import Retry
 from toolbus_contracts.core import Command, Lookup, Routed, WhichNamed, WhoRuns
 from toolbus_contracts.errors import RequestRejected
 from toolbus_contracts.models.conversations import LookupTurn
-from toolbus_contracts.queries import Redeliver, Request, RetireHandler, RetireTool
+from toolbus_contracts.queries import ReadLimits, Redeliver, Request, RetireHandler, RetireTool
 from toolbus_contracts.subjects import CORE, Peer
 from toolbus_contracts.wire import Decoder
 
@@ -35,6 +36,7 @@ class CoreRequests:
         self._admission = Admission(term, calls, workers.roster)
         self._commands = Commands(term, calls, workers.fleet, self._admission)
         self._overview = Overview(term, calls.schedule, workers, events.feed)
+        self._usage = Usage(term, calls.limits)
         self._retirement = Retirement(term, calls.schedule, workers.roster, events.subscriptions)
         self._subscriptions = events.subscriptions
         self.handlers = {
@@ -63,6 +65,8 @@ class CoreRequests:
             self._replies.later(peer, command.reply, partial(self._retirement.retire, peer, request))
         elif isinstance(request, Redeliver):
             self._replies.later(peer, command.reply, partial(self._subscriptions.redeliver, peer, request))
+        elif isinstance(request, ReadLimits):
+            self._replies.later(peer, command.reply, partial(self._usage.read, peer, request))
         elif not isinstance(request, Action):
             self._replies.later(peer, command.reply, partial(self._overview.answer, peer, request))
         else:

@@ -1,8 +1,10 @@
 """Unfinished calls: their queues, lanes and timers, and the callers who wait for them."""
 
 from toolbus_actors.executor.calls.rechecks import Rechecks
+from toolbus_actors.executor.calls.room import Room
 from toolbus_actors.executor.calls.schedule import Schedule
 from toolbus_actors.executor.calls.waiters import Waiters
+from toolbus_actors.executor.limits import Limits
 from toolbus_actors.executor.term import Term
 
 
@@ -10,4 +12,14 @@ class Calls:
     def __init__(self, term: Term) -> None:
         self.schedule = Schedule(term.settings)
         self.waiters = Waiters(term.writer)
-        term.writer.observers += [self.schedule.update, term.budget.update, self.waiters.update, Rechecks(term).update]
+        self.room = Room(term)
+        self.limits = Limits(term, self.schedule.waiting.reopen)
+        self.schedule.waiting.full_count = self.limits.full_count
+        term.writer.observers += [self.limits.update, self.room.update]
+        term.writer.last_in_commit = self.limits.save
+        term.writer.observers += [
+            self.schedule.update,
+            term.budget.update,
+            self.waiters.update,
+            Rechecks(term, self.limits).update,
+        ]

@@ -3,6 +3,7 @@
 import time
 from contextlib import suppress
 
+from toolbus_actors.executor.limits import Limits
 from toolbus_actors.executor.store.ledger import LedgerCall
 from toolbus_actors.executor.term import Term
 from toolbus_actors.runtime.link import Link
@@ -29,7 +30,8 @@ async def ask_policy(link: Link, question: Question, settings: Settings) -> Verd
 class Rechecks:
     """Asks the policy about each call that has been approved, since the policy may have changed meanwhile."""
 
-    def __init__(self, term: Term) -> None:
+    def __init__(self, term: Term, limits: Limits) -> None:
+        self._limits = limits
         self._link, self._ledger, self._writer = term.link, term.ledger, term.writer
         self._tasks, self._settings = term.tasks, term.settings
         self._asking: set[LedgerCall] = set()
@@ -56,6 +58,7 @@ class Rechecks:
                 needs_approval=accepted.needs_approval,
                 estimate=accepted.estimate,
             )
-            if verdict := await ask_policy(self._link, question, self._settings):
+            if (verdict := await ask_policy(self._link, question, self._settings)) and call.rechecking:
+                verdict = self._limits.judge(call.accepted.app, verdict, call.waived)
                 self._writer.add_all(rules.recheck(call, time.time(), verdict, self._settings))
         self._asking.remove(call)

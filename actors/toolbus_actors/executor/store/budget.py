@@ -16,12 +16,14 @@ from toolbus_contracts.settings import KIB, Settings
 from toolbus_contracts.wire import MAX_LIST_BYTES
 
 _ADMIT_BELOW = 0.8
+# Past that mark, calls are still taken from those who hold little of the store.
+_RESERVE = 0.04
 _NOTE_BELOW = 0.85
 _START_BELOW = 0.9
 _WITHDRAW_BELOW = 0.93
 _WORK_BELOW = 0.95
 # Set aside for each active call: its later records and a usual output.
-_CALL_BYTES = 20 * KIB
+CALL_BYTES = 20 * KIB
 # The least that a call needs to be given an outcome.
 ENDING_BYTES = KIB
 # A raw error, all in escapes.
@@ -61,10 +63,11 @@ class Budget:
         """The journal is not keeping up, so even a refusal should not be queued."""
         return self._writer.unstored_bytes > _MAX_UNSTORED_BYTES
 
-    def to_accept(self, size: int, active: int) -> bool:
+    def to_accept(self, size: int, active: int, reserve: float = 0) -> bool:
+        """`reserve` is how much of the reserve the caller may use, from 0 to 1."""
         if self._disk_low or self._ledger.index_failing:
             return False
-        return self._spares(size, active + 1, _ADMIT_BELOW)
+        return self._spares(size, active + 1, _ADMIT_BELOW + _RESERVE * reserve)
 
     def to_note(self, size: int, active: int) -> bool:
         """For a record that callers can cause without end, and that no accepted call needs."""
@@ -97,7 +100,7 @@ class Budget:
 
     def _spares(self, size: int, active: int, share: float) -> bool:
         """Whether waiting calls could still start, and running ones finish."""
-        return self._fits(size + active * _CALL_BYTES + _LARGEST_ENDING, share) and self.to_work(size)
+        return self._fits(size + active * CALL_BYTES + _LARGEST_ENDING, share) and self.to_work(size)
 
     def to_prune(self, size: int) -> bool:
         """The copies are freed again at once, but must not take the room of the running calls' results meanwhile."""

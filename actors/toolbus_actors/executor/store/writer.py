@@ -48,6 +48,8 @@ class Writer:
         # Told of the events of each commit, once it is stored.
         self.on_events: Callable[[list[CallEvent]], None] = lambda _: None
         self.before_commit: Callable[[], None] = lambda: None
+        # Adds what must be stored together with all that came before it.
+        self.last_in_commit: Callable[[], None] = lambda: None
         self._events: list[CallEvent] = []
 
     async def take_lead(self, journal_end: int) -> None:
@@ -118,6 +120,7 @@ class Writer:
             if self._failure:
                 raise self._failure
             self.before_commit()
+            self.last_in_commit()
             if self._bodies or self._messages or self._callbacks:
                 await self._commit()
 

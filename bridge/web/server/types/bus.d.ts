@@ -18,6 +18,18 @@ export declare class Bus {
      * @param {string} id @param {import("./session.js").SessionOptions} options
      */
     session(id: string, options: import("./session.js").SessionOptions): Session;
+    /**
+     * The limits that have a `per`, in order of name, each with this app's fullest counts.
+     * @param {object} [options]
+     * @param {string} [options.name] Only this limit.
+     * @param {string} [options.per] Only the count for this value of `per`, even if it is empty.
+     * @param {number} [options.top] How many counts of each limit, up to 100.
+     */
+    limits(options?: {
+        name?: string;
+        per?: string;
+        top?: number;
+    }): Promise<import("./limits.js").Limit[]>;
     close(): Promise<void>;
 }
 /**

@@ -4,6 +4,7 @@ export type Failure = {
     message: string;
     retryable: boolean;
     ran: "no" | "yes" | "maybe";
+    limit?: string;
     retry_after?: number;
 };
 /** Where a call stands. A failure is a result too. */
@@ -31,6 +32,8 @@ export declare class Result {
     } | null;
     /** @type {"operator" | "principal" | null} Who may answer, while the state is `awaiting-approval`. */
     approver: "operator" | "principal" | null;
+    /** @type {string[]} While the state is `awaiting-approval`: the names of the limits that the call would pass. */
+    parkedBy: string[];
     /** @type {string} While the state is `awaiting-approval`: the message of the policy rule that asks. */
     approvalMessage: string;
     /** @type {Record<string, unknown> | null} What the tool gets, if an approver changed the input. */

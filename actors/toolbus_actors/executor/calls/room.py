@@ -1,0 +1,117 @@
+"""Who is refused first when a tool's queue or the store is nearly full: those who hold most of it."""
+
+import time
+from collections import Counter
+from typing import TypeVar
+
+import msgspec
+
+from toolbus_actors.executor.store.budget import CALL_BYTES
+from toolbus_actors.executor.store.ledger import LedgerCall
+from toolbus_actors.executor.term import Term
+from toolbus_contracts import keys
+from toolbus_contracts.lifecycle.records import Memo, Remembered
+from toolbus_contracts.wire import encode
+
+# A principal may hold this many places in a queue for each that is still free, and so may an app. One principal
+# alone is so stopped at 90% of the queue, and one app at 95%. However many flood it, places stay free for others.
+_PRINCIPAL_PLACES = 9
+_APP_PLACES = 19
+_WAITING = ("queued", "awaiting-approval")
+
+# Finished calls fill the store too, so the largest writers are remembered. Each time that a hundredth of the store has
+# been written, what came before counts for a little less, and the list is saved for the next leader.
+_WRITERS_KEY = b"Lw"
+_FADE = 0.98
+_KEPT_WRITERS = 100
+_RECENT_WRITERS = 2000
+_RECORD_BYTES = 700
+
+# An app and a principal, or a group of `fair_by`. "" stands for the whole app, and as the app for the whole bus.
+Holder = tuple[str, str]
+_EVERYONE = ("", "")
+_Key = TypeVar("_Key")
+
+
+def _hashed(holder: Holder) -> str:
+    return keys.business_id(*holder)[:8].hex()
+
+
+class Room:
+    """Counts what each app and principal holds, and says whether one more call of theirs is taken."""
+
+    def __init__(self, term: Term) -> None:
+        self._term = term
+        # For each active call, whether it waits.
+        self._calls: dict[LedgerCall, bool] = {}
+        self._active: dict[Holder, int] = {}
+        self._waiting: dict[tuple[str, str, str], int] = {}
+        memo = term.ledger.recall(_WRITERS_KEY)
+        self._written: Counter[str] = Counter(msgspec.json.decode(memo.value) if memo else {})
+        self._recent: dict[Holder, int] = {}
+        self._unsaved_bytes = 0
+
+    def admits(self, tool: str, app: str, group: str, size: int) -> bool:
+        waiting, budget = self._waiting, self._term.budget
+        free = self._term.settings.max_waiting - waiting.get((tool, "", ""), 0)
+        if waiting.get((tool, app, group), 0) >= free * _PRINCIPAL_PLACES:
+            return False
+        if waiting.get((tool, app, ""), 0) >= free * _APP_PLACES:
+            return False
+        if budget.to_accept(size, len(self._calls)):
+            return True
+        whole = max(self._bytes_of(_EVERYONE), 1)
+        held = (self._bytes_of((app, "")) + self._bytes_of((app, group))) / (2 * whole)
+        return budget.to_accept(size, len(self._calls), reserve=max(1 - held, 0))
+
+    def update(self, call: LedgerCall) -> None:
+        waited, waits = self._calls.get(call), call.state in _WAITING
+        if waited is waits and call.active:
+            return
+        accepted = call.accepted
+        app, group, tool = accepted.app, accepted.group or accepted.principal, accepted.tool
+        if step := waits - bool(waited):
+            _add(self._waiting, ((tool, "", ""), (tool, app, ""), (tool, app, group)), step)
+        if step := call.active - (waited is not None):
+            _add(self._active, (_EVERYONE, (app, ""), (app, group)), step)
+            self._wrote((app, group), len(call.outcome.output) if call.outcome else len(accepted.input) + _RECORD_BYTES)
+        if call.active:
+            self._calls[call] = waits
+        else:
+            self._calls.pop(call, None)
+
+    def _bytes_of(self, holder: Holder) -> float:
+        self._fold()
+        return self._written[_hashed(holder)] + self._active.get(holder, 0) * CALL_BYTES
+
+    def _wrote(self, holder: Holder, size: int) -> None:
+        self._recent[holder] = self._recent.get(holder, 0) + size
+        self._unsaved_bytes += size
+        if len(self._recent) > _RECENT_WRITERS:
+            self._fold()
+        if self._unsaved_bytes > self._term.journal.limit_bytes / 100 > 0:
+            self._fold()
+            largest = {name: round(size * _FADE) for name, size in self._written.most_common(_KEPT_WRITERS)}
+            self._written, self._unsaved_bytes = Counter(largest), 0
+            until = self._term.ledger.age + self._term.settings.retention
+            memo = Memo(key=_WRITERS_KEY, value=msgspec.Raw(encode(largest)), until=until)
+            self._term.writer.add(Remembered(at=time.time(), memos=[memo]))
+
+    def _fold(self) -> None:
+        """Names become hashes, since the list outlives an erasure."""
+        apps: Counter[str] = Counter()
+        for holder, size in self._recent.items():
+            self._written[_hashed(holder)] += size
+            apps[holder[0]] += size
+        self._written.update({_hashed((app, "")): size for app, size in [*apps.items(), ("", apps.total())]})
+        self._recent.clear()
+        if len(self._written) > _RECENT_WRITERS:
+            self._written = Counter(dict(self._written.most_common(_KEPT_WRITERS)))
+
+
+def _add(counts: dict[_Key, int], names: tuple[_Key, ...], step: int) -> None:
+    for name in names:
+        if count := counts.get(name, 0) + step:
+            counts[name] = count
+        else:
+            del counts[name]

@@ -1,0 +1,181 @@
+"""Limits: judging a call against its counts, and holding it back until it fits.
+
+The authorizer says which limits apply to a call, and with what amounts. Only the executor counts. It judges and takes
+in one step, and stores both in one commit, so no two calls can be given the same room.
+"""
+
+import math
+import time
+from collections import Counter
+from collections.abc import Callable
+from contextlib import suppress
+
+import anyio
+import msgspec
+from msgspec.structs import replace
+
+from toolbus_actors.executor.limits.alarms import Alarms
+from toolbus_actors.executor.limits.books import Books
+from toolbus_actors.executor.limits.counts import Count
+from toolbus_actors.executor.limits.settling import Settling
+from toolbus_actors.executor.store.ledger import LedgerCall
+from toolbus_actors.executor.term import Term
+from toolbus_contracts import subjects
+from toolbus_contracts.errors import BusUnavailable, Failure, failure
+from toolbus_contracts.lifecycle.records import Remembered
+from toolbus_contracts.limits import EXACT, CountKey, Share, Terms
+from toolbus_contracts.policy import AskTerms, TermsInForce, Verdict
+from toolbus_contracts.subjects import CORE
+from toolbus_contracts.wire import BadMessage, Decoder
+
+_decode_terms: Decoder[list[Terms]] = Decoder(list[Terms])
+_decode_in_force: Decoder[TermsInForce] = Decoder(TermsInForce)
+
+_ASK_EVERY = 1.0
+_MAX_KNOWN_TERMS = 10_000
+
+
+class Limits:
+    """`reopen` is told of each count that may have room again, and says whether a call was waiting for it."""
+
+    def __init__(self, term: Term, reopen: Callable[[CountKey], bool]) -> None:
+        self._link, self._ledger, self._writer, self._tasks = term.link, term.ledger, term.writer, term.tasks
+        self._reopen_gate = reopen
+        self.books = Books(term.ledger)
+        # Calls by limit and by what it did to them: "deny" or "ask".
+        self.stopped: Counter[tuple[str, str]] = Counter()
+        self._settling = Settling(term, self.books, self._reopen)
+        self._alarms = Alarms(self._reopen)
+        # The `terms` of verdicts that agree with those in the books.
+        self._known: set[bytes] = set()
+        self._latest = 0.0
+
+    async def run(self) -> None:
+        self._tasks.start_soon(self._alarms.run)
+        while True:
+            await anyio.sleep(_ASK_EVERY)
+            # Calls that already wait must follow an edit of the file too.
+            if self.books.counts.in_use:
+                await self.refresh()
+
+    async def refresh(self) -> None:
+        """Ask an authorizer which limits are in force. If none answers, the latest known ones stay."""
+        with suppress(BusUnavailable, BadMessage):
+            answer = await self._link.ask(CORE, subjects.TERMS, AskTerms(), _decode_in_force, 0.5)
+            self._adopt({each.name: each for each in answer.limits})
+
+    def judge(self, app: str, verdict: Verdict, waived: tuple[str, ...] = ()) -> Verdict:
+        """The verdict as the limits leave it. If that lets the call go ahead, record so before the next `await`."""
+        if verdict.unmeasured:
+            return Verdict(decision="error", rule=verdict.unmeasured, detail=verdict.detail)
+        if not verdict.shares or verdict.decision not in ("allow", "ask"):
+            return verdict
+        self._learn(verdict.terms)
+        now, refusals, parked_by = self._now(), [], []
+        for share in verdict.shares:
+            terms = self.books.terms[share.limit]
+            if terms.max is None or (terms.over == "ask" and terms.name in waived):
+                continue
+            if share.amount > terms.max:
+                wait = math.inf
+            elif share.waits:
+                continue
+            else:
+                count = self.books.counts.hold(share.count_key(app))
+                wait = self._wait_for(share, count, terms, now)
+                self.books.counts.release(count)
+            if wait and terms.over == "ask":
+                parked_by.append(terms.name)
+            elif wait:
+                refusals.append((wait, terms))
+        if refusals:
+            wait, terms = max(refusals, key=lambda each: each[0])
+            self.stopped[terms.name, "deny"] += 1
+            return Verdict(decision="deny", rule=f"limit {terms.name}", refusal=_exceeded(terms, wait))
+        if not parked_by:
+            return verdict
+        self.stopped.update((name, "ask") for name in parked_by)
+        # A principal whom the policy asks is still asked first.
+        if verdict.decision == "ask":
+            return replace(verdict, parked_by=tuple(parked_by))
+        return Verdict(decision="ask", rule=f"limit {parked_by[0]}", parked_by=tuple(parked_by), group=verdict.group)
+
+    def longest_wait(self, verdict: Verdict) -> float:
+        """The longest window that the call may have to sit out before it starts."""
+        return max((self.books.terms[each.limit].window for each in verdict.shares if each.waits), default=0)
+
+    def full_count(self, call: LedgerCall) -> CountKey | None:
+        """A count that has no room for this queued call now. It is reopened when it may have."""
+        if not call.shares:
+            return None
+        holding = self.books.holdings[call]
+        for share, count in zip(call.shares, holding.counts, strict=True):
+            terms = self.books.terms.get(share.limit)
+            if terms is None:
+                continue
+            if share.needs_place and terms.concurrent is not None and count.running >= terms.concurrent:
+                return count.key
+            takes_now = share.waits and terms.max is not None and (terms.every_attempt or not holding.taken_at)
+            if takes_now and (wait := self._wait_for(share, count, terms, self._now())):
+                self._alarms.set(count.key, wait)
+                return count.key
+        return None
+
+    def update(self, call: LedgerCall) -> None:
+        if call.shares:
+            roomier, succeeded = self.books.update(call)
+            if succeeded:
+                self._settling.settle(call)
+            for count in roomier:
+                if count.queued:
+                    self._reopen(count.key)
+
+    def save(self) -> None:
+        """Runs last before each commit, which so holds the sums together with the records that changed them."""
+        if memos := self.books.take_memos():
+            self._writer.add(Remembered(at=time.time(), memos=memos))
+
+    def _wait_for(self, share: Share, count: Count, terms: Terms, now: float) -> float:
+        """Seconds until the amount fits. 0 if it does now."""
+        assert terms.max is not None
+        excess = EXACT.subtract(EXACT.add(count.used(self._ledger, terms.window, now), share.amount), terms.max)
+        return max(count.wait_for(excess, terms.window, now), 0.001) if excess > 0 else 0
+
+    def _reopen(self, key: CountKey) -> None:
+        if self._reopen_gate(key):
+            self._writer.wake()
+
+    def _learn(self, encoded: msgspec.Raw) -> None:
+        if (data := bytes(encoded)) not in self._known:
+            self._adopt(self.books.terms | {each.name: each for each in _decode_terms(data)})
+            if len(self._known) < _MAX_KNOWN_TERMS:
+                self._known.add(data)
+
+    def _adopt(self, terms: dict[str, Terms]) -> None:
+        if terms != self.books.terms:
+            self._known.clear()
+            self.books.set_terms(terms)
+            self._start_afresh()
+
+    def _now(self) -> float:
+        now, latest = time.time(), self._latest
+        self._latest = now
+        if now < latest - 1:
+            # The clock was set back.
+            self._start_afresh()
+        return now
+
+    def _start_afresh(self) -> None:
+        self.save()
+        self.books.counts.forget()
+        for key in self.books.counts.in_use:
+            self._alarms.set(key, 0)
+
+
+def _exceeded(terms: Terms, wait: float) -> Failure:
+    if math.isinf(wait):
+        message = terms.message or "This call alone is over a limit, so it was not run."
+        return replace(failure("limit-exceeded", message, retryable=False), limit=terms.name)
+    return replace(
+        failure("limit-exceeded", terms.message), limit=terms.name, retry_after=math.ceil(wait * 1000) / 1000
+    )

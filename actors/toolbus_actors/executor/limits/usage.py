@@ -1,0 +1,148 @@
+"""How much of each limit is in use, and by whom."""
+
+import heapq
+import time
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from decimal import Decimal
+from itertools import groupby
+from typing import Any
+
+import anyio
+from msgspec.structs import asdict
+
+from toolbus_actors.executor.limits import Limits
+from toolbus_actors.executor.limits.counts import COUNT_ID_BYTES, Count, decode_page, id_of, prefix_of
+from toolbus_actors.executor.store import queries
+from toolbus_actors.executor.term import Term
+from toolbus_contracts.errors import Forbidden, RequestRejected
+from toolbus_contracts.lifecycle.records import Memo
+from toolbus_contracts.limits import ZERO, LimitInfo, LimitUse, Terms
+from toolbus_contracts.queries import MOST_COUNTS, LimitPage, ReadLimits
+from toolbus_contracts.subjects import Peer
+from toolbus_contracts.wire import in_batches
+
+_MEMOS_AT_ONCE = 1000
+# Finding the fullest counts reads them all. If that is slow, it is repeated only after this many times as long.
+_SLOW = 0.1
+_REST = 20
+
+
+@dataclass(slots=True)
+class _Ranking:
+    ids: list[bytes] = field(default_factory=list)
+    good_until: float = 0
+    lock: anyio.Lock = field(default_factory=anyio.Lock)
+
+
+def _memos(db: Any, prefix: bytes) -> Iterator[Memo]:
+    after = b""
+    while page := queries.memos(db, prefix, after, _MEMOS_AT_ONCE):
+        yield from page
+        after = page[-1].key
+
+
+def _fullest(db: Any, prefix: bytes, window: float, age: float) -> list[bytes]:
+    now = time.time()
+
+    def totals() -> Iterator[tuple[Decimal, bytes]]:
+        for count, memos in groupby(_memos(db, prefix), lambda memo: memo.key[:COUNT_ID_BYTES]):
+            slices = (each for memo in memos for each in decode_page(memo.value).slices)
+            if total := sum((each.amount for each in slices if not each.has_left(window, now, age)), ZERO):
+                yield total, count
+
+    return [count for _, count in heapq.nlargest(MOST_COUNTS, totals())]
+
+
+class Usage:
+    def __init__(self, term: Term, limits: Limits) -> None:
+        self._ledger, self._queries, self._writer, self._limits = term.ledger, term.queries, term.writer, limits
+        self._rankings: defaultdict[bytes, _Ranking] = defaultdict(_Ranking)
+
+    async def read(self, peer: Peer, request: ReadLimits) -> LimitPage:
+        operator = peer.role == "operator"
+        if not operator and request.app not in (None, peer.name):
+            raise Forbidden("An app sees only its own counts.")
+        app = request.app if operator else peer.name
+        if request.per is not None and app is None:
+            raise RequestRejected("Each app has its own counts, so name the app too.")
+        await self._limits.refresh()
+        if request.name is not None and request.name not in self._limits.books.terms:
+            raise RequestRejected(f"No limit is named {request.name!r}.")
+        found = []
+        for name, terms in sorted(self._limits.books.terms.items()):
+            # A count for the whole bus would tell an app what the others do.
+            if name > request.after and request.name in (None, name) and (operator or terms.per is not None):
+                found.append(await self._info(terms, app if terms.per else "", request, operator=operator))
+        pages = in_batches(found)
+        return LimitPage(limits=next(pages, []), more=next(pages, None) is not None)
+
+    async def _info(self, terms: Terms, app: str | None, request: ReadLimits, *, operator: bool) -> LimitInfo:
+        prefix, per = prefix_of(terms.name, app), request.per if terms.per else ""
+        ids = [id_of((terms.name, app or "", per))] if per is not None else await self._ranked(terms, prefix)
+        # Counts that are not in memory are read from their memos, which must be up to date.
+        self._limits.save()
+        live = {each.id: each for each in self._limits.books.counts.in_use.values() if each.id.startswith(prefix)}
+        busy = Counter[str]()
+        for count in live.values():
+            busy.update(running=count.running, waiting=count.queued)
+        counts = {id: live[id] if id in live else Count((terms.name, "", ""), id) for id in ids[: request.top]}
+        now = time.time()
+
+        def used(count: Count) -> Decimal:
+            return count.used(self._ledger, terms.window, now) if terms.window else ZERO
+
+        def nearness(count: Count) -> tuple[float, int]:
+            of_max = float(used(count) / terms.max) if terms.max else float(used(count) > 0)
+            return max(of_max, count.running / (terms.concurrent or float("inf"))), count.queued
+
+        nearest = heapq.nlargest(request.top, (counts if per is not None else counts | live).values(), key=nearness)
+        uses = [
+            LimitUse(
+                id=count.id[-8:].hex(),
+                app=(app or count.app) if terms.per else None,
+                per=(per or self._per_of(count)) if terms.per else None,
+                used=used(count),
+                running=count.running,
+                waiting=count.queued,
+            )
+            for count in nearest
+            if per is not None or used(count) or count.running or count.queued
+        ]
+        stopped = self._limits.stopped if operator else Counter()
+        return LimitInfo(
+            **asdict(terms),
+            counts=uses,
+            running=busy["running"],
+            waiting=busy["waiting"],
+            denied=stopped[terms.name, "deny"],
+            parked=stopped[terms.name, "ask"],
+        )
+
+    async def _ranked(self, terms: Terms, prefix: bytes) -> list[bytes]:
+        if not terms.window:
+            return []
+        ranking = self._rankings[prefix]
+        if ranking.good_until and ranking.lock.locked():
+            return ranking.ids
+        async with ranking.lock:
+            if (start := time.monotonic()) >= ranking.good_until:
+                await self._writer.stored()
+                ranking.ids, spent = await self._queries.run(_timed, prefix, terms.window, self._ledger.age)
+                ranking.good_until = start + spent * _REST if spent > _SLOW else 0
+            ids = ranking.ids
+        if not ids:
+            self._rankings.pop(prefix, None)
+        return ids
+
+    def _per_of(self, count: Count) -> str | None:
+        """From the count's latest call, so that the name goes when that call is pruned or erased."""
+        call = self._ledger.find(count.call_id)
+        shares = call.shares if call else ()
+        return next((each.per for each in shares if id_of(each.count_key(count.app)) == count.id), None)
+
+
+def _timed(db: Any, prefix: bytes, window: float, age: float) -> tuple[list[bytes], float]:
+    start = time.thread_time()
+    return _fullest(db, prefix, window, age), time.thread_time() - start
