@@ -20,6 +20,7 @@ import psutil
 import toolbus
 from benchmarks import load
 from benchmarks.artifacts import artifact_memory, artifacts
+from benchmarks.progress import progress
 from benchmarks.stage import ROOT, Stage
 from toolbus.deploy.binary import find_server
 from toolbus.deploy.deployment import Deployment
@@ -160,5 +161,6 @@ async def idle() -> Figures:
 
 
 SCENARIOS = {
-    each.__name__: each for each in (basics, sizes, scaling, tools, backlog, nodes, artifacts, artifact_memory, idle)
+    each.__name__: each
+    for each in (basics, sizes, scaling, tools, backlog, nodes, artifacts, artifact_memory, progress, idle)
 }

@@ -20,7 +20,7 @@ from toolbus_bridge.messages import Call, ChatRequest, UIMessage
 from toolbus_bridge.streams import TURN_HEADER, Emit, EventStream
 from toolbus_bridge.turn import Turn
 from toolbus_contracts.errors import BusUnavailable, ConfigError
-from toolbus_contracts.inputs import InputProblem, to_json
+from toolbus_contracts.inputs import to_json
 
 if TYPE_CHECKING:
     from pydantic_ai.models import Model
@@ -233,9 +233,4 @@ class _Reply:
 
 
 def _as_sent(call: ToolCall) -> dict[str, object]:
-    arguments = parsed_input(call.input) or {}
-    try:
-        to_json(arguments)
-    except InputProblem:
-        return {}
-    return arguments
+    return parsed_input(call.input) or {}
