@@ -3,6 +3,7 @@
 import logging
 from collections.abc import AsyncIterator, Callable, Iterable
 from contextlib import asynccontextmanager
+from functools import partial
 from pathlib import Path
 from typing import Protocol
 
@@ -65,7 +66,8 @@ class Core:
 
     async def run(self, *, task_status: TaskStatus[None] = anyio.TASK_STATUS_IGNORED) -> None:
         async with open_link(self._credentials, "+".join(self._makers)) as link, task_group() as tasks:
-            if self._must_flush and (problem := await link.uninterrupted(server_problem)):
+            check = partial(server_problem, trust_unknown=self._settings.trust_flushing)
+            if self._must_flush and (problem := await link.uninterrupted(check)):
                 raise ConfigError(problem)
             if "executor" in self._makers:
                 # Or a new journal could take all the room of a small server.

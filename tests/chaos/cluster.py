@@ -1,10 +1,12 @@
 """A deployment as users run it: nats-server, `toolbus serve` and `toolbus worker`, each a process of its own."""
 
 import os
+import shutil
 import signal
 import socket
 import subprocess
 import sys
+from collections import Counter
 from contextlib import AsyncExitStack, asynccontextmanager
 from pathlib import Path
 
@@ -13,16 +15,18 @@ import anyio.to_thread
 import msgspec
 
 import toolbus
-from tests.chaos import ledger
+from tests.chaos import clock, ledger
+from tests.chaos.disk import Disk
 from tests.chaos.proxy import Proxy
 from tests.kit import until
 from toolbus.deploy.binary import find_server
-from toolbus.deploy.checks import server_reports
 from toolbus.deploy.deployment import Deployment
 from toolbus.deploy.nodes import LOOPBACK
 from toolbus.deploy.process import NatsProcess
+from toolbus.deploy.replicas import replication
 from toolbus_actors.executor.store.journal import STREAM
 from toolbus_actors.runtime.link import open_link
+from toolbus_actors.runtime.servers import server_reports
 from toolbus_contracts import subjects
 from toolbus_contracts.core import Alive
 
@@ -56,6 +60,22 @@ class Node(Signalled, NatsProcess):
         super().__init__(binary, config, folder / f"{self.name}.log")
         # The proxies between it and the other nodes.
         self.routes = []
+        self.store = config.with_name("store")
+        self.disk = None
+
+    def term(self, group):
+        """Raft's count of a group's elections, from this node's own files."""
+        return int.from_bytes((self.store / "jetstream/SYS/_js_" / group / "tav.idx").read_bytes()[:8], "little")
+
+    def wipe(self):
+        self.kill()
+        shutil.rmtree(self.store / "jetstream")
+
+    def unplug(self):
+        self.freeze()
+        self.disk.cut_power()
+        self.kill()
+        self.disk.power_on()
 
     def isolate(self):
         """From the other nodes. Its clients still reach it."""
@@ -77,6 +97,9 @@ class Part(Signalled):
         self.name, self.arguments, self.env, self.proxy = name, arguments, env, proxy
         self.log = folder / f"{name}.log"
         self.process = None
+        self.clock = folder / f"{name}.clock"
+        clock.set_offset(self.clock, 0)
+        self.env["CHAOS_CLOCK"] = str(self.clock)
 
     @property
     def pid(self):
@@ -129,9 +152,9 @@ class Part(Signalled):
 
 
 class Cluster:
-    def __init__(self, folder, stack, nodes, settings):
+    def __init__(self, folder, stack, nodes, settings, flush):
         self.folder, self._stack = folder, stack
-        self.deployment = deployment = Deployment.create(folder / "deployment", nodes=nodes)
+        self.deployment = deployment = Deployment.create(folder / "deployment", nodes=nodes, flush=flush)
         deployment.add_app("store", approver=True)
         deployment.add_operator("ops")
         deployment.add_worker("shop", TOOLS)
@@ -146,6 +169,7 @@ class Cluster:
         self.env = inherited | {f"TOOLBUS_{name.upper()}": str(value) for name, value in settings.items()}
         # Compiling toolbus anew at each of the many starts would take most of the time.
         self.env |= {"CHAOS_LEDGER": str(self.ledger), "PYTHONDONTWRITEBYTECODE": ""}
+        self.env |= {} if flush else {"CHAOS_WITHOUT_FLUSH": "1"}
 
     async def proxy(self, watch_for=b"", ports=None):
         proxy = Proxy(watch_for)
@@ -229,6 +253,27 @@ class Cluster:
             exchange.send(f"$JS.API.STREAM.{operation}.{STREAM}", body)
             return msgspec.json.decode(await exchange.receive(1) or b"{}")
 
+    @asynccontextmanager
+    async def overhear(self, subject, url=None):
+        """Yields a count of the messages on each subject that matches, as the node at `url` sees them."""
+        heard, core = Counter(), self.deployment.credentials("core")
+        async with (
+            open_link(msgspec.structs.replace(core, urls=[url] if url else core.urls), "test") as link,
+            link.listen(subject, lambda subject, *_: heard.update([subject])),
+        ):
+            await link.settle()
+            yield heard
+
+    async def is_replicated(self):
+        """Whether every node, by its own account, has the whole journal."""
+        info = await self.jetstream("INFO")
+        if not info.get("cluster", {}).get("leader"):
+            return False
+        return (
+            len(info["cluster"].get("replicas", ())) == len(self.nodes) - 1
+            and not (await replication(self.link, info)).behind
+        )
+
     async def leading_node(self):
         name = (await self.jetstream("INFO")).get("cluster", {}).get("leader")
         return next((node for node in self.nodes if node.name == name), None)
@@ -268,11 +313,14 @@ def _says_it_leads(output):
 
 
 @asynccontextmanager
-async def open_cluster(folder, nodes=1, **settings):
+async def open_cluster(folder, nodes=1, *, disks=False, flush=True, **settings):
+    """With `disks`, each node's power can be cut."""
     async with AsyncExitStack() as stack:
-        cluster = Cluster(folder, stack, nodes, settings)
+        cluster = Cluster(folder, stack, nodes, settings, flush)
         await cluster.proxy_routes()
         for node in cluster.nodes:
+            if disks:
+                node.disk = stack.enter_context(Disk(node.store))
             stack.callback(node.kill)
             await node.restart()
         await cluster.open_core_link()

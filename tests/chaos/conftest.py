@@ -8,7 +8,9 @@ from tests.chaos.cluster import TOOLS, Cluster, Part, open_cluster
 
 
 @dataclass
-class Shop:
+class Trial:
+    """A running cluster, with a session and an operator on it."""
+
     cluster: Cluster
     cores: list[Part]
     workers: list[Part]
@@ -39,6 +41,6 @@ async def open_shop(tmp_path):
             copies = [await cluster.add_worker() for _ in range(workers)]
             await cluster.ready()
             session = (await cluster.connect("store")).session("chat", principal="user", tools=TOOLS)
-            return Shop(cluster, started, copies, session, await cluster.connect("ops"))
+            return Trial(cluster, started, copies, session, await cluster.connect("ops"))
 
         yield start

@@ -4,7 +4,7 @@ import os
 import sys
 import threading
 
-from toolbus.cli import main
+from tests.chaos import clock
 
 
 def leave_with_parent():
@@ -36,7 +36,22 @@ def run_without_storing_started():
     Writer.add_all = add_all
 
 
+def trust_any_server():
+    """The fault that a power cut must show: `serve` starts on servers that do not flush."""
+    import toolbus.core
+
+    async def no_problem(*_, **__):
+        return None
+
+    toolbus.core.server_problem = no_problem
+
+
 if __name__ == "__main__":
+    clock.follow(os.environ["CHAOS_CLOCK"])
+    from toolbus.cli import main
+
+    if os.environ.get("CHAOS_WITHOUT_FLUSH"):
+        trust_any_server()
     threading.Thread(target=leave_with_parent, daemon=True).start()
     if os.environ.get("CHAOS_WITHOUT_STARTED") and "executor" in sys.argv:
         run_without_storing_started()

@@ -3,8 +3,10 @@ import shutil
 
 import anyio
 import msgspec
+import pytest
 
 from tests.chaos.cluster import open_cluster
+from tests.chaos.disk import why_no_power_cuts
 from tests.chaos.load import flawless_load
 from tests.kit import until
 from toolbus_contracts import subjects
@@ -79,12 +81,19 @@ async def test_a_result_that_the_store_refuses_is_stored_later_and_the_tool_runs
     assert "config" in await cluster.jetstream("UPDATE", msgspec.json.encode(config | {"max_msg_size": 1}))
     cluster.open_gate("go")
     await until(lambda: "refuses to store" in core.output, "the store to fail")
-    with anyio.move_on_after(0.3) as waiting:
-        await shop.operator.wait(parked.call_id)
-    assert waiting.cancelled_caught, "A caller was told an outcome that is not stored."
+    told = []
 
-    await cluster.jetstream("UPDATE", msgspec.json.encode(config))
-    assert (await shop.operator.wait(parked.call_id)).output == cluster.starts("mail")[0].run
+    async def wait():
+        told.append(await shop.operator.wait(parked.call_id))
+
+    async with cluster.overhear("toolbus.>") as heard, anyio.create_task_group() as tasks:
+        tasks.start_soon(wait)
+        await until(lambda: heard["toolbus.operator.ops.request"], "the question")
+        tries = heard[subjects.JOURNAL]
+        await until(lambda: heard[subjects.JOURNAL] > tries + 3, "more tries to store it")
+        assert told == [], "A caller was told an outcome that is not stored."
+        await cluster.jetstream("UPDATE", msgspec.json.encode(config))
+    assert told[0].output == cluster.starts("mail")[0].run
     assert await shop.records(parked) == ["Accepted", "Decided", "Rechecked", "Started", "Finished"]
     assert len(cluster.starts("mail")) == 1
 
@@ -183,3 +192,21 @@ async def test_workers_and_actors_may_start_before_the_server(tmp_path):
         await cluster.ready()
         session = (await cluster.connect("store")).session("chat", principal="user", tools=["charge"])
         assert (await session.call("charge", {"ticket": "a"})).ok
+
+
+@pytest.mark.parametrize("flush", [True, False])
+async def test_a_key_outlasts_a_power_cut_only_if_the_server_flushes(open_shop, flush):
+    if reason := why_no_power_cuts():
+        pytest.skip(f"This machine allows no power cuts: {reason}.")
+    shop = await open_shop(disks=True, flush=flush)
+    node, core = shop.cluster.nodes[0], shop.cores[0]
+    await shop.call("charge", "a")
+    node.unplug()
+    core.kill()
+    shutil.rmtree(core.env["TOOLBUS_DIR"])
+    await node.restart()
+    await core.restart()
+    shop.workers[0].kill()
+    await shop.workers[0].restart()
+    assert (await shop.call("charge", "a")).ok
+    assert len(shop.cluster.starts("a")) == (1 if flush else 2)

@@ -13,8 +13,7 @@ async def test_nothing_is_lost_with_the_leading_node_and_its_disk(open_shop):
     assert (await until(lambda: cluster.jetstream("INFO")))["config"]["num_replicas"] == 3
     async with flawless_load(shop):
         node = await until(cluster.leading_node)
-        node.kill()
-        shutil.rmtree(node.config.with_name("store"))
+        node.wipe()
 
     shop.cores[0].kill()
     shutil.rmtree(shop.cores[0].env["TOOLBUS_DIR"])
@@ -23,6 +22,35 @@ async def test_nothing_is_lost_with_the_leading_node_and_its_disk(open_shop):
     assert (again.replayed, again.output) == (True, done.output)
     await shop.operator.approve(parked.call_id, by="dana")
     assert (await shop.operator.wait(parked.call_id)).ok
+
+
+async def test_a_node_with_an_empty_disk_does_not_vote_a_stale_one_into_the_lead(open_shop):
+    shop = await open_shop(nodes=3)
+    cluster = shop.cluster
+    await until(cluster.is_replicated)
+    a = await until(cluster.leading_node)
+    group = (await until(lambda: cluster.jetstream("INFO")))["cluster"]["raft_group"]
+    b, c = [node for node in cluster.nodes if node is not a]
+    c.kill()
+    first = await shop.call("charge", "once")
+    b.wipe()
+    a.kill()
+    # The executor's index must not be what saves the day.
+    shop.cores[0].kill()
+    shutil.rmtree(shop.cores[0].env["TOOLBUS_DIR"])
+    term = c.term(group)
+    await b.restart()
+    await c.restart()
+
+    async def has_won_or_keeps_losing():
+        return await cluster.leading_node() or c.term(group) >= term + 3
+
+    await until(has_won_or_keeps_losing)
+    await a.restart()
+    await shop.cores[0].restart()
+    again = await shop.call("charge", "once")
+    assert (again.replayed, again.output) == (True, first.output)
+    assert len(cluster.starts("once")) == 1
 
 
 async def test_a_cancelled_call_does_not_run_when_it_is_sent_again_to_a_standby_that_is_behind(open_shop):
@@ -90,11 +118,12 @@ async def test_a_leader_whose_node_is_cut_off_denies_no_call_and_accepts_none_un
     async def ask(name, function, *args):
         answers[name] = await function(*args)
 
-    async with anyio.create_task_group() as tasks:
+    async with cluster.overhear("toolbus.*.store.*", minority) as heard, anyio.create_task_group() as tasks:
+        # A request is sent again only after it has gone unanswered.
         tasks.start_soon(ask, "wait", inside.wait, parked.call_id, 0)
-        await anyio.sleep(0.5)
+        await until(lambda: answers or heard["toolbus.approver.store.request"] > 1)
         tasks.start_soon(ask, "call", inside.call, "charge", {"ticket": "b"})
-        await anyio.sleep(0.5)
+        await until(lambda: answers or heard["toolbus.app.store.call"] > 1)
         assert answers == {}
         assert cluster.starts("b") == []
         node.rejoin()
