@@ -73,6 +73,10 @@ async def test_a_language_model_streams_counts_stops_and_is_cancelled(testbed):
     assert (stopped["text"], stopped["finish_reason"]) == (whole["text"].partition(" is Par")[0], "stop")
     assert (await session.call(TEXT, {"prompt": "<|im_end|>"})).error.code == "model-rejected-input"
 
+    first = await session.call(TEXT, question | {"max_output_tokens": 8})
+    follow_up = {"after": first.call_id, "prompt": "And of Italy?", "max_output_tokens": 12}
+    assert "Rome" in (await session.call(TEXT, follow_up)).unwrap()["text"]
+
     story = {"prompt": "Count from 1 to 2000.", "max_output_tokens": 6000}
     with anyio.CancelScope() as scope:
         await session.call(TEXT, story, on_progress=lambda _: scope.cancel())

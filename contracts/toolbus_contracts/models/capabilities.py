@@ -193,7 +193,7 @@ _JOBS = (
         required=("references",),
         basic=("mode", "system", "prompt", "max_length"),
         slots={"source": ("image", _slot("The images, in order.", least=1))},
-        outputs={"text": {"type": "string"}},
+        outputs={"text": {"type": "string"}, "finish_reason": {"enum": list(FINISH_REASONS)}},
         always=("text",),
     ),
     _job(

@@ -2,6 +2,7 @@ import anyio
 import pytest
 
 from toolbus import Media, Model, ModelReply, Price, Span
+from toolbus_actors.worker.context import control_of
 from toolbus_actors.worker.models.texts import MODE_TEXTS, adapter_input
 from toolbus_contracts.inputs import InputProblem
 from toolbus_contracts.models.matching import check_input
@@ -74,11 +75,11 @@ def test_the_texts_for_a_vision_model(given, expected):
 
 
 async def test_images_keep_their_order_and_a_long_answer_is_not_cut(serve):
-    model = scripted(VISION, ModelReply(text="x" * 50))
+    model = scripted(VISION, ModelReply(text="x" * 50, finish_reason="length"))
     session = await serve(model)
     ids = [(await session.artifacts.put(PNG + bytes([n]))).id for n in range(3)]
     result = await session.call(VISION, {"max_length": 5, "references": {"source": ids[::-1]}})
-    assert result.output["text"] == "x" * 50
+    assert (result.output["text"], result.output["finish_reason"]) == ("x" * 50, "length")
     assert [media.data[-1] for media in model.run.requests[0].references["source"]] == [2, 1, 0]
 
 
@@ -132,6 +133,7 @@ async def test_the_inputs_options_go_under_the_adapters_key_and_win_key_by_key(s
     hosts = {"sdk": {"seed": 1, "user": "host"}, "acme": {"routing_name": True}, "other": {"x": 1}}
     assert (await session.call(TEXT, {"prompt": "p", "provider_options": {"seed": 2}}, provider_options=hosts)).ok
     assert model.run.requests[0].provider_options == {"seed": 2, "user": "host"}
+    assert control_of(model.run.requests[0].ctx).job.provider_options == {"sdk": hosts["sdk"]}
 
 
 async def test_the_input_may_set_only_the_options_that_the_host_has_listed(serve):

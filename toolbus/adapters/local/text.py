@@ -14,6 +14,7 @@ from toolbus_contracts.errors import ConfigError
 _JSON_MODE = ["response_format", "json_schema"]
 _SAMPLING = ("temperature", "top_p", "top_k")
 _DEFAULT_TOKENS = 512
+_BOUNDED = ModelOptions(max_output_tokens=_DEFAULT_TOKENS)
 # Pillow knows formats that it hands to other programs.
 _IMAGE_FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF")
 
@@ -33,7 +34,7 @@ def language_model(pipeline: Any, /, **options: Unpack[ModelOptions]) -> Model:
         return _generate(loaded.model, loaded.tokenizer, loaded.tokenizer, chat, request)
 
     parameters = ["system", "messages", "max_output_tokens", "stop_sequences", *_SAMPLING, *_JSON_MODE]
-    return local_model(write, "text-generation", name_of(loaded), parameters, options)
+    return local_model(write, "text-generation", name_of(loaded), parameters, _BOUNDED | options)
 
 
 def vision_model(pipeline: Any, /, **options: Unpack[ModelOptions]) -> Model:
@@ -49,7 +50,7 @@ def vision_model(pipeline: Any, /, **options: Unpack[ModelOptions]) -> Model:
         chat = [{"role": "user", "content": [*content, {"type": "text", "text": text}]}]
         return _generate(loaded.model, loaded.processor, loaded.processor.tokenizer, chat, request)
 
-    return local_model(look, "image-to-text", name_of(loaded), _JSON_MODE, options)
+    return local_model(look, "image-to-text", name_of(loaded), _JSON_MODE, _BOUNDED | options)
 
 
 def _image(media: Media) -> Any:

@@ -153,7 +153,7 @@ class Model:
     parameters: Allowed = field(default=(), kw_only=True)
     # The provider options that a call's input may set, in the same form. A model or an end user may write that input.
     input_options: Allowed = field(default=(), kw_only=True)
-    # The longest reply, for a call that sets none. The adapter finds it in `request.input`.
+    # The longest reply, for a call that sets none. The adapter must honour it: it is in `request.input`.
     max_output_tokens: int | None = field(default=None, kw_only=True)
     # The optional slots that it takes. `source` goes without saying.
     slots: Sequence[str] = field(default=(), kw_only=True)
@@ -181,8 +181,8 @@ class Model:
         parameters = _with_values(self.parameters)
         if self.input_options:
             parameters["provider_options"] = None
-        if self.max_output_tokens and "text-generation" in self.capabilities and "max_output_tokens" not in parameters:
-            raise ValueError("max_output_tokens is set, but is not among the parameters that the model honours")
+        if self.max_output_tokens and "text-generation" in self.capabilities:
+            parameters.setdefault("max_output_tokens", None)
         # Subtitles are made here, from any model's segments.
         if "timestamps" in parameters and "segment" in (parameters["timestamps"] or ["segment"]):
             parameters["format"] = None

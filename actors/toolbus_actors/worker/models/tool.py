@@ -166,8 +166,9 @@ class _Served:
             if reply.finish_reason == "length":
                 raise ModelError("model-output-invalid", "The model's reply was cut off before its JSON ended.")
             output["text"] = checked_json(reply.text, input.get("json_schema"), max_depth)
-        if self.capability == "text-generation":
+        if self.capability != "automatic-speech-recognition":
             output["finish_reason"] = reply.finish_reason if reply.finish_reason in FINISH_REASONS else "other"
+        if self.capability == "text-generation":
             if reply.input_tokens is not None and reply.output_tokens is not None:
                 output["usage"] = {"input_tokens": reply.input_tokens, "output_tokens": reply.output_tokens}
         elif self.capability == "automatic-speech-recognition":
