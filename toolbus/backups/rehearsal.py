@@ -12,9 +12,9 @@ from toolbus import jetstream
 from toolbus.backups.archive import Backup
 from toolbus.backups.sizes import least_limit, limits_beside
 from toolbus.backups.snapshots import upload
-from toolbus.jetstream import JetStreamRefused, Json
+from toolbus_actors.runtime.jetstream import JetStreamRefused, Json
 from toolbus_actors.runtime.link import Link
-from toolbus_contracts.errors import ConfigError, ToolbusError
+from toolbus_contracts.errors import BusUnavailable, ConfigError, ToolbusError
 
 _STREAM = "TOOLBUS_REHEARSAL"
 _SUBJECT = "toolbus.core.rehearsal"
@@ -38,7 +38,10 @@ async def rehearse(link: Link, backup: Backup, present: dict[str, Json], reports
                     await upload(link, stream.config | own, stream.state, snapshot)
             except ToolbusError as error:
                 if _UNPACKED not in str(error):
-                    raise type(error)(_refusal(backup, versions[0], error)) from None
+                    unreachable = isinstance(error, BusUnavailable) and not isinstance(error, JetStreamRefused)
+                    raise (BusUnavailable if unreachable else ToolbusError)(
+                        _refusal(backup, versions[0], error)
+                    ) from None
             finally:
                 await clear_rehearsal(link)
 
@@ -49,7 +52,7 @@ async def clear_rehearsal(link: Link) -> None:
         try:
             await jetstream.request(link, f"STREAM.DELETE.{_STREAM}")
         except JetStreamRefused as error:
-            if error.code != jetstream.NO_STREAM:
+            if not error.absent:
                 raise
 
 

@@ -13,11 +13,11 @@ from toolbus.backups.sizes import fitting_limits
 from toolbus.backups.snapshots import replicated, upload
 from toolbus.backups.unfinished import end_unfinished
 from toolbus.core import ACTORS
-from toolbus.jetstream import Json
 from toolbus.presence import find_actors
 from toolbus_actors.executor.store.journal import STREAM as JOURNAL
 from toolbus_actors.executor.store.journal import Journal
 from toolbus_actors.executor.store.ledger import decode_record
+from toolbus_actors.runtime.jetstream import Json
 from toolbus_actors.runtime.link import Link
 from toolbus_actors.runtime.servers import server_reports
 from toolbus_contracts import subjects

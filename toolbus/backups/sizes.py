@@ -6,8 +6,8 @@ from math import ceil, inf
 from rich.filesize import decimal
 
 from toolbus.backups.archive import SavedStream
-from toolbus.jetstream import Json
 from toolbus_actors.executor.store.journal import MIN_STORE_BYTES
+from toolbus_actors.runtime.jetstream import Json
 from toolbus_contracts.errors import ConfigError
 
 # For the records that end unfinished calls, and for new calls to be accepted afterwards.

@@ -7,7 +7,7 @@ import anyio
 
 from toolbus import jetstream
 from toolbus.deploy.replicas import replication
-from toolbus.jetstream import Json
+from toolbus_actors.runtime.jetstream import Json, answer_of
 from toolbus_actors.runtime.link import Link
 from toolbus_actors.runtime.protocol import Notice
 from toolbus_contracts.errors import BusUnavailable, ToolbusError
@@ -63,9 +63,9 @@ async def upload(link: Link, config: Json, state: Json, file: IO[bytes]) -> Json
             raise ToolbusError(f"NATS refused the snapshot of {stream}: {answer[5:].decode(errors='replace')}.")
         # From 2.15 on, the answer to any chunk may be an error.
         if answer.startswith(b"{") and chunk:
-            jetstream.answer_of(operation, answer)
+            answer_of(operation, answer)
         if not chunk:
-            return jetstream.answer_of(operation, answer)
+            return answer_of(operation, answer)
 
 
 async def replicated(link: Link, stream: str) -> Json:

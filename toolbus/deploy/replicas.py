@@ -11,7 +11,7 @@ import msgspec
 
 from toolbus import jetstream
 from toolbus.deploy.config import STREAM_REPORTS
-from toolbus.jetstream import Json
+from toolbus_actors.runtime.jetstream import Json
 from toolbus_actors.runtime.link import Link
 from toolbus_contracts.errors import Forbidden
 

@@ -6,8 +6,8 @@ from urllib.parse import urlsplit
 
 from toolbus.deploy.nodes import is_loopback
 from toolbus.doctor.findings import Finding, listed, ok, problem, warning
-from toolbus.jetstream import Json
 from toolbus_actors.runtime.credentials import Credentials, load_credentials
+from toolbus_actors.runtime.jetstream import Json
 from toolbus_actors.runtime.link import Link, open_link
 from toolbus_contracts import subjects
 from toolbus_contracts.errors import BusUnavailable, ConfigError, Forbidden

@@ -9,9 +9,9 @@ from toolbus.deploy.checks import SHOW_OR_VOUCH, version_problem
 from toolbus.deploy.config import STREAM_REPORTS
 from toolbus.deploy.replicas import Replication
 from toolbus.doctor.findings import Finding, listed, ok, problem, warning
-from toolbus.jetstream import Json
 from toolbus_actors.executor.store.journal import STREAM as JOURNAL
 from toolbus_actors.runtime.handshake import ServerInfo
+from toolbus_actors.runtime.jetstream import Json
 
 # Its makers keep only the two newest minor versions.
 _GETS_FIXES = (2, 14, 0)

@@ -19,7 +19,7 @@ from toolbus_actors.executor.store.journal import Bookmark, Diverged, Journal
 from toolbus_actors.executor.store.ledger import Ledger
 from toolbus_actors.executor.store.replay import replay
 from toolbus_actors.runtime.actor import answering_pings
-from toolbus_actors.runtime.link import Link
+from toolbus_actors.runtime.link import Link, open_second_link
 from toolbus_actors.runtime.tasks import task_group
 from toolbus_contracts import subjects
 from toolbus_contracts.errors import ConfigError
@@ -33,18 +33,25 @@ _FOLLOW_EVERY = 0.2
 
 
 class Executor:
+    _journal: Journal
+
     def __init__(self, link: Link, settings: Settings, index_folder: Path) -> None:
         self._link = link
         self._settings = settings
         self._index_folder = index_folder
-        self._journal = Journal(link, settings)
         self._ready = anyio.Event()
         self._leading = False
         # Whether it was leading when its last term ended.
         self._led = False
 
     async def run(self, *, task_status: TaskStatus[None] = anyio.TASK_STATUS_IGNORED) -> None:
-        async with task_group() as tasks, answering_pings(self._link, "executor", lambda: self._leading):
+        async with (
+            # A leader whose commits waited behind a flood of calls would stall everyone, and lose the lead.
+            open_second_link(self._link, "journal") as journal_link,
+            task_group() as tasks,
+            answering_pings(self._link, "executor", lambda: self._leading),
+        ):
+            self._journal = Journal(journal_link, self._settings)
             tasks.start_soon(self._keep_serving)
             await self._ready.wait()
             task_status.started()

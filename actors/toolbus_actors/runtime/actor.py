@@ -5,8 +5,6 @@ import time
 from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager
 
-import anyio
-
 from toolbus_actors.runtime.connection import Handler
 from toolbus_actors.runtime.link import Link
 from toolbus_contracts import subjects
@@ -17,23 +15,6 @@ from toolbus_contracts.subjects import CORE, Peer
 from toolbus_contracts.wire import BadMessage
 
 log = logging.getLogger("toolbus.actor")
-
-_COMPLAIN_EVERY = 10.0
-
-
-class JetStreamWait:
-    """Pauses between the tries to create a stream, and says now and then why that does not work yet."""
-
-    def __init__(self) -> None:
-        self._complain_at = time.monotonic() + _COMPLAIN_EVERY
-
-    async def pause(self, cause: str) -> None:
-        if time.monotonic() > self._complain_at:
-            self._complain_at = time.monotonic() + _COMPLAIN_EVERY
-            # Now and then a node of a new cluster never joins JetStream, though its routes are up.
-            advice = " If all NATS nodes are up, restart them." if "peers" in cause else ""
-            log.warning("Waiting for JetStream: %s.%s", cause, advice)
-        await anyio.sleep(0.3)
 
 
 def rejected(error: BadMessage | RequestRejected) -> Rejected:

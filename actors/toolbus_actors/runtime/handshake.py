@@ -29,6 +29,7 @@ class Address(NamedTuple):
 class ServerInfo(msgspec.Struct, frozen=True, kw_only=True):
     """What a server says of itself as it greets a client."""
 
+    server_id: str = ""
     version: str = "0.0.0"
     max_payload: int = 1024 * 1024
     # The name of its cluster, if it is in one.

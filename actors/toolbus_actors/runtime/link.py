@@ -8,7 +8,7 @@ import random
 import ssl
 import time
 from collections import deque
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator, Mapping
 from contextlib import asynccontextmanager
 from typing import NamedTuple, Self, TypeVar
 
@@ -140,13 +140,16 @@ class Link:
         self.connection = Connection()
         self.exchanges: dict[str, Exchange] = {}
         self.on_connect: list[Callable[[], None]] = []
+        self.on_lost: list[Callable[[], None]] = []
+        # Where the connection goes, or last went.
+        self.url = ""
         # When any exchange last got an answer.
         self.answered_at = 0.0
         self._connected_at = 0.0
         self._name = name
         self._numbers = itertools.count()
         # It goes on from one reconnection to the next, so the node that has just failed is the last to be tried.
-        self._urls = itertools.cycle(random.sample(credentials.urls, len(credentials.urls)))
+        self._urls: Iterator[str] = itertools.cycle(random.sample(credentials.urls, len(credentials.urls)))
         self._listeners: dict[_Listener, str | None] = {
             _Listener(f"{peer.inbox}.{self.id}.*", "", self._on_answer): None for peer in peers
         }
@@ -229,6 +232,8 @@ class Link:
             task_status.started()
             while True:
                 await self.connection.serve()
+                for callback in self.on_lost:
+                    callback()
                 log.warning("%s lost its connection to NATS (%s); reconnecting.", self._name, self.connection.cause)
                 await self._connect(float("inf"), first=False)
                 log.info("%s is connected again.", self._name)
@@ -264,7 +269,7 @@ class Link:
     async def _dial(self, url: str) -> None:
         connection = Connection(self._on_denied)
         await connection.open(url, self.credentials, self._name)
-        self.connection, self._connected_at = connection, time.monotonic()
+        self.connection, self.url, self._connected_at = connection, url, time.monotonic()
         self._listeners = {listener: connection.route(*listener) for listener in self._listeners}
 
     def _on_answer(self, subject: str, _reply: str, data: bytes | None) -> None:
@@ -279,6 +284,46 @@ class Link:
             exchange.deny()
         if not denied:
             log.error("%s: %s", self._name, text)
+
+
+class _SecondLink(Link):
+    """It is connected only while the main link is, and to the same node.
+
+    Otherwise an executor could go on writing through a healthy node while it hears nothing through one that is cut off,
+    and would take every worker for lost and every other executor for dead.
+    """
+
+    def __init__(self, main: Link, name: str) -> None:
+        super().__init__(main.credentials, name, [CORE])
+        self._main = main
+        self._urls = iter(lambda: main.url, None)
+
+    def leave_node(self) -> None:
+        self._main.leave_node()
+
+    def drop(self) -> None:
+        self.connection.abort("its main connection was lost")
+
+    async def _dial(self, url: str) -> None:
+        while not self._main.connected:
+            await anyio.sleep(_UNHEARD_PAUSE / 5)
+        await super()._dial(self._main.url)
+        # A load balancer may put several nodes behind one URL.
+        if not self._main.connected or self.connection.info.server_id != self._main.connection.info.server_id:
+            self.connection.abort()
+            raise ConnectionResetError("it did not reach the node of its main connection")
+
+
+@asynccontextmanager
+async def open_second_link(main: Link, name: str) -> AsyncIterator[Link]:
+    """Another connection for a core actor, whose answers never wait behind what others send to the main one."""
+    link = _SecondLink(main, name)
+    main.on_lost.append(link.drop)
+    try:
+        async with running(link.run, float("inf")):
+            yield link
+    finally:
+        main.on_lost.remove(link.drop)
 
 
 @asynccontextmanager

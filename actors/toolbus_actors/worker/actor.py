@@ -16,7 +16,7 @@ import msgspec
 from anyio.abc import TaskGroup, TaskStatus
 
 from toolbus_actors.client.artifacts.store import Artifacts
-from toolbus_actors.runtime.link import Link
+from toolbus_actors.runtime.link import Link, decode_done
 from toolbus_actors.runtime.tasks import Signal, task_group
 from toolbus_actors.worker.heartbeat import BEATS_PER_LEASE, Heartbeat, decode_renewed
 from toolbus_actors.worker.models.tool import ModelTool, tool_key
@@ -26,7 +26,7 @@ from toolbus_actors.worker.subscriber import EventHandler, Subscriber
 from toolbus_actors.worker.tools.definition import Tool
 from toolbus_actors.worker.user_tasks import UserTasks
 from toolbus_contracts import subjects
-from toolbus_contracts.calls import Done, Rejected, Retry
+from toolbus_contracts.calls import Rejected
 from toolbus_contracts.errors import BusUnavailable, ConfigError, Forbidden, RequestRejected
 from toolbus_contracts.settings import Settings
 from toolbus_contracts.subjects import ALL_TOOLS, Peer
@@ -37,7 +37,6 @@ log = logging.getLogger("toolbus.worker")
 
 _decode_orders: Decoder[Orders] = Decoder(Orders)
 _decode_welcome: Decoder[Welcome] = Decoder(Welcome | Rejected)
-_decode_done: Decoder[Done] = Decoder(Done | Rejected | Retry)
 
 _FOREVER = float("inf")
 _HURRIED_GOODBYE = 0.5
@@ -157,7 +156,7 @@ class WorkerActor:
             else Register(instance=self._link.id, spec=tool.spec, again=again)
         )
         try:
-            await self._link.ask(self._peer, subjects.register(worker, name), request, _decode_done, _FOREVER)
+            await self._link.ask(self._peer, subjects.register(worker, name), request, decode_done, _FOREVER)
         except Forbidden:
             raise ConfigError(
                 f"The credentials of {worker!r} do not list the tool {name!r}. "
@@ -268,4 +267,4 @@ class WorkerActor:
             return
         goodbye = Goodbye(instance=self._link.id, held=self._reporter.held)
         with suppress(BusUnavailable, RequestRejected):
-            await self._link.ask(self._peer, subjects.work(self._peer.name), goodbye, _decode_done, patience)
+            await self._link.ask(self._peer, subjects.work(self._peer.name), goodbye, decode_done, patience)

@@ -7,7 +7,8 @@ from tests.chaos.cluster import open_cluster
 from tests.kit import until
 from toolbus.deploy.checks import server_problem
 from toolbus_actors.runtime.credentials import Credentials
-from toolbus_actors.runtime.link import open_link
+from toolbus_actors.runtime.link import open_link, open_second_link
+from toolbus_actors.runtime.servers import server_reports
 from toolbus_contracts.errors import BusUnavailable
 
 
@@ -51,3 +52,16 @@ async def test_a_handshake_that_the_server_does_not_finish_is_no_connection():
             async with open_link(Credentials(urls=[url], user="u", password="p"), "test", patience=0):
                 pass
         tasks.cancel_scope.cancel()
+
+
+async def test_a_second_link_follows_its_main_link_from_node_to_node(tmp_path):
+    async with open_cluster(tmp_path) as cluster:
+        proxies = [await cluster.proxy(), await cluster.proxy()]
+        credentials = replace(cluster.deployment.credentials("core"), urls=[proxy.urls[0] for proxy in proxies])
+        async with open_link(credentials, "main") as main, open_second_link(main, "second") as second:
+            assert sorted(proxy.connections for proxy in proxies) == [0, 2]
+            first = second.connection
+            main.connection.abort()
+            await until(lambda: second.connection is not first and second.connected)
+            assert [proxy.connections for proxy in proxies] == [2, 2]
+            assert await server_reports(second)
