@@ -9,7 +9,17 @@ import pytest
 
 import toolbus
 from tests.kit import together, until
-from tests.promises.harness import all_so_far_is_purged, ending, is_gone, reaches, restart_core
+from tests.promises.harness import (
+    OVERLOADED,
+    STORE,
+    all_so_far_is_purged,
+    ending,
+    fill,
+    is_gone,
+    noise,
+    reaches,
+    restart_core,
+)
 
 EXCEEDED = ("denied", "limit-exceeded", "no", True)
 
@@ -230,3 +240,64 @@ async def test_a_newcomer_starts_within_two_turns_and_fair_by_makes_a_tenant_one
     go.set()
     await bus.wait(newcomer.call_id)
     assert order.index("newcomer") <= 2
+
+
+async def test_a_flood_is_refused_first_when_the_queue_or_the_store_is_nearly_full(testbed, shop):
+    bus = await testbed.start(shop.worker(), max_waiting=40, store_bytes=STORE)
+    flooder, other = shop.session(bus, principal="flooder"), shop.session(bus, principal="other")
+    flood = await fill(flooder, "erase", size=0)
+    assert len(flood) == 36
+    assert (await other.call("erase", {"name": "parked"})).state == "awaiting-approval"
+    await together(*(bus.cancel(call.call_id) for call in flood))
+
+    # Finished calls fill the store, and a new leader must still know whose they are.
+    for size in (200_000, 10_000):
+        while (result := await flooder.call("write", {"name": "big", "note": noise(size)})).ok:
+            pass
+        assert ending(result) == OVERLOADED
+    await restart_core(testbed, cold=True)
+    assert ending(await flooder.call("write", {"name": "more", "note": noise(30_000)})) == OVERLOADED
+    assert (await other.call("write", {"name": "small", "note": noise(30_000)})).ok
+
+
+async def test_a_model_budget_holds_against_calls_side_by_side_beside_a_policy_function(testbed):
+    go, started = anyio.Event(), []
+
+    async def run(request):
+        started.append(request)
+        await go.wait()
+        return toolbus.ModelReply(text="Hi.", finish_reason="stop", input_tokens=0, output_tokens=100)
+
+    worker, price = toolbus.Worker("models"), toolbus.Price(per_million_input_tokens=0, per_million_output_tokens=1000)
+    described = {"provider": "p", "capabilities": ["text-generation"], "parameters": ["max_output_tokens"]}
+    worker.add_model(toolbus.Model(run, model="priced", price=price, **described))
+    worker.add_model(toolbus.Model(run, model="unpriced", **described))
+    (testbed.folder / "rules.py").write_text("def decide(call):\n    return call.claims.get('answer', 'allow')\n")
+    budget = limit("budget", "text-generation", per="claims.tenant", amount="estimate.cost", settle="output.cost")
+    (testbed.folder / "policy.toml").write_text(f'function = "rules.py:decide"\n{budget}max = 3.0\nwindow = "30d"\n')
+    bus = await testbed.start(worker, policy=testbed.folder / "policy.toml")
+
+    def submit(model="p/priced", key=None, **claims):
+        session = bus.session("chat", principal="ann", tools=["text-generation"], claims={"tenant": "acme"} | claims)
+        return session.submit("text-generation", {"prompt": "Hi", "max_output_tokens": 1000}, model=model, key=key)
+
+    assert (await submit(answer="deny")).error.code == "policy-denied"
+    assert (await submit("p/unpriced")).error.code == "policy-error"
+    parked = await submit(answer="ask")
+    calls = [each for each in await together(*(submit() for _ in range(20))) if not each.error]
+    assert len(calls) == 3
+    go.set()
+    assert all([(await bus.wait(call.call_id)).ok for call in calls])
+    await bus.approve(parked.call_id, by="ops")
+    assert (await bus.wait(parked.call_id)).ok
+    [found] = await bus.limits(per="acme")
+    assert (found.counts[0].used, len(started)) == (Decimal("0.4"), 4)
+
+
+async def test_a_broken_edit_leaves_the_last_limits_in_force_and_a_misspelt_tool_lets_nothing_through(bank, caplog):
+    await bank.open(cap("cap", "refund_order"), "refund_order")
+    bank.policy.write_text(cap("cap", "refund_order").replace("max =", "mxa ="))
+    await until(lambda: "line 6, limit 'cap': mxa is not a key of a limit; did you mean max" in caplog.text)
+    assert (await bank.call("refund_order", 101)).error.code == "limit-exceeded"
+    await bank.edit(cap("cap", "refund_ordr"), lambda limits: limits["cap"].tools == ("refund_ordr",))
+    assert (await bank.call("refund_order", 101)).error.code == "policy-error"

@@ -42,6 +42,7 @@ class Tour:
         await self._bad_input()
         await self._out_of_scope()
         await self._approval()
+        await self._daily_limit()
         await self._crash()
         await self._killed_worker()
         await self._subscriber()
@@ -107,6 +108,21 @@ class Tour:
         result = await self._bus.wait(parked.call_id, _PATIENCE)
         self._tell.result(result)
         self._tell.claim(self._refunds("A-2") == 1 and result.ok, "It ran once it was approved.")
+
+    async def _daily_limit(self) -> None:
+        self._tell.step("Three refunds of $99, each in a new chat, against a limit of $200 a day")
+        with self._shop.transaction() as db:
+            db.execute("INSERT INTO orders VALUES ('B-1', 'Bob', 'Armchair', 45000, 0)")
+        refund, results = {"order_id": "B-1", "amount_cents": 9900}, []
+        for chat in ("chat-2", "chat-3", "chat-4"):
+            self._announce("refund_order", refund, None)
+            session = self._bus.session(chat, principal="bob", tools=_SCOPE)
+            results.append(await session.call("refund_order", refund, start_within=_PATIENCE))
+            self._tell.result(results[-1])
+        self._tell.claim(
+            self._refunds("B-1") == 2 and [_code(each) for each in results] == [None, None, "limit-exceeded"],
+            "Each was too small to need approval, and the limit stopped the third.",
+        )
 
     async def _crash(self) -> None:
         self._tell.step("A tool that crashes")
