@@ -7,12 +7,13 @@ process that can be stopped. Outside `quickly` they do nothing.
 
 from collections.abc import Callable
 from contextvars import ContextVar
+from dataclasses import dataclass
 from typing import TypeVar
 
 T = TypeVar("T")
 
 # A step is about 50 ns.
-_QUICK_STEPS = 200_000
+QUICK_STEPS = 200_000
 # Parsing a value, copying it and walking it in Python, for each unit of its size.
 _STEPS_TO_READ = 40
 
@@ -21,17 +22,18 @@ class Costly(BaseException):
     """This check may take long. It is no Exception, so that no check mistakes it for a fault in its input."""
 
 
+@dataclass(slots=True)
 class _Allowance:
-    steps: float = _QUICK_STEPS
-    size = 1
+    steps: float
+    size: int = 1
 
 
 _allowance: ContextVar[_Allowance | None] = ContextVar("allowance", default=None)
 
 
-def quickly(check: Callable[[], T]) -> T:
+def quickly(check: Callable[[], T], steps: int = QUICK_STEPS) -> T:
     """Make a check, or raise Costly."""
-    token = _allowance.set(_Allowance())
+    token = _allowance.set(_Allowance(steps))
     try:
         return check()
     finally:
@@ -44,7 +46,7 @@ def reading(data: bytes) -> int:
     Returns its size: at least the number of its values, and one more for each 32 bytes.
     """
     size = 1 + len(data) // 32
-    if size * _STEPS_TO_READ <= _QUICK_STEPS:
+    if size * _STEPS_TO_READ <= QUICK_STEPS:
         size += len(data) - len(data.translate(None, b",[{"))
     if allowance := _allowance.get():
         allowance.size = max(size, allowance.size)

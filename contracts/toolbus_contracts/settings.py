@@ -29,6 +29,9 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
     max_scope: Annotated[int, Meta(ge=1, le=2048, description="Tools in one scope.")] = 256
     max_description_chars: Annotated[int, Meta(ge=1, le=32_000, description="Longest tool description.")] = 4000
     max_schema_bytes: Annotated[int, Meta(ge=2, le=128 * KIB, description="Largest input or output schema.")] = 64 * KIB
+    check_timeout: Annotated[
+        float, Meta(gt=0, description="Processor time for one check of an input, an output, a schema or conditions.")
+    ] = 2.0
     policy_timeout: Annotated[float, Meta(gt=0, description="How long a policy function may take.")] = 5.0
     model_cooldown: Annotated[float, Meta(gt=0, description="First rest of a failing model; up to 12 times it.")] = 5.0
     max_conversation_bytes: Annotated[

@@ -59,7 +59,7 @@ class Authorizer:
     async def run(self, *, task_status: TaskStatus[None] = anyio.TASK_STATUS_IGNORED) -> None:
         link = self._link
         async with task_group() as self._tasks:
-            self._checks = Checks(self._tasks, self._settings.policy_timeout)
+            self._checks = Checks(self._tasks, self._settings.check_timeout)
             async with (
                 link.listen(subjects.AUTHORIZE, from_core(self._on_call), queue="authorizer"),
                 link.listen(subjects.RECHECK, from_core(self._on_recheck), queue="authorizer"),

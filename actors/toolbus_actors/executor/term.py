@@ -7,6 +7,7 @@ from toolbus_actors.executor.store.journal import Journal
 from toolbus_actors.executor.store.ledger import Ledger
 from toolbus_actors.executor.store.queries import Queries
 from toolbus_actors.executor.store.writer import Writer
+from toolbus_actors.runtime.checks import Checks
 from toolbus_actors.runtime.link import Link
 from toolbus_contracts.settings import Settings
 
@@ -21,4 +22,5 @@ class Term:
         self.settings = settings
         self.writer = Writer(link, journal, ledger)
         self.budget = Budget(journal, ledger, self.writer, settings)
+        self.checks = Checks(tasks, settings.check_timeout, self.writer.abort)
         self.queries = Queries(ledger)

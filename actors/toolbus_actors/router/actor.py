@@ -52,7 +52,7 @@ class Router:
         async with AsyncExitStack() as stack:
             tasks = await stack.enter_async_context(task_group())
             self._forwarding = Forwarding(link, tasks)
-            self._checks = Checks(tasks, self._settings.policy_timeout)
+            self._checks = Checks(tasks, self._settings.check_timeout)
             await stack.enter_async_context(link.listen(subjects.CATALOG_CHANGED, from_core(self._on_change)))
             doors = [(subjects.call("*"), self._on_call)]
             doors += [(subjects.request(Peer(role, "*")), self._on_request) for role in subjects.CALLER_ROLES]

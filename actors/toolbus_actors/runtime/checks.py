@@ -22,7 +22,7 @@ from anyio.streams.buffered import BufferedByteReceiveStream
 
 from toolbus_actors.runtime import check_process
 from toolbus_actors.runtime.check_process import LENGTH, MAX_MEMORY_BYTES
-from toolbus_contracts.effort import Costly, quickly
+from toolbus_contracts.effort import QUICK_STEPS, Costly, quickly
 
 log = logging.getLogger("toolbus.checks")
 
@@ -31,6 +31,9 @@ T = TypeVar("T")
 _MIB = 1024 * 1024
 # At least two, so that one sender cannot take them all.
 _PROCESSES = max(2, min(4, os.cpu_count() or 1))
+# Quick checks add up. Once those over _BRIEF have had their share of a period, only brief ones stay on the event loop.
+_PERIOD, _SHARE, _BRIEF = 0.1, 0.02, 0.0005
+_BRIEF_STEPS = 10_000
 _IDLE_SECONDS = 60
 # What may wait: of one principal, of one app, and of all.
 _MAX_WAITING_BYTES = (8 * _MIB, 48 * _MIB, 128 * _MIB)
@@ -84,6 +87,7 @@ class Checks:
         self._answers: OrderedDict[Hashable, tuple[float, bytes]] = OrderedDict()
         self._answer_bytes = 0
         self._servers = 0
+        self._period_ends = self._time_used = 0.0
         self._idle: list[anyio.Event] = []
 
     def make(
@@ -92,8 +96,8 @@ class Checks:
         name: Callable[[], Hashable],
         check: Callable[[], T],
         then: Callable[[T | Unfinished], None],
-    ) -> None:
-        """Call `then` with the check's answer, now or later.
+    ) -> bool:
+        """Call `then` with the check's answer, now or later. Returns whether it will be later.
 
         `check` must be pure, and it and its answer must pickle. `name` gives a key for the request and all that the
         answer depends on: a slow check is made once for a key, and only the latest `then` of those that wait is
@@ -101,40 +105,49 @@ class Checks:
         """
         if origin.line is None or origin not in self._waiting_bytes:
             try:
-                answer = quickly(check)
+                answer = self._at_once(check)
             except Costly:
                 pass
             else:
                 then(answer)
-                return
+                return False
         if job := self._jobs.get(key := (origin, name())):
             job.then = then
-            return
+            return True
         if remembered := self._answers.get(key):
             then(pickle.loads(remembered[1]))
-            return
+            return False
         try:
             pickled = pickle.dumps(check)
         except RecursionError:
             then(Unfinished("met a value that is nested too deeply"))
-        else:
-            self._add(_Job(origin, key, pickled, then))
+            return False
+        return self._add(_Job(origin, key, pickled, then))
 
-    def _add(self, job: _Job) -> None:
+    def _at_once(self, check: Callable[[], T]) -> T:
+        began = time.monotonic()
+        if began > self._period_ends:
+            self._period_ends, self._time_used = began + _PERIOD, 0
+        try:
+            return quickly(check, QUICK_STEPS if self._time_used < _SHARE else _BRIEF_STEPS)
+        finally:
+            if (took := time.monotonic() - began) > _BRIEF:
+                self._time_used += took
+
+    def _add(self, job: _Job) -> bool:
         held = (self._waiting_bytes.get(job.origin[:length], 0) for length in (2, 1, 0))
         if any(each >= most for each, most in zip(held, _MAX_WAITING_BYTES, strict=True)):
-            return
+            return False
         self._count(job, 1)
         self._jobs[job.key] = job
         queue = self._queues.setdefault(job.origin.app, OrderedDict()).setdefault(job.origin.principal, _Queue())
         queue.jobs.append(job)
-        if len(queue.jobs) > 1:
-            return
-        if self._idle:
+        if len(queue.jobs) == 1 and self._idle:
             self._idle.pop().set()
-        elif self._servers < _PROCESSES:
+        elif len(queue.jobs) == 1 and self._servers < _PROCESSES:
             self._servers += 1
             self._tasks.start_soon(self._serve)
+        return True
 
     def _count(self, job: _Job, sign: int) -> None:
         for length in range(4):
@@ -168,7 +181,7 @@ class Checks:
                     return queue.jobs[0]
         return None
 
-    def _finish(self, job: _Job, answer: bytes | None) -> None:
+    def _finish(self, job: _Job, answer: bytes) -> None:
         app, principal, _ = job.origin
         queue = self._queues[app].pop(principal)
         queue.jobs.popleft()
@@ -179,8 +192,6 @@ class Checks:
             del self._queues[app]
         del self._jobs[job.key]
         self._count(job, -1)
-        if answer is None:
-            return
         self._answers[job.key] = (time.monotonic(), answer)
         self._answer_bytes += len(answer) + _BYTES_PER_CHECK
         self._forget_old_answers()
@@ -207,8 +218,8 @@ class _CheckProcess:
         self._seconds = seconds
         self._process: Process | None = None
 
-    async def answer(self, check: bytes) -> bytes | None:
-        """The pickled answer. None if no process can be started, which says nothing about the check."""
+    async def answer(self, check: bytes) -> bytes:
+        """The pickled answer."""
         while True:
             was_used = self._process is not None
             try:
@@ -216,7 +227,7 @@ class _CheckProcess:
             except OSError as error:
                 log.error("No process could be started for a check: %s", error)
                 await anyio.sleep(1)
-                return None
+                continue
             assert process.stdin and process.stdout
             try:
                 await process.stdin.send(LENGTH.pack(len(check)) + check)

@@ -241,6 +241,7 @@ def _check_template(option: str, template: Any, graph: SchemaGraph) -> None:
 
 def _may_hold_text_or_number(graph: SchemaGraph, place: Place, steps: list[str]) -> bool:
     forms = graph.along(place, "allOf", "anyOf", "oneOf")
+    spend(200 * len(forms))
     types = {name for form in forms for name in form.types}
     if not steps:
         return not types or not types <= {"object", "array", "null"}

@@ -1,10 +1,14 @@
 """The executor's check of what a tool returned. A worker is not trusted to have made it."""
 
-from functools import cache
+from collections.abc import Callable
+from functools import cache, partial
 
 from msgspec.structs import replace
 
 from toolbus_actors.executor.store.facts import Facts
+from toolbus_actors.executor.term import Term
+from toolbus_actors.runtime.checks import Origin, Unfinished
+from toolbus_contracts.effort import reading
 from toolbus_contracts.inputs import InputProblem, canonical, parse_json
 from toolbus_contracts.lifecycle.state import Call
 from toolbus_contracts.models.capabilities import CAPABILITIES
@@ -15,23 +19,50 @@ from toolbus_contracts.wire import MAX_LIST_BYTES
 from toolbus_contracts.work import RunResult
 
 
-def checked(result: RunResult, call: Call, facts: Facts, settings: Settings) -> RunResult:
-    """The result itself if it may be stored, else the failure that takes its place."""
-    sizes = [len(result.output), len(result.model_output) if result.projected else 0]
-    if max(sizes) > call.accepted.max_output_bytes or sum(sizes) > MAX_LIST_BYTES:
-        return replace(result, ended="too-large", detail=f"The output has {max(sizes):,} bytes.")
-    if result.provider_state and not state_fits(result.provider_state, sum(sizes), call.accepted.max_output_bytes):
+def check_output(term: Term, result: RunResult, call: Call, then: Callable[[RunResult], None]) -> None:
+    """Call `then` with the result itself if it may be stored, else with the failure that takes its place.
+
+    That may be later, or never if too many checks wait. A worker sends a result until it is acknowledged.
+    """
+    accepted = call.accepted
+    values = [bytes(result.output), bytes(result.model_output)] if result.projected else [bytes(result.output)]
+    sizes = [len(value) for value in values]
+    if max(sizes) > accepted.max_output_bytes or sum(sizes) > MAX_LIST_BYTES:
+        then(replace(result, ended="too-large", detail=f"The output has {max(sizes):,} bytes."))
+        return
+    if result.provider_state and not state_fits(result.provider_state, sum(sizes), accepted.max_output_bytes):
         result = replace(result, provider_state="")
-    schema = _schema_of(call, facts)
-    try:
-        output = parse_json(bytes(result.output), settings.max_depth)
-        canonical(output)
-        if result.projected:
-            canonical(parse_json(bytes(result.model_output), settings.max_depth))
-        problem = schema.problem(output) if schema else None
-    except InputProblem as error:
-        problem = str(error)
+
+    def on_checked(problem: str | Unfinished | None) -> None:
+        if isinstance(problem, Unfinished):
+            problem = f"The check of the output {problem.why}."
+        then(result if problem is None else replace(result, ended="invalid-output", detail=problem))
+
+    term.checks.make(
+        Origin(accepted.app, accepted.principal),
+        lambda: (result.run, *map(hash, values)),
+        partial(_problem, values, _schema_of(call, term.ledger.facts), term.settings.max_depth),
+        on_checked,
+    )
+
+
+def checked(result: RunResult, call: Call, facts: Facts, settings: Settings) -> RunResult:
+    """The same at once, for an output that an operator gives."""
+    if len(result.output) > call.accepted.max_output_bytes:
+        return replace(result, ended="too-large", detail=f"The output has {len(result.output):,} bytes.")
+    problem = _problem([bytes(result.output)], _schema_of(call, facts), settings.max_depth)
     return result if problem is None else replace(result, ended="invalid-output", detail=problem)
+
+
+def _problem(values: list[bytes], schema: Schema | None, max_depth: int) -> str | None:
+    """All must be strict JSON. The schema is for the first."""
+    try:
+        for data in reversed(values):
+            reading(data)
+            canonical(value := parse_json(data, max_depth))
+    except InputProblem as error:
+        return str(error)
+    return schema.problem(value) if schema else None
 
 
 def _schema_of(call: Call, facts: Facts) -> Schema | None:
@@ -45,4 +76,4 @@ def _schema_of(call: Call, facts: Facts) -> Schema | None:
 
 @cache
 def _capability_schema(name: str) -> Schema:
-    return Schema(CAPABILITIES[name].spec.output_schema or {})
+    return Schema(CAPABILITIES[name].spec.output_schema or {}, lazy=True)

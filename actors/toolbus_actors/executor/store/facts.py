@@ -25,11 +25,11 @@ class Version:
 
     @cached_property
     def input(self) -> Schema:
-        return Schema(self.spec.input_schema)
+        return Schema(self.spec.input_schema, lazy=True)
 
     @cached_property
     def output(self) -> Schema | None:
-        return None if self.spec.output_schema is None else Schema(self.spec.output_schema)
+        return None if self.spec.output_schema is None else Schema(self.spec.output_schema, lazy=True)
 
 
 @dataclass

@@ -2,9 +2,10 @@
 
 import logging
 import time
+from functools import partial
 
 from toolbus_actors.executor.calls import Calls
-from toolbus_actors.executor.calls.outputs import checked
+from toolbus_actors.executor.calls.outputs import check_output
 from toolbus_actors.executor.store.ledger import LedgerCall
 from toolbus_actors.executor.term import Term
 from toolbus_actors.executor.workers.models import Models
@@ -28,6 +29,7 @@ class Fleet:
 
     def __init__(self, term: Term, calls: Calls, roster: Roster, models: Models) -> None:
         self._ledger, self._writer, self._budget, self._settings = term.ledger, term.writer, term.budget, term.settings
+        self._term = term
         self._waiters, self._roster, self._models = calls.waiters, roster, models
 
     def inherit(self, call: LedgerCall) -> None:
@@ -60,12 +62,10 @@ class Fleet:
         for progress in report.progress:
             self._progress(copy, progress)
         for result in report.results:
-            # No room is kept for a call that was given up. Unacknowledged, its result comes again.
-            call = self._call_of(copy, result.run)
-            if call and not call.held and call.outcome and not self._budget.to_work(len(encode(result))):
-                continue
-            self._result(copy, result)
-            copy.acknowledge(result.run)
+            if result.ended == "returned" and (call := self._call_of(copy, result.run)):
+                check_output(self._term, result, call, partial(self._take_result, copy))
+            else:
+                self._take_result(copy, result)
         if report.obeyed is not None:
             (epoch, number), held = report.obeyed, set(report.held)
             if epoch == self._writer.epoch:
@@ -74,6 +74,18 @@ class Fleet:
             if not held.issuperset(copy.runs):
                 copy.want_orders()
             copy.stop(self._unwanted(copy))
+        self._writer.wake()
+
+    def _take_result(self, copy: WorkerCopy, result: RunResult) -> None:
+        # No room is kept for a call that was given up. Unacknowledged, its result comes again.
+        call = self._call_of(copy, result.run)
+        if call and not call.held and call.outcome and not self._budget.to_work(len(encode(result))):
+            return
+        # The copy may have left, or left and come back, while the output was being checked.
+        live = self._roster.get(copy.worker, copy.id)
+        self._result(live or copy, result)
+        if live:
+            live.acknowledge(result.run)
         self._writer.wake()
 
     def goodbye(self, worker: str, goodbye: Goodbye) -> None:
@@ -132,8 +144,6 @@ class Fleet:
         if call := self._call_of(copy, result.run):
             if result.ended == "model-failed":
                 self._models.hear_failure(call, result)
-            if result.ended == "returned":
-                result = checked(result, call, self._ledger.facts, self._settings)
             self._writer.add_all(rules.report(call, time.time(), result, self._settings))
 
     def _progress(self, copy: WorkerCopy, progress: RunProgress) -> None:

@@ -1,5 +1,6 @@
 """Choosing where a call runs. Dispatch asks `ToolPlacement` for a tool's calls, and `Models` for a capability's."""
 
+from functools import partial
 from typing import NamedTuple
 
 import msgspec
@@ -10,9 +11,12 @@ from toolbus_actors.executor.store.ledger import LedgerCall
 from toolbus_actors.executor.term import Term
 from toolbus_actors.executor.workers.roster import Roster
 from toolbus_actors.executor.workers.worker_copy import WorkerCopy
+from toolbus_actors.runtime.checks import Origin, Unfinished
+from toolbus_contracts.effort import reading
 from toolbus_contracts.inputs import InputProblem
 from toolbus_contracts.models.specs import ModelName
-from toolbus_contracts.tools import Sender, lane_and_business_id
+from toolbus_contracts.schema.checking import Schema
+from toolbus_contracts.tools import Sender, ToolSpec, lane_and_business_id
 
 
 class Place(NamedTuple):
@@ -24,6 +28,7 @@ class Place(NamedTuple):
 class ToolPlacement:
     def __init__(self, term: Term, schedule: Schedule, roster: Roster) -> None:
         self._ledger, self._writer, self._schedule, self._roster = term.ledger, term.writer, schedule, roster
+        self._checks = term.checks
 
     def place(self, call: LedgerCall, misfits: frozenset[str]) -> Place | None:
         """The least busy copy whose version can take the call. None if the call has to wait."""
@@ -35,20 +40,47 @@ class ToolPlacement:
             return None
         copy = max(able, key=lambda each: (each.free_slots / each.concurrency, -each.given_at))
         version = copy.versions[tool]
-        if version == call.accepted.version or self._fits(call, self._ledger.facts.tools[tool].versions[version]):
+        fits = version == call.accepted.version or self._fits(call, self._ledger.facts.tools[tool].versions[version])
+        if fits:
             return Place(copy, version)
-        self._schedule.mark_misfit(call, version)
-        self._writer.wake()
+        if fits is not None:
+            self._schedule.mark_misfit(call, version)
+            self._writer.wake()
         return None
 
-    def _fits(self, call: LedgerCall, version: Version) -> bool:
-        """Whether another version of the tool agrees with all that acceptance fixed."""
+    def _fits(self, call: LedgerCall, version: Version) -> bool | None:
+        """Whether another version of the tool agrees with all that acceptance fixed.
+
+        None if a slow check must tell. The call then leaves its queue until the answer is there.
+        """
         accepted, spec = call.accepted, version.spec
-        arguments = msgspec.json.decode(self._ledger.input_of(call))
-        if (spec.effect, spec.repeatable) != (accepted.effect, accepted.repeatable) or version.input.problem(arguments):
+        if (spec.effect, spec.repeatable) != (accepted.effect, accepted.repeatable):
             return False
-        try:
-            sender = Sender(accepted.principal, accepted.session, accepted.claims)
-            return lane_and_business_id(spec, arguments, sender) == (accepted.lane, accepted.once)
-        except InputProblem:
-            return False
+        fits, waits = None, False
+
+        def on_checked(found: tuple[str | None, str | None] | Unfinished | None) -> None:
+            nonlocal fits
+            fits = found == (accepted.lane, accepted.once)
+            if waits:
+                self._schedule.put_back(call)
+                self._writer.wake()
+
+        sender = Sender(accepted.principal, accepted.session, accepted.claims)
+        data = bytes(self._ledger.input_of(call))
+        check = partial(_lane_and_business_id, spec, version.input, data, sender)
+        origin = Origin(accepted.app, accepted.principal)
+        if waits := self._checks.make(origin, lambda: (call.id, version.id, hash(data)), check, on_checked):
+            self._schedule.offer(call)
+        return fits
+
+
+def _lane_and_business_id(
+    spec: ToolSpec, schema: Schema, data: bytes, sender: Sender
+) -> tuple[str | None, str | None] | None:
+    """None if this version does not take the input."""
+    reading(data)
+    arguments = msgspec.json.decode(data)
+    try:
+        return None if schema.problem(arguments) else lane_and_business_id(spec, arguments, sender)
+    except InputProblem:
+        return None
