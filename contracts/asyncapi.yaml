@@ -673,6 +673,42 @@ components:
       summary: A core actor's answer to a ping.
       payload:
         $ref: schemas/Alive.json
+    Erase:
+      name: Erase
+      summary: Erase a principal's calls and artifacts. An app erases its own principals, and an operator names the app.
+      payload:
+        $ref: schemas/Erase.json
+    Erasure:
+      name: Erasure
+      summary: How many calls and artifacts were erased, and the ids of the calls that are still there. Those in `unfinished`
+        have been cancelled, and go when they end. Those in `unknown` go when they are resolved.
+      payload:
+        $ref: schemas/Erasure.json
+    ScrubNow:
+      name: ScrubNow
+      summary: Have what was erased leave every file now. To go on waiting, ask again with the answer's `through`.
+      payload:
+        $ref: schemas/ScrubNow.json
+    Scrubbing:
+      name: Scrubbing
+      summary: It comes when the work is `done`, or after two seconds.
+      payload:
+        $ref: schemas/Scrubbing.json
+    EraseArtifacts:
+      name: EraseArtifacts
+      summary: The executor has the artifact store erase a principal's artifacts, or those of them in `ids`.
+      payload:
+        $ref: schemas/EraseArtifacts.json
+    ArtifactsErased:
+      name: ArtifactsErased
+      summary: With `more`, ask again.
+      payload:
+        $ref: schemas/ArtifactsErased.json
+    Scrubbed:
+      name: Scrubbed
+      summary: An executor's index holds no trace of what was erased up to this position.
+      payload:
+        $ref: schemas/Scrubbed.json
     Event:
       name: Event
       summary: One step of a call. `id` is also the cursor to resume after it. `data` is progress, never input or output.

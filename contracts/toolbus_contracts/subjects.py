@@ -29,6 +29,8 @@ POLICY_FACTS = "toolbus.core.policy-facts"
 CATALOG_CHANGED = "toolbus.core.catalog-changed"
 LEADER = "toolbus.core.leader"
 ARTIFACT_FACTS = "toolbus.core.artifact-facts"
+ERASE_ARTIFACTS = "toolbus.core.erase-artifacts"
+SCRUBBED = "toolbus.core.scrubbed"
 JOURNAL = "toolbus.core.journal"
 
 _REPLY_TAIL = re.compile(r"[A-Za-z0-9_-]{1,64}(\.[A-Za-z0-9_-]{1,64}){0,3}")

@@ -11,22 +11,20 @@ from toolbus.backups.archive import Backup
 from toolbus.backups.rehearsal import clear_rehearsal, rehearse
 from toolbus.backups.sizes import fitting_limits
 from toolbus.backups.snapshots import replicated, upload
-from toolbus.backups.unfinished import end_unfinished
 from toolbus.core import ACTORS
 from toolbus.presence import find_actors
 from toolbus_actors.executor.store.journal import STREAM as JOURNAL
 from toolbus_actors.executor.store.journal import Journal
-from toolbus_actors.executor.store.ledger import decode_record
+from toolbus_actors.executor.store.labels import Labels, next_generation
+from toolbus_actors.executor.store.ledger import decode_commit, decode_record
+from toolbus_actors.executor.store.recovery import end_unfinished
 from toolbus_actors.runtime.jetstream import Json
 from toolbus_actors.runtime.link import Link
 from toolbus_actors.runtime.servers import server_reports
 from toolbus_contracts import subjects
 from toolbus_contracts.errors import State, ToolbusError, WrongState
-from toolbus_contracts.lifecycle.records import CallRecord, Carried, Commit
+from toolbus_contracts.lifecycle.records import CallRecord, Carried
 from toolbus_contracts.settings import Settings
-from toolbus_contracts.wire import Decoder
-
-_decode_commit: Decoder[Commit] = Decoder(Commit)
 
 _CLOSED_SUBJECT = "toolbus.core.restoring"
 _STATELESS = ("router", "authorizer")
@@ -59,7 +57,11 @@ async def restore(
         for name, changes in fitted.items():
             await _put(link, backup, name, changes)
         ended = Counter[State]() if resume else await end_unfinished(Journal(link, settings, _CLOSED_SUBJECT))
-        await jetstream.request(link, f"STREAM.UPDATE.{JOURNAL}", config | {"subjects": [subjects.JOURNAL]})
+        # This tells executors that the journal is meant to have gone back.
+        configs = [config, present.get(JOURNAL, {}).get("config", {})]
+        labels = next_generation(*(Labels.of(each.get("metadata")).generation for each in configs))
+        opened = {"subjects": [subjects.JOURNAL], "metadata": labels.put_in(config.get("metadata"))}
+        await jetstream.request(link, f"STREAM.UPDATE.{JOURNAL}", config | opened)
     except ToolbusError as error:
         raise type(error)(f"{error} The restore is unfinished: run it again before you start the core.") from None
     return ended
@@ -72,7 +74,7 @@ async def _holdings(link: Link, streams: dict[str, Json], settings: Settings) ->
             return None
         journal = Journal(link, settings)
         async for commit, _ in journal.read(*await journal.extent()):
-            records = (decode_record(bytes(raw)) for raw in _decode_commit(commit).records)
+            records = (decode_record(bytes(raw)) for raw in decode_commit(commit).records)
             if any(isinstance(record, CallRecord | Carried) for record in records):
                 return "calls"
     others = (info for name, info in streams.items() if name != JOURNAL)

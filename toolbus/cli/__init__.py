@@ -45,6 +45,7 @@ SECTIONS: dict[str, dict[str, Entry]] = {
         "limits": Entry("limits", "Show how much of each limit is in use, and by whom."),
         "backup": Entry("backup", "Copy the journal and the artifacts into one file."),
         "restore": Entry("backup", "Put a backup on a bus whose core actors are stopped."),
+        "recover": Entry("recover", "Let a bus go on that stopped because NATS lost commits."),
     },
 }
 COMMANDS = {name: entry for section in SECTIONS.values() for name, entry in section.items()}

@@ -10,18 +10,19 @@ from anyio.abc import TaskGroup, TaskStatus
 
 from toolbus_actors.artifacts.bucket import Bucket
 from toolbus_actors.artifacts.catalog import Catalog
+from toolbus_actors.artifacts.erasure import ArtifactEraser
 from toolbus_actors.artifacts.handlers import Handlers, Request
 from toolbus_actors.artifacts.space import reserve_space
 from toolbus_actors.artifacts.sweeper import Sweeper
 from toolbus_actors.artifacts.uploads import Uploads
-from toolbus_actors.runtime.actor import answering_pings, from_peers, rejected
+from toolbus_actors.runtime.actor import answering_pings, from_core, from_peers, rejected
 from toolbus_actors.runtime.link import Link, open_link
 from toolbus_actors.runtime.tasks import task_group
 from toolbus_contracts.artifacts import OpenUpload, PutChunk, ReadChunk, subject
 from toolbus_contracts.calls import Rejected, Retry
 from toolbus_contracts.errors import BusUnavailable, RequestRejected
 from toolbus_contracts.settings import Settings
-from toolbus_contracts.subjects import Peer, Role
+from toolbus_contracts.subjects import ERASE_ARTIFACTS, Peer, Role
 from toolbus_contracts.wire import BadMessage, Decoder, Message
 
 log = logging.getLogger("toolbus.artifacts")
@@ -58,6 +59,8 @@ class ArtifactStore:
             await bulk.settle()
             for peer in (Peer(role, "*") for role in _ROLES):
                 await stack.enter_async_context(link.listen(subject(peer), door, queue="artifacts"))
+            erase = from_core(ArtifactEraser(link, bucket, catalog, tasks).on_request)
+            await stack.enter_async_context(link.listen(ERASE_ARTIFACTS, erase, queue="artifacts"))
             await stack.enter_async_context(answering_pings(link, "artifacts"))
             await link.settle()
             task_status.started()

@@ -1,8 +1,14 @@
-"""The object store bucket. Every write is conditional, so that any copy of the store may take over from another."""
+"""The object store bucket. Every write is conditional, so that any copy of the store may take over from another.
+
+A purge or a rollup leaves a message's bytes in nats-server's files, out of reach of a later erasure. So messages are
+removed one by one, which overwrites them, and an id's earlier records stay until it is removed.
+"""
 
 import logging
+import math
 import time
 from contextlib import suppress
+from functools import partial
 from typing import Any, NamedTuple
 
 from msgspec.structs import replace
@@ -10,10 +16,12 @@ from msgspec.structs import replace
 from toolbus_actors.artifacts.record import (
     ALL_RECORDS,
     BUCKET,
+    Owner,
     Record,
     chunk_subject,
     decode_record,
     encode_record,
+    from_ranges,
     record_subject,
 )
 from toolbus_actors.runtime.jetstream import (
@@ -32,6 +40,8 @@ log = logging.getLogger("toolbus.artifacts")
 
 STREAM = f"OBJ_{BUCKET}"
 _PATIENCE = 3.0
+# A removal takes many requests, and should not be left half done for one that is lost.
+_REMOVAL_PATIENCE = 10.0
 
 
 class _Overtaken(TryAgain):
@@ -93,14 +103,18 @@ class Bucket:
     async def rewrite(self, record: Record, **changes: Any) -> Record:
         """Store a change to a record, unless somebody else has changed it since."""
         changed = replace(record, at=time.time(), **changes)
-        headers = {"Nats-Rollup": "sub", AFTER_IN_SUBJECT: str(record.sequence)}
+        headers = {AFTER_IN_SUBJECT: str(record.sequence)}
         sequence = await self._write(record_subject(record.id), encode_record(changed), headers)
         return replace(changed, sequence=sequence)
 
-    async def remove(self, record: Record, request_id: str = "") -> None:
+    async def remove(self, record: Record, request_id: str = "", *, owner: Owner | None = None) -> None:
+        """With `owner`, the record of the removal names that one."""
         gone = {"stage": "removed", "size": 0, "media_type": "", "sha256": "", "chunks": "", "request_id": request_id}
+        changes = gone | {"owner": owner or record.owner}
+        # A record from the catalog does not say where its chunks are.
+        whole = record if record.chunks or record.stage != "stored" else await self.record(record.id) or record
         try:
-            await self.rewrite(record, **gone)
+            removed = await self.rewrite(record, **changes)
         except (ArtifactQuotaExceeded, _Overtaken):
             # A full stream refuses this record too, so the chunks must go first. An upload loses its record before
             # them, so that it cannot finish without them. A record that is missing means that this was cut short.
@@ -108,15 +122,35 @@ class Bucket:
                 await self.purge_record(record)
             if (found := await self.record(record.id)) and found.sequence != record.sequence:
                 raise TryAgain from None
-            await self.purge_chunks(record.id)
-            await self.rewrite(found or replace(record, sequence=0), **gone)
-        await self.purge_chunks(record.id)
+            await self.purge_chunks(whole)
+            removed = await self.rewrite(found or replace(record, sequence=0), **changes)
+        await self.purge_chunks(whole)
+        await self.purge_record(removed, only_earlier=True)
 
-    async def purge_chunks(self, id: str) -> None:
-        await self._jetstream.purge(STREAM, filter=chunk_subject(id))
+    async def purge_chunks(self, record: Record) -> None:
+        for sequence in from_ranges(record.chunks):
+            await self._overwrite(sequence)
+        await self._overwrite_all(chunk_subject(record.id), math.inf)
 
-    async def purge_record(self, record: Record) -> None:
-        await self._jetstream.purge(STREAM, filter=record_subject(record.id), seq=record.sequence + 1)
+    async def purge_record(self, record: Record, *, only_earlier: bool = False) -> None:
+        """Oldest first, so that no earlier one is ever the latest again."""
+        await self._overwrite_all(record_subject(record.id), record.sequence - only_earlier)
+
+    async def _overwrite_all(self, subject: str, last: float) -> None:
+        first = partial(self._jetstream.get, STREAM, seq=1, next_by_subj=subject)
+        while (found := await self._jetstream.persistently(first, _REMOVAL_PATIENCE)) and found.sequence <= last:
+            await self._overwrite(found.sequence)
+
+    async def _overwrite(self, sequence: int) -> None:
+        async def overwrite() -> None:
+            try:
+                await self._jetstream.api(f"STREAM.MSG.DELETE.{STREAM}", {"seq": sequence})
+            except JetStreamRefused:
+                # Another copy may have been first.
+                if await self._jetstream.get(STREAM, seq=sequence):
+                    raise
+
+        await self._jetstream.persistently(overwrite, _REMOVAL_PATIENCE)
 
     async def _write(self, subject: str, data: bytes, headers: dict[str, str]) -> int:
         try:

@@ -1,6 +1,6 @@
 """What the bucket says about one id, in the form that every NATS object store client reads.
 
-An id has one record at a time, replaced only on the condition that it is the one last seen:
+The latest record of an id counts. A new one is written only on the condition that this is the one last seen:
 
     opened ──► uploading ──► stored ──► removed        (an upload may skip ahead)
 

@@ -60,12 +60,13 @@ class Sweeper:
                     await self._remove(record)
             elif record.at < now - REMOVALS_KEPT:
                 # Once more, for a chunk that was on its way when its upload was removed.
-                await self._bucket.purge_chunks(record.id)
+                await self._bucket.purge_chunks(record)
                 await self._bucket.purge_record(record)
                 self._catalog.forget(record)
             elif record.sequence > self._emptied:
                 # The copy that removed it may have died half-way.
-                await self._bucket.purge_chunks(record.id)
+                await self._bucket.purge_chunks(record)
+                await self._bucket.purge_record(record, only_earlier=True)
                 self._emptied = record.sequence
 
     async def _expire(self) -> None:

@@ -6,7 +6,7 @@ Who leads is a matter of speed only. Safety rests on the journal's conditional w
 import logging
 import random
 import sqlite3
-import time
+from functools import partial
 from pathlib import Path
 
 import anyio
@@ -15,20 +15,21 @@ from anyio.abc import TaskStatus
 
 from toolbus_actors.executor.leader import Leader
 from toolbus_actors.executor.store.index import Index, IndexDeleted, open_index
-from toolbus_actors.executor.store.journal import Bookmark, Diverged, Journal
+from toolbus_actors.executor.store.journal import Diverged, Journal
 from toolbus_actors.executor.store.ledger import Ledger
+from toolbus_actors.executor.store.recovery import match_index
 from toolbus_actors.executor.store.replay import replay
-from toolbus_actors.runtime.actor import answering_pings
+from toolbus_actors.executor.store.upkeep import keep_index
+from toolbus_actors.runtime.actor import answering_pings, from_core
 from toolbus_actors.runtime.link import Link, open_second_link
 from toolbus_actors.runtime.tasks import task_group
 from toolbus_contracts import subjects
+from toolbus_contracts.erasure import Scrubbed
 from toolbus_contracts.errors import ConfigError
 from toolbus_contracts.settings import Settings
 
 log = logging.getLogger("toolbus.executor")
 
-_FLUSH_EVERY = 0.25
-_CHECKPOINT_EVERY = 1.0
 _FOLLOW_EVERY = 0.2
 
 
@@ -61,16 +62,21 @@ class Executor:
         while True:
             with open_index(self._index_folder) as index:
                 try:
-                    await self._serve(index)
+                    async with self._link.listen(subjects.SCRUBBED, from_core(partial(self._tell_scrubbed, index))):
+                        await self._serve(index)
                 except IndexDeleted:
                     log.warning("The index has been deleted, and is being rebuilt.")
+
+    def _tell_scrubbed(self, index: Index, reply: str, _data: bytes) -> None:
+        if reply:
+            self._link.send(reply, Scrubbed(position=index.scrubbed))
 
     async def _serve(self, index: Index) -> None:
         while True:
             index.check_files()
             await self._journal.open()
             try:
-                await self._check(index)
+                await match_index(self._journal, index, on_halt=self._ready.set)
                 await self._one_term(Ledger(index))
             except Diverged:
                 log.info("The journal has moved on; this executor follows it.")
@@ -95,7 +101,8 @@ class Executor:
     async def _one_term(self, ledger: Ledger) -> None:
         try:
             async with task_group() as tasks:
-                tasks.start_soon(self._keep_index, ledger)
+                tasks.start_soon(keep_index, ledger)
+                tasks.start_soon(self._heed_labels)
                 end = await self._follow(ledger)
                 await Leader(self._link, self._journal, ledger, tasks, self._settings).lead(end, self._on_leading)
         finally:
@@ -108,15 +115,12 @@ class Executor:
         self._leading = True
         self._ready.set()
 
-    async def _check(self, index: Index) -> None:
-        """Throw the index away unless the journal goes on from where it ends."""
-        if index.bookmark == Bookmark() or await self._journal.holds(index.bookmark):
-            return
-        # A node that has just become the stream's leader may be a moment behind.
-        await anyio.sleep(0.5)
-        if not await self._journal.holds(index.bookmark):
-            log.warning("The index does not match the journal, and is being rebuilt.")
-            index.wipe()
+    async def _heed_labels(self) -> None:
+        """Stop when another executor has found that the journal went back."""
+        labels = self._journal.labels
+        while self._journal.labels == labels:
+            await anyio.sleep(0.05)
+        raise Diverged
 
     async def _follow(self, ledger: Ledger) -> int:
         """Returns when it is time to lead, with the journal's last sequence."""
@@ -133,6 +137,8 @@ class Executor:
 
     async def _catch_up(self, ledger: Ledger, *, verify: bool = False) -> int:
         extent, start = await self._journal.extent(), ledger.bookmark
+        if self._journal.labels.lost:
+            raise Diverged
         if extent.last == start.sequence and not verify:
             return extent.last
         if start.digest and not await self._journal.holds(start):
@@ -151,20 +157,3 @@ class Executor:
                 if exchange.unheard:
                     return False
         return False
-
-    async def _keep_index(self, ledger: Ledger) -> None:
-        index = ledger.index
-        checkpointed, checkpointed_at = index.bookmark, time.monotonic()
-        while True:
-            await anyio.sleep(_FLUSH_EVERY)
-            index.check_files()
-            await ledger.flush()
-            try:
-                if index.bookmark != checkpointed and time.monotonic() - checkpointed_at > _CHECKPOINT_EVERY:
-                    async with ledger.writing:
-                        checkpointed = index.bookmark
-                        await anyio.to_thread.run_sync(index.checkpoint, limiter=ledger.thread)
-                    checkpointed_at = time.monotonic()
-            except sqlite3.OperationalError as error:
-                log.warning("Could not tidy the index: %s.", error)
-                await anyio.sleep(1)

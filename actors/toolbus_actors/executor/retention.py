@@ -42,6 +42,8 @@ class Retention:
         self._journal, self._ledger, self._writer, self._queries = term.journal, term.ledger, term.writer, term.queries
         self._budget, self._settings, self._roster = term.budget, term.settings, roster
         self._pruning = anyio.Lock()
+        # nats-server has deleted all before this position.
+        self._purged = 0
 
     async def run(self) -> None:
         pause = min(max(self._settings.retention / 10, 0.1), 300)
@@ -69,7 +71,7 @@ class Retention:
             except sqlite3.OperationalError as error:
                 log.warning("Could not read the index to prune the store: %s.", error)
             self._ledger.named = None
-            return self._ledger.facts.cut > through
+            return self._purged > through
 
     async def _step(self, through: int) -> bool:
         """Returns whether there is more to do."""
@@ -95,7 +97,9 @@ class Retention:
         # nats-server takes "before 1" to mean everything. An index that was rebuilt has that as its first mark.
         if step.cut.sequence > 1:
             await self._journal.purge(step.cut.sequence)
-            await self._journal.extent()
+            if (await self._journal.extent()).first < step.cut.sequence:
+                return False
+        self._purged = step.cut.position
         return step.more
 
     async def _add(self, record: AnyRecord, size: int = 0) -> None:

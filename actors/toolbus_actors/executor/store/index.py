@@ -80,7 +80,7 @@ class Index:
         self.position: int = row[2]
         self.age: float = row[3]
         # Of the journal that it was built from.
-        self.generation: str = row[4]
+        self.generation: int = row[4]
         # No trace is left in the file of what was erased up to this position.
         self.scrubbed: int = row[5]
         self._files = self._inodes()
@@ -109,7 +109,7 @@ class Index:
         delete_index(self.path)
         self._open()
 
-    def set_generation(self, generation: str) -> None:
+    def set_generation(self, generation: int) -> None:
         if generation != self.generation:
             with self._writing as db:
                 db.execute("UPDATE bookmark SET generation = ?", (generation,))
@@ -192,6 +192,10 @@ class Index:
                     db.execute(f"DELETE FROM {table} WHERE position IN (SELECT value FROM json_each(?))", dropped)
             for start, end in changes.cuts:
                 _cut(db, start, end)
+            if not self.position and changes.marks:
+                # A new index has never held what was cut off before.
+                self.scrubbed = changes.marks[0].position - 1
+                db.execute("UPDATE bookmark SET scrubbed = ?", (self.scrubbed,))
             db.execute(
                 "UPDATE bookmark SET sequence = ?, digest = ?, position = ?, age = ?",
                 (*bookmark, changes.position, changes.age),
@@ -214,6 +218,17 @@ class Index:
         with db:
             db.execute("UPDATE bookmark SET scrubbed = ?", (position,))
         self.scrubbed = position
+
+    def compare(self, other: "Index") -> tuple[list[int], list[int]]:
+        """The calls of which this index has later records than the other, and those that only the other has."""
+        with closing(self._connect()) as db:
+            db.execute("ATTACH ? AS other", (str(other.path),))
+            ahead = db.execute(
+                "SELECT position FROM main.calls AS own"
+                " WHERE span > coalesce((SELECT span FROM other.calls WHERE position = own.position), -1) ORDER BY 1"
+            ).fetchall()
+            missing = db.execute("SELECT position FROM other.calls EXCEPT SELECT position FROM main.calls").fetchall()
+        return [call for (call,) in ahead], [call for (call,) in missing]
 
     @contextmanager
     def snapshot(self) -> Iterator[sqlite3.Connection]:

@@ -14,6 +14,7 @@ from typing import NamedTuple
 import anyio
 
 from toolbus_actors.executor.store.compression import compress, decompress
+from toolbus_actors.executor.store.labels import Labels
 from toolbus_actors.runtime.jetstream import AFTER_IN_STREAM, JetStream, JetStreamRefused, Json, Unanswered
 from toolbus_actors.runtime.link import Link
 from toolbus_contracts import subjects
@@ -66,6 +67,9 @@ class Journal:
         self.used_bytes = 0
         self.limit_bytes = 0
         self.replicated = False
+        self.labels = Labels()
+        # By this object, in all.
+        self.written_bytes = 0
 
     async def open(self) -> None:
         """Create the stream if it is missing, and apply the settings that were given."""
@@ -129,7 +133,23 @@ class Journal:
         state, config = info["state"], info["config"]
         self.used_bytes, self.limit_bytes = state["bytes"], config["max_bytes"]
         self.replicated = config["num_replicas"] > 1
+        self.labels = Labels.of(config.get("metadata"))
         return Extent(max(state["first_seq"], 1), state["last_seq"])
+
+    async def relabel(self, labels: Labels) -> None:
+        """Replace the labels that were last read. If somebody else has changed them since, theirs stay."""
+        seen = self.labels
+
+        async def update() -> None:
+            if (info := await self._jetstream.info(STREAM)) is None:
+                raise Diverged
+            config = info["config"]
+            if Labels.of(config.get("metadata")) == seen:
+                changed = config | {"metadata": labels.put_in(config.get("metadata"))}
+                await self._jetstream.api(f"STREAM.UPDATE.{STREAM}", changed)
+
+        await self._jetstream.persistently(update)
+        await self.extent()
 
     async def confirm(self, end: int) -> None:
         """Cheaper than a write, but a node that is cut off from the others can answer for 20 s as if it led."""
@@ -157,6 +177,7 @@ class Journal:
             with self._jetstream.watched():
                 await self._append_frame(frame, end + number)
             self.used_bytes += len(frame) + _STORED_OVERHEAD
+        self.written_bytes += len(commit)
         return _bookmark(end + count, frame)
 
     async def _append_frame(self, frame: bytes, last: int) -> None:

@@ -108,6 +108,9 @@ class Ledger:
         """The seconds for which the bus has had a leader. Retention goes by this, as a wall clock can be set wrong."""
         return self._age if self._leading_since is None else self._age + time.monotonic() - self._leading_since
 
+    def age_to(self, age: float) -> None:
+        self._age = max(self._age, age)
+
     def start_aging(self) -> None:
         self._leading_since = time.monotonic()
 
@@ -206,12 +209,12 @@ class Ledger:
     def replay(self, commit: bytes, bookmark: Bookmark) -> None:
         """Take in a commit that was read from the journal."""
         decoded = decode_commit(commit)
-        self._age = max(self._age, decoded.age or 0)
+        self.age_to(decoded.age or 0)
         for position, body in enumerate(decoded.records, decoded.position):
             record = decode_record(body)
             if decoded.age is None:
                 # Format 1 went by the wall clock.
-                self._age = max(self._age, record.at)
+                self.age_to(record.at)
             self.apply(position, record, body)
         self.stored(self.seal(decoded.position), bookmark)
 

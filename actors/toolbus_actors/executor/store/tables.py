@@ -18,7 +18,7 @@ from toolbus_contracts.lifecycle.records import Aliased, AnyCallRecord, Opening
 from toolbus_contracts.wire import encode
 
 # An index of another layout is thrown away, so changing the tables needs only a new number.
-LAYOUT = 5
+LAYOUT = 6
 TABLES = """
 CREATE TABLE calls (
     position INTEGER PRIMARY KEY, app TEXT, principal TEXT, session TEXT, tool TEXT, key TEXT, once TEXT, lane TEXT,
@@ -73,8 +73,8 @@ CREATE TABLE facts (name TEXT PRIMARY KEY, position INTEGER, age REAL, body BLOB
 CREATE TABLE memos (key BLOB PRIMARY KEY, position INTEGER, until REAL, value BLOB) WITHOUT ROWID;
 CREATE INDEX memos_by_position ON memos (position);
 CREATE TABLE marks (position INTEGER PRIMARY KEY, sequence INTEGER, age REAL, bytes_before INTEGER);
-CREATE TABLE bookmark (sequence INTEGER, digest BLOB, position INTEGER, age REAL, generation TEXT, scrubbed INTEGER);
-INSERT INTO bookmark VALUES (0, x'', 0, 1, '', 0);
+CREATE TABLE bookmark (sequence INTEGER, digest BLOB, position INTEGER, age REAL, generation INT, scrubbed INT);
+INSERT INTO bookmark VALUES (0, x'', 0, 1, 0, 0);
 """
 
 # A part's last record is at most this far from its first, so the events after a cursor are in the parts near it.

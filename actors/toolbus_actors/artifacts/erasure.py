@@ -1,0 +1,50 @@
+"""Erasing a principal's artifacts, when the executor asks for it."""
+
+import time
+
+from anyio.abc import TaskGroup
+
+from toolbus_actors.artifacts.bucket import Bucket
+from toolbus_actors.artifacts.catalog import Catalog
+from toolbus_actors.artifacts.record import Owner
+from toolbus_actors.runtime.link import Link
+from toolbus_contracts.calls import Retry
+from toolbus_contracts.erasure import ArtifactsErased, EraseArtifacts
+from toolbus_contracts.errors import BusUnavailable, RequestRejected
+from toolbus_contracts.wire import Decoder
+
+_decode: Decoder[EraseArtifacts] = Decoder(EraseArtifacts)
+
+# Before the executor sends its request again.
+_ANSWER_WITHIN = 0.5
+
+
+class ArtifactEraser:
+    def __init__(self, link: Link, bucket: Bucket, catalog: Catalog, tasks: TaskGroup) -> None:
+        self._link, self._bucket, self._catalog, self._tasks = link, bucket, catalog, tasks
+        self._serving: set[str] = set()
+
+    def on_request(self, reply: str, data: bytes) -> None:
+        if reply and reply not in self._serving:
+            self._tasks.start_soon(self._erase, reply, _decode(data))
+            self._serving.add(reply)
+
+    async def _erase(self, reply: str, request: EraseArtifacts) -> None:
+        owner, ids = Owner(request.app, request.principal), None if request.ids is None else set(request.ids)
+        count, more = 0, False
+        try:
+            await self._catalog.catch_up()
+            give_up = time.monotonic() + _ANSWER_WITHIN
+            for record in [each for each in self._catalog.newest_first() if each.owner == owner]:
+                if ids is None or record.id in ids:
+                    if more := time.monotonic() > give_up:
+                        break
+                    # The record of a removal stays for a while, so it must not have the name either.
+                    await self._bucket.remove(record, owner=Owner(owner.app, ""))
+                    count += record.stage == "stored"
+        except (BusUnavailable, RequestRejected):
+            self._link.send(reply, ArtifactsErased(count=count, more=True) if count else Retry())
+        else:
+            self._link.send(reply, ArtifactsErased(count=count, more=more))
+        finally:
+            self._serving.remove(reply)
