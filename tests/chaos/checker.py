@@ -4,6 +4,7 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from tests.chaos.clock import corrected
 from tests.chaos.shop import REPEATABLE, SECRET
 from tests.chaos.workload import is_refusal
 
@@ -31,10 +32,16 @@ class Evidence:
     given_up: dict = field(default_factory=dict)
     # How often the secret was in the bytes that the app received.
     sightings: int = 0
+    # (ticket, text) for each exception that a caller met.
+    errors: list = field(default_factory=list)
+    # The ids of calls that are past the retention, and no longer stored.
+    pruned: set = field(default_factory=set)
+    # (from, until) for each time that an executor's clock was wrong, which can bring time limits forward.
+    wrong_clocks: list = field(default_factory=list)
 
 
 def check(evidence):
-    checks = (_effects, _outcomes, _answers, _approvals, _lanes, _lane_order, _secrets)
+    checks = (_effects, _outcomes, _answers, _approvals, _lanes, _lane_order, _secrets, _errors)
     return [Violation(*found) for each in checks for found in each(evidence)]
 
 
@@ -48,7 +55,7 @@ def _effects(evidence):
         if count > (_MAX_ATTEMPTS if tool in REPEATABLE else 1):
             yield "started twice", f"{tool} ran {count} times for {ticket}"
     for entry in starts:
-        if entry.call_id not in evidence.stored:
+        if entry.call_id not in evidence.stored and entry.call_id not in evidence.pruned:
             yield "ran unrecorded", f"{entry.ticket} ran as {entry.call_id}, which the bus does not know"
 
 
@@ -66,8 +73,12 @@ def _outcomes(evidence):
         elif call.code in _NEVER_STARTED and call.tool not in REPEATABLE and call_id in ran:
             yield "ran after no", f"{call_id} is stored as {call.code}, and ran"
         # Calls may wait far longer than any fault lasts, so only a locked lane or a stalled queue ends one like this.
-        elif call.code == "timeout" and not call.attempts:
+        elif call.code == "timeout" and not call.attempts and not _ended_by_a_wrong_clock(evidence, call):
             yield "starved", f"{call_id} never got its turn"
+
+
+def _ended_by_a_wrong_clock(evidence, call):
+    return any(start <= corrected(call.finished_at) <= end for start, end in evidence.wrong_clocks)
 
 
 def _answers(evidence):
@@ -90,6 +101,8 @@ def _answers(evidence):
             yield "false success", f"no run of {call_id} returned {result.output!r} for {ticket}"
         if result.ok and outputs.setdefault(call_id, result.output) != result.output:
             yield "outcome changed", f"{call_id} gave two outputs"
+        if call_id in evidence.pruned:
+            continue
         if (stored := evidence.stored.get(call_id)) is None:
             yield "lost", f"{call_id} was accepted for {ticket}, and the bus does not know it"
         elif result.state not in (*UNFINISHED, "unknown") and (stored.state, stored.code) != (
@@ -145,7 +158,11 @@ def lane_holders(evidence):
 
 
 def _given_up_before(evidence, entry, moment):
-    return evidence.given_up.get((entry.call_id, entry.attempt), float("inf")) <= moment
+    # The history that would tell is gone with a pruned call.
+    return (
+        entry.call_id in evidence.pruned
+        or evidence.given_up.get((entry.call_id, entry.attempt), float("inf")) <= moment
+    )
 
 
 def _lanes(evidence):
@@ -167,3 +184,8 @@ def _secrets(evidence):
     for _, result in evidence.told:
         if result.error and SECRET in result.error.message:
             yield "leak", f"the secret is in the error of {result.call_id}"
+
+
+def _errors(evidence):
+    for ticket, text in evidence.errors:
+        yield "broke down", f"{ticket}: {text}"

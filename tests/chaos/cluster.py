@@ -43,7 +43,6 @@ tools = ["*"]
 decision = "allow"
 """
 PATIENCE = 120
-_FORMS_WITHIN = 15
 
 
 class Signalled:
@@ -232,20 +231,15 @@ class Cluster:
         self.link = await self._stack.enter_async_context(open_link(self.deployment.credentials("core"), "test"))
 
     async def form(self):
-        """Now and then a node of a new cluster never joins JetStream. docs/concepts/failures.md has the cure."""
-        while len(self.nodes) > 1:
-            with anyio.move_on_after(_FORMS_WITHIN):
-                await until(self._is_formed)
-                return
-            for node in self.nodes:
-                node.kill()
-                await node.restart()
+        if len(self.nodes) > 1:
+            await until(self._is_formed, "every node to join JetStream")
 
     async def _is_formed(self):
-        reports = await self.link.uninterrupted(server_reports)
-        # Only the leader lists the others.
-        others = [peer for report in reports for peer in report["jetstream"].get("meta", {}).get("replicas", [])]
-        return sum(peer["current"] for peer in others) == len(self.nodes) - 1
+        for report in await self.link.uninterrupted(server_reports):
+            meta = report["jetstream"].get("meta", {})
+            if meta.get("leader") == report["server_name"]:
+                return sum(peer["current"] for peer in meta.get("replicas", ())) == len(self.nodes) - 1
+        return False
 
     async def jetstream(self, operation, body=b""):
         """The answer to a request about the journal, or {} if none comes."""

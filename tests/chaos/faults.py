@@ -1,14 +1,17 @@
 """What the chaos test does to the processes and their connections. Each fault heals itself."""
 
 import random
+import time
 from collections import Counter
 from contextlib import contextmanager
 
 import anyio
 
+from tests.chaos import clock
 from tests.kit import until
 
 # How often each is in one round. The leader is an executor, and a front is a router with an authorizer.
+# To wipe a node empties its disk, to unplug it cuts its power, and to misdate a process sets its clock wrong.
 KINDS = {
     "kill worker": 3,
     "freeze worker": 2,
@@ -23,10 +26,20 @@ KINDS = {
     "freeze node": 1,
     "isolate node": 1,
     "kill every node": 1,
+    "wipe node": 1,
+    "unplug node": 1,
+    "unplug every node": 1,
+    "misdate leader": 1,
+    "misdate front": 1,
+    "misdate worker": 1,
     "reset connections": 1,
     "swallow traffic": 1,
     "delay traffic": 1,
 }
+
+
+def without_power_cuts(kinds):
+    return {kind: count for kind, count in kinds.items() if not kind.startswith("unplug")}
 
 
 def schedule(seed, count, kinds=KINDS):
@@ -44,6 +57,7 @@ class Faults:
     def __init__(self, cluster, groups, caller_proxy, longest):
         self.applied = Counter()
         self.problems = []
+        self.wrong_clocks = []
         self._cluster = cluster
         self._groups = groups
         self._proxies = [caller_proxy, *(part.proxy for group in groups.values() for part in group)]
@@ -70,6 +84,9 @@ class Faults:
                 await self._hit_nodes(verb, target, seconds)
             elif target in self._proxies:
                 await self._hit_proxy(verb, target, seconds, rng)
+            elif verb == "misdate":
+                # Forward first, which is the harder way.
+                await self._misdate(target, clock.JUMP if self.applied[kind] % 2 else -clock.JUMP, seconds)
             else:
                 await self._hit_part(verb, target, seconds)
 
@@ -98,16 +115,33 @@ class Faults:
             if not node.running:
                 self.problems.append(f"{node.name} ended by itself.")
                 await node.restart()
+        if verb == "unplug":
+            # Or the last ones would have a moment to take over from the first.
+            for node in nodes:
+                node.freeze()
+        for node in nodes:
             getattr(node, verb)()
         # A silent node is replaced as leader only after 4 to 9 s.
-        await anyio.sleep(seconds / 2 if verb == "kill" else seconds * 3)
+        await anyio.sleep(seconds * 3 if verb in ("freeze", "isolate") else seconds / 2)
         for node in nodes:
-            if verb == "kill":
-                await node.restart()
-            elif verb == "freeze":
+            if verb == "freeze":
                 node.thaw()
-            else:
+            elif verb == "isolate":
                 node.rejoin()
+            else:
+                await node.restart()
+        if verb == "wipe":
+            # No cluster outlasts the loss of a second disk before the first is filled again.
+            await until(self._cluster.is_replicated, f"{nodes[0].name} to catch up")
+
+    async def _misdate(self, part, offset, seconds):
+        began = time.time()
+        clock.set_offset(part.clock, offset)
+        await anyio.sleep(seconds * 2)
+        clock.set_offset(part.clock, 0)
+        if part in self._groups["executor"]:
+            # A clock that was behind jumps ahead as it is put right.
+            self.wrong_clocks.append((began, time.time() + self._longest))
 
     async def _hit_proxy(self, verb, proxy, seconds, rng):
         if verb != "reset":

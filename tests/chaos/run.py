@@ -1,5 +1,6 @@
 """One chaos run: calls under faults, then the evidence, then the checker."""
 
+import math
 import random
 import shutil
 import time
@@ -10,7 +11,10 @@ import anyio
 
 from tests.chaos import checker, faults
 from tests.chaos.checker import UNFINISHED, Evidence, Violation
+from tests.chaos.clock import corrected
 from tests.chaos.cluster import PATIENCE, open_cluster
+from tests.chaos.disk import why_no_power_cuts
+from tests.chaos.pruning import allow_for_pruning
 from tests.chaos.shop import SECRET
 from tests.chaos.workload import Workload
 from toolbus_contracts.lifecycle.records import Finished, Released, Started
@@ -32,6 +36,9 @@ class Report:
     # Operators can read the secret in a history, which shows that it was there to be leaked.
     secret_was_planted: bool
     violations: list
+    pruned: int
+    # Why the run had no power cuts, if it was to have some.
+    no_power_cuts: str | None
 
     def __str__(self):
         def listed(counts):
@@ -42,15 +49,38 @@ class Report:
             f"calls: {self.states.total():,} ({listed(self.states)}), and {self.replays:,} replays",
             f"faults: {self.faults.total()} ({listed(self.faults)})",
             f"unknown: {self.states['unknown']:,}",
+            *([f"pruned: {self.pruned:,} more calls"] if self.pruned else []),
+            *(
+                [f"left out: power cuts, which this machine does not allow ({self.no_power_cuts})"]
+                if self.no_power_cuts
+                else []
+            ),
             f"violations: {len(self.violations)}",
         ]
         return "\n".join(lines + [f"  {promise}: {detail}" for promise, detail in self.violations[:30]])
 
 
-async def run(folder, *, seed, calls, fault_count, nodes=3, kinds=faults.KINDS, env=None, say=lambda _: None):
+async def run(
+    folder,
+    *,
+    seed,
+    calls,
+    fault_count,
+    nodes=3,
+    kinds=faults.KINDS,
+    retention=None,
+    flush=True,
+    env=None,
+    say=lambda _: None,
+):
     """`calls` is the least number of accepted calls. The faults are spread evenly among them."""
     began = time.monotonic()
-    async with open_cluster(folder, nodes, **SETTINGS) as cluster:
+    power_cuts = kinds != faults.without_power_cuts(kinds)
+    if no_power_cuts := why_no_power_cuts() if power_cuts else None:
+        say(f"Leaving out power cuts: {no_power_cuts}.")
+        kinds, power_cuts = faults.without_power_cuts(kinds), False
+    settings = SETTINGS | ({"retention": retention} if retention else {})
+    async with open_cluster(folder, nodes, disks=power_cuts, flush=flush, **settings) as cluster:
         cluster.env |= env or {}
         groups = {
             "executor": [await cluster.add_core("executor") for _ in range(2)],
@@ -60,18 +90,24 @@ async def run(folder, *, seed, calls, fault_count, nodes=3, kinds=faults.KINDS, 
         await cluster.ready()
         proxy = await cluster.proxy(watch_for=SECRET.encode())
         app = await cluster.connect("store", ",".join(proxy.urls))
-        workload, trouble = Workload(app, seed), faults.Faults(cluster, groups, proxy, _LONGEST_FAULT)
+        workload = Workload(app, seed, repeat_within=(retention or math.inf) / 2)
+        trouble = faults.Faults(cluster, groups, proxy, _LONGEST_FAULT)
         pace = _Pace(workload, trouble, calls, fault_count, say)
         # The app hears every event too, so the proxy sees those as well.
         async with app._caller.link.listen("toolbus.events.store.>", pace.count_event):
-            await pace.run(faults.schedule(seed, fault_count, kinds), seed)
+            await pace.run(faults.schedule(seed, fault_count, kinds), seed, warm_up=retention or 0)
         say("Gathering the evidence.")
         operator = await cluster.connect("ops")
-        await _settle(operator)
-        problems = [*workload.notes.errors, *trouble.problems, *pace.problems, *_crashes(cluster)]
+        # Calls that the bus has lost track of would never end, and the run has failed already.
+        await _settle(operator, 5 if workload.notes.errors else PATIENCE)
+        problems = [*trouble.problems, *pace.problems, *_crashes(cluster)]
         evidence = await _gather(cluster, operator, groups["executor"], workload.notes, proxy)
-        crashed = next((call for call in evidence.stored.values() if call.code == "tool-failed"), None)
+        evidence.errors, evidence.wrong_clocks = workload.notes.errors, trouble.wrong_clocks
+        crashed = next((call for call in reversed(evidence.stored.values()) if call.code == "tool-failed"), None)
         planted = crashed is not None and SECRET in repr(await operator.history(crashed.call_id))
+    if retention:
+        evidence = allow_for_pruning(evidence, workload.notes, retention, time.time())
+        problems += [] if evidence.pruned else ["No call was pruned."]
     return Report(
         seed,
         time.monotonic() - began,
@@ -81,6 +117,8 @@ async def run(folder, *, seed, calls, fault_count, nodes=3, kinds=faults.KINDS, 
         pace.events,
         planted,
         checker.check(evidence) + [Violation("broke down", problem) for problem in problems],
+        len(evidence.pruned),
+        no_power_cuts,
     )
 
 
@@ -101,10 +139,12 @@ class _Pace:
     def _accepted(self):
         return len(self._workload.notes.accepted)
 
-    async def run(self, plan, seed):
+    async def run(self, plan, seed, warm_up):
+        """The faults begin after `warm_up` seconds of calls."""
         async with anyio.create_task_group() as callers:
             for _ in range(_CALLERS):
                 callers.start_soon(self._call)
+            await anyio.sleep(warm_up)
             try:
                 await self._strike(plan, seed)
                 await self._progress(max(self._calls, self._accepted + _CALLERS))
@@ -143,9 +183,9 @@ class _Pace:
                 raise TimeoutError(f"The bus accepted no call for {PATIENCE} s.")
 
 
-async def _settle(operator):
+async def _settle(operator, patience):
     """Give every call the time to end, and every late result the time to arrive. The checker reports what is left."""
-    with anyio.move_on_after(PATIENCE):
+    with anyio.move_on_after(patience):
         while any([await operator.calls(state=state, limit=1) for state in UNFINISHED]) or any(
             worker.running for worker in (await operator.status()).workers
         ):
@@ -165,6 +205,8 @@ async def _gather(cluster, operator, executors, notes, proxy):
     for executor in executors:
         executor.kill()
         shutil.rmtree(executor.env["TOOLBUS_DIR"])
+    # No call may go while they are read.
+    executors[0].env.pop("TOOLBUS_RETENTION", None)
     await executors[0].restart()
     listed = await operator.calls(limit=10**9)
     stored = {call.call_id: call for call in reversed(listed) if not call.refused}
@@ -174,7 +216,7 @@ async def _gather(cluster, operator, executors, notes, proxy):
         for record in (await operator.history(call_id)).records:
             attempt += isinstance(record, Started) - (isinstance(record, Released) and record.why == "unstarted")
             if _gives_up(record):
-                evidence.given_up.setdefault((call_id, attempt), record.at)
+                evidence.given_up.setdefault((call_id, attempt), corrected(record.at))
     return evidence
 
 

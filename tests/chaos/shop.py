@@ -10,6 +10,7 @@ import anyio
 
 import toolbus
 from tests.chaos import ledger
+from tests.chaos.clock import true_time
 
 SECRET = "hunter2-7f3a9c"
 REPEATABLE = ("lookup", "store")
@@ -22,7 +23,7 @@ def recorded(tool, ticket, lane, mode, ctx):
     run = os.urandom(6).hex()
 
     def write(event):
-        entry = ledger.Entry(event, run, ctx.call_id, ctx.attempt, tool, ticket, lane, os.getpid(), time.time())
+        entry = ledger.Entry(event, run, ctx.call_id, ctx.attempt, tool, ticket, lane, os.getpid(), true_time())
         ledger.append(os.environ["CHAOS_LEDGER"], entry)
 
     write("start")

@@ -6,8 +6,10 @@ import pytest
 
 from tests.chaos.checker import Evidence, check
 from tests.chaos.ledger import Entry
+from tests.chaos.pruning import allow_for_pruning
 from tests.chaos.run import run
 from tests.chaos.shop import SECRET
+from tests.chaos.workload import Notes
 from toolbus_actors.client.result import Result
 from toolbus_contracts.calls import CallResult
 from toolbus_contracts.errors import CODES, failure
@@ -99,3 +101,18 @@ OVERLAP = [entry("start", "a"), *ran("b"), entry("done", "a")]
 )
 def test_the_checker_names_each_broken_promise(promise, evidence):
     assert {violation.promise for violation in check(evidence)} == ({promise} if promise else set())
+
+
+@pytest.mark.parametrize(
+    ("promises", "evidence", "answered", "now"),
+    [
+        (set(), Evidence(ran("a"), [told("a")], {}), 1, 31),
+        ({"lost", "ran unrecorded"}, Evidence(ran("a"), [told("a")], {}), 1, 29),
+        ({"lost", "ran unrecorded"}, Evidence([entry("start", "a")], [told("a", "outcome-unknown")], {}), 1, 99),
+        ({"started twice"}, Evidence([*ran("a"), *ran("b", ticket="a")], [], {}), 29, 99),
+        (set(), Evidence([*ran("a"), *ran("b", ticket="a")], [], {}), 31, 99),
+    ],
+)
+def test_a_call_may_be_forgotten_only_after_the_retention_and_never_while_unknown(promises, evidence, answered, now):
+    notes = Notes(first_sent={"a": 0}, last_answered={"a": answered})
+    assert {violation.promise for violation in check(allow_for_pruning(evidence, notes, 30, now))} == promises

@@ -1,6 +1,8 @@
 """The callers of the chaos test. They only make calls and note what they were told; the checker judges."""
 
+import math
 import random
+import time
 from dataclasses import dataclass, field
 
 import anyio
@@ -29,14 +31,18 @@ class Notes:
     told: list = field(default_factory=list)
     # (call id, approve) for each decision that the bus took.
     decisions: list = field(default_factory=list)
-    # Exceptions that no caller should meet.
+    # (ticket, text) for each exception that no caller should meet.
     errors: list = field(default_factory=list)
     accepted: set = field(default_factory=set)
+    # Times, by ticket.
+    first_sent: dict = field(default_factory=dict)
+    last_answered: dict = field(default_factory=dict)
 
 
 class Workload:
-    def __init__(self, bus, seed):
+    def __init__(self, bus, seed, repeat_within=math.inf):
         self.notes = Notes()
+        self._repeat_within = repeat_within
         self._bus = bus
         self._seed = seed
         self._turns = 0
@@ -47,20 +53,22 @@ class Workload:
         self._turns += 1
         rng = random.Random(f"{self._seed} {self._turns}")
         request = _new_request(rng, f"t{self._turns}")
+        self.notes.first_sent[request.key] = time.time()
         try:
             await self._send(request, rng)
         except* toolbus.ToolbusError as errors:
-            self.notes.errors += [f"{request.key}: {error!r}" for error in errors.exceptions]
+            self.notes.errors += [(request.key, repr(error)) for error in errors.exceptions]
+            self.notes.last_answered[request.key] = time.time()
 
     async def _send(self, request, rng):
-        roll = rng.random()
+        roll, old = rng.random(), self._an_old_request(rng)
         async with anyio.create_task_group() as tasks:
             if roll < 0.10:
                 tasks.start_soon(self._call, request)
-            elif roll < 0.20 and self._old:
-                tasks.start_soon(self._call, rng.choice(self._old))
-            elif roll < 0.22 and self._old:
-                tasks.start_soon(self._call, _with_other_input(rng.choice(self._old)))
+            elif roll < 0.20 and old:
+                tasks.start_soon(self._call, old)
+            elif roll < 0.22 and old:
+                tasks.start_soon(self._call, _with_other_input(old))
             if request.tool == "refund" and rng.random() < 0.5:
                 # A model that was asked again: the same business id under a new key.
                 tasks.start_soon(
@@ -78,6 +86,15 @@ class Workload:
                 self._note(request, await _patiently(self._bus.wait, result.call_id))
         if request.input["mode"] != "forbidden":
             self._remember(request, rng)
+
+    def _an_old_request(self, rng):
+        """One whose key the bus must still know."""
+        while self._old:
+            request = self._old[place := rng.randrange(len(self._old))]
+            if time.time() - self.notes.first_sent[request.key] < self._repeat_within:
+                return request
+            del self._old[place]
+        return None
 
     def _remember(self, request, rng):
         if len(self._old) < _OLD_REQUESTS:
@@ -104,6 +121,7 @@ class Workload:
 
     def _note(self, request, result):
         self.notes.told.append((request.input["ticket"], result))
+        self.notes.last_answered[request.input["ticket"].removeprefix("conflict-")] = time.time()
         if not is_refusal(result):
             self.notes.accepted.add(result.call_id)
 
