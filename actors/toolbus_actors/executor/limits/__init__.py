@@ -81,9 +81,7 @@ class Limits:
             elif share.waits:
                 continue
             else:
-                count = self.books.counts.hold(share.count_key(app))
-                wait = self._wait_for(share, count, terms, now)
-                self.books.counts.release(count)
+                wait = self._wait_for(share, self.books.counts.get(share.count_key(app)), terms, now)
             if wait and terms.over == "ask":
                 parked_by.append(terms.name)
             elif wait:
@@ -109,7 +107,7 @@ class Limits:
         if not call.shares:
             return None
         holding = self.books.holdings[call]
-        for share, count in zip(call.shares, holding.counts, strict=True):
+        for share, count in holding.gates:
             terms = self.books.terms.get(share.limit)
             if terms is None:
                 continue
@@ -126,7 +124,7 @@ class Limits:
             roomier, succeeded = self.books.update(call)
             if succeeded:
                 self._settling.settle(call)
-            for count in roomier:
+            for _, count in roomier:
                 if count.queued:
                     self._reopen(count.key)
 

@@ -28,7 +28,9 @@ _decode_terms = msgspec.json.Decoder(list[Terms]).decode
 class Holding:
     """What the counts know of one call."""
 
-    counts: list[Count]
+    # Each share with its count, and those of them that can make the call wait.
+    parts: list[tuple[Share, Count]]
+    gates: list[tuple[Share, Count]]
     # When its amounts entered their windows. 0 if they have not, or have been given back.
     taken_at: float = 0
     attempts: int = 0
@@ -69,29 +71,36 @@ class Books:
         memos, self._memos = self._memos, {}
         return [*memos.values(), *self.counts.take_memos(self._ledger.age)]
 
-    def update(self, call: LedgerCall) -> tuple[list[Count], bool]:
+    def update(self, call: LedgerCall) -> tuple[list[tuple[Share, Count]], bool]:
         """Returns the counts that may have more room now, and whether the call has just succeeded."""
         holding = self.holdings.get(call)
         if holding is None and (holding := self._open(call)) is None:
             return [], False
-        taken_at, unfinished = _taken_at(call), call.outcome is None
-        reserved, queued = unfinished and not taken_at, call.state == "queued"
-        frees = holding.running > call.held or holding.taken_at > taken_at or (holding.reserved and not unfinished)
-        for share, count in zip(call.shares, holding.counts, strict=True):
-            count.running += call.held - holding.running
-            if share.waits or share.needs_place:
-                count.queued += queued - holding.queued
-            if reserved != holding.reserved and not share.waits:
-                count.reserved = (EXACT.add if reserved else EXACT.subtract)(count.reserved, share.amount)
-            if taken_at != holding.taken_at or call.attempts > holding.attempts:
-                self._book(call, share, count, holding, taken_at)
+        held, unfinished = call.held, call.outcome is None
+        taken_at, was_taken = call.first_started_at if unfinished else _taken_at(call), holding.taken_at
+        frees = holding.running > held or was_taken > taken_at or (holding.reserved and not unfinished)
+        if step := held - holding.running:
+            holding.running = held
+            for _, count in holding.parts:
+                count.running += step
+        if step := (call.state == "queued") - holding.queued:
+            holding.queued = step > 0
+            for _, count in holding.gates:
+                count.queued += step
+        if (unfinished and not taken_at) != holding.reserved:
+            holding.reserved = not holding.reserved
+            change = EXACT.add if holding.reserved else EXACT.subtract
+            for share, count in holding.parts:
+                if not share.waits:
+                    count.reserved = change(count.reserved, share.amount)
+        if taken_at != was_taken or call.attempts > holding.attempts:
+            self._book(call, holding, taken_at)
+        holding.taken_at, holding.attempts = taken_at, call.attempts
         succeeded = call.state == "succeeded" and not holding.succeeded
-        was_taken = holding.taken_at
-        holding.taken_at, holding.attempts, holding.succeeded = taken_at, call.attempts, call.state == "succeeded"
-        holding.reserved, holding.running, holding.queued = reserved, call.held, queued
-        if not call.active:
+        holding.succeeded |= succeeded
+        if not unfinished and not held:
             self._close(call, holding, changed=succeeded or was_taken != taken_at)
-        return holding.counts if frees else [], succeeded
+        return holding.parts if frees else [], succeeded
 
     def settle(self, call: LedgerCall, share: Share, amount: Decimal) -> None:
         """Replace the amount that a call has taken."""
@@ -102,24 +111,27 @@ class Books:
             self.counts.changed.add(count)
             self.counts.release(count)
 
-    def _book(self, call: LedgerCall, share: Share, count: Count, holding: Holding, taken_at: float) -> None:
-        terms = self.terms.get(share.limit)
-        if terms is None or not terms.window:
-            return
-        if terms.every_attempt:
-            if call.started is None or call.attempts <= holding.attempts:
-                return
-            count.take(self._ledger, terms.window, time.time(), call.started.at, share.amount)
-        elif taken_at == holding.taken_at:
-            return
-        elif taken_at and (call.attempts > holding.attempts or not call.first_started_at):
-            count.take(self._ledger, terms.window, time.time(), taken_at, share.amount)
-        elif taken_at:
-            # It was given back, and then its worker said that it had run after all.
-            count.correct(self._ledger, terms.window, time.time(), taken_at, share.amount)
-        else:
-            count.correct(self._ledger, terms.window, time.time(), holding.taken_at, EXACT.minus(share.amount))
-        self.counts.changed.add(count)
+    def _book(self, call: LedgerCall, holding: Holding, taken_at: float) -> None:
+        ledger, now = self._ledger, time.time()
+        began = call.started.at if call.started and call.attempts > holding.attempts else 0
+        for share, count in holding.parts:
+            terms = self.terms.get(share.limit)
+            if terms is None or not terms.window:
+                continue
+            if terms.every_attempt:
+                if not began:
+                    continue
+                count.take(ledger, terms.window, now, began, share.amount)
+            elif taken_at == holding.taken_at:
+                continue
+            elif not taken_at:
+                count.correct(ledger, terms.window, now, holding.taken_at, EXACT.minus(share.amount))
+            elif began or not call.first_started_at:
+                count.take(ledger, terms.window, now, taken_at, share.amount)
+            else:
+                # It was given back, and then its worker said that it had run after all.
+                count.correct(ledger, terms.window, now, taken_at, share.amount)
+            self.counts.changed.add(count)
 
     def _open(self, call: LedgerCall) -> Holding | None:
         if call.active:
@@ -129,15 +141,19 @@ class Books:
             taken_at, succeeded = msgspec.json.decode(memo.value)
         else:
             return None
-        counts = [self.counts.hold(share.count_key(call.accepted.app)) for share in call.shares]
-        for count in counts:
-            count.call_id = call.id
-        holding = self.holdings[call] = Holding(counts, taken_at, call.attempts, succeeded, not call.active)
+        holding = self.holdings[call] = Holding([], [], taken_at, call.attempts, succeeded, not call.active)
+        app, call_id = call.accepted.app, call.accepted.call_id
+        for share in call.shares:
+            count = self.counts.hold(share.count_key(app))
+            count.call_id = call_id
+            holding.parts.append((share, count))
+            if share.waits or share.needs_place:
+                holding.gates.append((share, count))
         return holding
 
     def _close(self, call: LedgerCall, holding: Holding, *, changed: bool) -> None:
         del self.holdings[call]
-        for count in holding.counts:
+        for _, count in holding.parts:
             self.counts.release(count)
         # A call that succeeded or was declined leaves nothing here. What others did may yet turn out otherwise.
         resolved = call.outcome is not None and call.outcome.by is not None

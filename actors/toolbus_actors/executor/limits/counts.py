@@ -72,7 +72,7 @@ class Count:
     """What has been taken from one limit for one value of `per`, and what unfinished calls hold of it."""
 
     __slots__ = (
-        *("_changed", "_live", "_page", "_read_for", "_slices", "_total"),
+        *("_changed", "_live", "_page", "_read_for", "_steady_until", "_total", "slices"),
         *("app", "call_id", "calls", "id", "key", "queued", "reserved", "running", "weight"),
     )
 
@@ -80,22 +80,25 @@ class Count:
         self.key, self.id, self.app, self.call_id = key, id, key[1], ""
         # Of unfinished calls: how many, those that a worker holds, those that are queued and can be made to wait, and
         # the amounts that are promised to calls which have not started.
-        self.calls = self.running = self.queued = self.weight = 0
+        self.calls = self.running = self.queued = 0
+        self.weight = 1
         self.reserved = ZERO
         # Whole pages, from number `_page` on. The slices from `_live` on are in the window, and add up to `_total`.
-        self._slices: list[Slice] = []
+        self.slices: list[Slice] = []
         self._page = self._live = 0
         self._total = ZERO
         self._changed: set[int] = set()
-        self._read_for = 0.0
+        # The window for which the slices were read, and a time before which none of them leaves it.
+        self._read_for = self._steady_until = 0.0
 
     def used(self, ledger: Ledger, window: float, now: float) -> Decimal:
-        self._slide(ledger, window, now)
+        if now >= self._steady_until:
+            self._slide(ledger, window, now)
         return EXACT.add(self._total, self.reserved)
 
     def wait_for(self, room: Decimal, window: float, now: float) -> float:
         """Seconds until this much has left the window. Good right after `used`."""
-        for each in self._slices[self._live :]:
+        for each in self.slices[self._live :]:
             room = EXACT.subtract(room, each.amount)
             if room <= 0:
                 return min(each.last / 1000 + window - now, window)
@@ -103,8 +106,9 @@ class Count:
         return window
 
     def take(self, ledger: Ledger, window: float, now: float, at: float, amount: Decimal) -> None:
-        self._slide(ledger, window, now)
-        slices, moment = self._slices, math.ceil(at * 1000)
+        if now >= self._steady_until:
+            self._slide(ledger, window, now)
+        slices, moment = self.slices, math.ceil(at * 1000)
         newest = slices[-1] if self._live < len(slices) else None
         if newest and 0 <= moment - newest.first < window * 1000 / _SLICES_PER_WINDOW:
             newest.last, newest.age = max(newest.last, moment), int(ledger.age)
@@ -118,10 +122,11 @@ class Count:
 
     def correct(self, ledger: Ledger, window: float, now: float, at: float, change: Decimal) -> None:
         """Change what was taken at this time, if that is still in the window."""
-        self._slide(ledger, window, now)
+        if now >= self._steady_until:
+            self._slide(ledger, window, now)
         moment = math.ceil(at * 1000)
-        for number in reversed(range(self._live, len(self._slices))):
-            each = self._slices[number]
+        for number in reversed(range(self._live, len(self.slices))):
+            each = self.slices[number]
             if each.first <= moment <= each.last:
                 change = max(change, EXACT.minus(each.amount))
                 each.amount, self._total = EXACT.add(each.amount, change), EXACT.add(self._total, change)
@@ -130,35 +135,34 @@ class Count:
 
     def memos(self, age: float) -> list[Memo]:
         """The head, and the pages that have changed."""
-        if not self._slices:
+        if not self.slices:
             return []
-        head = self._page_of(len(self._slices) - 1)
-        pages = [(self.id, Page(self._slices_of(head), head, self.app, self.call_id))]
-        pages += [(self._page_id(each), Page(self._slices_of(each))) for each in self._changed if each != head]
+        head = self._page_of(len(self.slices) - 1)
+        pages = [(self.id, Page(self._on_page(head), head, self.app, self.call_id))]
+        pages += [(self._page_id(each), Page(self._on_page(each))) for each in self._changed if each != head]
         self._changed.clear()
         if left := min(self._live // _SLICES_PER_PAGE, head - self._page):
-            del self._slices[: left * _SLICES_PER_PAGE]
+            del self.slices[: left * _SLICES_PER_PAGE]
             self._page, self._live = self._page + left, self._live - left * _SLICES_PER_PAGE
         until = age + self._read_for + AGE_MARGIN
         return [Memo(key=key, value=msgspec.Raw(encode(page)), until=until) for key, page in pages]
 
     def forget(self) -> None:
         """Have the slices read again, since some that had left the window may be back in it."""
-        self._read_for = 0
-
-    def __len__(self) -> int:
-        return len(self._slices)
+        self._read_for = self._steady_until = 0
 
     def _slide(self, ledger: Ledger, window: float, now: float) -> None:
         if not self._read_for:
             self._read(ledger, window, now)
-        slices, age = self._slices, ledger.age
+        slices, age = self.slices, ledger.age
         while self._live < len(slices) and slices[self._live].has_left(window, now, age):
             self._total = EXACT.subtract(self._total, slices[self._live].amount)
             self._live += 1
+        oldest = min(slices[self._live].last / 1000, now) if self._live < len(slices) else now
+        self._steady_until = min(oldest + window, now + AGE_MARGIN) - 0.001
 
     def _read(self, ledger: Ledger, window: float, now: float) -> None:
-        self._slices, self._page, self._live, self._total, self._read_for = [], 0, 0, ZERO, window
+        self.slices, self._page, self._live, self._total, self._read_for = [], 0, 0, ZERO, window
         if (memo := ledger.recall(self.id)) is None:
             return
         head = decode_page(memo.value)
@@ -169,16 +173,16 @@ class Count:
                 break
             pages.append(decode_page(memo.value).slices)
             self._page -= 1
-        self._slices = [each for page in reversed(pages) for each in page]
-        for each in self._slices:
+        self.slices = [each for page in reversed(pages) for each in page]
+        for each in self.slices:
             self._total = EXACT.add(self._total, each.amount)
 
     def _page_of(self, number: int) -> int:
         return self._page + number // _SLICES_PER_PAGE
 
-    def _slices_of(self, page: int) -> list[Slice]:
+    def _on_page(self, page: int) -> list[Slice]:
         start = (page - self._page) * _SLICES_PER_PAGE
-        return self._slices[start : start + _SLICES_PER_PAGE]
+        return self.slices[start : start + _SLICES_PER_PAGE]
 
     def _page_id(self, page: int) -> bytes:
         return self.id + page.to_bytes(5)
@@ -193,14 +197,20 @@ class Counts:
         self._idle: OrderedDict[CountKey, Count] = OrderedDict()
         self._idle_weight = 0
 
+    def get(self, key: CountKey) -> Count:
+        """Good until the next `take_memos`."""
+        count = self.in_use.get(key) or self._idle.get(key)
+        if count is None:
+            count = self._idle[key] = Count(key, id_of(key))
+            self._idle_weight += count.weight
+        return count
+
     def hold(self, key: CountKey) -> Count:
         """The count stays in memory at least until it is released."""
         count = self.in_use.get(key)
         if count is None:
-            count = self._idle.pop(key, None)
-            if count is None:
-                count = Count(key, id_of(key))
-            self.in_use[key] = count
+            count = self.in_use[key] = self.get(key)
+            del self._idle[key]
             self._idle_weight -= count.weight
         count.calls += 1
         return count
@@ -209,7 +219,7 @@ class Counts:
         count.calls -= 1
         if not count.calls:
             self._idle[count.key] = self.in_use.pop(count.key)
-            count.weight = 1 + len(count)
+            count.weight = 1 + len(count.slices)
             self._idle_weight += count.weight
 
     def take_memos(self, age: float) -> list[Memo]:

@@ -69,8 +69,6 @@ class Dispatch:
     def _settle_offers(self, copy: WorkerCopy) -> None:
         """Start the calls that waited for this copy to speak. Those that it cannot take go back to their queues."""
         offered = copy.take_offered()
-        for call in reversed(offered):
-            self._schedule.put_back(call)
         for call in offered:
             tool = call.accepted.tool
             if (
@@ -81,6 +79,8 @@ class Dispatch:
                 and self._may_start(call)
             ):
                 self._start(call, Place(copy, copy.versions[tool]))
+        for call in reversed(offered):
+            self._schedule.put_back(call)
 
     def _may_start(self, call: LedgerCall) -> bool:
         if self._round_bytes > _ROUND_BYTES:
