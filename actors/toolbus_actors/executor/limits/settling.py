@@ -11,7 +11,7 @@ import msgspec
 from toolbus_actors.executor.limits.books import Books
 from toolbus_actors.executor.store.ledger import LedgerCall
 from toolbus_actors.executor.term import Term
-from toolbus_actors.runtime.checks import Checks, Origin, Unfinished
+from toolbus_actors.runtime.checks import Origin, Unfinished
 from toolbus_contracts.expressions.expression import Expression, ExpressionFailed
 from toolbus_contracts.limits import SETTLE_VARIABLES, CountKey, Share, to_amount
 
@@ -45,7 +45,7 @@ class Settling:
 
     def __init__(self, term: Term, books: Books, reopen: Callable[[CountKey], None]) -> None:
         self._writer, self._books, self._reopen = term.writer, books, reopen
-        self._checks = Checks(term.tasks, term.settings.policy_timeout, term.writer.abort)
+        self._checks = term.checks
         self._warned: set[tuple[str, str]] = set()
 
     def settle(self, call: LedgerCall) -> None:
