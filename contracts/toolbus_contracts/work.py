@@ -122,7 +122,8 @@ class RunResult(Part, frozen=True, kw_only=True):
     # Files that the run stored; each gets an event. With `too-large`, `kept` is the one that holds the output.
     produced: Annotated[list[ArtifactId], Meta(max_length=MAX_PRODUCED)] = []
     kept: ArtifactId | None = None
-    # With `model-failed`, whose `code` is one of the model codes: the seconds that the provider asked to be left alone.
+    # With `error`: the least pause before another try. With `model-failed`, whose `code` is one of the model codes:
+    # the seconds that the provider asked to be left alone.
     retry_after: Annotated[float, Meta(ge=0)] | None = None
     # With `model-failed`: this one input may be the cause, so it does not yet show that the model is unhealthy.
     may_be_input: bool = False
