@@ -223,7 +223,7 @@ channels:
     messages: {}
   listen:
     address: toolbus.worker.{worker}.listen.{tool}
-    description: A worker subscribes to a tool's events, takes them, or reads a result. `@all` is every tool.
+    description: A worker subscribes to a tool's events, takes them, or reads a call. `@all` is every tool.
     parameters:
       worker:
         description: The worker's name.
@@ -236,6 +236,8 @@ channels:
         $ref: '#/components/messages/TakeEvents'
       FetchResult:
         $ref: '#/components/messages/FetchResult'
+      FetchInput:
+        $ref: '#/components/messages/FetchInput'
   artifacts:
     address: toolbus.{role}.{name}.artifacts
     description: Any copy of the artifact store. An upload starts here, with `OpenUpload`. A download is `DescribeArtifact`,
@@ -343,6 +345,8 @@ channels:
     messages:
       Routed:
         $ref: '#/components/messages/Routed'
+      CheckInput:
+        $ref: '#/components/messages/CheckInput'
       Command:
         $ref: '#/components/messages/Command'
       Lookup:
@@ -462,6 +466,7 @@ operations:
       - $ref: '#/channels/inbox/messages/Done'
       - $ref: '#/channels/inbox/messages/EventBatch'
       - $ref: '#/channels/inbox/messages/CallResult'
+      - $ref: '#/channels/inbox/messages/CallInput'
       - $ref: '#/channels/inbox/messages/Retry'
       - $ref: '#/channels/inbox/messages/Rejected'
   artifacts:
@@ -594,7 +599,7 @@ components:
         $ref: schemas/Wait.json
     ReadInput:
       name: ReadInput
-      summary: Read the input that a call was accepted with. The answer is `CallInput`.
+      summary: Read a call's input, as an approver may have changed it. The answer is `CallInput`.
       payload:
         $ref: schemas/ReadInput.json
     CallInput:
@@ -628,6 +633,11 @@ components:
         travels on because only the executor knows whether the key belongs to a call that was accepted before.
       payload:
         $ref: schemas/Routed.json
+    CheckInput:
+      name: CheckInput
+      summary: The executor has a router check an approver's input as that of a new call. The answer is `Routed`.
+      payload:
+        $ref: schemas/CheckInput.json
     Command:
       name: Command
       summary: Any other request from a caller, with the identity that its subject proved.
@@ -937,6 +947,11 @@ components:
       summary: Read the result of a call to the subject's tool.
       payload:
         $ref: schemas/FetchResult.json
+    FetchInput:
+      name: FetchInput
+      summary: Read the input of a call to the subject's tool. The answer is `CallInput`.
+      payload:
+        $ref: schemas/FetchInput.json
     TakeEvents:
       name: TakeEvents
       summary: Report on events and ask for up to `room` more. `held` lists those still being handled.

@@ -10,6 +10,7 @@ from toolbus_actors.client.caller import ProgressUpdate as ProgressUpdate
 from toolbus_actors.client.event import Event as Event
 from toolbus_actors.client.result import CallFailed as CallFailed
 from toolbus_actors.client.result import Result as Result
+from toolbus_actors.client.scope import Approve as Approve
 from toolbus_actors.client.scope import ToolCall as ToolCall
 from toolbus_actors.client.scope import ToolRoute as ToolRoute
 from toolbus_actors.client.scope import ToolScope as ToolScope
@@ -47,6 +48,7 @@ from toolbus_contracts.errors import RequestRejected as RequestRejected
 from toolbus_contracts.errors import ToolbusError as ToolbusError
 from toolbus_contracts.errors import ToolError as ToolError
 from toolbus_contracts.errors import WrongState as WrongState
+from toolbus_contracts.policy import Deny as Deny
 from toolbus_contracts.settings import Settings as Settings
 from toolbus_contracts.tools import SESSION as SESSION
 from toolbus_contracts.tools import ToolSpec as ToolSpec

@@ -144,7 +144,7 @@ class Wait(AboutCall, frozen=True, kw_only=True):
 
 
 class ReadInput(AboutCall, frozen=True, kw_only=True):
-    """Read the input that a call was accepted with. The answer is `CallInput`."""
+    """Read a call's input, as an approver may have changed it. The answer is `CallInput`."""
 
 
 class CallInput(Answer, frozen=True, kw_only=True):

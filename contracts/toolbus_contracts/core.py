@@ -66,6 +66,13 @@ class Routed(Message, frozen=True, kw_only=True):
         )
 
 
+class CheckInput(Message, frozen=True, kw_only=True):
+    """The executor has a router check an approver's input as that of a new call. The answer is `Routed`."""
+
+    app: str
+    request: CallRequest
+
+
 class Command(Message, frozen=True, kw_only=True):
     """Any other request from a caller, with the identity that its subject proved."""
 

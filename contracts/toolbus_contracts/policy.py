@@ -1,5 +1,6 @@
 """The question that a policy is asked, and its answer."""
 
+from dataclasses import dataclass
 from typing import Any, Literal
 
 import msgspec
@@ -88,3 +89,24 @@ class PolicyFacts(Answer, frozen=True, kw_only=True):
     version: str | None = None
     input_schema: dict[str, Any] = {}
     unknown: list[str] = []
+
+
+MAX_VERDICT_MESSAGE_CHARS = 1000
+
+
+@dataclass(frozen=True)
+class Deny:
+    """Says no, with a message for the caller and the model. Return it from a policy function or a scope's `approve`."""
+
+    message: str = ""
+
+    def __post_init__(self) -> None:
+        check_message(self.message)
+
+    def __bool__(self) -> bool:
+        return False
+
+
+def check_message(message: object) -> None:
+    if not isinstance(message, str) or len(message) > MAX_VERDICT_MESSAGE_CHARS:
+        raise ValueError(f"message must be a text of at most {MAX_VERDICT_MESSAGE_CHARS:,} characters")

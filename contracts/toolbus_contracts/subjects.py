@@ -8,7 +8,7 @@ import re
 from functools import lru_cache
 from typing import Literal, NamedTuple
 
-# An approver is an app that holds the right to answer any `ask` on its own calls.
+# An approver may answer any `ask` on one app's calls. Its name is the app's own, or NAME@APP if that is all it may do.
 Role = Literal["app", "approver", "operator", "worker", "core"]
 CALLER_ROLES: tuple[Role, ...] = ("app", "approver", "operator")
 
@@ -22,6 +22,7 @@ NO_TOOL = "@none"
 AUTHORIZE = "toolbus.core.authorize"
 RECHECK = "toolbus.core.recheck"
 TERMS = "toolbus.core.terms"
+CHECK_INPUT = "toolbus.core.check-input"
 ACCEPT = "toolbus.core.accept"
 COMMAND = "toolbus.core.command"
 LOOKUP = "toolbus.core.lookup"
@@ -39,6 +40,19 @@ _REPLY_TAIL = re.compile(r"[A-Za-z0-9_-]{1,64}(\.[A-Za-z0-9_-]{1,64}){0,3}")
 class Peer(NamedTuple):
     role: Role
     name: str
+
+    @property
+    def app(self) -> str:
+        """The app whose calls an app or an approver may see."""
+        return self.name.rpartition("@")[2]
+
+    @property
+    def has_valid_name(self) -> bool:
+        return all(map(NAME.fullmatch, self.name.split("@", 1) if self.role == "approver" else [self.name]))
+
+    @property
+    def only_approves(self) -> bool:
+        return "@" in self.name
 
     @property
     def prefix(self) -> str:
@@ -61,7 +75,8 @@ CORE = Peer("core", "core")
 def sender(subject: str) -> Peer | None:
     """Who published on a `toolbus.<role>.<name>.…` subject; None if the name is not a valid one."""
     _, role, name, *_ = subject.split(".", 3)
-    return Peer(role, name) if NAME.fullmatch(name) else None  # type: ignore[arg-type]
+    peer = Peer(role, name)  # type: ignore[arg-type]
+    return peer if peer.has_valid_name else None
 
 
 def call(app: str) -> str:

@@ -186,6 +186,12 @@ class FetchResult(Message, frozen=True, kw_only=True):
     call_id: Text
 
 
+class FetchInput(Message, frozen=True, kw_only=True):
+    """Read the input of a call to the subject's tool. The answer is `CallInput`."""
+
+    call_id: Text
+
+
 class Handled(Part, frozen=True, kw_only=True):
     """A handler has finished with an event; with `error`, it failed."""
 

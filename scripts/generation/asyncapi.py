@@ -91,9 +91,9 @@ CHANNELS = {
     ),
     "listen": Channel(
         subjects.listen("{worker}", "{tool}"),
-        f"A worker subscribes to a tool's events, takes them, or reads a result. `{subjects.ALL_TOOLS}` is every tool.",
-        ["Subscribe", "TakeEvents", "FetchResult"],
-        ("Done", "EventBatch", "CallResult", "Retry", "Rejected"),
+        f"A worker subscribes to a tool's events, takes them, or reads a call. `{subjects.ALL_TOOLS}` is every tool.",
+        ["Subscribe", "TakeEvents", "FetchResult", "FetchInput"],
+        ("Done", "EventBatch", "CallResult", "CallInput", "Retry", "Rejected"),
     ),
     "artifacts": Channel(
         artifacts.subject(_PEER),

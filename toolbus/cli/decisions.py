@@ -7,7 +7,7 @@ from typing import Annotated, Literal
 import typer
 
 from toolbus.cli.exits import Exit
-from toolbus.cli.json_argument import FORMS, json_value
+from toolbus.cli.json_argument import FORMS, json_text, json_value
 from toolbus.cli.options import Creds, Json, Url
 from toolbus.cli.results import exit_for, print_result, with_bus
 from toolbus.cli.terminal import note
@@ -25,6 +25,9 @@ Reason = Annotated[str, typer.Option(metavar="TEXT", help="For the record. Only 
 @app.command()
 def approve(
     call_id: CallId,
+    input: Annotated[
+        str | None, typer.Option(metavar="JSON", help=f"The whole input for the tool to get instead: {FORMS}.")
+    ] = None,
     by: By = None,
     reason: Reason = "",
     wait: Annotated[
@@ -34,10 +37,14 @@ def approve(
     url: Url = None,
     creds: Creds = None,
 ) -> None:
-    """Let a call that waits for approval run, if policy still agrees. `toolbus calls CALL_ID` shows its input."""
+    """Let a call that waits for approval run, if policy still agrees. `toolbus calls CALL_ID` shows its input.
+
+    If someone else has answered first, nothing is recorded, and the error says who.
+    """
+    changed = None if input is None else json_text(input)
 
     async def work(bus: Bus) -> Result:
-        result = await bus.approve(call_id, by=_name(by), reason=reason)
+        result = await bus.approve(call_id, by=_name(by), input=changed, reason=reason)
         return await bus.wait(call_id, until="parked") if wait else result
 
     result = with_bus(url, creds, work)
@@ -48,10 +55,17 @@ def approve(
 
 @app.command()
 def deny(
-    call_id: CallId, by: By = None, reason: Reason = "", json: Json = False, url: Url = None, creds: Creds = None
+    call_id: CallId,
+    message: Annotated[str, typer.Option(metavar="TEXT", help="What the caller and the model are told.")] = "",
+    by: By = None,
+    reason: Reason = "",
+    json: Json = False,
+    url: Url = None,
+    creds: Creds = None,
 ) -> None:
     """End a call that waits for approval. It never runs."""
-    print_result(with_bus(url, creds, lambda bus: bus.deny(call_id, by=_name(by), reason=reason)), json=json)
+    result = with_bus(url, creds, lambda bus: bus.deny(call_id, by=_name(by), message=message, reason=reason))
+    print_result(result, json=json)
 
 
 @app.command()
@@ -86,7 +100,10 @@ def resolve(
     url: Url = None,
     creds: Creds = None,
 ) -> None:
-    """Record how an `unknown` call really ended, once you have looked at what its tool acts on."""
+    """Record how an `unknown` call really ended, once you have looked at what its tool acts on.
+
+    `failed --ran no` also frees the business id of a call that has failed, but turned out to have had no effect.
+    """
     if state == "failed" and output is not None:
         raise ConfigError("A failure has no --output.")
     if state == "succeeded" and ran not in (None, "yes"):

@@ -46,8 +46,11 @@ def print_result(result: Result, *, json: bool) -> None:
         fields: tuple[str, ...]
         fields = ("call_id", "tool", "key", "state", "output", "error", "replayed", "attempts", "approver")
         fields += ("tried",) if result.tried else ()
+        fields += ("edited_input",) if result.edited_input is not None else ()
         print(as_json({name: msgspec.to_builtins(getattr(result, name)) for name in fields}))
         return
+    if result.edited_input is not None:
+        note(f"An approver changed the input to {as_json(result.edited_input)}")
     if result.ok:
         print(as_json(result.output, indent=2), flush=True)
     note(f"{result.call_id} {result.state}{' (replayed)' if result.replayed else ''}{_explanation(result)}")

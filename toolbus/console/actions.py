@@ -43,7 +43,11 @@ async def _act(visit: Visit, done: str, act: Callable[[Bus, str], Awaitable[Resu
 
 async def approve(visit: Visit) -> Response:
     by, reason = visit.visitor.name, visit.form.get("reason", "")
-    return await _act(visit, "Approved", lambda bus, call_id: bus.approve(call_id, by=by, reason=reason))
+    return await _act(
+        visit,
+        "Approved",
+        lambda bus, call_id: bus.approve(call_id, by=by, input=visit.form.get("input"), reason=reason),
+    )
 
 
 async def deny(visit: Visit) -> Response:

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import NamedTuple, TypeVar
 
 import msgspec
+from msgspec.structs import replace
 
 from toolbus_actors.client.bus import History
 from toolbus_contracts.artifacts import ARTIFACT_ID
@@ -30,6 +31,12 @@ class Story:
         self._records = history.records
         self.first = self._all(records.Opening)[0]
         self.accepted = self._last(records.Accepted)
+        edit = next((each.edit for each in reversed(self._all(records.Decided)) if each.edit), None)
+        # An approval of a changed input has to name that input.
+        self.edited_input = bytes(edit.input).decode() if edit else None
+        self.original = self.accepted
+        if edit and self.accepted:
+            self.accepted = replace(self.accepted, input=edit.input)
         self.outcome = self._last(records.Finished)
         self.started = self._last(records.Started)
         self.refusal = self._last(records.Refused)

@@ -20,7 +20,7 @@ from toolbus_actors.runtime.modules import load_module
 from toolbus_contracts.calls import Approver, Component, Provenance
 from toolbus_contracts.errors import MAX_DETAIL_CHARS, ConfigError
 from toolbus_contracts.models.estimates import Estimate
-from toolbus_contracts.policy import Question, Verdict
+from toolbus_contracts.policy import Deny, Question, Verdict, check_message
 from toolbus_contracts.tools import Effect
 
 _THREADS = 32
@@ -53,8 +53,11 @@ class Ask:
     """A policy function's answer that says who may approve. A plain "ask" is for an operator."""
 
     approver: Approver = "operator"
+    message: str = ""
+    """Why the call needs approval. The caller, the model and the approver see it."""
 
     def __post_init__(self) -> None:
+        check_message(self.message)
         if self.approver not in get_args(Approver):
             raise ValueError(f'approver must be "operator" or "principal", not {self.approver!r}')
 
@@ -105,11 +108,15 @@ class FunctionPolicy:
 
     def _verdict(self, question: Question, answer: Any) -> Verdict:
         if isinstance(answer, Ask):
-            return verdict_of(question, "ask", self._label, answer.approver)
+            return verdict_of(question, "ask", self._label, answer.approver, answer.message)
+        if isinstance(answer, Deny):
+            return verdict_of(question, "deny", self._label, message=answer.message)
         for decision in get_args(Decision):
             if isinstance(answer, str) and answer == decision:
                 return verdict_of(question, decision, self._label)
-        return error_verdict(self._label, f'It returned {answer!r:.200}, not "allow", "ask", "deny" or Ask(...).')
+        return error_verdict(
+            self._label, f'It returned {answer!r:.200}, not "allow", "ask", "deny", Ask(...) or Deny(...).'
+        )
 
     async def watch(self) -> None:
         """Code is loaded once."""

@@ -17,13 +17,13 @@ from toolbus_actors.authorizer.misspellings import differs_by_case, resembles
 from toolbus_contracts.calls import Approver
 from toolbus_contracts.errors import MAX_DETAIL_CHARS, ConfigError
 from toolbus_contracts.expressions.expression import ExpressionFailed
-from toolbus_contracts.policy import Question, Verdict
+from toolbus_contracts.policy import Question, Verdict, check_message
 from toolbus_contracts.schema.checking import Schema
 
 Decision = Literal["allow", "ask", "deny"]
 
 _MAX_REMEMBERED_TOOLS = 20_000
-_KEYS = ("tools", "when", "decision", "approver")
+_KEYS = ("tools", "when", "decision", "approver", "message")
 _TOOL_PATTERN = re.compile(r"[A-Za-z0-9_*?!\[\]-]+")
 
 
@@ -51,11 +51,13 @@ class Catalog(NamedTuple):
     unknown: frozenset[str] | None = None
 
 
-def verdict_of(question: Question, decision: Decision, rule: str, approver: Approver = "operator") -> Verdict:
+def verdict_of(
+    question: Question, decision: Decision, rule: str, approver: Approver = "operator", message: str = ""
+) -> Verdict:
     """`needs_approval` turns an allow into an ask that the principal may answer, and changes nothing else."""
     if decision == "allow" and question.needs_approval:
         return Verdict(decision="ask", rule=f"{rule}, and the caller wants approval", approver="principal")
-    return Verdict(decision=decision, rule=rule, approver=approver)
+    return Verdict(decision=decision, rule=rule, approver=approver, message=message.encode(errors="replace").decode())
 
 
 def default_verdict(question: Question) -> Verdict:
@@ -88,12 +90,13 @@ class Rule:
     when: Condition | None
     decision: Decision
     approver: Approver
+    message: str
 
     def verdict(self, question: Question) -> Verdict:
         if self.decision == "allow" and question.effect == "destructive" and question.tool not in self.tools:
             rule = f"{self.label}, which does not name this destructive tool"
             return Verdict(decision="ask", rule=rule, approver="principal")
-        return verdict_of(question, self.decision, self.label, self.approver)
+        return verdict_of(question, self.decision, self.label, self.approver, self.message)
 
 
 class Rules:
@@ -259,6 +262,9 @@ def _rule(table: dict[str, Any], label: str) -> Rule:
     decision = _word(table, "decision", get_args(Decision))
     if "approver" in table and decision != "ask":
         raise ValueError('approver goes only with decision = "ask"')
+    if "message" in table and decision == "allow":
+        raise ValueError('message goes only with decision = "deny" or "ask"')
+    check_message(table.get("message", ""))
     pattern = "|".join(map(fnmatch.translate, tools))
     return Rule(
         label=label,
@@ -267,6 +273,7 @@ def _rule(table: dict[str, Any], label: str) -> Rule:
         when=_condition(table["when"]) if "when" in table else None,
         decision=decision,
         approver=_word(table, "approver", get_args(Approver)) if "approver" in table else "operator",
+        message=table.get("message", "").strip(),
     )
 
 

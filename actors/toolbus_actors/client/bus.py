@@ -14,11 +14,11 @@ from toolbus_actors.client.caller import Caller, OnProgress, peers_of
 from toolbus_actors.client.event import Event
 from toolbus_actors.client.feed import Feed
 from toolbus_actors.client.result import Result
-from toolbus_actors.client.session import Session, list_tools
+from toolbus_actors.client.session import Input, Session, answer, list_tools
 from toolbus_actors.runtime.credentials import Credentials, load_credentials
 from toolbus_actors.runtime.link import decode_done, open_link
 from toolbus_actors.runtime.settings import load_settings
-from toolbus_contracts.calls import Cancel, Decide, Rejected, Resolve, Retry, Until, Wait
+from toolbus_contracts.calls import Cancel, Rejected, Resolve, Retry, Until, Wait
 from toolbus_contracts.errors import Ran, State
 from toolbus_contracts.events import EVENT_TYPES, ReadEvents
 from toolbus_contracts.inputs import to_json
@@ -100,13 +100,31 @@ class Bus:
             Wait(call_id=call_id, until=until, progress=bool(on_progress)), timeout, on_progress
         )
 
-    async def approve(self, call_id: str, *, by: str, reason: str = "") -> Result:
-        """Let a parked call run, if policy still agrees. Raises AlreadyDecided if another answer came first."""
-        return await self._caller.act(Decide(call_id=call_id, approve=True, by=by, reason=reason))
+    async def input(self, call_id: str) -> dict[str, Any]:
+        """The input that a call's tool gets: with defaults filled in, and as an approver may have changed it."""
+        return await self._caller.input(call_id)
 
-    async def deny(self, call_id: str, *, by: str, reason: str = "") -> Result:
-        """End a parked call. Only operators see the reason."""
-        return await self._caller.act(Decide(call_id=call_id, approve=False, by=by, reason=reason))
+    async def approve(self, call_id: str, *, by: str, input: Input = None, reason: str = "") -> Result:
+        """Let a parked call run, if policy still agrees.
+
+        Args:
+            by: Who approves, for the call's history.
+            input: A whole input for the tool to get instead. It is validated, and judged by policy and limits, as a new
+                one would be. It may not change the call's lane or business id.
+            reason: For the history, which only operators read.
+
+        Raises:
+            AlreadyDecided: Another answer, a cancel or the expiry came first. The text says which, and who.
+            RequestRejected: `input` cannot be used. The call still waits.
+        """
+        return await self._caller.act(answer(call_id, True, by, input, reason=reason))
+
+    async def deny(self, call_id: str, *, by: str, message: str = "", reason: str = "") -> Result:
+        """End a parked call. The caller and the model are told `message`; only operators see `reason`.
+
+        Raises AlreadyDecided if another answer, a cancel or the expiry came first.
+        """
+        return await self._caller.act(answer(call_id, False, by, reason=reason, message=message))
 
     async def cancel(self, call_id: str, *, by: str | None = None) -> Result:
         """A running call that is not repeatable is only signalled, and ends with its real outcome."""
@@ -123,7 +141,11 @@ class Bus:
         reason: str = "",
         force: bool = False,
     ) -> Result:
-        """Settle an `unknown` call. A failure with `ran="no"` frees the call's business id. For operators."""
+        """Settle an `unknown` call. For operators. Raises AlreadyDecided if it has been settled meanwhile.
+
+        `state="failed", ran="no"` says that it had no effect, which frees its business id. That can also be said of a
+        call that has already failed or been cancelled. `force` resolves it even while its worker is running it.
+        """
         encoded = msgspec.Raw(to_json(output))
         return await self._caller.act(
             Resolve(call_id=call_id, state=state, by=by, output=encoded, ran=ran, reason=reason, force=force)
@@ -152,7 +174,7 @@ class Bus:
             after=after or "0", app=app, principal=principal, session=session, tool=tool, call_id=call_id, types=wanted
         )
         async for event in self._feed.follow(request):
-            yield Event(event, partial(self.wait, event.call_id, 0))
+            yield Event(event, partial(self.wait, event.call_id, 0), partial(self.input, event.call_id))
 
     async def tools(self, names: Iterable[str] | None = None) -> list[ToolInfo]:
         """Registered tools, by name. Only operators see the size of their queues."""

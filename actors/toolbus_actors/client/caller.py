@@ -18,10 +18,12 @@ from toolbus_contracts import subjects
 from toolbus_contracts.calls import (
     Abandon,
     AboutCall,
+    CallInput,
     CallRequest,
     CallResult,
     Pending,
     Progress,
+    ReadInput,
     Rejected,
     Retry,
     Wait,
@@ -35,7 +37,8 @@ T = TypeVar("T")
 
 Answer = CallResult | Pending | Progress | Retry | Rejected
 _decode_answer: Decoder[Answer] = Decoder(Answer)
-_decode_result: Decoder[CallResult] = Decoder(CallResult | Rejected)
+_decode_input: Decoder[CallInput] = Decoder(CallInput | Rejected)
+_decode_result: Decoder[CallResult] = Decoder(CallResult | Rejected | Retry)
 
 _ASK_AGAIN_AFTER = 2.0
 
@@ -68,6 +71,10 @@ class Caller:
 
     async def act(self, request: AboutCall) -> Result:
         return Result.of(await self.ask(request, _decode_result))
+
+    async def input(self, call_id: str, principal: str | None = None) -> dict[str, Any]:
+        answer = await self.ask(ReadInput(call_id=call_id, principal=principal), _decode_input)
+        return msgspec.json.decode(answer.input, type=dict[str, Any])
 
     async def call(self, request: CallRequest, on_progress: OnProgress | None) -> Result:
         if self.app is None:
@@ -174,7 +181,7 @@ class Caller:
 
 
 def _as_first_shown(last: CallResult, first: CallResult) -> CallResult:
-    """A call met through its business id may be another user's, which a new executor cannot tell from a `Wait`."""
+    """A `Wait` does not say that the call was met through its business id, and so under another key."""
     return replace(last, key=first.key, session=first.session, component=first.component, provenance=first.provenance)
 
 
@@ -183,6 +190,8 @@ def peers_of(credentials: Credentials) -> tuple[Peer | None, Peer]:
     app = Peer("app", credentials.app) if credentials.app else None
     if credentials.operator:
         return app, Peer("operator", credentials.operator)
+    if credentials.approves:
+        return None, Peer("approver", f"{credentials.user}@{credentials.approves}")
     if app is None:
         raise ConfigError(f"The credentials of {credentials.user!r} are neither an app's nor an operator's.")
     return app, Peer("approver", app.name) if credentials.approver else app

@@ -12,7 +12,12 @@ from toolbus_contracts.events import CallEvent
 class Event:
     """One step of a call. It holds no input or output; `data` is what a tool sent as progress."""
 
-    def __init__(self, sent: CallEvent, fetch_result: Callable[[], Awaitable[Result]]) -> None:
+    def __init__(
+        self,
+        sent: CallEvent,
+        fetch_result: Callable[[], Awaitable[Result]],
+        fetch_input: Callable[[], Awaitable[dict[str, Any]]],
+    ) -> None:
         # The same for each delivery of this event.
         self.id = sent.id
         # Pass it as `after=` to resume.
@@ -30,11 +35,15 @@ class Event:
         self.data: Any = msgspec.json.decode(sent.data)
         # The id of the file, for `artifact.created`.
         self.artifact = sent.artifact
-        self._fetch_result = fetch_result
+        self._fetch_result, self._fetch_input = fetch_result, fetch_input
 
     async def result(self) -> Result:
         """The call's result as it stands now."""
         return await self._fetch_result()
+
+    async def input(self) -> dict[str, Any]:
+        """The input that the call's tool gets. Raises CallNotFound for a refusal, whose input is not kept."""
+        return await self._fetch_input()
 
     def __repr__(self) -> str:
         shown = {name: value for name, value in vars(self).items() if value is not None and name[0] != "_"}

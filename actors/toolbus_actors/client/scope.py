@@ -20,6 +20,7 @@ from toolbus_actors.runtime.tasks import task_group
 from toolbus_contracts.calls import Component, Provenance, Until
 from toolbus_contracts.errors import AlreadyDecided, ToolbusError
 from toolbus_contracts.inputs import InputProblem, parse_json, to_json, whole_json_text
+from toolbus_contracts.policy import Deny
 from toolbus_contracts.schema.checking import Schema
 from toolbus_contracts.settings import KIB
 from toolbus_contracts.tools import ToolSpec
@@ -59,6 +60,15 @@ class ToolRoute:
     for_model: Callable[[Result], Any] | None = None
 
 
+@dataclass(frozen=True, slots=True)
+class Approve:
+    """An end user's yes, from a scope's `approve` function. With `input`, the tool gets that whole input instead."""
+
+    input: Input = None
+
+
+UserAnswer = bool | Approve | Deny
+
 # A function of a tool's definition and a call's input. It may be async.
 OfCall = Callable[[ToolSpec, dict[str, Any]], T | Awaitable[T]]
 
@@ -71,7 +81,8 @@ class ScopeOptions(TypedDict, total=False):
     # True parks the call, even if policy would allow it.
     needs_approval: OfCall[bool]
     # Asks the end user about a parked call that they may approve. None leaves it parked.
-    approve: Callable[[ToolSpec, dict[str, Any]], bool | Awaitable[bool | None] | None]
+    # `Approve(input)` changes its input, and `Deny(message)` tells the model why not.
+    approve: OfCall[UserAnswer | None]
     # Wait for a parked call's outcome, instead of telling the model that it is parked.
     wait_for_approval: bool
     errors: Literal["return", "raise"]
@@ -155,8 +166,12 @@ class ToolScope:
         """Return once the call is accepted or refused. Nothing cancels it after that."""
         return await self._send(call, await self._prepare(call, step, position) | {"invalid": invalid})
 
-    async def resume(self, call: ToolCall, *, step: int | str, position: int, approved: bool) -> Result:
-        """Carry the end user's answer to a call that was parked. One that never was is cancelled, not run."""
+    async def resume(self, call: ToolCall, *, step: int | str, position: int, approved: UserAnswer) -> Result:
+        """Carry the end user's answer to a call that was parked. One that never was is cancelled, not run.
+
+        `call` is what the model asked for. To change its input, pass `approved=Approve(input)`; if that input cannot be
+        used, this raises RequestRejected and the call stays parked.
+        """
         async with self._order:
             options = await self._prepare(call, step, position)
         result = await self._run(call, options, partial(self._answer, approved=approved))
@@ -236,7 +251,7 @@ class ToolScope:
         # Nothing can overtake the last call, so one exchange serves for all of it.
         return await session.call(tool, call.input, **options)
 
-    async def _answer(self, call: ToolCall, options: CallOptions, *, approved: bool) -> Result:
+    async def _answer(self, call: ToolCall, options: CallOptions, *, approved: UserAnswer) -> Result:
         async with self._order:
             found = await self._find(call, options)
             if found.state != "awaiting-approval":
@@ -267,10 +282,15 @@ class ToolScope:
             raise
         return replace(result, replayed=first.replayed)
 
-    async def _decide(self, parked: Result, approved: bool) -> Result:
+    async def _decide(self, parked: Result, approved: UserAnswer) -> Result:
         """Give the end user's answer, and return where the call then stands. An earlier decision wins."""
         try:
-            return await (self.session.approve if approved else self.session.deny)(parked.call_id)
+            if approved:
+                input = approved.input if isinstance(approved, Approve) else None
+                return await self.session.approve(parked.call_id, input=input)
+            return await self.session.deny(
+                parked.call_id, message=approved.message if isinstance(approved, Deny) else ""
+            )
         except AlreadyDecided:
             return await self.session.wait(parked.call_id, 0)
 

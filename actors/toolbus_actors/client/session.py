@@ -14,18 +14,17 @@ from toolbus_actors.client.result import Result
 from toolbus_actors.runtime.tracing import traced_call
 from toolbus_contracts.calls import (
     MAX_CLAIMS_BYTES,
-    CallInput,
     CallRequest,
     Cancel,
     Component,
     Decide,
     Provenance,
-    ReadInput,
     Rejected,
     Retry,
     Until,
     Wait,
 )
+from toolbus_contracts.errors import RequestRejected
 from toolbus_contracts.inputs import InputProblem, canonical, parse_json, to_json, whole_json_text
 from toolbus_contracts.models.specs import MAX_OPTIONS_BYTES, ModelChoice
 from toolbus_contracts.queries import ListTools, ToolInfo, ToolPage
@@ -35,7 +34,6 @@ from toolbus_contracts.tools import ToolSpec
 from toolbus_contracts.wire import NULL, Decoder
 
 _decode_tools: Decoder[ToolPage] = Decoder(ToolPage | Rejected | Retry)
-_decode_input: Decoder[CallInput] = Decoder(CallInput | Rejected)
 
 # The most that any router can be set to take. Its own limits are usually lower.
 _SENDABLE_BYTES = 768 * KIB
@@ -164,26 +162,21 @@ class Session:
         wait = Wait(call_id=call_id, principal=self.principal, until=until, progress=bool(on_progress))
         return await self._caller.wait(wait, timeout, on_progress)
 
-    async def approve(self, call_id: str) -> Result:
-        """Approve as the end user, which works only where policy lets the principal approve."""
-        return await self._caller.act(
-            Decide(call_id=call_id, principal=self.principal, approve=True, by=self.principal)
-        )
+    async def approve(self, call_id: str, *, input: Input = None) -> Result:
+        """As `Bus.approve`, but as the end user. That works only where policy lets the principal approve."""
+        return await self._caller.act(answer(call_id, True, self.principal, input, principal=self.principal))
 
-    async def deny(self, call_id: str) -> Result:
-        """Deny as the end user."""
-        return await self._caller.act(
-            Decide(call_id=call_id, principal=self.principal, approve=False, by=self.principal)
-        )
+    async def deny(self, call_id: str, *, message: str = "") -> Result:
+        """As `Bus.deny`, but as the end user."""
+        return await self._caller.act(answer(call_id, False, self.principal, principal=self.principal, message=message))
 
     async def cancel(self, call_id: str) -> Result:
         """As `Bus.cancel`, for this principal's calls."""
         return await self._caller.act(Cancel(call_id=call_id, principal=self.principal))
 
     async def input(self, call_id: str) -> Any:
-        """The input that one of this principal's calls was accepted with, defaults filled in."""
-        answer = await self._caller.ask(ReadInput(call_id=call_id, principal=self.principal), _decode_input)
-        return msgspec.json.decode(answer.input)
+        """As `Bus.input`, for this principal's calls."""
+        return await self._caller.input(call_id, self.principal)
 
     def _request(self, tool: str, input: Input, until: Until, options: CallOptions) -> CallRequest:
         if unknown := options.keys() - CallOptions.__optional_keys__:
@@ -219,6 +212,36 @@ class Session:
             until=until,
             progress=options.get("on_progress") is not None,
         )
+
+
+def answer(
+    call_id: str,
+    approve: bool,
+    by: str,
+    input: Input = None,
+    *,
+    principal: str | None = None,
+    reason: str = "",
+    message: str = "",
+) -> Decide:
+    """The request that approves or denies a call."""
+    try:
+        edit = NULL if input is None else _encoded(input)
+        if input is not None and not bytes(edit).startswith(b"{"):
+            raise InputProblem("$: the input must be a JSON object.")
+    except InputProblem as problem:
+        said = f"The changed input cannot be used, so the call was not approved. {problem}"
+        raise RequestRejected(said, code=problem.failure.code) from None
+    return Decide(
+        call_id=call_id,
+        principal=principal,
+        approve=approve,
+        by=by,
+        reason=reason,
+        input=edit,
+        message=message,
+        request_id=os.urandom(12).hex(),
+    )
 
 
 def _choice(options: Mapping[str, Any]) -> ModelChoice | None:

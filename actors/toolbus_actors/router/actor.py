@@ -18,7 +18,7 @@ from toolbus_actors.runtime.link import Link
 from toolbus_actors.runtime.tasks import Signal, task_group
 from toolbus_contracts import subjects
 from toolbus_contracts.calls import CallRequest, Resolve
-from toolbus_contracts.core import CatalogChanged, CatalogEntry, Command, Lookup, Routed
+from toolbus_contracts.core import CatalogChanged, CatalogEntry, CheckInput, Command, Lookup, Routed
 from toolbus_contracts.errors import BusUnavailable
 from toolbus_contracts.models.capabilities import CAPABILITIES
 from toolbus_contracts.queries import Request
@@ -28,6 +28,7 @@ from toolbus_contracts.wire import MAX_LIST_BYTES, NULL, BadMessage, Decoder
 
 _decode_call: Decoder[CallRequest] = Decoder(CallRequest)
 _decode_request: Decoder[Request] = Decoder(Request)
+_decode_check: Decoder[CheckInput] = Decoder(CheckInput)
 _decode_entry: Decoder[CatalogEntry] = Decoder(CatalogEntry)
 _decode_change: Decoder[CatalogChanged] = Decoder(CatalogChanged)
 
@@ -58,6 +59,7 @@ class Router:
             doors += [(subjects.request(Peer(role, "*")), self._on_request) for role in subjects.CALLER_ROLES]
             for subject, handler in doors:
                 await stack.enter_async_context(link.listen(subject, from_peers(link, handler), queue="router"))
+            await stack.enter_async_context(link.listen(subjects.CHECK_INPUT, from_core(self._on_edit), queue="router"))
             await stack.enter_async_context(answering_pings(link, "router"))
             await link.settle()
             task_status.started()
@@ -66,13 +68,19 @@ class Router:
                 await self._release_held()
 
     def _on_call(self, peer: Peer, _subject: str, reply: str, data: bytes) -> None:
-        request = _decode_call(data)
+        self._take(peer.name, reply, _decode_call(data))
+
+    def _on_edit(self, reply: str, data: bytes) -> None:
+        check = _decode_check(data)
+        self._take(check.app, reply, check.request)
+
+    def _take(self, app: str, reply: str, request: CallRequest) -> None:
         if not reply:
             return
         if not self._held and not self._needs_lookup(request):
-            self._pass_on(peer.name, reply, request)
+            self._pass_on(app, reply, request)
         elif len(self._held) < _MAX_HELD_CALLS:
-            self._held.append((peer.name, reply, request))
+            self._held.append((app, reply, request))
             self._lookup_wanted.set()
 
     def _needs_lookup(self, request: CallRequest) -> bool:

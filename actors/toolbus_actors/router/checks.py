@@ -29,7 +29,11 @@ class ToolVersion:
         self._spec = spec
         self._schema = Schema(spec.input_schema, lazy=True)
         self._route = Route(
-            version=version_of(spec), effect=spec.effect, repeatable=spec.repeatable, timeout=spec.timeout, retry=spec.retry
+            version=version_of(spec),
+            effect=spec.effect,
+            repeatable=spec.repeatable,
+            timeout=spec.timeout,
+            retry=spec.retry,
         )
 
     def fit(self, arguments: dict[str, object], sender: Sender) -> tuple[Route, dict[str, object]]:

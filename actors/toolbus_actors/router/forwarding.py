@@ -41,4 +41,8 @@ class Forwarding:
         self._open.remove(routed.reply)
 
     def _send(self, routed: Routed) -> None:
-        self._link.send(subjects.ACCEPT if routed.refusal else subjects.AUTHORIZE, routed)
+        if subjects.CORE.owns(routed.reply):
+            # No call: the executor wants to know whether an approver's input would do.
+            self._link.send(routed.reply, routed)
+        else:
+            self._link.send(subjects.ACCEPT if routed.refusal else subjects.AUTHORIZE, routed)

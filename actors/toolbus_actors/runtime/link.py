@@ -21,7 +21,7 @@ from toolbus_actors.runtime.handshake import Refused
 from toolbus_actors.runtime.tasks import running
 from toolbus_contracts.calls import Done, Rejected, Retry
 from toolbus_contracts.errors import BusUnavailable, ConfigError, Forbidden, RequestRejected
-from toolbus_contracts.subjects import CORE, NAME, NAME_RULE, Peer
+from toolbus_contracts.subjects import CORE, NAME_RULE, Peer
 from toolbus_contracts.wire import MAX_MESSAGE_BYTES, Decoder, Message, encode
 
 log = logging.getLogger("toolbus.link")
@@ -122,7 +122,7 @@ def _check(credentials: Credentials, peers: Iterable[Peer]) -> None:
     if not credentials.urls:
         raise ConfigError(f"{whose} list no URL.")
     for peer in peers:
-        if not NAME.fullmatch(peer.name):
+        if not peer.has_valid_name:
             raise ConfigError(f"{whose} name the {peer.role} {peer.name!r}, but a name has {NAME_RULE}.")
 
 

@@ -6,9 +6,11 @@ import logging
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import anyio
 import anyio.to_thread
+import msgspec
 
 from toolbus_actors.client.event import Event
 from toolbus_actors.client.result import Result
@@ -17,17 +19,18 @@ from toolbus_actors.worker.run import describe
 from toolbus_actors.worker.tools import signatures
 from toolbus_actors.worker.user_tasks import UserTasks, raise_if_stopping
 from toolbus_contracts import subjects
-from toolbus_contracts.calls import CallResult, Rejected, Retry
+from toolbus_contracts.calls import CallInput, CallResult, Rejected, Retry
 from toolbus_contracts.errors import BusUnavailable, ConfigError, Forbidden, RequestRejected
 from toolbus_contracts.events import CallEvent
 from toolbus_contracts.settings import Settings
 from toolbus_contracts.subjects import ALL_TOOLS, Peer
 from toolbus_contracts.wire import Decoder
-from toolbus_contracts.work import EventBatch, FetchResult, Handled, Subscribe, TakeEvents
+from toolbus_contracts.work import EventBatch, FetchInput, FetchResult, Handled, Subscribe, TakeEvents
 
 log = logging.getLogger("toolbus.worker")
 
 _decode_batch: Decoder[EventBatch] = Decoder(EventBatch | Rejected | Retry)
+_decode_input: Decoder[CallInput] = Decoder(CallInput | Rejected)
 _decode_result: Decoder[CallResult] = Decoder(CallResult | Rejected)
 
 # Few enough that their errors fit one message.
@@ -126,7 +129,8 @@ class Subscriber:
         return batch.events
 
     async def _handle(self, sent: CallEvent) -> None:
-        function, event, error = self._handler.function, Event(sent, partial(self._result_of, sent)), None
+        event = Event(sent, partial(self._result_of, sent), partial(self._input_of, sent))
+        function, error = self._handler.function, None
         try:
             async with asyncio.timeout(self._handler.timeout):
                 value = (
@@ -156,3 +160,9 @@ class Subscriber:
         return Result.of(
             await self._link.ask(self._peer, subject, request, _decode_result, self._settings.unavailable_after)
         )
+
+    async def _input_of(self, event: CallEvent) -> dict[str, Any]:
+        subject = subjects.listen(self._peer.name, self._tool or event.tool)
+        request = FetchInput(call_id=event.call_id)
+        answer = await self._link.ask(self._peer, subject, request, _decode_input, self._settings.unavailable_after)
+        return msgspec.json.decode(answer.input, type=dict[str, Any])

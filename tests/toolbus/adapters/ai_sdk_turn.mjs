@@ -40,10 +40,21 @@ async function turn({ session: id, tools, responses = [], chat, earlier = [], en
   return { chat: message, told: said ? JSON.parse(said.text) : null, offered, progress };
 }
 
+/** Uses a session by itself: `steps` are its methods with their arguments. */
+async function direct({ session: id, tools, steps }) {
+  const session = bus.session(id, { principal: "ann", tools });
+  const told = [];
+  for (const [method, ...rest] of steps) {
+    told.push(await session[method](...rest).then((result) => result.forModel(), (error) => error.code));
+  }
+  return told;
+}
+
 for await (const line of createInterface({ input: process.stdin })) {
   const order = JSON.parse(line);
   if (order === "abort") stop.abort();
   else if (order.keys) console.log(JSON.stringify(order.keys.map((parts) => defaultKey(...parts))));
+  else if (order.steps) console.log(JSON.stringify(await direct(order)));
   else turn(order).then((outcome) => console.log(JSON.stringify(outcome)));
 }
 await bus.close();

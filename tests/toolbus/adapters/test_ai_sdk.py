@@ -123,6 +123,32 @@ async def test_a_denial_reaches_the_bus_and_a_late_one_does_not_hide_the_effect(
     assert await node.answer(late, chat, False) == ["deleted"]
 
 
+async def test_an_edit_a_denials_message_and_a_warning_reach_the_model_as_in_python(shop, node):
+    session = shop.session("delete_order", "refund")
+    edited, denied = [await session.call("delete_order", {"order_id": "A"}) for _ in range(2)]
+    crashed = await session.call("refund", {"order_id": "A", "cents": -1})
+    steps = [
+        ("decide", edited.call_id, True, {"input": {"order_id": 7}}),
+        ("decide", edited.call_id, True, {"input": {"order_id": "B"}}),
+        ("wait", edited.call_id),
+        ("decide", denied.call_id, False, {"message": "Archive it."}),
+        ("wait", crashed.call_id),
+    ]
+    refused, _, *told = await node.ask({"session": session.id, "tools": session.tools, "steps": steps})
+    assert refused == "invalid-input" and shop.did(session) == ["delete B"]
+    assert told == [(await session.wait(call.call_id)).for_model() for call in (edited, denied, crashed)]
+    assert (told[0]["edited_input"], told[1]["error"]["message"]) == ({"order_id": "B"}, "Archive it.")
+
+
+async def test_the_reason_of_a_denial_in_the_page_becomes_the_calls_message(shop, node):
+    session = shop.session("delete_order")
+    chat = (await node.turn(session, [DELETE]))["chat"]
+    (asked,) = [part["approval"] for part in chat["parts"] if "approval" in part]
+    await node.answer(session, chat, False, approval=asked | {"approved": False, "reason": "Keep it."})
+    (call,) = await shop.bus.calls(session=session.id)
+    assert (await session.wait(call.call_id)).error.message == "Keep it."
+
+
 async def test_the_policy_decides_who_is_asked_and_each_call_is_recorded_once(shop, node, tmp_path):
     rules = [(100, "deny", ""), (50, "ask", ""), (5, "ask", 'approver = "principal"')]
     text = "".join(
@@ -171,13 +197,16 @@ async def test_schemas_are_offered_as_in_python(shop, node):
     assert offered == [offered_schema(spec.input_schema) for spec in await session.definitions()]
 
 
-async def test_an_abort_cancels_the_call(shop, node):
+async def test_an_abort_drops_a_read_and_frees_its_key(shop, node):
     session = shop.session("slow_read")
     async with anyio.create_task_group() as group:
         group.start_soon(node.turn, session, [("slow_read", {})])
         await shop.until_did(session, "slow_read")
         await node.send("abort")
     await shop.until_states(session, "cancelled")
+    shop.gate(session.id).set()
+    await node.turn(session, [("slow_read", {})])
+    assert await shop.states(session) == ["cancelled", "succeeded"]
 
 
 async def test_a_call_outlives_the_loss_of_the_core_actors(shop, node):

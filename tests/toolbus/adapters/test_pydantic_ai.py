@@ -1,6 +1,6 @@
 import anyio
 import pytest
-from pydantic_ai import Agent, DeferredToolRequests, DeferredToolResults, ToolApproved
+from pydantic_ai import Agent, DeferredToolRequests, DeferredToolResults, ToolApproved, ToolDenied, WrapperToolset
 from pydantic_ai.capabilities import ProcessHistory
 from pydantic_ai.messages import ModelMessagesTypeAdapter, ModelResponse, TextPart, ToolCallPart, ToolReturnPart
 from pydantic_ai.models.function import FunctionModel
@@ -134,11 +134,39 @@ async def test_a_denial_that_comes_too_late_does_not_hide_the_effect(shop):
     assert [(part.outcome, part.content) for part in returns(run)] == [("success", "deleted")]
 
 
-async def test_an_approval_runs_neither_changed_arguments_nor_a_call_that_was_never_parked(shop):
+async def test_an_approval_can_change_the_arguments_and_a_denial_can_say_why(shop):
     session = shop.session("delete_order")
     history = (await park(session)).all_messages()
-    changed = await answer(session, history, ToolApproved(override_args={"order_id": "B"}))
-    assert "key-conflict" in returns(changed)[0].content
+    with pytest.raises(toolbus.RequestRejected, match="order_id"):
+        await answer(session, history, ToolApproved(override_args={"order_id": 7}))
+    for _ in range(2):
+        [told] = returns(await answer(session, history, ToolApproved(override_args={"order_id": "B"})))
+        assert (told.content["output"], told.content["edited_input"]) == ("deleted", {"order_id": "B"})
+    assert shop.did(session) == ["delete B"]
+    session = shop.session("delete_order")
+    parked = await park(session)
+    await answer(session, parked.all_messages(), ToolDenied("Archive it instead."))
+    assert (await session.wait(parked.output.metadata["d"]["call_id"])).error.message == "Archive it instead."
+
+
+async def test_arguments_that_a_wrapper_changed_before_the_call_was_parked_are_no_edit(shop):
+    class Shouting(WrapperToolset):
+        async def call_tool(self, name, tool_args, ctx, tool):
+            return await super().call_tool(name, {"order_id": tool_args["order_id"].upper()}, ctx, tool)
+
+    session = shop.session("delete_order")
+    toolsets = [Shouting(ToolbusToolset(session, turn="t"))]
+    run = await agent_that_calls([ToolCallPart("delete_order", {"order_id": "a"}, "d")]).run("go", toolsets=toolsets)
+    approvals = DeferredToolResults(approvals={"d": True})
+    run = await agent_that_calls().run(
+        message_history=saved(run.all_messages()), deferred_tool_results=approvals, toolsets=toolsets
+    )
+    assert (returns(run)[0].content, shop.did(session)) == ("deleted", ["delete A"])
+
+
+async def test_an_approval_runs_no_call_that_was_never_parked(shop):
+    session = shop.session("delete_order")
+    history = (await park(session)).all_messages()
     other = shop.session("delete_order")
     assert "cancelled" in returns(await answer(other, history, True))[0].content
     assert not shop.did(session) and not shop.did(other)

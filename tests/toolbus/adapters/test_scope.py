@@ -105,6 +105,17 @@ async def test_the_approval_predicate_sees_defaults_and_the_user_answers(shop):
     assert shop.did(session) == ["refund A 1", "refund A 7"]
 
 
+async def test_the_user_can_change_the_input_or_say_why_not(shop):
+    session, calls = shop.session("refund"), [refund(70), refund(80)]
+    answers = {70: toolbus.Approve({"order_id": "A", "cents": 7}), 80: toolbus.Deny("Offer a voucher.")}
+    scope = ToolScope(
+        session, turn="t", needs_approval=lambda *_: True, approve=lambda _, input: answers[input["cents"]]
+    )
+    edited, denied = map(scope.for_model, calls, await scope.run(calls, step=0))
+    assert (edited["edited_input"]["cents"], denied["error"]["message"]) == (7, "Offer a voucher.")
+    assert shop.did(session) == ["refund A 7"]
+
+
 async def test_a_scope_can_wait_for_an_operator(shop):
     session = shop.session("delete_order")
 

@@ -53,6 +53,15 @@ def test_a_parked_call_runs_once_it_is_approved(shell):
     assert shell.runs("file") == 1
 
 
+def test_an_approver_changes_the_input_or_says_why_not(shell):
+    edited, denied = (shell.json("call", "erase", '{"name": "all"}', code=4)["call_id"] for _ in range(2))
+    result = shell.json("approve", edited, "--wait", "--by", "grace", "--input", '{"name": "some"}')
+    assert (result["output"], result["edited_input"]) == ("some", {"name": "some"})
+    assert "grace already approved this call, with a changed input" in shell.error("approve", edited, code=6)
+    assert shell.json("deny", denied, "--message", "Name one.")["error"]["message"] == "Name one."
+    assert not shell.runs("all")
+
+
 @pytest.mark.parametrize(("command", "state"), [("deny", "denied"), ("cancel", "cancelled")])
 def test_a_call_that_is_denied_or_cancelled_never_runs(shell, command, state):
     waiting = shell.spawn("call", "erase", '{"name": "never"}', "--wait", "--json")

@@ -1,5 +1,6 @@
 """A pydantic-ai toolset whose tools run on the bus."""
 
+from dataclasses import replace
 from typing import Any, Unpack
 
 from pydantic_ai import ApprovalRequired, RunContext, ToolDefinition, ToolFailed
@@ -8,12 +9,14 @@ from pydantic_ai.tools import ToolAnnotations
 from pydantic_ai.toolsets import AbstractToolset, ToolsetTool
 
 from toolbus.adapters.provider import offered_schema
-from toolbus_actors.client.scope import ScopeOptions, ToolCall, ToolScope, parsed_input
+from toolbus_actors.client.scope import Approve, ScopeOptions, ToolCall, ToolScope, parsed_input
 from toolbus_actors.client.session import Input, Session
 from toolbus_contracts.errors import ToolbusError
+from toolbus_contracts.policy import MAX_VERDICT_MESSAGE_CHARS, Deny
 from toolbus_contracts.tools import ToolSpec
 
 _STEP = "toolbus_step"
+_PARKED_WITH = "toolbus_parked_with"
 _ORIGIN = "toolbus_tool"
 _UNPARSED = "<not a JSON object>"
 
@@ -61,10 +64,16 @@ class ToolbusToolset(AbstractToolset[Any]):
     ) -> Any:
         call, step, position = self._locate(ctx, ctx.tool_call_id, name, tool_args.get(_UNPARSED, tool_args))
         if ctx.tool_call_approved:
-            result = await self.scope.resume(call, step=step, position=position, approved=True)
+            # After `ToolApproved(override_args=...)`, pydantic-ai passes only the new arguments.
+            parked = _as_parked(ctx, call)
+            changed = parsed_input(parked.input) != parsed_input(call.input)
+            answer = Approve(call.input if changed else None)
+            result = await self.scope.resume(parked, step=step, position=position, approved=answer)
         else:
             result = await self.scope.call(call, step=step, position=position)
         if result.state == "awaiting-approval" and result.approver == "principal":
+            if not ctx.tool_call_approved:
+                _note_parked(ctx, call)
             raise ApprovalRequired(metadata={"call_id": result.call_id})
         if result.error:
             raise ToolFailed(self.scope.text_for_model(call, result))
@@ -106,7 +115,8 @@ class ToolbusToolset(AbstractToolset[Any]):
         for made in response.tool_calls:
             if (denial := denials.get(made.tool_call_id)) and (name := self._own_name(ctx, made.tool_name)):
                 call, step, position = self._locate(ctx, made.tool_call_id, name, made.args)
-                result = await self.scope.resume(call, step=step, position=position, approved=False)
+                answer = Deny(denial.content[:MAX_VERDICT_MESSAGE_CHARS] if isinstance(denial.content, str) else "")
+                result = await self.scope.resume(_as_parked(ctx, call), step=step, position=position, approved=answer)
                 if result.error is None or result.error.ran != "no":
                     # Someone else approved it first.
                     denial.content = self.scope.for_model(call, result)
@@ -118,6 +128,26 @@ class ToolbusToolset(AbstractToolset[Any]):
             return shown if shown in self.scope.routes else None
         *maker, name = (tool.metadata or {}).get(_ORIGIN, [None])
         return name if maker == [self.scope.session.id, self.scope.turn] and name in self.scope.routes else None
+
+
+def _as_parked(ctx: RunContext[Any], call: ToolCall) -> ToolCall:
+    """The call with the input that the bus first got."""
+    response = _response_of(ctx)
+    if (noted := (response.metadata or {}).get(_PARKED_WITH, {}).get(call.id)) is not None:
+        return replace(call, input=noted)
+    return next((replace(call, input=part.args) for part in response.tool_calls if part.tool_call_id == call.id), call)
+
+
+def _note_parked(ctx: RunContext[Any], call: ToolCall) -> None:
+    """A hook or a wrapping toolset may have changed the model's arguments. The history then keeps the new ones."""
+    if parsed_input(_as_parked(ctx, call).input) != (sent := parsed_input(call.input)):
+        response = _response_of(ctx)
+        response.metadata = response.metadata or {}
+        response.metadata.setdefault(_PARKED_WITH, {})[call.id] = sent
+
+
+def _response_of(ctx: RunContext[Any]) -> ModelResponse:
+    return next(message for message in reversed(ctx.messages) if isinstance(message, ModelResponse))
 
 
 def _last_response(messages: list[ModelMessage]) -> int | None:

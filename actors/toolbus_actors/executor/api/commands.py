@@ -1,13 +1,16 @@
 """What apps and operators do with one call: wait for it, read its input, approve, deny, cancel or resolve it."""
 
 import time
+from functools import partial
 
 from toolbus_actors.executor.api.admission import Admission
+from toolbus_actors.executor.api.edits import check_edit
+from toolbus_actors.executor.api.replies import Replies
 from toolbus_actors.executor.calls import Calls
 from toolbus_actors.executor.calls.outputs import checked
 from toolbus_actors.executor.store.ledger import LedgerCall
 from toolbus_actors.executor.term import Term
-from toolbus_actors.executor.workers.fleet import Fleet
+from toolbus_actors.executor.workers import Workers
 from toolbus_contracts.calls import (
     Abandon,
     AboutCall,
@@ -18,11 +21,12 @@ from toolbus_contracts.calls import (
     Done,
     ReadInput,
     Resolve,
+    Retry,
     Wait,
 )
 from toolbus_contracts.errors import CallNotFound, Forbidden, RequestRejected
 from toolbus_contracts.lifecycle import decisions, resolutions, rules
-from toolbus_contracts.lifecycle.records import Opening
+from toolbus_contracts.lifecycle.records import Accepted, Opening
 from toolbus_contracts.lifecycle.state import refusal_result
 from toolbus_contracts.subjects import Peer
 from toolbus_contracts.work import RunResult
@@ -31,7 +35,17 @@ Action = Wait | ReadInput | Decide | Cancel | Resolve | Abandon
 
 
 def _may_see(peer: Peer, request: AboutCall, first: Opening) -> bool:
-    return (peer.role == "operator" or first.app == peer.name) and request.principal in (None, first.principal)
+    if peer.only_approves and not (isinstance(first, Accepted) and first.approver):
+        return False
+    return (peer.role == "operator" or first.app == peer.app) and request.principal in (None, first.principal)
+
+
+def _via(peer: Peer) -> str:
+    return f"{peer.role} {peer.name}"
+
+
+def _authority(peer: Peer, request: Decide) -> Approver:
+    return "principal" if peer.role == "app" or request.principal is not None else "operator"
 
 
 def require_operator(peer: Peer, principal: str | None = None) -> None:
@@ -40,9 +54,10 @@ def require_operator(peer: Peer, principal: str | None = None) -> None:
 
 
 class Commands:
-    def __init__(self, term: Term, calls: Calls, fleet: Fleet, admission: Admission) -> None:
+    def __init__(self, term: Term, calls: Calls, workers: Workers, admission: Admission) -> None:
         self._ledger, self._writer, self._settings = term.ledger, term.writer, term.settings
-        self._waiters, self._fleet, self._admission = calls.waiters, fleet, admission
+        self._waiters, self._fleet, self._admission = calls.waiters, workers.fleet, admission
+        self._term, self._roster, self._replies = term, workers.roster, Replies(term)
 
     def act(self, peer: Peer, request: Action, reply: str) -> None:
         if isinstance(request, Abandon):
@@ -63,27 +78,48 @@ class Commands:
             self._writer.send(reply, refusal_result(refused))
             return
         if isinstance(request, Wait):
-            self._waiters.add(call, reply, request.until, progress=request.progress)
+            self._waiters.add(call, reply, request.until, progress=request.progress, outputs=not peer.only_approves)
             return
         if isinstance(request, ReadInput):
             self._writer.send(reply, CallInput(input=self._ledger.input_of(call)))
             return
-        records = self._records(peer, request, call)
+        if isinstance(request, Decide):
+            if request.message if request.approve else request.has_input:
+                raise RequestRejected("An input goes only with an approval, and a message only with a denial.")
+            if request.has_input and decisions.counts(
+                call, time.time(), request, _authority(peer, request), _via(peer)
+            ):
+                self._replies.later(peer, reply, partial(self._approve_with_input, peer, request, call.accepted, reply))
+                return
+        self._record(peer, call, self._records(peer, request, call), reply)
+
+    async def _approve_with_input(self, peer: Peer, request: Decide, accepted: Accepted, reply: str) -> Retry | None:
+        edit = await check_edit(self._term, self._roster, accepted, request.input)
+        # Another answer may have come meanwhile, which `decide` then reports.
+        if edit is None or (call := self._ledger.find(request.call_id)) is None:
+            return Retry()
+        changed = edit if edit.input != self._ledger.input_of(call) else None
+        records = decisions.decide(call, time.time(), request, _authority(peer, request), _via(peer), changed)
+        self._record(peer, call, records, reply)
+        return None
+
+    def _record(self, peer: Peer, call: LedgerCall, records: rules.Records, reply: str) -> None:
         if not self._admission.has_room_for(records):
             raise RequestRejected("The store is too full to record this. Raise TOOLBUS_STORE_BYTES on the executor.")
         self._writer.add_all(records)
         # Whoever approves hears what policy then said, unless they have had to ask twice.
-        self._waiters.add(call, reply, "rechecked" if records else "accepted", quiet=True)
+        self._waiters.add(
+            call, reply, "rechecked" if records else "accepted", quiet=True, outputs=not peer.only_approves
+        )
 
     def _records(self, peer: Peer, request: Decide | Cancel | Resolve, call: LedgerCall) -> rules.Records:
-        now, via = time.time(), f"{peer.role} {peer.name}"
+        now, via = time.time(), _via(peer)
         if isinstance(request, Cancel) and request.leaving:
             return rules.leave(call, now)
         if isinstance(request, Cancel):
             return rules.cancel(call, now, request.by or request.principal or via)
         if isinstance(request, Decide):
-            authority: Approver = "principal" if peer.role == "app" or request.principal is not None else "operator"
-            return decisions.decide(call, now, request, authority, via)
+            return decisions.decide(call, now, request, _authority(peer, request), via)
         require_operator(peer, request.principal)
         if call.state == "unknown" and request.state == "succeeded":
             given = RunResult(run=call.run, ended="returned", output=request.output)

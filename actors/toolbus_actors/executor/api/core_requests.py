@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from toolbus_actors.executor.api import artifacts, conversations
+from toolbus_actors.executor.api import approvers, artifacts, conversations
 from toolbus_actors.executor.api.admission import Admission
 from toolbus_actors.executor.api.commands import Action, Commands
 from toolbus_actors.executor.api.overview import Overview
@@ -34,7 +34,7 @@ class CoreRequests:
     def __init__(self, term: Term, calls: Calls, workers: Workers, events: Events) -> None:
         self._term, self._roster, self._replies = term, workers.roster, Replies(term)
         self._admission = Admission(term, calls, workers.roster)
-        self._commands = Commands(term, calls, workers.fleet, self._admission)
+        self._commands = Commands(term, calls, workers, self._admission)
         self._overview = Overview(term, calls.schedule, workers, events.feed)
         self._usage = Usage(term, calls.limits)
         self._retirement = Retirement(term, calls.schedule, workers.roster, events.subscriptions)
@@ -60,6 +60,11 @@ class CoreRequests:
         command = _decode_command(data)
         peer, request = Peer(command.role, command.name), _decode_request(bytes(command.request))
         if not peer.owns(command.reply) or self._term.budget.choked:
+            return
+        try:
+            request = approvers.confined(request) if peer.only_approves else request
+        except RequestRejected as error:
+            self._replies.reject(command.reply, error)
             return
         if isinstance(request, RetireTool | RetireHandler):
             self._replies.later(peer, command.reply, partial(self._retirement.retire, peer, request))

@@ -42,9 +42,9 @@ class Overview:
 
     async def answer(self, peer: Peer, request: Query) -> Message:
         if isinstance(request, ReadEvents | ListCalls) and peer.role != "operator":
-            if request.app not in (None, peer.name):
+            if request.app not in (None, peer.app):
                 raise Forbidden("An app sees only its own calls.")
-            request = replace(request, app=peer.name)
+            request = replace(request, app=peer.app)
         match request:
             case ReadEvents():
                 return await self._feed.answer(request)

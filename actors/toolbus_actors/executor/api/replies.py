@@ -26,13 +26,14 @@ class Replies:
         self._writer.prove_lead()
         self._writer.send(reply, rejected(error))
 
-    def later(self, peer: Peer, reply: str, query: Callable[[], Awaitable[Message]]) -> None:
-        """Run the query in a task, unless it is a resend of one that is under way."""
+    def later(self, peer: Peer, reply: str, query: Callable[[], Awaitable[Message | None]]) -> None:
+        """Run the query in a task, unless it is a resend of one that is under way. None sends no answer."""
         replies = self._open.setdefault(peer, set())
 
         async def answer() -> None:
             try:
-                self._writer.send(reply, await query())
+                if (message := await query()) is not None:
+                    self._writer.send(reply, message)
             except RequestRejected as error:
                 self.reject(reply, error)
             except sqlite3.OperationalError:

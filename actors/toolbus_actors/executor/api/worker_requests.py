@@ -9,7 +9,7 @@ from toolbus_actors.executor.term import Term
 from toolbus_actors.executor.workers import Workers
 from toolbus_actors.runtime.actor import from_peers
 from toolbus_contracts import subjects
-from toolbus_contracts.calls import Done
+from toolbus_contracts.calls import CallInput, Done
 from toolbus_contracts.errors import CallNotFound
 from toolbus_contracts.lifecycle.state import refusal_result
 from toolbus_contracts.models.conversations import ReadTurns
@@ -17,6 +17,7 @@ from toolbus_contracts.subjects import Peer
 from toolbus_contracts.wire import Decoder
 from toolbus_contracts.work import (
     Beat,
+    FetchInput,
     FetchResult,
     Goodbye,
     Hello,
@@ -32,7 +33,9 @@ Work = Report | Beat | Hello | Goodbye | Subscribe | TakeEvents | ReadTurns
 
 _decode_work: Decoder[Work] = Decoder(Work)
 _decode_register: Decoder[Register | RegisterModel] = Decoder(Register | RegisterModel)
-_decode_listen: Decoder[Subscribe | TakeEvents | FetchResult] = Decoder(Subscribe | TakeEvents | FetchResult)
+_decode_listen: Decoder[Subscribe | TakeEvents | FetchResult | FetchInput] = Decoder(
+    Subscribe | TakeEvents | FetchResult | FetchInput
+)
 
 
 class WorkerRequests:
@@ -99,5 +102,9 @@ class WorkerRequests:
         result = call.result() if call else refusal_result(refused) if refused else None
         if result is None or tool not in (result.tool, subjects.ALL_TOOLS):
             self._replies.reject(reply, CallNotFound(f"No call has the id {message.call_id!r}."))
-        else:
+        elif isinstance(message, FetchResult):
             self._writer.send(reply, result)
+        elif call is None:
+            self._replies.reject(reply, CallNotFound("That call was refused, so its input was not kept."))
+        else:
+            self._writer.send(reply, CallInput(input=self._ledger.input_of(call)))

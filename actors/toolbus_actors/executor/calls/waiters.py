@@ -11,6 +11,7 @@ from toolbus_actors.executor.store.ledger import LedgerCall
 from toolbus_actors.executor.store.writer import Writer
 from toolbus_contracts.calls import CallResult, Pending, Progress, Until
 from toolbus_contracts.lifecycle.records import Aliased
+from toolbus_contracts.wire import NULL
 
 _FORGET_AFTER = 10.0
 # A call that ends sooner than this is answered with one message.
@@ -25,10 +26,12 @@ class _Waiter:
     replayed: bool
     progress: bool
     alias: Aliased | None
+    outputs: bool
     since: float
 
     def result(self, call: LedgerCall) -> CallResult:
-        return call.result(replayed=self.replayed, alias=self.alias)
+        result = call.result(replayed=self.replayed, alias=self.alias)
+        return result if self.outputs else replace(result, output=NULL, model_output=NULL)
 
     def satisfied_by(self, call: LedgerCall) -> bool:
         if call.outcome is not None or self.until == "accepted":
@@ -56,11 +59,12 @@ class Waiters:
         progress: bool = False,
         alias: Aliased | None = None,
         quiet: bool = False,
+        outputs: bool = True,
     ) -> None:
         """Unless `quiet`, a caller that has to wait is told so now."""
         if alias is None and (before := self._waiting.get(call, {}).get(reply)):
             alias = before.alias
-        waiter = _Waiter(until, replayed, progress, alias, time.monotonic())
+        waiter = _Waiter(until, replayed, progress, alias, outputs, time.monotonic())
         if progress and call.attempts and not replayed and reply not in self._waiting.get(call, ()):
             for call_id, at, missed in self._recent:
                 if call_id == call.id and at > waiter.since - _FORGET_AFTER:

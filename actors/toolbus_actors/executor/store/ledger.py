@@ -154,6 +154,9 @@ class Ledger:
         return self.recall(keys.gone(key)) is not None
 
     def input_of(self, call: Call) -> msgspec.Raw:
+        """What the tool gets: the caller's input, unless an approver changed it."""
+        if call.edited_input is not None:
+            return call.edited_input
         if call.accepted.input is not NULL:
             return call.accepted.input
         _, accepted = next(self.records_of(call.position))
