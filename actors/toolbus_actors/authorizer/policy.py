@@ -85,9 +85,9 @@ class FilePolicy:
     def label(self) -> str:
         return f"a file with the digest {self.rules.digest}"
 
-    async def decide(self, question: Question) -> Verdict:
+    async def decide(self, question: Question, catalog: Catalog | None = None) -> Verdict:
         rules = self.rules
-        verdict = rules.judge(question, Catalog())
+        verdict = rules.judge(question, catalog or Catalog())
         return (
             with_limits(await self.functions[rules.function].decide(question), verdict) if rules.function else verdict
         )

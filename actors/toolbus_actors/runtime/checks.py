@@ -211,6 +211,18 @@ class Checks:
             self._answer_bytes -= len(self._answers.popitem(last=False)[1][1]) + _BYTES_PER_CHECK
 
 
+async def check_alone(check: Callable[[], T], seconds: float) -> T | Unfinished:
+    """Make one check, in a process of its own if it may be slow. For code whose concurrency is bounded already."""
+    with suppress(Costly):
+        return quickly(check)
+    process = _CheckProcess(seconds)
+    try:
+        answer: T | Unfinished = pickle.loads(await process.answer(pickle.dumps(check)))
+        return answer
+    finally:
+        await process.stop()
+
+
 class _CheckProcess:
     """One `check_process`, which is started when it is needed."""
 

@@ -10,6 +10,8 @@ import msgspec
 
 from toolbus_contracts.effort import reading, spend
 
+ARITHMETIC_HINT = "CEL does no arithmetic between an int and a double, so write 2.0 for 2, or use double()"
+
 # Each of these can multiply the work by the size of the values.
 _MULTIPLIES = re.compile(r"\b(?:all|exists|exists_one|filter|map|replace|join|split|indexOf|lastIndexOf|contains)\s*\(")
 # A pattern or format that is not written out may come from the caller, and be costly however short it is.
@@ -80,5 +82,5 @@ def _in_plain_words(cause: str) -> str:
         return "it takes more than 10,000 steps through lists"
     cause = re.sub(r"^[A-Z_]+: ", "", cause)[:500]
     if re.search(r"\((?:double, u?int64|u?int64, double)\)", cause):
-        return f"{cause}; CEL does no arithmetic between an int and a double, so write 2.0 for 2, or use double()"
+        return f"{cause}; {ARITHMETIC_HINT}"
     return cause

@@ -9,7 +9,7 @@ from typing import Any, get_args
 import jsonschema_rs
 import msgspec
 
-from toolbus_contracts.effort import spend
+from toolbus_contracts.effort import reading, spend
 from toolbus_contracts.errors import ConfigError
 from toolbus_contracts.inputs import InputProblem, parse_json, to_json
 from toolbus_contracts.schema.cost import checking_cost, compiling_cost, walking_cost
@@ -83,6 +83,16 @@ class Schema:
             return "A string holds half of a Unicode surrogate pair."
         return None
 
+    def misfit_default(self) -> str | None:
+        """Says which default other than null breaks its own subschema, if any does. Such a one is never filled in."""
+        for place in self._graph.places():
+            if (default := place.keywords.get("default")) is not None and not self._graph.allows(place, default):
+                return (
+                    f"the default {clipped(to_json(default).decode(), 60)} at #{clipped(place.pointer, 200)} "
+                    f"breaks its own schema: {describe(self._graph, place, default).removeprefix('$: ')}"
+                )
+        return None
+
     def with_defaults(self, value: dict[str, Any]) -> dict[str, Any]:
         """A valid input as its tool will get it; the very same object if that changes nothing.
 
@@ -98,19 +108,23 @@ class Schema:
         return filled
 
 
+def json_problem(schema: Schema, data: bytes) -> str | None:
+    """`Schema.problem` for a value as JSON, which also reports its size to `effort`."""
+    reading(data)
+    return schema.problem(msgspec.json.decode(data))
+
+
 @lru_cache(maxsize=256)
 def _schema_from(data: bytes) -> Schema:
     """A process that is sent the same schema again need not compile it again."""
     return Schema(msgspec.json.decode(data), lazy=True)
 
 
-def as_input_schema(schema: dict[str, Any] | bool) -> dict[str, Any]:
+def as_input_schema(schema: dict[str, Any]) -> dict[str, Any]:
     """The same schema with `"type": "object"` at its root, where providers look for it, unless it allows no object.
 
     An input is always an object, so it takes the same inputs.
     """
-    if isinstance(schema, bool):
-        return {"type": "object"} if schema else {"type": "object", "not": {}}
     schema = object_rooted(schema)
     if schema.get("type") == "object" or not _may_be_an_object(SchemaGraph(schema)):
         return schema

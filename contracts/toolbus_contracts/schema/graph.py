@@ -21,7 +21,7 @@ _OPTIONS: dict[str, Any] = {
     # Only a pattern with look-around or a back reference backtracks at all.
     "pattern_options": jsonschema_rs.FancyRegexOptions(backtrack_limit=100_000),
 }
-_URI = "urn:toolbus:schema"
+_URI = "json-schema:///toolbus"
 # For a document with no `$id`. Python joins relative references only to a scheme that it knows.
 _BASE = "file:///toolbus/schema"
 

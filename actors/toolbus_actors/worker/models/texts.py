@@ -4,13 +4,16 @@ import asyncio
 import re
 import threading
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
+from toolbus_actors.runtime.checks import Unfinished, check_alone
 from toolbus_actors.worker.context import Context, control_of
 from toolbus_actors.worker.models.model import ModelError, Span
 from toolbus_contracts.inputs import InputProblem, canonical, parse_json, to_json
 from toolbus_contracts.models.matching import parameters_of, wants_json
-from toolbus_contracts.schema.checking import Schema
+from toolbus_contracts.schema.checking import Schema, json_problem
+from toolbus_contracts.settings import Settings
 
 MODE_TEXTS = {
     "caption": "Write a caption of one sentence for the image.",
@@ -41,19 +44,25 @@ def adapter_input(capability: str, input: dict[str, Any]) -> dict[str, Any]:
     return given
 
 
-def checked_json(text: str, schema: dict[str, Any] | None, max_depth: int) -> str:
+async def checked_json(text: str, schema: dict[str, Any] | None, settings: Settings) -> str:
+    """The reply as plain JSON. The schema is the caller's, so its check has a time limit."""
     fenced = _FENCED.fullmatch(text.strip())
     try:
-        value = parse_json((fenced[1] if fenced else text).encode(errors="surrogatepass"), max_depth)
+        value = parse_json((fenced[1] if fenced else text).encode(errors="surrogatepass"), settings.max_depth)
         canonical(value)
     except InputProblem as error:
         raise ModelError("model-output-invalid", "The model's reply is not JSON.") from error
-    # The problem may quote the reply, which events must not hold.
-    if schema is not None and (problem := Schema(schema).problem(value)):
-        raise ModelError("model-output-invalid", "The model's reply does not match the schema.") from ValueError(
-            problem
-        )
-    return to_json(value).decode()
+    data = to_json(value)
+    if schema is None:
+        return data.decode()
+    problem = await check_alone(partial(json_problem, Schema(schema, lazy=True), data), settings.check_timeout)
+    if isinstance(problem, Unfinished):
+        raise ModelError("model-output-invalid", f"The check of the model's reply against the schema {problem.why}.")
+    if problem:
+        # The problem may quote the reply, which events must not hold.
+        message = "The model's reply does not match the schema."
+        raise ModelError("model-output-invalid", message) from ValueError(problem)
+    return data.decode()
 
 
 def subtitles(segments: Sequence[Span], form: str) -> str:

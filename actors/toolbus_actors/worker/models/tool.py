@@ -23,6 +23,7 @@ from toolbus_contracts.models.conversations import extent_of, image_parts, state
 from toolbus_contracts.models.estimates import Quantities, cost_of
 from toolbus_contracts.models.matching import require_support, wants_json
 from toolbus_contracts.models.specs import Capability, ModelSpec, Price
+from toolbus_contracts.settings import Settings
 
 log = logging.getLogger("toolbus.worker")
 
@@ -88,7 +89,7 @@ class _Served:
         if reply.finish_reason == "content-filter":
             raise ModelError("model-refused")
         if output["modality"] == "text":
-            output |= self._text_output(input, reply, control.settings.max_depth)
+            output |= await self._text_output(input, reply, control.settings)
             if self.capability == "text-generation":
                 if reply.tool_calls or is_conversation(input):
                     output["tool_calls"] = tool_calls_of(reply, request.messages, ctx.call_id)
@@ -151,7 +152,7 @@ class _Served:
             raise ModelError("model-failed") from TypeError(f"The adapter returned {type(reply).__name__}.")
         return _tidied(reply)
 
-    def _text_output(self, input: Json, reply: ModelReply, max_depth: int) -> Json:
+    async def _text_output(self, input: Json, reply: ModelReply, settings: Settings) -> Json:
         if not isinstance(reply.text, str) or reply.finish_reason == "error":
             raise ModelError("model-failed", may_be_input=True) from ValueError(
                 "The reply has no text, or ended with an error."
@@ -165,7 +166,7 @@ class _Served:
         if wants_json(input) and not reply.tool_calls:
             if reply.finish_reason == "length":
                 raise ModelError("model-output-invalid", "The model's reply was cut off before its JSON ended.")
-            output["text"] = checked_json(reply.text, input.get("json_schema"), max_depth)
+            output["text"] = await checked_json(reply.text, input.get("json_schema"), settings)
         if self.capability != "automatic-speech-recognition":
             output["finish_reason"] = reply.finish_reason if reply.finish_reason in FINISH_REASONS else "other"
         if self.capability == "text-generation":

@@ -3,7 +3,7 @@
 import functools
 import inspect
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from types import NoneType
 from typing import Annotated, Any, NoReturn, get_args
@@ -24,7 +24,7 @@ from toolbus_actors.worker.tools.annotations import (
 from toolbus_actors.worker.tools.options import ModelOutput, ToolOptions, check_names
 from toolbus_contracts.errors import ConfigError
 from toolbus_contracts.inputs import InputProblem, to_json
-from toolbus_contracts.schema.checking import object_rooted
+from toolbus_contracts.schema.checking import Schema, as_input_schema, object_rooted
 from toolbus_contracts.tools import SESSION, Effect, ToolSpec
 
 Bind = Callable[[bytes, Context], Callable[[], Any]]
@@ -91,7 +91,7 @@ def _tool(
         name=name,
         description=signatures.docstring_of(fn).description if description is None else description,
         effect=effect,
-        input_schema=_as_sent(input_schema),
+        input_schema=as_input_schema(_as_sent(input_schema)),
         output_schema=None if output_schema is None else _as_sent(output_schema),
         idempotent=options.get("idempotent", False),
         timeout=options.get("timeout"),
@@ -156,6 +156,8 @@ def _as_sent(schema: Any) -> JsonSchema:
         copy = msgspec.json.decode(to_json(schema))
     except InputProblem as error:
         raise ConfigError(f"its schema cannot be used. {error}") from None
+    if isinstance(copy, bool):
+        return {} if copy else {"not": {}}
     if not isinstance(copy, dict):
         raise ConfigError('a schema must be a dict, such as {"type": "object"}.')
     return object_rooted(copy)
@@ -193,6 +195,11 @@ class _Parameters:
         self._needed = frozenset(self._required)
         root = {"type": "object", "properties": self._properties, "required": self._required}
         self.schema = self._builder.finish(root | {"additionalProperties": False})
+        # An invalid schema is reported later, with its place.
+        with suppress(ValueError):
+            # The function would get this default, and policy would not see it.
+            if misfit := Schema(self.schema, lazy=True).misfit_default():
+                raise ConfigError(misfit)
 
     def _add(self, parameter: inspect.Parameter, description: str | None) -> None:
         name, default = parameter.name, parameter.default

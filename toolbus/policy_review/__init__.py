@@ -1,0 +1,1 @@
+"""Finding, before any call is made, the parts of a policy file that cannot work."""
