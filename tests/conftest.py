@@ -1,5 +1,7 @@
 import inspect
+import logging
 import os
+import re
 import signal
 
 import pytest
@@ -13,6 +15,34 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 @pytest.fixture(scope="session")
 def anyio_backend():
     return "asyncio", {"use_uvloop": True}
+
+
+class _Errors(logging.Handler):
+    def __init__(self):
+        super().__init__(logging.ERROR)
+        self.lines = []
+
+    def emit(self, record):
+        self.lines.append(f"{record.name}: {self.format(record)}")
+
+
+@pytest.fixture(autouse=True)
+def no_unexpected_errors(request):
+    """Fails a test in whose process an error is logged, since actors log what they cannot raise.
+
+    A test that causes one on purpose names it: `@pytest.mark.logs_error("regular expression")`.
+    """
+    errors = _Errors()
+    logging.getLogger().addHandler(errors)
+    yield
+    logging.getLogger().removeHandler(errors)
+    expected = [pattern for mark in request.node.iter_markers("logs_error") for pattern in mark.args]
+    if unexpected := [line for line in errors.lines if not any(re.search(pattern, line) for pattern in expected)]:
+        pytest.fail("\n".join([f"Unexpected error in the log: {unexpected[0]}", *unexpected[1:5]]), pytrace=False)
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "logs_error(*patterns): errors that this test may log")
 
 
 @pytest.hookimpl(tryfirst=True)

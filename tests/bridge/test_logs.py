@@ -11,6 +11,7 @@ def _broken_callback(incident):
 
 
 @pytest.mark.parametrize("on_error", [None, _broken_callback])
+@pytest.mark.logs_error("in the chat", "on_error callback failed")
 async def test_what_a_projection_or_a_model_raises_is_logged_without_its_text(rig, open_page, caplog, on_error):
     copy = await rig.add_copy(on_error=on_error)
     page = open_page(copy=copy)

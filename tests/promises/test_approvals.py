@@ -123,6 +123,7 @@ async def test_an_approval_that_comes_too_late_runs_nothing_even_before_the_time
     assert ending(await bus.wait(parked.call_id)) == ("denied", "approval-expired", "no", False)
 
 
+@pytest.mark.logs_error("refuses to store a commit")
 async def test_an_approved_mail_is_sent_once_though_its_result_cannot_be_stored_at_first(testbed, shop, caplog):
     bus = await testbed.start(shop.worker())
     mail = await shop.session(bus).call("erase", {"name": "hold", "size": 10_000})

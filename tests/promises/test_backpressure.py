@@ -148,6 +148,7 @@ async def test_a_low_disk_refuses_new_calls_and_accepted_ones_still_finish(testb
     assert (await session.call("read", {"name": "new"}, key="k")).ok
 
 
+@pytest.mark.logs_error("Cannot write the index")
 async def test_an_index_that_cannot_grow_refuses_new_calls_and_forgets_no_key(testbed, shop, monkeypatch):
     indexes, open_index = [], Index._open
     monkeypatch.setattr(Index, "_open", lambda index: (open_index(index), indexes.append(index)))

@@ -294,6 +294,7 @@ async def test_a_model_budget_holds_against_calls_side_by_side_beside_a_policy_f
     assert (found.counts[0].used, len(started)) == (Decimal("0.4"), 4)
 
 
+@pytest.mark.logs_error("The last good policy stays")
 async def test_a_broken_edit_leaves_the_last_limits_in_force_and_a_misspelt_tool_lets_nothing_through(bank, caplog):
     await bank.open(cap("cap", "refund_order"), "refund_order")
     bank.policy.write_text(cap("cap", "refund_order").replace("max =", "mxa ="))

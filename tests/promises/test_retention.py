@@ -203,6 +203,7 @@ async def test_a_standby_and_an_executor_that_was_away_take_over_a_pruned_journa
     assert shop.started == ["done", "unsure"]
 
 
+@pytest.mark.logs_error("A query of the index failed")
 async def test_an_index_that_is_deleted_under_a_running_executor_is_rebuilt(testbed, shop):
     bus = await testbed.start(shop.worker())
     session = shop.session(bus)

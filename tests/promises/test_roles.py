@@ -152,6 +152,7 @@ async def test_an_app_cannot_reach_a_worker_or_the_executor_directly(site, shop)
     assert shop.started == ["honest"]
 
 
+@pytest.mark.logs_error("Permissions Violation for Subscription")
 async def test_an_app_cannot_pose_as_another(site, shop):
     await shop.session(site.web).call("refund", {"name": "web", "order": 1}, key="k")
     async with toolbus.connect(creds=replace(site.credentials("rival"), app="web")) as posing:
@@ -198,6 +199,7 @@ async def test_an_app_cannot_read_or_touch_another_apps_calls_or_events(site, sh
     assert await record_types(site.ops, parked) == ["Accepted"]
 
 
+@pytest.mark.logs_error("Permissions Violation for Subscription")
 async def test_an_app_cannot_approve_or_resolve_without_that_right(site, shop):
     parked = await shop.session(site.web).call("erase", {"name": "web"})
     unknown = await shop.session(site.web).call("write", {"name": "unsure"})

@@ -170,6 +170,7 @@ def test_a_broken_file_stops_the_start_with_one_line_that_names_the_cause(saved,
     assert says in str(raised.value)
 
 
+@pytest.mark.logs_error("The last good policy stays")
 async def test_an_edit_takes_effect_and_a_broken_or_missing_file_leaves_the_last_good_one(saved, caplog):
     policy = load(saved(rule()))
 

@@ -128,6 +128,7 @@ async def test_a_forbidden_subject_fails_its_own_request_and_no_other(deployment
         assert connection.is_connected
 
 
+@pytest.mark.logs_error("Dropped a message", "Failed to handle")
 async def test_a_message_that_cannot_be_sent_or_handled_costs_only_itself(deployments, caplog):
     async with (
         open_link(deployments[False].credentials("core"), "test") as link,

@@ -104,6 +104,7 @@ async def test_a_password_in_a_commands_arguments_goes_nowhere(shop, tmp_path, c
 
 
 @pytest.mark.parametrize("kind", ["http", "sse"])
+@pytest.mark.logs_error("Error in post_writer")
 async def test_a_password_in_a_failing_servers_url_goes_nowhere(shop, tmp_path, caplog, monkeypatch, kind):
     monkeypatch.setenv("NOTES", str(tmp_path / "notes"))
     server = runpy.run_path(SERVER)["server"]
