@@ -24,6 +24,7 @@ RATIOS = [
     ("1,000,000 stored rate", "10,000 stored rate", 1),
     ("backlog ms", "no backlog ms", 1),
     ("500 tools rate", "1 tools rate", 1),
+    ("3 limits rate", "no limits rate", 1),
     ("3 nodes rate", "1 nodes rate", 1),
     ("artifact put MiB/s", "bare put MiB/s", 1),
     ("artifact get MiB/s", "bare get MiB/s", 1),

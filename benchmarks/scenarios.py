@@ -20,6 +20,7 @@ import psutil
 import toolbus
 from benchmarks import load
 from benchmarks.artifacts import artifact_memory, artifacts
+from benchmarks.limits import limit_memory, limits
 from benchmarks.progress import progress
 from benchmarks.stage import ROOT, Stage
 from toolbus.deploy.binary import find_server
@@ -163,4 +164,4 @@ async def idle() -> Figures:
 SCENARIOS = {
     each.__name__: each
     for each in (basics, sizes, scaling, tools, backlog, nodes, artifacts, artifact_memory, progress, idle)
-}
+} | {each.__name__: each for each in (limits, limit_memory)}

@@ -4,6 +4,7 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from tests.chaos import limits
 from tests.chaos.clock import corrected
 from tests.chaos.shop import REPEATABLE, SECRET
 from tests.chaos.workload import is_refusal
@@ -38,10 +39,12 @@ class Evidence:
     pruned: set = field(default_factory=set)
     # (from, until) for each time that an executor's clock was wrong, which can bring time limits forward.
     wrong_clocks: list = field(default_factory=list)
+    # What each count of the cap on charges stands at.
+    counted: dict = field(default_factory=dict)
 
 
 def check(evidence):
-    checks = (_effects, _outcomes, _answers, _approvals, _lanes, _lane_order, _secrets, _errors)
+    checks = (_effects, _outcomes, _answers, _approvals, _lanes, _lane_order, _limits, _secrets, _errors)
     return [Violation(*found) for each in checks for found in each(evidence)]
 
 
@@ -85,11 +88,13 @@ def _answers(evidence):
     returned = {(entry.call_id, entry.ticket, entry.run) for entry in evidence.ledger if entry.event == "done"}
     ran = {entry.call_id for entry in _starts(evidence)}
     tickets_run = {entry.ticket for entry in _starts(evidence)}
+    tickets_accepted = {ticket for ticket, result in evidence.told if not is_refusal(result)}
     calls_of_key, outputs = defaultdict(set), {}
     for ticket, result in evidence.told:
         call_id, error = result.call_id, result.error
         if is_refusal(result):
-            if ticket in tickets_run:
+            # A limit leaves the key free, and a duplicate may have found room.
+            if ticket in tickets_run and not (error.code == "limit-exceeded" and ticket in tickets_accepted):
                 yield "ran after no", f"{ticket} was refused with {error.code}, and ran"
             continue
         calls_of_key[result.tool, result.key].add(call_id)
@@ -153,7 +158,8 @@ def _overtakings(evidence):
 
 def lane_holders(evidence):
     """The calls for which `given_up` must be filled in."""
-    pairs = (*_overlaps(evidence.ledger), *_overtakings(evidence))
+    crowds = (running for _, running in limits.crowds(evidence.ledger))
+    pairs = (*_overlaps(evidence.ledger), *_overtakings(evidence), *crowds)
     return {entry.call_id for pair in pairs for entry in pair} & evidence.stored.keys()
 
 
@@ -176,6 +182,11 @@ def _lane_order(evidence):
     for ahead, behind in _overtakings(evidence):
         if not _given_up_before(evidence, behind, ahead.at):
             yield "lane order", f"{ahead.call_id} overtook {behind.call_id} in {ahead.lane}"
+
+
+def _limits(evidence):
+    yield from limits.check_caps(evidence)
+    yield from limits.check_places(evidence, _given_up_before)
 
 
 def _secrets(evidence):

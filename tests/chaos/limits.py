@@ -2,8 +2,9 @@
 
 from collections import Counter, defaultdict
 
-# Each hundred tickets share a count, so calls race for the last room of one all through a run.
-CAP = 28
+# The window is longer than a wrong clock is off. Each hundred tickets share a count, so calls race for the
+# last room of one all through a run.
+CAP = 30
 PLACES = 4
 POLICY = f"""
 [[limit]]
@@ -11,7 +12,7 @@ name = "charges"
 tools = ["charge"]
 per = "input.ticket.substring(0, size(input.ticket) - 2)"
 max = {CAP}
-window = "30d"
+window = "365d"
 
 [[limit]]
 name = "refunds"
@@ -47,24 +48,27 @@ def crowds(ledger, tool="refund", places=PLACES):
 
 def check_caps(evidence):
     """`evidence.counted` is what an executor says that has only the journal to go by."""
-    unchanged = {call_id for call_id, call in evidence.stored.items() if call.code in ("declined", "stopped")}
+    codes = {result.call_id: result.error.code for _, result in evidence.told if result.error}
+    codes |= {call_id: call.code for call_id, call in evidence.stored.items()}
+    done = {entry.call_id for entry in evidence.ledger if entry.event == "done"}
     ran = {entry.call_id for entry in evidence.ledger}
     # Their worker was lost before it wrote anything down, and the bus cannot know that.
     in_doubt = Counter(
         count_of(call.key)
         for call_id, call in evidence.stored.items()
-        if (call.tool, call.state) == ("charge", "unknown") and call_id not in ran
+        if evidence.counted and (call.tool, call.state) == ("charge", "unknown") and call_id not in ran
     )
     for count, calls in charges_by_count(evidence.ledger).items():
-        booked = len(calls - unchanged)
-        if booked > CAP:
-            yield "limit passed", f"{booked} charges were booked under {count!r}"
-        if count in evidence.counted and evidence.counted[count] != booked + in_doubt[count]:
-            yield "miscounted", f"{count!r} stands at {evidence.counted[count]}, not {booked} + {in_doubt[count]}"
+        least = sum(each in done or codes.get(each) == "tool-failed" for each in calls)
+        most = sum(codes.get(each) != "declined" for each in calls) + in_doubt[count]
+        if least > CAP:
+            yield "limit passed", f"{least} charges were booked under {count!r}"
+        if not least <= evidence.counted.get(count, least) <= most:
+            yield "miscounted", f"{count!r} stands at {evidence.counted[count]}, and {least} to {most} were booked"
 
 
-def check_places(evidence, given_up_before, tool="refund", places=PLACES):
-    for start, running in crowds(evidence.ledger, tool, places):
+def check_places(evidence, given_up_before):
+    for start, running in crowds(evidence.ledger):
         held = [entry.call_id for entry in running if not given_up_before(evidence, entry, start.at)]
-        if len(held) > places:
+        if len(held) > PLACES:
             yield "limit passed", f"{held} ran at once"

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import anyio
 
-from tests.chaos import checker, faults
+from tests.chaos import checker, faults, limits
 from tests.chaos.checker import UNFINISHED, Evidence, Violation
 from tests.chaos.clock import corrected
 from tests.chaos.cluster import PATIENCE, open_cluster
@@ -33,6 +33,7 @@ class Report:
     faults: Counter
     replays: int
     events: int
+    over_limit: int
     # Operators can read the secret in a history, which shows that it was there to be leaked.
     secret_was_planted: bool
     violations: list
@@ -48,6 +49,7 @@ class Report:
             f"seed {self.seed}, {self.seconds:.0f} s",
             f"calls: {self.states.total():,} ({listed(self.states)}), and {self.replays:,} replays",
             f"faults: {self.faults.total()} ({listed(self.faults)})",
+            f"refused by a limit: {self.over_limit:,}",
             f"unknown: {self.states['unknown']:,}",
             *([f"pruned: {self.pruned:,} more calls"] if self.pruned else []),
             *(
@@ -82,6 +84,7 @@ async def run(
     settings = SETTINGS | ({"retention": retention} if retention else {})
     async with open_cluster(folder, nodes, disks=power_cuts, flush=flush, **settings) as cluster:
         cluster.env |= env or {}
+        cluster.policy.write_text(cluster.policy.read_text() + limits.POLICY)
         groups = {
             "executor": [await cluster.add_core("executor") for _ in range(2)],
             "front": [await cluster.add_core("router", "authorizer") for _ in range(2)],
@@ -115,6 +118,7 @@ async def run(
         trouble.applied,
         sum(result.replayed for _, result in evidence.told),
         pace.events,
+        sum(bool(result.error and result.error.limit) for _, result in evidence.told),
         planted,
         checker.check(evidence) + [Violation("broke down", problem) for problem in problems],
         len(evidence.pruned),
@@ -211,6 +215,9 @@ async def _gather(cluster, operator, executors, notes, proxy):
     listed = await operator.calls(limit=10**9)
     stored = {call.call_id: call for call in reversed(listed) if not call.refused}
     evidence = Evidence(cluster.entries(), notes.told, stored, notes.decisions, sightings=proxy.sightings)
+    for count in limits.charges_by_count(evidence.ledger):
+        [cap] = await operator.limits("charges", app="store", per=count)
+        evidence.counted[count] = cap.counts[0].used
     for call_id in checker.lane_holders(evidence):
         attempt = 0
         for record in (await operator.history(call_id)).records:

@@ -3,7 +3,9 @@
 from types import SimpleNamespace
 
 import pytest
+from msgspec.structs import replace
 
+from tests.chaos import limits
 from tests.chaos.checker import Evidence, check
 from tests.chaos.ledger import Entry
 from tests.chaos.pruning import allow_for_pruning
@@ -51,6 +53,7 @@ def told(call_id, code=None, *, key=None, output=None, message=""):
 def stored(tool="charge", attempts=1, **outcomes):
     return {
         call_id: SimpleNamespace(
+            key=call_id,
             tool=tool,
             attempts=attempts,
             state=CODES[outcome].state if outcome in CODES else outcome,
@@ -63,6 +66,15 @@ def stored(tool="charge", attempts=1, **outcomes):
 A, BOTH = stored(a="succeeded"), stored(a="succeeded", b="succeeded")
 TWO_OUTPUTS = [told("a"), told("a", output="x")]
 OVERLAP = [entry("start", "a"), *ran("b"), entry("done", "a")]
+CHARGES = [f"t1{number:02}" for number in range(limits.CAP + 1)]
+REFUNDS = [f"r{number}" for number in range(limits.PLACES + 1)]
+CROWD = [replace(entry("start", name, tool="refund"), lane=None) for name in REFUNDS]
+CROWDED = stored("refund", **dict.fromkeys(REFUNDS, "outcome-unknown"))
+
+
+def charged(names, **more):
+    ledger = [each for name in names for each in ran(name)]
+    return Evidence(ledger, [], stored(**dict.fromkeys(names, "succeeded")), **more)
 
 
 @pytest.mark.parametrize(
@@ -92,6 +104,13 @@ OVERLAP = [entry("start", "a"), *ran("b"), entry("done", "a")]
         ("lane overlap", Evidence(OVERLAP, [], BOTH, given_up={("a", 1): 11})),
         ("lane overlap", Evidence(OVERLAP, [], BOTH, given_up={("a", 2): 9})),
         ("lane order", Evidence([*ran("b"), *ran("a")], [], BOTH)),
+        ("limit passed", charged(CHARGES)),
+        ("limit passed", Evidence(CROWD, [], CROWDED)),
+        ("ran after no", Evidence(ran("b", ticket="a"), [told("a", "limit-exceeded")], stored(b="succeeded"))),
+        ("miscounted", charged(CHARGES[:2], counted={"t1": 1})),
+        ("miscounted", charged(CHARGES[:2], counted={"t1": 3})),
+        (None, charged(CHARGES[1:], counted={"t1": limits.CAP})),
+        (None, Evidence(CROWD, [], CROWDED, given_up={("r0", 1): 9})),
         ("leak", Evidence([], [], {}, sightings=1)),
         ("leak", Evidence(ran("a"), [told("a", "tool-failed", message=SECRET)], stored(a="tool-failed"))),
         (None, Evidence([*ran("a"), *ran("b")], [told("a"), told("b")], BOTH)),

@@ -79,12 +79,12 @@ class Workload:
             if result.state == "awaiting-approval":
                 for approve in rng.choices([(True,), (False,), (True, False), (False, True)], [6, 1, 1, 1])[0]:
                     tasks.start_soon(self._decide, request, result.call_id, approve)
-            if cancels:
+            if cancels and not is_refusal(result):
                 await anyio.sleep(rng.choice([0, 0, 0.005, 0.02]))
                 self._note(request, await _patiently(self._bus.cancel, result.call_id))
             if not result.finished:
                 self._note(request, await _patiently(self._bus.wait, result.call_id))
-        if request.input["mode"] != "forbidden":
+        if not is_refusal(result):
             self._remember(request, rng)
 
     def _an_old_request(self, rng):
@@ -127,7 +127,7 @@ class Workload:
 
 
 def is_refusal(result):
-    return result.error is not None and result.error.code in ("key-conflict", "policy-denied")
+    return result.error is not None and result.error.code in ("key-conflict", "policy-denied", "limit-exceeded")
 
 
 def _new_request(rng, ticket):

@@ -183,7 +183,9 @@ class Index:
             execute_rows(db, "INSERT OR IGNORE INTO named VALUES {}", rows.named)
             execute_rows(db, "INSERT OR REPLACE INTO deliveries VALUES {}", changes.deliveries)
             execute_rows(db, "INSERT OR REPLACE INTO facts VALUES {}", changes.facts)
-            execute_rows(db, "INSERT OR REPLACE INTO memos VALUES {}", changes.memos)
+            # A limit's busy count is written in every commit.
+            latest = {memo.key: memo for memo in changes.memos}
+            execute_rows(db, "INSERT OR REPLACE INTO memos VALUES {}", list(latest.values()))
             execute_rows(db, "INSERT OR REPLACE INTO marks VALUES {}", changes.marks)
             activity.count(db, changes.endings)
             if changes.dropped:
