@@ -130,6 +130,10 @@ channels:
         $ref: '#/components/messages/Cancel'
       Resolve:
         $ref: '#/components/messages/Resolve'
+      Signal:
+        $ref: '#/components/messages/Signal'
+      Resume:
+        $ref: '#/components/messages/Resume'
       Abandon:
         $ref: '#/components/messages/Abandon'
       ReadEvents:
@@ -171,7 +175,7 @@ channels:
         $ref: '#/components/messages/Event'
   work:
     address: toolbus.worker.{worker}.work
-    description: A worker speaks to the executor. A `Report` has no reply address; every other message needs one.
+    description: A worker speaks to the executor. Every message but a `Report` or `FlowReport` needs a reply address.
     parameters:
       worker:
         description: The worker's name.
@@ -190,6 +194,10 @@ channels:
         $ref: '#/components/messages/TakeEvents'
       ReadTurns:
         $ref: '#/components/messages/ReadTurns'
+      FlowReport:
+        $ref: '#/components/messages/FlowReport'
+      ListFlowTools:
+        $ref: '#/components/messages/ListFlowTools'
   register:
     address: toolbus.worker.{worker}.register.{tool}
     description: A worker announces a tool, or a model for a capability.
@@ -214,6 +222,37 @@ channels:
     messages:
       Orders:
         $ref: '#/components/messages/Orders'
+  ownChildCall:
+    address: toolbus.worker.{worker}.child
+    description: A flow calls a tool of its own worker.
+    parameters:
+      worker:
+        description: The worker's name.
+    messages:
+      ChildCall:
+        $ref: '#/components/messages/ChildCall'
+  childCall:
+    address: toolbus.worker.{worker}.call.{tool}
+    description: A flow calls a tool that its worker's credentials grant.
+    parameters:
+      worker:
+        description: The worker's name.
+      tool:
+        description: The name of a tool or capability.
+    messages:
+      ChildCall:
+        $ref: '#/components/messages/ChildCall'
+  flowNews:
+    address: toolbus.inbox.worker.{worker}.flows.{instance}
+    description: What has been added to the logs of the flows that this copy ran last.
+    parameters:
+      worker:
+        description: The worker's name.
+      instance:
+        description: The token that this copy of the worker chose at its start.
+    messages:
+      FlowNews:
+        $ref: '#/components/messages/FlowNews'
   presence:
     address: toolbus.inbox.worker.{worker}.presence
     description: An empty message, which asks every copy for a full `Report`. Being subscribed shows that the worker is up.
@@ -328,6 +367,10 @@ channels:
         $ref: '#/components/messages/EventBatch'
       TurnPage:
         $ref: '#/components/messages/TurnPage'
+      FlowTools:
+        $ref: '#/components/messages/FlowTools'
+      Guarded:
+        $ref: '#/components/messages/Guarded'
       UploadOpened:
         $ref: '#/components/messages/UploadOpened'
       ArtifactFound:
@@ -434,6 +477,7 @@ operations:
       - $ref: '#/channels/inbox/messages/Done'
       - $ref: '#/channels/inbox/messages/EventBatch'
       - $ref: '#/channels/inbox/messages/TurnPage'
+      - $ref: '#/channels/inbox/messages/FlowTools'
       - $ref: '#/channels/inbox/messages/Retry'
       - $ref: '#/channels/inbox/messages/Rejected'
   register:
@@ -451,6 +495,32 @@ operations:
     action: receive
     channel:
       $ref: '#/channels/orders'
+  ownChildCall:
+    action: send
+    channel:
+      $ref: '#/channels/ownChildCall'
+    reply:
+      channel:
+        $ref: '#/channels/inbox'
+      messages:
+      - $ref: '#/channels/inbox/messages/Guarded'
+      - $ref: '#/channels/inbox/messages/Retry'
+      - $ref: '#/channels/inbox/messages/Rejected'
+  childCall:
+    action: send
+    channel:
+      $ref: '#/channels/childCall'
+    reply:
+      channel:
+        $ref: '#/channels/inbox'
+      messages:
+      - $ref: '#/channels/inbox/messages/Guarded'
+      - $ref: '#/channels/inbox/messages/Retry'
+      - $ref: '#/channels/inbox/messages/Rejected'
+  flowNews:
+    action: receive
+    channel:
+      $ref: '#/channels/flowNews'
   presence:
     action: receive
     channel:
@@ -617,6 +687,16 @@ components:
       summary: Stop a call, as far as that is safe.
       payload:
         $ref: schemas/Cancel.json
+    Signal:
+      name: Signal
+      summary: Give a flow a value that it waits for, or will. A `key` counts once.
+      payload:
+        $ref: schemas/Signal.json
+    Resume:
+      name: Resume
+      summary: Let a paused flow try again. With `skip`, it need not ask for the writes that it missed. For operators.
+      payload:
+        $ref: schemas/Resume.json
     Resolve:
       name: Resolve
       summary: Settle an `unknown` call, or say that a failed one had no effect. For operators.
@@ -736,6 +816,36 @@ components:
       summary: Events in order, and the cursor for the next read.
       payload:
         $ref: schemas/EventPage.json
+    ChildCall:
+      name: ChildCall
+      summary: A flow calls a tool, as its own app and principal. The log shows the call, unless the answer is `Guarded`.
+      payload:
+        $ref: schemas/ChildCall.json
+    Guarded:
+      name: Guarded
+      summary: The call is no read, and its flow said that it may only read for now. Nothing was stored.
+      payload:
+        $ref: schemas/Guarded.json
+    FlowReport:
+      name: FlowReport
+      summary: What the flows on one instance of a worker ask for. It gets no answer but `FlowNews`.
+      payload:
+        $ref: schemas/FlowReport.json
+    FlowNews:
+      name: FlowNews
+      summary: For the instance that ran these flows last.
+      payload:
+        $ref: schemas/FlowNews.json
+    ListFlowTools:
+      name: ListFlowTools
+      summary: Describe the tools that a running flow may call. The answer is `FlowTools`.
+      payload:
+        $ref: schemas/ListFlowTools.json
+    FlowTools:
+      name: FlowTools
+      summary: In the order of the flow's list. One that no worker has ever registered is left out.
+      payload:
+        $ref: schemas/FlowTools.json
     LookupTurn:
       name: LookupTurn
       summary: A router asks about the call that another names in `after`. The answer is `Earlier` or `Rejected`.

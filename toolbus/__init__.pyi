@@ -16,6 +16,7 @@ from toolbus_actors.client.scope import ToolRoute as ToolRoute
 from toolbus_actors.client.scope import ToolScope as ToolScope
 from toolbus_actors.client.session import Session as Session
 from toolbus_actors.worker.context import Context as Context
+from toolbus_actors.worker.flows.flow import Flow as Flow
 from toolbus_actors.worker.models.model import Media as Media
 from toolbus_actors.worker.models.model import Model as Model
 from toolbus_actors.worker.models.model import ModelError as ModelError
@@ -36,11 +37,13 @@ from toolbus_contracts.artifacts import ArtifactTooLarge as ArtifactTooLarge
 from toolbus_contracts.artifacts import ImportFailed as ImportFailed
 from toolbus_contracts.artifacts import UploadExpired as UploadExpired
 from toolbus_contracts.calls import Provenance as Provenance
+from toolbus_contracts.calls import WaitingFor as WaitingFor
 from toolbus_contracts.errors import AlreadyDecided as AlreadyDecided
 from toolbus_contracts.errors import BusUnavailable as BusUnavailable
 from toolbus_contracts.errors import CallNotFound as CallNotFound
 from toolbus_contracts.errors import ConfigError as ConfigError
 from toolbus_contracts.errors import Failure as Failure
+from toolbus_contracts.errors import FlowCancelled as FlowCancelled
 from toolbus_contracts.errors import Forbidden as Forbidden
 from toolbus_contracts.errors import ModelSpecUnsupported as ModelSpecUnsupported
 from toolbus_contracts.errors import OutcomeUnknown as OutcomeUnknown

@@ -10,7 +10,7 @@ from typing import Any
 import jwt
 import msgspec
 
-from toolbus_actors.client.session import checked_text
+from toolbus_actors.client.requests import checked_text
 from toolbus_bridge.errors import BridgeError
 from toolbus_contracts.errors import ConfigError
 from toolbus_contracts.wire import Text

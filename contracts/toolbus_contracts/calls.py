@@ -7,10 +7,11 @@ from msgspec import Meta
 
 from toolbus_contracts.errors import Failure, Ran, State
 from toolbus_contracts.models.specs import ModelAttempt, ModelChoice
-from toolbus_contracts.wire import NULL, Answer, Message, Part, Seconds, Text, Token
+from toolbus_contracts.steps import MAX_NAME_CHARS, StepId
+from toolbus_contracts.wire import NULL, Answer, AnswerPart, Message, Part, Seconds, Text, Token
 
 Approver = Literal["operator", "principal"]
-# `accepted` answers at once; `parked` at an outcome or a wait for approval; `outcome` only at an outcome.
+# `accepted` answers at once; `outcome` at an outcome or a paused flow; `parked` also at a wait that may be long.
 Until = Literal["accepted", "parked", "outcome"]
 # What becomes of a request whose key and business id no call has yet.
 # `ask` makes the call only if it then waits for the principal's approval; if not, nothing is stored and the answer is
@@ -37,6 +38,41 @@ class Component(Part, frozen=True, kw_only=True):
     id: Text
     tool: Text
     approval: Text | None = None
+
+
+class StepOrigin(Part, frozen=True, kw_only=True):
+    """The step of a flow that makes a call."""
+
+    run: Text
+    step: StepId
+    # The position of the latest result that the flow's code had been given when it asked.
+    seen: int = 0
+    # Its code has been told of a cancel.
+    undoing: bool = False
+    # It has yet to ask again for some of its recorded writes, so the call is made only if it is a read.
+    guarded: bool = False
+    # The router sets these, from the subject: the worker, and whether its credentials grant the tool.
+    worker: str = ""
+    granted: bool = False
+
+    @property
+    def flow(self) -> str:
+        return self.run.partition(".")[0]
+
+
+class WaitingFor(AnswerPart, frozen=True, kw_only=True):
+    """One thing that a flow waits for. `call_id` is the call to act on: to signal, approve, resolve or resume."""
+
+    kind: Literal["signal", "timer", "approval", "unknown", "paused", "call"]
+    call_id: str
+    # Of the signal, or of the child's tool.
+    name: str = ""
+    # For a signal: the question for a person, and the JSON Schema of its value.
+    prompt: str | None = None
+    schema: dict[str, Any] | None = None
+    # When the timer ends, or the wait runs out.
+    until: float | None = None
+    approver: Approver | None = None
 
 
 class CallRequest(Message, frozen=True, kw_only=True):
@@ -67,6 +103,8 @@ class CallRequest(Message, frozen=True, kw_only=True):
     until: Until = "parked"
     progress: bool = False
     traceparent: Annotated[str, Meta(max_length=128)] | None = None
+    # Only inside a `ChildCall`.
+    origin: StepOrigin | None = None
 
 
 class CallResult(Answer, frozen=True, kw_only=True):
@@ -96,6 +134,8 @@ class CallResult(Answer, frozen=True, kw_only=True):
     session: str = ""
     component: Component | None = None
     provenance: Provenance | None = None
+    # For a flow that is `waiting`.
+    waiting_for: list[WaitingFor] = []
     # True for a refusal of the first send only. A caller that has sent again must wait for the next answer.
     provisional: bool = False
 
@@ -177,6 +217,22 @@ class Cancel(AboutCall, frozen=True, kw_only=True):
     by: Text | None = None
     # The caller that made it is only going away, and may come back with the same key. See `rules.leave`.
     leaving: bool = False
+
+
+class Signal(AboutCall, frozen=True, kw_only=True):
+    """Give a flow a value that it waits for, or will. A `key` counts once."""
+
+    name: Annotated[str, Meta(min_length=1, max_length=MAX_NAME_CHARS)]
+    value: msgspec.Raw = NULL
+    key: Text
+
+
+class Resume(AboutCall, frozen=True, kw_only=True):
+    """Let a paused flow try again. With `skip`, it need not ask for the writes that it missed. For operators."""
+
+    request_id: Token
+    by: Text
+    skip: bool = False
 
 
 class Resolve(AboutCall, frozen=True, kw_only=True):

@@ -22,6 +22,7 @@ class Route(Part, frozen=True, kw_only=True):
     timeout: float | None = None
     lane: str | None = None
     once: str | None = None
+    flow: bool = False
     retry: RetrySpec | None = None
     # For a capability: the ids of the offers that can honour the call.
     models: list[str] = []
@@ -62,6 +63,7 @@ class Routed(Message, frozen=True, kw_only=True):
             provenance=request.provenance,
             component=request.component,
             needs_approval=request.needs_approval,
+            parent=request.origin.flow if request.origin else None,
             estimate=self.route.estimate if self.route else None,
         )
 

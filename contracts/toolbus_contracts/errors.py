@@ -7,7 +7,18 @@ from msgspec import Meta, structs
 
 from toolbus_contracts.wire import AnswerPart
 
-State = Literal["awaiting-approval", "queued", "running", "succeeded", "failed", "denied", "cancelled", "unknown"]
+State = Literal[
+    "awaiting-approval",
+    "queued",
+    "running",
+    "waiting",
+    "paused",
+    "succeeded",
+    "failed",
+    "denied",
+    "cancelled",
+    "unknown",
+]
 Ran = Literal["no", "yes", "maybe"]
 
 MAX_MESSAGE_CHARS = 2000
@@ -63,6 +74,10 @@ CODES: dict[str, Meaning] = {
     "worker-lost": Meaning("failed", "maybe", True, "The worker was lost on every attempt."),
     "outcome-unknown": Meaning("unknown", "maybe", False, "The tool started, and nobody knows how it ended."),
     "resolved-failed": Meaning("failed", "maybe", False, "An operator recorded this call as failed."),
+    "flow-error": Meaning("paused", "maybe", False, "The flow's code failed after a write, and waits for a fix."),
+    "flow-diverged": Meaning("paused", "maybe", False, "The flow's code no longer asks for writes that it has made."),
+    "flow-restored": Meaning("paused", "maybe", False, "The flow comes from a backup, and may have gone on since."),
+    "flow-too-deep": Meaning("failed", "no", False, "Flows are nested too deeply."),
     "no-model": Meaning("failed", "no", True, "No live model matches the capability and the selector."),
     "asset-slot-not-supported": Meaning("failed", "no", False, "No matching model takes media in this slot."),
     "parameter-not-supported": Meaning("failed", "no", False, "No matching model honours this parameter."),
@@ -159,6 +174,10 @@ class ToolError(Exception):
         self.retryable = self.retryable if retryable is None else retryable
         if not isinstance(self.code, str) or not 1 <= len(self.code) <= 64:
             raise ValueError("An error code is a text of 1 to 64 characters.")
+
+
+class FlowCancelled(Exception):
+    """Raised where a flow waits, when it is cancelled or runs out of time. Catch it to undo, then raise it again."""
 
 
 class OutcomeUnknown(Exception):

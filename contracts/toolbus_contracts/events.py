@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import msgspec
 from msgspec import Meta
 
-from toolbus_contracts.lifecycle.records import CallRecord, Finished, LateResult, Produced, Progressed, Refused
+from toolbus_contracts.lifecycle.records import CallRecord, Finished, LateResult, Paused, Produced, Progressed, Refused
 from toolbus_contracts.wire import NULL, Answer, Message, Part, Text, Token
 
 EVENT_TYPES = (
@@ -15,6 +15,8 @@ EVENT_TYPES = (
     "call.queued",
     "call.running",
     "call.progress",
+    "call.waiting",
+    "call.paused",
     "call.succeeded",
     "call.failed",
     "call.denied",
@@ -61,7 +63,7 @@ class EventNote(Part, frozen=True, kw_only=True):
     artifact: str | None = None
 
 
-_NOTED = (Progressed, Produced, Finished, Refused, LateResult)
+_NOTED = (Progressed, Produced, Finished, Refused, LateResult, Paused)
 
 
 def note_of(record: CallRecord) -> EventNote | None:

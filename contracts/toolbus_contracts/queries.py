@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from msgspec import Meta
 
-from toolbus_contracts.calls import Abandon, Approver, Cancel, Decide, ReadInput, Resolve, Wait
+from toolbus_contracts.calls import Abandon, Approver, Cancel, Decide, ReadInput, Resolve, Resume, Signal, Wait
 from toolbus_contracts.errors import State
 from toolbus_contracts.events import Cursor, ReadEvents
 from toolbus_contracts.lifecycle.records import AnyCallRecord
@@ -286,6 +286,8 @@ Request = (
     | Decide
     | Cancel
     | Resolve
+    | Signal
+    | Resume
     | Abandon
     | ReadEvents
     | ListTools

@@ -26,6 +26,11 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
         float, Meta(ge=0, description="How long a pruned call's business id, or an erased call's key, stays used.")
     ] = 400 * 86_400.0
     max_waiting: Annotated[int, Meta(ge=1, description="Unfinished calls per tool.")] = 100_000
+    flow_timeout: Annotated[float, Meta(gt=0, description="Timeout of a flow that states none.")] = 2_592_000.0
+    max_flow_steps: Annotated[int, Meta(ge=1, le=100_000, description="Steps of one flow.")] = 10_000
+    max_flow_depth: Annotated[int, Meta(ge=1, le=100, description="Levels of flows that call flows.")] = 8
+    max_flow_children: Annotated[int, Meta(ge=1, description="Unfinished calls of one flow; more wait.")] = 1000
+    flow_linger: Annotated[float, Meta(ge=0, description="How long a waiting flow stays in a worker's memory.")] = 60.0
     max_scope: Annotated[int, Meta(ge=1, le=2048, description="Tools in one scope.")] = 256
     max_description_chars: Annotated[int, Meta(ge=1, le=32_000, description="Longest tool description.")] = 4000
     max_schema_bytes: Annotated[int, Meta(ge=2, le=128 * KIB, description="Largest input or output schema.")] = 64 * KIB

@@ -106,6 +106,15 @@ def child_call(worker: str, tool: str) -> str:
     return f"toolbus.worker.{worker}.call.{tool}"
 
 
+def own_child_call(worker: str) -> str:
+    """Where a worker's flows call its own tools, which needs no grant."""
+    return f"toolbus.worker.{worker}.child"
+
+
+def flow_news(worker: str, instance: str) -> str:
+    return f"toolbus.inbox.worker.{worker}.flows.{instance}"
+
+
 def orders(worker: str, instance: str) -> str:
     return f"toolbus.inbox.worker.{worker}.orders.{instance}"
 

@@ -42,6 +42,8 @@ class ToolSpec(Part, frozen=True, kw_only=True):
     retry: RetrySpec | None = None
     # Models get something other than the output, so `output_schema` does not describe what they see.
     projected: bool = False
+    # For a flow: the tools that it may call.
+    calls: list[str] | None = None
 
     @property
     def repeatable(self) -> bool:

@@ -13,6 +13,7 @@ from msgspec import Meta
 from toolbus_contracts.artifacts import ArtifactId
 from toolbus_contracts.errors import MAX_DETAIL_CHARS, MAX_MESSAGE_CHARS, Code
 from toolbus_contracts.events import CallEvent, Cursor
+from toolbus_contracts.steps import StepId, WantedCall
 from toolbus_contracts.tools import ToolSpec
 from toolbus_contracts.wire import NULL, Answer, AnswerPart, Message, Part, Text, Token
 
@@ -56,6 +57,14 @@ class Welcome(Answer, frozen=True, kw_only=True):
     lease: float
 
 
+class FlowJob(AnswerPart, frozen=True, kw_only=True):
+    """What a flow's run needs besides. Its code may start once its log has been read up to position `head`."""
+
+    head: int = 0
+    max_steps: int
+    max_children: int
+
+
 class Job(AnswerPart, frozen=True, kw_only=True):
     """One run of a call. `run` names it in reports."""
 
@@ -74,6 +83,8 @@ class Job(AnswerPart, frozen=True, kw_only=True):
     max_output_bytes: int
     claims: dict[str, Any] = {}
     traceparent: str | None = None
+    parent: str | None = None
+    flow: FlowJob | None = None
     # For a capability: which model to use, as `provider/model`, and the host's options under its provider key.
     model: str | None = None
     provider_options: dict[str, dict[str, Any]] = {}
@@ -111,6 +122,9 @@ class RunResult(Part, frozen=True, kw_only=True):
         "unstarted",
         "bad-input",
         "model-failed",
+        "suspended",
+        "diverged",
+        "cancelled",
     ]
     output: msgspec.Raw = NULL
     projected: bool = False
@@ -129,6 +143,11 @@ class RunResult(Part, frozen=True, kw_only=True):
     may_be_input: bool = False
     # From a model that `returned`: what it needs back in later turns, such as signed reasoning.
     provider_state: str = ""
+    # For a flow that is `suspended`: how far it has read its log.
+    cursor: int = 0
+    # For one that has `diverged`: the recorded writes that it did not ask for, and some calls that it did.
+    missing: list[StepId] = []
+    wanted: Annotated[list[WantedCall], Meta(max_length=10)] = []
 
 
 class RunProgress(Part, frozen=True, kw_only=True):

@@ -67,9 +67,9 @@ CHANNELS = {
     ),
     "work": Channel(
         subjects.work("{worker}"),
-        "A worker speaks to the executor. A `Report` has no reply address; every other message needs one.",
-        ["Hello", "Report", "Beat", "Goodbye", "Subscribe", "TakeEvents", "ReadTurns"],
-        ("Welcome", "Renewed", "Done", "EventBatch", "TurnPage", "Retry", "Rejected"),
+        "A worker speaks to the executor. Every message but a `Report` or `FlowReport` needs a reply address.",
+        ["Hello", "Report", "Beat", "Goodbye", "Subscribe", "TakeEvents", "ReadTurns", "FlowReport", "ListFlowTools"],
+        ("Welcome", "Renewed", "Done", "EventBatch", "TurnPage", "FlowTools", "Retry", "Rejected"),
     ),
     "register": Channel(
         subjects.register("{worker}", "{tool}"),
@@ -81,6 +81,24 @@ CHANNELS = {
         subjects.orders("{worker}", "{instance}"),
         "The executor speaks to one copy of a worker. Never answer to the reply address.",
         ["Orders"],
+        action="receive",
+    ),
+    "ownChildCall": Channel(
+        subjects.own_child_call("{worker}"),
+        "A flow calls a tool of its own worker.",
+        ["ChildCall"],
+        ("Guarded", "Retry", "Rejected"),
+    ),
+    "childCall": Channel(
+        subjects.child_call("{worker}", "{tool}"),
+        "A flow calls a tool that its worker's credentials grant.",
+        ["ChildCall"],
+        ("Guarded", "Retry", "Rejected"),
+    ),
+    "flowNews": Channel(
+        subjects.flow_news("{worker}", "{instance}"),
+        "What has been added to the logs of the flows that this copy ran last.",
+        ["FlowNews"],
         action="receive",
     ),
     "presence": Channel(

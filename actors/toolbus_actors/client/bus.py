@@ -1,5 +1,6 @@
 """The handle that apps and operators hold."""
 
+import os
 from collections.abc import AsyncIterator, Iterable, Mapping
 from contextlib import asynccontextmanager
 from functools import partial
@@ -13,12 +14,13 @@ from toolbus_actors.client.artifacts.store import Artifacts
 from toolbus_actors.client.caller import Caller, OnProgress, peers_of
 from toolbus_actors.client.event import Event
 from toolbus_actors.client.feed import Feed
+from toolbus_actors.client.requests import Input, answer, signal_request
 from toolbus_actors.client.result import Result
-from toolbus_actors.client.session import Input, Session, answer, list_tools
+from toolbus_actors.client.session import Session, list_tools
 from toolbus_actors.runtime.credentials import Credentials, load_credentials
 from toolbus_actors.runtime.link import decode_done, open_link
 from toolbus_actors.runtime.settings import load_settings
-from toolbus_contracts.calls import Cancel, Rejected, Resolve, Retry, Until, Wait
+from toolbus_contracts.calls import Cancel, Rejected, Resolve, Resume, Retry, Until, Wait
 from toolbus_contracts.errors import Ran, State
 from toolbus_contracts.events import EVENT_TYPES, ReadEvents
 from toolbus_contracts.inputs import to_json
@@ -95,7 +97,7 @@ class Bus:
         until: Until = "outcome",
         on_progress: OnProgress | None = None,
     ) -> Result:
-        """Return when the call has an outcome, or at the timeout with its present state. It cancels nothing."""
+        """Return at an outcome or a paused flow, or at the timeout with the present state. It cancels nothing."""
         return await self._caller.wait(
             Wait(call_id=call_id, until=until, progress=bool(on_progress)), timeout, on_progress
         )
@@ -150,6 +152,21 @@ class Bus:
         return await self._caller.act(
             Resolve(call_id=call_id, state=state, by=by, output=encoded, ran=ran, reason=reason, force=force)
         )
+
+    async def signal(self, call_id: str, name: str, value: Any = None, key: str | None = None) -> Result:
+        """Give a flow the value that `flow.wait(name)` returns. A signal that comes before its wait is kept.
+
+        The same `key` counts once, so pass a webhook's delivery id. Raises WrongState if the flow has ended, and
+        RequestRejected if it waits for another type of value.
+        """
+        return await self._caller.act(signal_request(call_id, name, value, key))
+
+    async def resume(self, call_id: str, *, by: str, skip: bool = False) -> Result:
+        """Let a paused flow try again. For operators.
+
+        `skip=True` accepts that its code no longer asks for some recorded writes. What it asks for instead is then run.
+        """
+        return await self._caller.act(Resume(call_id=call_id, request_id=os.urandom(12).hex(), by=by, skip=skip))
 
     async def cursor(self) -> str:
         """A cursor for `events` that stands after every event so far."""

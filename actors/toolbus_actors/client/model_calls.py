@@ -3,8 +3,9 @@
 from collections.abc import Iterable, Mapping
 from typing import Any, TypedDict
 
+from toolbus_actors.client.requests import CallOptions
 from toolbus_actors.client.result import Result
-from toolbus_actors.client.session import CallOptions, Session
+from toolbus_actors.client.session import Session
 
 TEXT = "text-generation"
 # Seconds before each further try.

@@ -4,8 +4,9 @@ from dataclasses import InitVar, dataclass, fields
 from typing import TYPE_CHECKING, Any, Self
 
 import msgspec
+from msgspec.structs import asdict
 
-from toolbus_contracts.calls import Approver, CallResult, Component, Provenance
+from toolbus_contracts.calls import Approver, CallResult, Component, Provenance, WaitingFor
 from toolbus_contracts.errors import Failure, State, ToolbusError
 from toolbus_contracts.models.specs import ModelAttempt
 from toolbus_contracts.wire import NULL
@@ -14,6 +15,16 @@ _UNFINISHED = {
     "awaiting-approval": "This call waits for a person's approval and has not run. Do not call it again.",
     "queued": "This call was accepted and has not started yet. Do not call it again.",
     "running": "This call is still running. Do not call it again.",
+    "waiting": "This work has begun and goes on by itself. It is waiting for {}. Do not call it again.",
+    "paused": "This work has begun, and is paused until an operator has looked at it. Do not call it again.",
+}
+_WAITS_FOR = {
+    "signal": "an answer",
+    "timer": "a set time",
+    "approval": "a person's approval",
+    "unknown": "an operator",
+    "paused": "an operator",
+    "call": "one of its steps",
 }
 _MAY_HAVE_HAPPENED = "Its effect may have happened, and must not be repeated. Do not try again; tell the user."
 _EDITED = "An approver changed the input. This call has edited_input, and not the input that you sent."
@@ -34,7 +45,7 @@ class Result:
     output: Any
     """What the tool returned, as JSON values. None unless the call has succeeded."""
     error: Failure | None
-    """Why the call did not succeed."""
+    """Why the call did not succeed, or why a flow is paused."""
     replayed: bool
     """An earlier request with this key or business id made the call."""
     attempts: int
@@ -43,6 +54,8 @@ class Result:
     """Who may answer, while the state is `awaiting-approval`."""
     edited_input: dict[str, Any] | None
     """What the tool gets in place of the input that was sent, if an approver changed it."""
+    waiting_for: list[WaitingFor]
+    """While a flow is `waiting`: each thing that it waits for, with the id of the call to signal or approve."""
     if TYPE_CHECKING:
         _sent: CallResult
     else:
@@ -66,13 +79,17 @@ class Result:
             sent.attempts,
             sent.approver,
             None if sent.edited_input == NULL else msgspec.json.decode(sent.edited_input),
+            sent.waiting_for,
             sent,
         )
 
     def to_dict(self) -> dict[str, Any]:
         """The fields, as JSON values."""
         values = {each.name: getattr(self, each.name) for each in fields(self)}
-        return values | {"error": self.error and dict(self.error)}
+        return values | {
+            "error": self.error and dict(self.error),
+            "waiting_for": [asdict(each) for each in self.waiting_for],
+        }
 
     @classmethod
     def __get_pydantic_core_schema__(cls, *_: object) -> Any:
@@ -137,8 +154,11 @@ class Result:
         if self.ok:
             return self.with_edit(msgspec.json.decode(self._sent.model_output) if self._sent.projected else self.output)
         error = self.error
-        if error is None:
-            message = f"{_UNFINISHED[self.state]} {self.approval_message}".rstrip()
+        if error is None or not self.finished:
+            reasons = " and ".join(dict.fromkeys(_WAITS_FOR[each.kind] for each in self.waiting_for))
+            message = (
+                f"{_UNFINISHED[self.state].format(reasons or _WAITS_FOR['call'])} {self.approval_message}".rstrip()
+            )
             return self.with_edit({"status": self.state, "message": message})
         risky = self._sent.effect_possible or self.state == "unknown"
         message = f"{error.message} {_MAY_HAVE_HAPPENED}" if risky else error.message

@@ -14,8 +14,9 @@ import anyio
 import msgspec
 
 from toolbus_actors.client.caller import ProgressUpdate
+from toolbus_actors.client.requests import CallOptions, Input, checked_text
 from toolbus_actors.client.result import CallFailed, Result
-from toolbus_actors.client.session import CallOptions, Input, Session, checked_text
+from toolbus_actors.client.session import Session
 from toolbus_actors.runtime.tasks import task_group
 from toolbus_contracts.calls import Component, Provenance, Until
 from toolbus_contracts.errors import AlreadyDecided, ToolbusError

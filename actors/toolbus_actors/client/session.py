@@ -1,77 +1,34 @@
 """A session: one chat or agent run, with the tools that it may use."""
 
-import os
 from collections.abc import Iterable, Mapping
 from functools import partial
-from typing import Any, TypedDict, Unpack
+from typing import Any, Unpack
 
-import msgspec
 from msgspec.structs import replace
 
 from toolbus_actors.client.artifacts.store import Artifacts
 from toolbus_actors.client.caller import Caller, OnProgress
+from toolbus_actors.client.requests import CallOptions, Input, Requester, answer, checked_text, signal_request
 from toolbus_actors.client.result import Result
 from toolbus_actors.runtime.tracing import traced_call
 from toolbus_contracts.calls import (
     MAX_CLAIMS_BYTES,
     CallRequest,
     Cancel,
-    Component,
-    Decide,
-    Provenance,
     Rejected,
     Retry,
     Until,
     Wait,
 )
-from toolbus_contracts.errors import RequestRejected
-from toolbus_contracts.inputs import InputProblem, canonical, parse_json, to_json, whole_json_text
-from toolbus_contracts.models.specs import MAX_OPTIONS_BYTES, ModelChoice
+from toolbus_contracts.inputs import parse_json, to_json
 from toolbus_contracts.queries import ListTools, ToolInfo, ToolPage
-from toolbus_contracts.settings import KIB
 from toolbus_contracts.subjects import NAME, NAME_RULE
 from toolbus_contracts.tools import ToolSpec
-from toolbus_contracts.wire import NULL, Decoder
+from toolbus_contracts.wire import Decoder
 
 _decode_tools: Decoder[ToolPage] = Decoder(ToolPage | Rejected | Retry)
 
-# The most that any router can be set to take. Its own limits are usually lower.
-_SENDABLE_BYTES = 768 * KIB
-_SENDABLE_DEPTH = 100
 _SENDABLE_SCOPE = 2048
-_CHOICES = frozenset(ModelChoice.__struct_fields__)
-
-Input = Mapping[str, Any] | str | bytes | None
-
-
-class CallOptions(TypedDict, total=False):
-    # The same key and input give one run and the same result. Without a key, each call is a new one.
-    key: str | None
-    # Seconds from the start of an attempt. It can only shorten the tool's own.
-    timeout: float | None
-    # Seconds that the call may wait in queue and lane.
-    start_within: float | None
-    max_output_bytes: int | None
-    provenance: Provenance | Mapping[str, str | None] | None
-    # Ask for approval even if policy would allow the call.
-    needs_approval: bool
-    component: Component | None
-    # Why the input breaks a narrower schema than the tool's. The bus logs and refuses the call, unless it is a replay.
-    invalid: str | None
-    on_progress: OnProgress | None
-    # For a capability: pin a model, or narrow the choice. Every tag must be present.
-    model: str | None
-    provider: str | None
-    tier: str | None
-    tags: Iterable[str] | None
-    # For a capability: options by provider key, such as {"openai": {"seed": 1}}.
-    provider_options: Mapping[str, Mapping[str, Any]] | None
-
-
-def checked_text(what: str, text: str) -> str:
-    if not isinstance(text, str) or not 1 <= len(text) <= 512:
-        raise ValueError(f"{what} must be a text of 1 to 512 characters.")
-    return text
 
 
 async def list_tools(caller: Caller, names: Iterable[str] | None) -> list[ToolInfo]:
@@ -123,7 +80,10 @@ class Session:
         return [found[name] for name in self.tools if name in found]
 
     async def call(self, tool: str, input: Input = None, **options: Unpack[CallOptions]) -> Result:
-        """Run a tool, and return when it has an outcome or is parked for approval.
+        """Run a tool, and return when it has an outcome or may have to wait long.
+
+        That is so when it is parked for approval, or is a flow that is `paused`, or `waiting` for a person, a signal
+        or a timer of over 10 s.
 
         `input` is a mapping, or the JSON text that a model wrote.
 
@@ -174,96 +134,13 @@ class Session:
         """As `Bus.cancel`, for this principal's calls."""
         return await self._caller.act(Cancel(call_id=call_id, principal=self.principal))
 
+    async def signal(self, call_id: str, name: str, value: Any = None, key: str | None = None) -> Result:
+        """As `Bus.signal`, for this principal's flows."""
+        return await self._caller.act(signal_request(call_id, name, value, key, self.principal))
+
     async def input(self, call_id: str) -> Any:
         """As `Bus.input`, for this principal's calls."""
         return await self._caller.input(call_id, self.principal)
 
     def _request(self, tool: str, input: Input, until: Until, options: CallOptions) -> CallRequest:
-        if unknown := options.keys() - CallOptions.__optional_keys__:
-            raise TypeError(f"A call has no option {min(unknown)!r}.")
-        for name in ("timeout", "start_within", "max_output_bytes"):
-            if isinstance(value := options.get(name), int | float) and not value > 0:
-                raise ValueError(f"{name} must be above 0.")
-        request_id, key, provenance = os.urandom(12).hex(), options.get("key"), options.get("provenance")
-        try:
-            data, problem = _encoded(input), None
-        except InputProblem as error:
-            data, problem = NULL, error.failure
-        return CallRequest(
-            request_id=request_id,
-            principal=self.principal,
-            session=self.id,
-            scope=self.tools,
-            # A model may have made the name up.
-            tool=tool[:512].encode(errors="replace").decode(),
-            key=request_id if key is None else checked_text("A key", key),
-            input=data,
-            unsendable=problem.message[:1000] if problem else None,
-            too_large=problem is not None and problem.code == "input-too-large",
-            invalid=reason[:1000] if (reason := options.get("invalid")) else None,
-            claims=self.claims,
-            provenance=msgspec.convert(provenance, Provenance) if isinstance(provenance, Mapping) else provenance,
-            component=options.get("component"),
-            needs_approval=bool(options.get("needs_approval")),
-            choice=None if options.keys().isdisjoint(_CHOICES) else _choice(options),
-            timeout=options.get("timeout"),
-            start_within=options.get("start_within"),
-            max_output_bytes=options.get("max_output_bytes"),
-            until=until,
-            progress=options.get("on_progress") is not None,
-        )
-
-
-def answer(
-    call_id: str,
-    approve: bool,
-    by: str,
-    input: Input = None,
-    *,
-    principal: str | None = None,
-    reason: str = "",
-    message: str = "",
-) -> Decide:
-    """The request that approves or denies a call."""
-    try:
-        edit = NULL if input is None else _encoded(input)
-        if input is not None and not bytes(edit).startswith(b"{"):
-            raise InputProblem("$: the input must be a JSON object.")
-    except InputProblem as problem:
-        said = f"The changed input cannot be used, so the call was not approved. {problem}"
-        raise RequestRejected(said, code=problem.failure.code) from None
-    return Decide(
-        call_id=call_id,
-        principal=principal,
-        approve=approve,
-        by=by,
-        reason=reason,
-        input=edit,
-        message=message,
-        request_id=os.urandom(12).hex(),
-    )
-
-
-def _choice(options: Mapping[str, Any]) -> ModelChoice | None:
-    given = {name: options[name] for name in _CHOICES if options.get(name) not in (None, [], (), {})}
-    if isinstance(given.get("tags"), str):
-        raise TypeError("tags must be a list, not one text.")
-    if "tags" in given:
-        given["tags"] = sorted(given["tags"])
-    if len(to_json(given.get("provider_options"))) > MAX_OPTIONS_BYTES:
-        raise ValueError(f"The provider options are over {MAX_OPTIONS_BYTES:,} bytes.")
-    return msgspec.json.decode(to_json(given), type=ModelChoice) if given else None
-
-
-def _encoded(input: Input) -> msgspec.Raw:
-    is_text = isinstance(input, str | bytes)
-    if isinstance(input, str | bytes):
-        data = whole_json_text(input).strip() or b"{}"
-    else:
-        data = to_json({} if input is None else input)
-    if len(data) > _SENDABLE_BYTES:
-        raise InputProblem(f"The input has {len(data):,} bytes, which is over the limit.", "input-too-large")
-    # It is placed in the request as it is, so it must be exactly one JSON value.
-    if is_text or data.count(b"[") + data.count(b"{") > _SENDABLE_DEPTH:
-        canonical(parse_json(data, _SENDABLE_DEPTH))
-    return msgspec.Raw(data)
+        return Requester(self.id, self.principal, self.tools, self.claims).request(tool, input, until, options)

@@ -13,6 +13,7 @@ from toolbus_actors.executor.api.worker_requests import WorkerRequests
 from toolbus_actors.executor.calls import Calls
 from toolbus_actors.executor.calls.schedule import TICKS_PER_SECOND
 from toolbus_actors.executor.events import Events
+from toolbus_actors.executor.flows import Flows
 from toolbus_actors.executor.retention import Retention
 from toolbus_actors.executor.store.journal import Journal
 from toolbus_actors.executor.store.ledger import Ledger
@@ -34,10 +35,12 @@ class Leader:
         self._term = term = Term(link, journal, ledger, tasks, settings)
         self._calls = calls = Calls(term)
         self._workers = workers = Workers(term, calls)
+        self._flows = flows = Flows(term, calls, workers.roster)
+        term.writer.before_commit = self._before_commit
         events = Events(term, workers.roster)
         self._handlers = (
-            CoreRequests(term, calls, workers, events).handlers
-            | WorkerRequests(term, workers, events).handlers
+            CoreRequests(term, calls, workers, events, flows).handlers
+            | WorkerRequests(term, workers, events, flows).handlers
             | PolicyRequests(term).handlers
         )
         self._retention = Retention(term, workers.roster)
@@ -66,9 +69,14 @@ class Leader:
         term = self._term
         for call in sorted(term.ledger.calls.values(), key=lambda each: each.runnable or each.position):
             self._workers.fleet.inherit(call)
+            self._flows.progression.inherit(call)
             for observer in term.writer.observers:
                 observer(call)
         term.budget.measure()
+
+    def _before_commit(self) -> None:
+        self._flows.before_commit()
+        self._workers.dispatch.run_round()
 
     def _ending_on_failure(self, handler: Handler) -> Handler:
         """A handler that raises may have made half of a change. The next term starts from what the journal holds."""
@@ -100,6 +108,7 @@ class Leader:
             self._workers.fleet.check_leases(self._listening_since)
             self._workers.dispatch.check_probes()
             self._workers.models.end_stranded()
+            self._flows.second_tries.check()
             self._calls.waiters.tell_slow()
             self._fire_timers(results_may_be_waiting=now - self._listening_since < settings.lease / 4)
 

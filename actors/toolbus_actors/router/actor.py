@@ -16,10 +16,11 @@ from toolbus_actors.runtime.actor import answering_pings, from_core, from_peers,
 from toolbus_actors.runtime.checks import Checks, Origin, Unfinished
 from toolbus_actors.runtime.link import Link
 from toolbus_actors.runtime.tasks import Signal, task_group
-from toolbus_contracts import subjects
+from toolbus_contracts import calls, subjects
 from toolbus_contracts.calls import CallRequest, Resolve
 from toolbus_contracts.core import CatalogChanged, CatalogEntry, CheckInput, Command, Lookup, Routed
 from toolbus_contracts.errors import BusUnavailable
+from toolbus_contracts.flows import ChildCall
 from toolbus_contracts.models.capabilities import CAPABILITIES
 from toolbus_contracts.queries import Request
 from toolbus_contracts.settings import Settings
@@ -27,6 +28,7 @@ from toolbus_contracts.subjects import CORE, Peer
 from toolbus_contracts.wire import MAX_LIST_BYTES, NULL, BadMessage, Decoder
 
 _decode_call: Decoder[CallRequest] = Decoder(CallRequest)
+_decode_child: Decoder[ChildCall] = Decoder(ChildCall)
 _decode_request: Decoder[Request] = Decoder(Request)
 _decode_check: Decoder[CheckInput] = Decoder(CheckInput)
 _decode_entry: Decoder[CatalogEntry] = Decoder(CatalogEntry)
@@ -56,6 +58,7 @@ class Router:
             self._checks = Checks(tasks, self._settings.check_timeout)
             await stack.enter_async_context(link.listen(subjects.CATALOG_CHANGED, from_core(self._on_change)))
             doors = [(subjects.call("*"), self._on_call)]
+            doors += [(subjects.own_child_call("*"), self._on_child), (subjects.child_call("*", "*"), self._on_child)]
             doors += [(subjects.request(Peer(role, "*")), self._on_request) for role in subjects.CALLER_ROLES]
             for subject, handler in doors:
                 await stack.enter_async_context(link.listen(subject, from_peers(link, handler), queue="router"))
@@ -67,8 +70,22 @@ class Router:
                 await self._lookup_wanted.wait()
                 await self._release_held()
 
-    def _on_call(self, peer: Peer, _subject: str, reply: str, data: bytes) -> None:
-        self._take(peer.name, reply, _decode_call(data))
+    def _on_call(self, peer: Peer, _subject: str, reply: str, data: bytes, /) -> None:
+        request = _decode_call(data)
+        if request.origin is not None:
+            raise BadMessage("Only a flow's worker can make a call for that flow.")
+        self._take(peer.name, reply, request)
+
+    def _on_child(self, peer: Peer, subject: str, reply: str, data: bytes) -> None:
+        """The executor checks that this worker holds the flow, and that the call has the flow's identity."""
+        child = _decode_child(data)
+        request = child.request
+        if request.origin is None or request.if_new != "accept":
+            raise BadMessage("A flow's call must name its step, and be a plain call.")
+        origin = replace(
+            request.origin, worker=peer.name, granted=subject == subjects.child_call(peer.name, request.tool)
+        )
+        self._take(child.app, reply, replace(request, origin=origin))
 
     def _on_edit(self, reply: str, data: bytes) -> None:
         check = _decode_check(data)
@@ -145,20 +162,23 @@ class Router:
         if not reply:
             return
         command = Command(role=peer.role, name=peer.name, reply=reply, request=msgspec.Raw(data))
-        if isinstance(request, Resolve):
-            check = partial(output_problem, bytes(request.output), self._settings)
+        if isinstance(request, Resolve | calls.Signal):
+            what, value = ("output", request.output) if isinstance(request, Resolve) else ("value", request.value)
+            if len(value) > (most := self._settings.max_input_bytes) and what == "value":
+                raise BadMessage(f"The signal's value has {len(value):,} bytes; the limit is {most:,}.")
+            check = partial(output_problem, bytes(value), self._settings)
             self._checks.make(
-                Origin(peer.name, ""), lambda: (reply, hash(data)), check, partial(self._on_output_read, command)
+                Origin(peer.name, ""), lambda: (reply, hash(data)), check, partial(self._on_value_read, command, what)
             )
         else:
             self._link.send(subjects.COMMAND, command)
 
-    def _on_output_read(self, command: Command, problem: str | Unfinished | None) -> None:
+    def _on_value_read(self, command: Command, what: str, problem: str | Unfinished | None) -> None:
         if problem is None:
             self._link.send(subjects.COMMAND, command)
         else:
             cause = f"Its check {problem.why}." if isinstance(problem, Unfinished) else problem
-            self._link.send(command.reply, rejected(BadMessage(f"The output cannot be used. {cause}")))
+            self._link.send(command.reply, rejected(BadMessage(f"The {what} cannot be used. {cause}")))
 
     def _on_change(self, _reply: str, data: bytes) -> None:
         self._tools.pop(_decode_change(data).tool, None)

@@ -34,6 +34,7 @@ class ToolVersion:
             repeatable=spec.repeatable,
             timeout=spec.timeout,
             retry=spec.retry,
+            flow=spec.calls is not None,
         )
 
     def fit(self, arguments: dict[str, object], sender: Sender) -> tuple[Route, dict[str, object]]:

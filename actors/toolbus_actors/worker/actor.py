@@ -18,6 +18,7 @@ from anyio.abc import TaskGroup, TaskStatus
 from toolbus_actors.client.artifacts.store import Artifacts
 from toolbus_actors.runtime.link import Link, decode_done
 from toolbus_actors.runtime.tasks import Signal, task_group
+from toolbus_actors.worker.flows.host import FlowHost
 from toolbus_actors.worker.heartbeat import BEATS_PER_LEASE, Heartbeat, decode_renewed
 from toolbus_actors.worker.models.tool import ModelTool, tool_key
 from toolbus_actors.worker.reporter import Reporter
@@ -31,7 +32,7 @@ from toolbus_contracts.errors import BusUnavailable, ConfigError, Forbidden, Req
 from toolbus_contracts.settings import Settings
 from toolbus_contracts.subjects import ALL_TOOLS, Peer
 from toolbus_contracts.wire import BadMessage, Decoder
-from toolbus_contracts.work import Beat, Goodbye, Hello, Orders, Register, RegisterModel, RunResult, Welcome
+from toolbus_contracts.work import Beat, Goodbye, Hello, Job, Orders, Register, RegisterModel, RunResult, Welcome
 
 log = logging.getLogger("toolbus.worker")
 
@@ -66,7 +67,8 @@ class WorkerActor:
         self._ask = partial(link.ask, peer, subjects.work(name))
         self._runs: dict[str, Run] = {}
         self._threads = anyio.CapacityLimiter(concurrency)
-        self._reporter = Reporter(link, name, link.id, self._runs.keys)
+        self._reporter = Reporter(link, name, link.id, lambda: [*self._runs, *self._flows.held])
+        self._flows: FlowHost = FlowHost(link, peer, tools, self._reporter, self._make_run, concurrency, settings)
         loop = asyncio.get_running_loop()
         self._heartbeat = Heartbeat(
             link.credentials, peer, link.id, settings.lease, self._flag, lambda: loop.call_soon_threadsafe(self._resync)
@@ -92,6 +94,8 @@ class WorkerActor:
                 task_group() as self._tasks,
                 UserTasks() as self._performing,
                 link.listen(subjects.orders(self._peer.name, link.id), self._on_orders),
+                link.listen(subjects.flow_news(self._peer.name, link.id), self._flows.on_news),
+                self._flows.open(self._tasks),
             ):
                 await self._hello()
                 await self._tasks.start(self._heartbeat.run)
@@ -202,6 +206,9 @@ class WorkerActor:
             return
         new_leader = 0 < reporter.obeyed[0] < orders.mark[0]
         reporter.obeyed = orders.mark
+        if new_leader:
+            # The journal may have been restored, and then what they remember never happened.
+            self._flows.drop_suspended()
         for run in orders.acknowledged:
             reporter.unacknowledged.pop(run, None)
         if orders.jobs:
@@ -210,26 +217,23 @@ class WorkerActor:
             tool = self._tools.get(tool_key(job.tool, job.model))
             if tool is None or reporter.draining:
                 reporter.add_result(RunResult(run=job.run, ended="unstarted", detail="The worker was stopping."))
+            elif job.flow and job.run not in reporter.unacknowledged:
+                self._flows.start(job, job.flow, tool, orders.start_by, self._performing)
             # A journal that was restored from a backup can hand out a run again.
             elif job.run not in self._runs and job.run not in reporter.unacknowledged:
-                self._runs[job.run] = Run(
-                    job,
-                    tool,
-                    orders.start_by,
-                    reporter,
-                    self._open_artifacts,
-                    self._ask,
-                    self._settings,
-                    self._state,
-                )
+                self._runs[job.run] = self._make_run(job, tool, orders.start_by)
                 self._performing.start(self._perform(job.run))
         for run in orders.stop:
             if run in self._runs:
                 self._runs[run].stop()
+            self._flows.hand_back(run)
         if orders.stranger or new_leader:
             self._introduce_again.set()
         if orders.probe:
             reporter.report_soon()
+
+    def _make_run(self, job: Job, tool: Tool, start_by: float) -> Run:
+        return Run(job, tool, start_by, self._reporter, self._open_artifacts, self._ask, self._settings, self._state)
 
     async def _perform(self, run: str) -> None:
         result = await self._runs[run].perform(self._threads)
@@ -252,6 +256,7 @@ class WorkerActor:
         reporter = self._reporter
         reporter.draining = True
         reporter.report_fully()
+        await self._flows.drain()
         # A plain function that outlasts this can only be left behind.
         while any(time.time() < run.context.deadline + self._settings.overrun + 1 for run in self._runs.values()):
             await anyio.sleep(0.02)

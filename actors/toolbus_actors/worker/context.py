@@ -62,7 +62,7 @@ class RunControl:
         self._stopped = True
 
 
-class _Sent:
+class Sent:
     """Lets async tools write `await ctx.progress(...)` if they like. That gives other tasks a turn."""
 
     def __await__(self) -> Generator[Any, None, None]:
@@ -86,6 +86,8 @@ class Context:
         """What the app says about that user, such as a tenant or roles."""
         self.session = job.session
         """The id of the caller's session."""
+        self.parent = job.parent
+        """The id of the flow that made the call, or None."""
         self.attempt = job.attempt
         """1, unless the call is being run again."""
         self.deadline = control.deadline
@@ -104,7 +106,7 @@ class Context:
         """The call was cancelled, is past its deadline, or this worker has lost touch with the bus."""
         return self._control.cancelled
 
-    def progress(self, data: Any) -> _Sent:
+    def progress(self, data: Any) -> Sent:
         """Send a JSON value of up to 16 KiB to the caller and to subscribers of `call.progress`.
 
         It never waits. Of hundreds of updates a second some are left out, but never the last.
@@ -113,7 +115,7 @@ class Context:
         if len(encoded) > MAX_PROGRESS_BYTES:
             raise ValueError(f"Progress has {len(encoded):,} bytes; the limit is {MAX_PROGRESS_BYTES:,}.")
         self._control.progress.offer(encoded)
-        return _Sent()
+        return Sent()
 
 
 def control_of(ctx: Context) -> RunControl:

@@ -17,7 +17,8 @@ class ProgressSender:
     """Any thread may use it. An update that is left out keeps its number, so the caller sees the gap."""
 
     def __init__(self, run: str, reporter: Reporter) -> None:
-        self._run = run
+        # A flow goes on under the name of its next run.
+        self.run = run
         self._reporter = reporter
         self._loop = asyncio.get_running_loop()
         self._lock = threading.Lock()
@@ -70,5 +71,5 @@ class ProgressSender:
 
     def _send_held(self) -> None:
         if self._held is not None:
-            self._reporter.add_progress(RunProgress(run=self._run, index=self._count - 1, data=msgspec.Raw(self._held)))
+            self._reporter.add_progress(RunProgress(run=self.run, index=self._count - 1, data=msgspec.Raw(self._held)))
             self._held = None

@@ -1,7 +1,7 @@
 """The `Worker` that users put their tools and handlers on."""
 
 import fnmatch
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Iterable
 from contextlib import asynccontextmanager
 from pathlib import Path
 from typing import Any, TypeVar, Unpack
@@ -14,6 +14,7 @@ from toolbus_actors.runtime.link import open_link
 from toolbus_actors.runtime.settings import load_settings
 from toolbus_actors.runtime.tasks import running
 from toolbus_actors.worker.actor import WorkerActor
+from toolbus_actors.worker.flows.definition import flow_from_function
 from toolbus_actors.worker.lifespan import Lifespan, open_lifespan
 from toolbus_actors.worker.models.assets import Assets, LoadAsset, MintAsset
 from toolbus_actors.worker.models.model import Model
@@ -71,6 +72,27 @@ class Worker:
 
         def add(fn: F) -> F:
             self._add(tool_from_function(fn, options))
+            return fn
+
+        return add
+
+    def flow(
+        self, function: None = None, /, *, tools: Iterable[str] = (), **options: Unpack[ToolOptions]
+    ) -> Callable[[F], F]:
+        """Make an async function a flow: a tool that calls tools, may wait for days, and never repeats a write.
+
+            @worker.flow(effect="write", tools=["charge", "ship"])
+            async def place_order(order_id: str, flow: toolbus.Flow) -> str:
+                "Charge and ship an order."
+
+        `tools` lists all that it may call. The other options are those of `tool`, but a flow takes no lane unless it
+        is given one, and its `timeout` is 30 days by default.
+        """
+        if function is not None:
+            raise ConfigError('A flow must state its effect: write @worker.flow(effect="write", tools=[...]).')
+
+        def add(fn: F) -> F:
+            self._add(flow_from_function(fn, tools, options))
             return fn
 
         return add

@@ -7,12 +7,13 @@ from typing import Any, Literal
 
 import msgspec
 
-from toolbus_contracts.calls import Approver, Component, Provenance
+from toolbus_contracts.calls import Approver, CallResult, Component, Provenance
 from toolbus_contracts.errors import Failure, State
 from toolbus_contracts.limits import Share
 from toolbus_contracts.models.conversations import Extent
 from toolbus_contracts.models.estimates import Estimate
 from toolbus_contracts.models.specs import ModelChoice, ModelName
+from toolbus_contracts.steps import WantedCall
 from toolbus_contracts.tools import Effect, RetrySpec, ToolSpec
 from toolbus_contracts.wire import NULL, AnswerPart, Part
 
@@ -70,6 +71,9 @@ class Accepted(Opening, frozen=True, kw_only=True):
     # Whose turn it uses in a queue, if not its principal's.
     group: str | None = None
     traceparent: str | None = None
+    flow: bool = False
+    # The id of a flow above it that holds its lane. It then lines up only with the other calls under that flow.
+    turn_of: str | None = None
     # For a capability: the ids of the offers that may get it, and what the host asked for.
     models: list[str] = []
     choice: ModelChoice | None = None
@@ -176,6 +180,8 @@ class Requeued(CallRecord, frozen=True, kw_only=True):
 
 class CancelRequested(CallRecord, frozen=True, kw_only=True):
     by: str
+    # A flow is cancelled when its timeout runs out.
+    timed_out: bool = False
 
 
 class Released(CallRecord, frozen=True, kw_only=True):
@@ -271,8 +277,111 @@ class EraseRequested(Remark, frozen=True, kw_only=True):
     via: str
 
 
+class StepBegun(CallRecord, frozen=True, kw_only=True):
+    """A flow has made a call, or begun to sleep or to wait for a signal. steps.py says how `step` is made."""
+
+    step: str
+    # The position of the latest result that its code had been given when it asked.
+    seen: int = 0
+    child: str | None = None
+    # The child is no read, so a replay must ask for it again.
+    writes: bool = False
+    # The flow wants to hear the child's progress.
+    progress: bool = False
+    # When the sleep or the wait ends; 0 if it need not.
+    until: float = 0
+    prompt: str | None = None
+    schema: dict[str, Any] | None = None
+
+
+class StepEnded(CallRecord, frozen=True, kw_only=True):
+    """A step has its result. With `seen` it is the step's only record, as for `flow.step` and for a refused call."""
+
+    step: str
+    seen: int | None = None
+    # For a call: its result, or the id of the child that holds it.
+    result: CallResult | None = None
+    child: str | None = None
+    # The call may have had an effect.
+    wrote: bool = False
+    # A cancel of the flow ended the call, so its code gets FlowCancelled in place of this result.
+    cut_short: bool = False
+    # Of `flow.step`, or of the signal whose key is `signal`. A wait that ends with no signal has timed out.
+    value: msgspec.Raw = NULL
+    value_type: str | None = None
+    signal: str | None = None
+
+
+class StepDropped(CallRecord, frozen=True, kw_only=True):
+    """The flow no longer waits for the step. If that had taken a signal, the signal is free for the next wait."""
+
+    step: str
+    signal: str | None = None
+    value: msgspec.Raw = NULL
+
+
+class Interrupted(CallRecord, frozen=True, kw_only=True):
+    """The children of a cancelled flow have all ended. Its code now gets FlowCancelled, and may undo."""
+
+    timed_out: bool = False
+
+
+class Resumed(CallRecord, frozen=True, kw_only=True):
+    """A paused flow may try again, and need not ask for the `skipped` steps. `via` is set if an operator said so."""
+
+    by: str
+    via: str | None = None
+    request_id: str = ""
+    skipped: list[str] = []
+
+
+# What a worker reads to replay a flow.
+LogRecord = StepBegun | StepEnded | StepDropped | Interrupted | Resumed
+
+
+class Signalled(CallRecord, frozen=True, kw_only=True):
+    """A signal has come for a flow. It is kept until a wait takes it."""
+
+    name: str
+    value: msgspec.Raw = NULL
+    key: str
+    by: str = ""
+
+
+class Suspended(CallRecord, frozen=True, kw_only=True):
+    """The flow's worker has let it go, having read its log up to `cursor`. The next record there wakes it."""
+
+    cursor: int
+
+
+class Woken(CallRecord, frozen=True, kw_only=True):
+    """The code of a suspended flow has gone on by itself, and has something to ask."""
+
+
+class Paused(CallRecord, frozen=True, kw_only=True):
+    """The flow cannot go on safely. Its code asked for `wanted`, and not for the recorded writes in `missing`."""
+
+    error: Failure
+    detail: str | None = None
+    missing: list[str] = []
+    wanted: list[WantedCall] = []
+
+
+class Ending(CallRecord, frozen=True, kw_only=True):
+    """The flow's code is done. It gets this outcome when its last child has one."""
+
+    outcome: Finished
+    cancels_children: bool = False
+
+
 AnyCallRecord = (
-    Accepted
+    LogRecord
+    | Signalled
+    | Suspended
+    | Woken
+    | Paused
+    | Ending
+    | Accepted
     | Refused
     | Aliased
     | Joined

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from msgspec.structs import replace
 
 from toolbus_contracts.errors import CODES, Failure, Ran, failure
+from toolbus_contracts.lifecycle import flow_rules
 from toolbus_contracts.lifecycle.records import (
     AnyCallRecord,
     BackingOff,
@@ -59,6 +60,8 @@ def _ran_while_waiting(call: Call) -> Ran:
 
 def due(call: Call, settings: Settings) -> float | None:
     """When `expire` next has something to do."""
+    if flow := call.begun_flow:
+        return flow_rules.due(call, flow, settings)
     if call.state == "running":
         # Its worker interrupts it at the deadline. A retry waits to hear that, so that two runs do not overlap.
         return call.deadline + (settings.overrun if call.accepted.repeatable and _may_retry(call) else 0)
@@ -70,6 +73,8 @@ def due(call: Call, settings: Settings) -> float | None:
 
 
 def expire(call: Call, now: float, settings: Settings) -> Records:
+    if flow := call.begun_flow:
+        return flow_rules.expire(call, flow, now, settings)
     moment = due(call, settings)
     if moment is None or now < moment:
         return []
@@ -127,6 +132,9 @@ def _may_fall_back(call: Call) -> bool:
 
 def strand(call: Call, now: float) -> Records:
     """None of the models that could take this queued call is live any more."""
+    if call.accepted.parent and call.accepted.patient:
+        # An outage must not undo a flow's work.
+        return []
     gone = failure("no-model", "The models that could take this call are gone.", ran=_ran_while_waiting(call))
     return [_end(call, now, call.model_error or gone)] if call.state == "queued" else []
 
@@ -144,6 +152,8 @@ def restore(call: Call, now: float) -> Records:
     """The call comes from a backup. Left as it is, it would run again, or be reported as never having run."""
     if not call.active or call.accepted.effect == "read":
         return []
+    if flow := call.begun_flow:
+        return flow_rules.restore(call, flow, now)
     detail = f"It was {call.state} in the backup."
     if call.outcome is not None:
         # Its worker may have reported since and forgotten it, which the executor would take for "never started".
@@ -156,6 +166,8 @@ def restore(call: Call, now: float) -> Records:
 def cancel(call: Call, now: float, by: str) -> Records:
     """Someone wants the call stopped. That is final for its key."""
     requested = CancelRequested(call_id=call.id, at=now, by=by)
+    if flow := call.begun_flow:
+        return flow_rules.cancel(call, flow, now, by)
     if call.outcome is not None or call.cancel_requested:
         return [requested] if call.frees_key else []
     if call.state == "running" and not call.accepted.repeatable:
@@ -172,6 +184,8 @@ def leave(call: Call, now: float) -> Records:
     started_write = call.accepted.effect != "read" and call.attempts > 0
     if call.outcome is not None or started_write or call.joined or call.decisions:
         return []
+    if flow := call.begun_flow:
+        return flow_rules.leave(call, flow, now)
     return [replace(_cancelled(call, now), left=True, detail="Its caller went away.")]
 
 
@@ -211,6 +225,8 @@ def lose(call: Call, now: float, settings: Settings, detail: str = _NO_WORD) -> 
     """The run is over, or out of reach, and nobody saw how it ended."""
     if not call.held:
         return []
+    if flow := call.begun_flow:
+        return flow_rules.lose(call, flow, now, settings, detail)
     if call.outcome is None:
         if not call.accepted.repeatable:
             return [_end(call, now, failure("outcome-unknown"), detail=detail)]
@@ -243,6 +259,8 @@ def _report(call: Call, now: float, result: RunResult, settings: Settings) -> Re
 
 
 def _report_in_time(call: Call, now: float, result: RunResult, settings: Settings) -> Records:
+    if flow := call.begun_flow:
+        return flow_rules.report(call, flow, now, result, outcome_of(call, now, result))
     if result.ended == "unstarted":
         if call.cancel_requested:
             return [_end(call, now, failure("cancelled"))]

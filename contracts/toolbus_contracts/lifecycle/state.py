@@ -1,10 +1,14 @@
 """A call's state, as a function of its records. transitions.py explains `state`, `runnable` and `held`."""
 
+import math
+from itertools import accumulate
+
 import msgspec
 from msgspec.structs import replace
 
-from toolbus_contracts.calls import Approver, CallResult
+from toolbus_contracts.calls import Approver, CallResult, WaitingFor
 from toolbus_contracts.errors import Failure, State
+from toolbus_contracts.lifecycle.flow_state import FlowState
 from toolbus_contracts.lifecycle.records import (
     Accepted,
     Aliased,
@@ -13,27 +17,36 @@ from toolbus_contracts.lifecycle.records import (
     CancelRequested,
     Cleared,
     Decided,
+    Ending,
     Finished,
     Inconclusive,
     Joined,
     LateResult,
+    LogRecord,
+    Paused,
     Produced,
     Progressed,
     Rechecked,
     Refused,
     Released,
     Requeued,
+    Resumed,
+    Signalled,
     Started,
+    Suspended,
     Tried,
+    Woken,
 )
 from toolbus_contracts.lifecycle.transitions import Stage, check
 from toolbus_contracts.limits import Share
 from toolbus_contracts.models.specs import ModelAttempt, offer_id
 from toolbus_contracts.tools import SESSION
-from toolbus_contracts.wire import NULL
+from toolbus_contracts.wire import NULL, encode
 
 # What a progress record counts for beyond its data, so that tiny ones are bounded too.
 _PROGRESS_OVERHEAD = 100
+_MAX_WAITING_FOR = 100
+_WAITING_FOR_BYTES = 160 * 1024
 
 
 class Call(msgspec.Struct, eq=False):
@@ -88,6 +101,8 @@ class Call(msgspec.Struct, eq=False):
     shares: tuple[Share, ...] = ()
     # When its first attempt started, which is when its amounts entered their windows.
     first_started_at: float = 0
+    # Only a flow has this.
+    flow: FlowState | None = None
 
     @property
     def id(self) -> str:
@@ -103,6 +118,29 @@ class Call(msgspec.Struct, eq=False):
         return self.outcome is None or self.held
 
     @property
+    def settled(self) -> bool:
+        """It has an outcome that no other will follow."""
+        return self.outcome is not None and self.state != "unknown"
+
+    @property
+    def begun_flow(self) -> FlowState | None:
+        """Set from a flow's first run to its outcome, which is when flow_rules.py applies to it."""
+        return self.flow if self.runs and self.outcome is None else None
+
+    @property
+    def waits_long(self) -> bool:
+        """It is a flow that waits only for things that may take long."""
+        return self.flow is not None and self.state == "waiting" and self.flow.waits_long
+
+    def waiting_for(self) -> list[WaitingFor]:
+        """As many as can go along with a result."""
+        if self.flow is None or self.state != "waiting":
+            return []
+        found = self.flow.waiting_for()[:_MAX_WAITING_FOR]
+        sizes = accumulate(len(encode(each)) for each in found)
+        return [each for each, size in zip(found, sizes, strict=True) if size <= _WAITING_FOR_BYTES]
+
+    @property
     def stage(self) -> Stage:
         """Its row in the table of transitions."""
         state = self.state
@@ -110,7 +148,13 @@ class Call(msgspec.Struct, eq=False):
             if self.backing_off:
                 return "backing-off"
             return "runnable" if self.runnable else "rechecking" if self.decision else "new"
-        if state == "running" or state == "awaiting-approval" or state == "unknown":
+        if (
+            state == "running"
+            or state == "awaiting-approval"
+            or state == "unknown"
+            or state == "waiting"
+            or state == "paused"
+        ):
             return state
         return "settled"
 
@@ -132,6 +176,8 @@ class Call(msgspec.Struct, eq=False):
     @property
     def lane(self) -> tuple[str, ...] | None:
         accepted = self.accepted
+        if accepted.turn_of:
+            return (accepted.turn_of,)
         if accepted.lane == SESSION:
             return (accepted.app, accepted.principal, accepted.session)
         return None if accepted.lane is None else (accepted.app, accepted.lane)
@@ -182,7 +228,9 @@ class Call(msgspec.Struct, eq=False):
 
         Raises `IllegalTransition`, and changes nothing, if the record cannot follow those before it.
         """
-        check(self.stage, record)
+        check(self.stage, record, flow=self.flow is not None)
+        if self.flow is not None and (events := self._apply_to_flow(self.flow, position, record)) is not None:
+            return events
         match record:
             case Started():
                 self.state, self.started, self.held = "running", record, True
@@ -202,6 +250,7 @@ class Call(msgspec.Struct, eq=False):
                     self.may_have_acted = False
                 return (f"call.{record.state}",)
             case Accepted():
+                self.flow = FlowState() if record.flow else None
                 return ("call.accepted", self._queue_or_park(position, record))
             case Progressed():
                 self.progress_bytes += len(record.data) + _PROGRESS_OVERHEAD
@@ -246,6 +295,51 @@ class Call(msgspec.Struct, eq=False):
                 self.may_have_acted |= record.contradicts
                 return ("call.contradicted",) if record.contradicts else ()
         return ()
+
+    def _apply_to_flow(self, flow: FlowState, position: int, record: CallRecord) -> tuple[str, ...] | None:
+        """None for a record that means the same as for any call."""
+        if isinstance(record, LogRecord):
+            flow.add_to_log(position, record)
+            wakes = isinstance(record, Resumed) or (self.state == "waiting" and not flow.ending)
+            return self._become("queued") if wakes else ()
+        match record:
+            case Started():
+                self.state, self.started, self.held, self.attempts = "running", record, True, 1
+                self.first_started_at = self.first_started_at or record.at
+                # From now on it waits for a worker as long as it may run.
+                self.runs, self.wait_ends = self.runs + 1, math.inf
+                flow.ends_at, flow.asked, flow.resumed = flow.ends_at or record.at + self.accepted.timeout, set(), False
+                return ("call.running",)
+            case Suspended():
+                return self._become("waiting" if record.cursor == flow.head else "queued")
+            case Released() if self.outcome is None:
+                flow.losses += record.why == "lost"
+                return self._become("queued")
+            case Woken():
+                return self._become("queued")
+            case Paused():
+                flow.pause, flow.losses = record, 0
+                return self._become("paused")
+            case Ending():
+                flow.ending, flow.pause = record, None
+                return self._become("waiting")
+            case Signalled():
+                flow.add_signal(record)
+                return ()
+            case CancelRequested():
+                self.cancelled_by = record.by
+                flow.cancelled_at, flow.timed_out = flow.cancelled_at or record.at, flow.timed_out or record.timed_out
+                flow.last_try, flow.pause = flow.last_try or flow.pause is not None, None
+                return self._become("waiting") if self.state == "paused" else ()
+            case Finished():
+                flow.open, flow.asked, flow.pause, flow.ending, flow.signals = {}, None, None, None, ()
+        return None
+
+    def _become(self, state: State) -> tuple[str, ...]:
+        """For a flow that no worker holds."""
+        assert self.flow is not None
+        changed, self.state, self.held, self.flow.asked = state != self.state, state, False, None
+        return (f"call.{state}",) if changed else ()
 
     def _decide(self, record: Decided) -> None:
         self.decision = record
@@ -307,7 +401,8 @@ class Call(msgspec.Struct, eq=False):
             output=outcome.output if outcome else NULL,
             projected=outcome.projected if outcome else False,
             model_output=outcome.model_output if outcome else NULL,
-            error=error,
+            error=self.flow.pause.error if self.flow and self.flow.pause else error,
+            waiting_for=self.waiting_for(),
             replayed=replayed,
             repeatable=accepted.repeatable,
             effect_possible=error is not None and accepted.effect != "read" and not self.changed_nothing,

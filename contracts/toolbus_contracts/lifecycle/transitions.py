@@ -12,6 +12,9 @@ Three things describe a call:
     accepted ────┤        ▼   ▲
                  └──────► queued ◄─► running ─► succeeded | failed | cancelled | unknown ─► succeeded | failed
 
+A flow has two more. It goes from `running` to `waiting` when its worker lets it go, or to `paused` when it cannot go on
+safely, and from both back to `queued`. It is never `unknown`, since its own code changes nothing.
+
 `runnable` says that nothing but its lane and a free worker stands between the call and a run. An approved call is
 `queued` at once, but runnable only when policy has been asked again. Calls enter their lane in the order in which they
 became runnable.
@@ -35,20 +38,41 @@ from toolbus_contracts.lifecycle.records import (
     CancelRequested,
     Cleared,
     Decided,
+    Ending,
     Finished,
     Inconclusive,
+    Interrupted,
     Joined,
     LateResult,
+    Paused,
     Produced,
     Progressed,
     Rechecked,
     Released,
     Requeued,
+    Resumed,
+    Signalled,
     Started,
+    StepBegun,
+    StepDropped,
+    StepEnded,
+    Suspended,
     Tried,
+    Woken,
 )
 
-Stage = Literal["new", "awaiting-approval", "rechecking", "runnable", "backing-off", "running", "unknown", "settled"]
+Stage = Literal[
+    "new",
+    "awaiting-approval",
+    "rechecking",
+    "runnable",
+    "backing-off",
+    "running",
+    "waiting",
+    "paused",
+    "unknown",
+    "settled",
+]
 # A type of record. `Finished` goes by the state that it gives the call.
 Step = type[CallRecord] | State
 
@@ -67,7 +91,21 @@ TRANSITIONS: dict[Stage, set[Step]] = {
     "backing-off": _WHILE_WAITING | {Requeued},
     "running": _WHILE_RUNNING | {Released, Tried, BackingOff, "succeeded", "failed", "cancelled", "unknown"},
     "unknown": _AFTER_OUTCOME | {Inconclusive, "succeeded", "failed", "unknown"},
+    "waiting": _WHILE_WAITING,
+    "paused": _WHILE_WAITING,
     "settled": _AFTER_OUTCOME | {LateResult, Cleared, CancelRequested},
+}
+
+# Timers run out, children end and signals come, wherever a flow is.
+_ANY_TIME: set[Step] = {Signalled, StepEnded, Interrupted, Paused, Ending}
+# What a flow may have besides.
+FLOW_TRANSITIONS: dict[Stage, set[Step]] = {
+    "awaiting-approval": {Signalled},
+    "rechecking": {Signalled},
+    "runnable": _ANY_TIME,
+    "running": _ANY_TIME | {StepBegun, StepDropped, Suspended},
+    "waiting": _ANY_TIME | {Woken, "succeeded"},
+    "paused": _ANY_TIME | {Resumed},
 }
 
 
@@ -75,8 +113,8 @@ class IllegalTransition(Exception):
     """A record that cannot follow the call's history: a bug in the executor, or a damaged journal."""
 
 
-def check(stage: Stage, record: CallRecord) -> None:
+def check(stage: Stage, record: CallRecord, *, flow: bool = False) -> None:
     step = record.state if isinstance(record, Finished) else type(record)
-    if step not in TRANSITIONS[stage]:
+    if step not in TRANSITIONS[stage] and not (flow and step in FLOW_TRANSITIONS.get(stage, ())):
         name = f"The outcome {step}" if isinstance(step, str) else step.__name__
         raise IllegalTransition(f"{name} cannot follow in call {record.call_id}, whose stage is {stage}.")

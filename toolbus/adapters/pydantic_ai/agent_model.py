@@ -18,8 +18,9 @@ from pydantic_ai.usage import RequestUsage
 from toolbus.adapters.pydantic_ai.requests import chat_messages, reply_shape, tools_and_choice, with_artifacts
 from toolbus_actors.client.caller import ProgressUpdate
 from toolbus_actors.client.model_calls import ModelCallOptions, ask_model
+from toolbus_actors.client.requests import CallOptions
 from toolbus_actors.client.result import CallFailed, Result
-from toolbus_actors.client.session import CallOptions, Session
+from toolbus_actors.client.session import Session
 from toolbus_contracts.models.conversations import NO_SUCH_TURN
 
 Json = dict[str, Any]

@@ -9,8 +9,9 @@ from pydantic_ai.tools import ToolAnnotations
 from pydantic_ai.toolsets import AbstractToolset, ToolsetTool
 
 from toolbus.adapters.provider import offered_schema
+from toolbus_actors.client.requests import Input
 from toolbus_actors.client.scope import Approve, ScopeOptions, ToolCall, ToolScope, parsed_input
-from toolbus_actors.client.session import Input, Session
+from toolbus_actors.client.session import Session
 from toolbus_contracts.errors import ToolbusError
 from toolbus_contracts.policy import MAX_VERDICT_MESSAGE_CHARS, Deny
 from toolbus_contracts.tools import ToolSpec

@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from toolbus_actors.executor.calls import Calls
 from toolbus_actors.executor.calls.rechecks import ask_policy
+from toolbus_actors.executor.flows.children import Children
 from toolbus_actors.executor.store.budget import ENDING_BYTES
 from toolbus_actors.executor.store.ledger import LedgerCall
 from toolbus_actors.executor.term import Term
@@ -37,17 +38,22 @@ def _asks_principal(verdict: Verdict | None) -> bool:
 class Admission:
     """Checks keys and business ids. Nothing else makes a call."""
 
-    def __init__(self, term: Term, calls: Calls, roster: Roster) -> None:
+    def __init__(self, term: Term, calls: Calls, roster: Roster, children: Children) -> None:
         self._link, self._ledger, self._writer, self._budget = term.link, term.ledger, term.writer, term.budget
         self._tasks, self._settings = term.tasks, term.settings
         self._schedule, self._waiters, self._roster = calls.schedule, calls.waiters, roster
         self._limits, self._room = calls.limits, calls.room
+        self._children = children
         # The reply addresses of replays that policy is being asked about.
         self._judging: set[str] = set()
 
     def admit(self, routed: Routed) -> None:
         if self._budget.choked:
             return
+        if origin := routed.request.origin:
+            if (screened := self._children.screen(routed, origin)) is None:
+                return
+            routed = screened
         request, route = routed.request, routed.route
         identity = keys.identity(routed.app, request.principal, request.session, request.tool, request.key)
         earlier = self._ledger.find_key(identity)
@@ -93,7 +99,7 @@ class Admission:
                 self._writer.add(withdrawn)
 
     def has_room_for(self, records: rules.Records) -> bool:
-        """Budget is always kept for a plain ending. A long reason or an operator's output needs more."""
+        """Room is always kept for a plain ending. A long reason or an operator's output needs more."""
         size = sum(len(encode(record)) for record in records)
         return size <= ENDING_BYTES or self._budget.to_work(size)
 
@@ -114,53 +120,56 @@ class Admission:
 
     def _accept(self, routed: Routed, route: Route, verdict: Verdict) -> None:
         request, settings, now = routed.request, self._settings, time.time()
-        timeout = route.timeout or settings.default_timeout
+        timeout = route.timeout or (settings.flow_timeout if route.flow else settings.default_timeout)
         parked = verdict.decision == "ask" and request.if_new != "cancel"
-        call = self._writer.add(
-            Accepted(
-                call_id=keys.new_call_id(self._writer.next_position),
-                at=now,
-                app=routed.app,
-                principal=request.principal,
-                session=request.session,
-                tool=request.tool,
-                key=request.key,
-                provenance=request.provenance,
-                component=request.component,
-                rule=verdict.rule,
-                request_id=request.request_id,
-                fingerprint=routed.fingerprint or "",
-                # A Raw would keep its whole message alive.
-                input=request.input.copy(),
-                version=route.version,
-                effect=route.effect,
-                repeatable=route.repeatable,
-                timeout=min(timeout, request.timeout or timeout),
-                start_within=request.start_within
-                or request.timeout
-                or settings.start_within + self._limits.longest_wait(verdict),
-                max_output_bytes=min(request.max_output_bytes or settings.max_output_bytes, settings.max_output_bytes),
-                lane=route.lane,
-                once=route.once,
-                retry=route.retry,
-                claims=request.claims,
-                needs_approval=request.needs_approval,
-                approver=verdict.approver if parked else None,
-                expires_at=now + settings.approval_wait if parked else 0,
-                approval_message=verdict.message if parked else "",
-                patient=parked and not (request.start_within or request.timeout),
-                traceparent=request.traceparent,
-                models=route.models,
-                after=route.after,
-                extent=route.extent,
-                choice=request.choice,
-                estimate=route.estimate if parked else None,
-                group=verdict.group,
-                parked_by=verdict.parked_by,
-                shares=() if parked else verdict.shares,
-            )
+        accepted = Accepted(
+            call_id=keys.new_call_id(self._writer.next_position),
+            at=now,
+            app=routed.app,
+            principal=request.principal,
+            session=request.session,
+            tool=request.tool,
+            key=request.key,
+            provenance=request.provenance,
+            component=request.component,
+            rule=verdict.rule,
+            request_id=request.request_id,
+            fingerprint=routed.fingerprint or "",
+            # A Raw would keep its whole message alive.
+            input=request.input.copy(),
+            version=route.version,
+            effect=route.effect,
+            repeatable=route.repeatable,
+            timeout=min(timeout, request.timeout or timeout),
+            start_within=request.start_within
+            or request.timeout
+            or settings.start_within + self._limits.longest_wait(verdict),
+            max_output_bytes=min(request.max_output_bytes or settings.max_output_bytes, settings.max_output_bytes),
+            lane=route.lane,
+            once=route.once,
+            flow=route.flow,
+            retry=route.retry,
+            claims=request.claims,
+            needs_approval=request.needs_approval,
+            approver=verdict.approver if parked else None,
+            expires_at=now + settings.approval_wait if parked else 0,
+            approval_message=verdict.message if parked else "",
+            patient=parked and not (request.start_within or request.timeout),
+            traceparent=request.traceparent,
+            models=route.models,
+            after=route.after,
+            extent=route.extent,
+            choice=request.choice,
+            estimate=route.estimate if parked else None,
+            group=verdict.group,
+            parked_by=verdict.parked_by,
+            shares=() if parked else verdict.shares,
         )
+        call = self._writer.add(self._children.adopt(accepted, routed) if request.origin else accepted)
         assert call is not None
+        if request.origin:
+            self._children.begin(routed, call)
+            return
         if request.if_new == "cancel":
             # In the same commit, so before any worker can be given the call.
             self._writer.add_all(rules.cancel(call, now, request.principal))
@@ -190,6 +199,10 @@ class Admission:
                 self._tasks.start_soon(self._judge_replay, routed, question)
         elif routed.verdict.decision in ("deny", "error"):
             self._refuse(routed, failure("replay-denied"))
+        elif request.origin and self._children.is_above(routed, earlier):
+            self._refuse(
+                routed, failure("flow-too-deep", "This flow has the same business id as one that waits for it.")
+            )
         else:
             self._show(routed, earlier, new_key=by_business_id)
 
@@ -206,8 +219,9 @@ class Admission:
         if earlier.frees_key:
             # Only a request that would have recorded the call as cancelled gets here.
             self._writer.add_all(rules.cancel(earlier, time.time(), request.principal))
-        if not new_key and earlier.done_at is not None and earlier.last <= self._ledger.stored_position:
-            # Stored and final, so even a leader that has been deposed is right about it.
+        stored_and_final = earlier.done_at is not None and earlier.last <= self._ledger.stored_position
+        if stored_and_final and not new_key and not request.origin:
+            # Even a leader that has been deposed is right about it.
             self._link.send(routed.reply, earlier.result(replayed=True, alias=alias))
             return
         if alias and new_key and len(earlier.aliases) < _MAX_ALIASES and self._may_note(alias):
@@ -215,7 +229,12 @@ class Admission:
         elif earlier.outcome is None and not earlier.joined and request.if_new == "accept":
             # Once for each call, which the room kept for its ending covers.
             self._writer.add(Joined(call_id=earlier.id, at=time.time()))
-        self._waiters.add(earlier, routed.reply, request.until, replayed=True, progress=request.progress, alias=alias)
+        if request.origin:
+            self._children.begin(routed, earlier)
+        else:
+            self._waiters.add(
+                earlier, routed.reply, request.until, replayed=True, progress=request.progress, alias=alias
+            )
 
     async def _judge_replay(self, routed: Routed, question: Question) -> None:
         verdict = await ask_policy(self._link, question, self._settings)
@@ -228,6 +247,8 @@ class Admission:
 
     def _refuse(self, routed: Routed, error: Failure) -> None:
         request, writer = routed.request, self._writer
+        if request.origin and self._children.waits_out(routed, error):
+            return
         refused = self._refusal(routed, keys.new_call_id(writer.next_position), error)
         if self._budget.to_log_refusal(len(encode(refused)), len(self._schedule)):
             writer.add(refused)
@@ -236,7 +257,9 @@ class Admission:
             # With no record to store, nothing else would show that another executor has accepted the call.
             writer.prove_lead()
         # Another copy of the request may still be on its way, and must not run after the caller was told "no".
-        if request.send == 1 or self._withdraw(routed.app, request.request_id, refused.call_id, error):
+        if request.origin:
+            self._children.refuse(routed, refusal_result(refused))
+        elif request.send == 1 or self._withdraw(routed.app, request.request_id, refused.call_id, error):
             writer.send(routed.reply, refusal_result(refused, provisional=request.send == 1))
 
     def _withdraw(self, app: str, request_id: str, call_id: str, error: Failure) -> bool:
@@ -259,6 +282,7 @@ class Admission:
             key=request.key,
             provenance=request.provenance,
             component=request.component,
+            parent=request.origin.flow if request.origin else None,
             state=CODES[error.code].state,
             error=error,
             rule=verdict.rule if verdict else None,

@@ -1,4 +1,4 @@
-"""What apps and operators do with one call: wait for it, read its input, approve, deny, cancel or resolve it."""
+"""What apps and operators do with one call: wait for it, read it, approve, cancel, resolve, signal or resume it."""
 
 import time
 from functools import partial
@@ -8,9 +8,11 @@ from toolbus_actors.executor.api.edits import check_edit
 from toolbus_actors.executor.api.replies import Replies
 from toolbus_actors.executor.calls import Calls
 from toolbus_actors.executor.calls.outputs import checked
+from toolbus_actors.executor.flows import signals
 from toolbus_actors.executor.store.ledger import LedgerCall
 from toolbus_actors.executor.term import Term
 from toolbus_actors.executor.workers import Workers
+from toolbus_actors.runtime.checks import Origin, Unfinished
 from toolbus_contracts.calls import (
     Abandon,
     AboutCall,
@@ -21,17 +23,20 @@ from toolbus_contracts.calls import (
     Done,
     ReadInput,
     Resolve,
+    Resume,
     Retry,
+    Signal,
     Wait,
 )
 from toolbus_contracts.errors import CallNotFound, Forbidden, RequestRejected
-from toolbus_contracts.lifecycle import decisions, resolutions, rules
+from toolbus_contracts.lifecycle import decisions, flow_rules, resolutions, rules
 from toolbus_contracts.lifecycle.records import Accepted, Opening
 from toolbus_contracts.lifecycle.state import refusal_result
 from toolbus_contracts.subjects import Peer
 from toolbus_contracts.work import RunResult
 
-Action = Wait | ReadInput | Decide | Cancel | Resolve | Abandon
+Change = Decide | Cancel | Resolve | Signal | Resume
+Action = Wait | ReadInput | Abandon | Change
 
 
 def _may_see(peer: Peer, request: AboutCall, first: Opening) -> bool:
@@ -71,7 +76,7 @@ class Commands:
                 raise CallNotFound(f"No call has the id {request.call_id!r}.")
             if isinstance(request, ReadInput):
                 raise CallNotFound("That call was refused, so its input was not kept.")
-            if isinstance(request, Decide | Resolve):
+            if isinstance(request, Decide | Resolve | Signal | Resume):
                 raise RequestRejected(
                     f"That call was refused with {refused.error.code}, so there is nothing to decide."
                 )
@@ -91,7 +96,25 @@ class Commands:
             ):
                 self._replies.later(peer, reply, partial(self._approve_with_input, peer, request, call.accepted, reply))
                 return
+        if isinstance(request, Signal) and (check := signals.check_of(call, request)):
+            whose = Origin(call.accepted.app, call.accepted.principal)
+            self._term.checks.make(
+                whose, lambda: (reply, request.key), check, partial(self._signal, peer, request, reply)
+            )
+            return
         self._record(peer, call, self._records(peer, request, call), reply)
+
+    def _signal(self, peer: Peer, request: Signal, reply: str, problem: str | Unfinished | None) -> None:
+        try:
+            if problem is not None:
+                cause = f"Its check {problem.why}." if isinstance(problem, Unfinished) else problem
+                raise RequestRejected(
+                    f"The flow waits for another type of {request.name!r}. {cause}", code="invalid-input"
+                )
+            if call := self._ledger.find(request.call_id):
+                self._record(peer, call, self._records(peer, request, call), reply)
+        except RequestRejected as error:
+            self._replies.reject(reply, error)
 
     async def _approve_with_input(self, peer: Peer, request: Decide, accepted: Accepted, reply: str) -> Retry | None:
         edit = await check_edit(self._term, self._roster, accepted, request.input)
@@ -112,7 +135,7 @@ class Commands:
             call, reply, "rechecked" if records else "accepted", quiet=True, outputs=not peer.only_approves
         )
 
-    def _records(self, peer: Peer, request: Decide | Cancel | Resolve, call: LedgerCall) -> rules.Records:
+    def _records(self, peer: Peer, request: Change, call: LedgerCall) -> rules.Records:
         now, via = time.time(), _via(peer)
         if isinstance(request, Cancel) and request.leaving:
             return rules.leave(call, now)
@@ -120,7 +143,11 @@ class Commands:
             return rules.cancel(call, now, request.by or request.principal or via)
         if isinstance(request, Decide):
             return decisions.decide(call, now, request, _authority(peer, request), via)
+        if isinstance(request, Signal):
+            return flow_rules.signal(call, now, request, request.principal or via, self._settings)
         require_operator(peer, request.principal)
+        if isinstance(request, Resume):
+            return flow_rules.resume(call, now, request, via)
         if call.state == "unknown" and request.state == "succeeded":
             given = RunResult(run=call.run, ended="returned", output=request.output)
             # An operator may know that it worked without knowing what it returned.

@@ -10,6 +10,7 @@ from toolbus_actors.executor.api.replies import Replies
 from toolbus_actors.executor.api.retirement import Retirement
 from toolbus_actors.executor.calls import Calls
 from toolbus_actors.executor.events import Events
+from toolbus_actors.executor.flows import Flows
 from toolbus_actors.executor.limits.usage import Usage
 from toolbus_actors.executor.term import Term
 from toolbus_actors.executor.workers import Workers
@@ -31,9 +32,9 @@ _decode_artifact_question: Decoder[WhoRuns | WhichNamed] = Decoder(WhoRuns | Whi
 
 
 class CoreRequests:
-    def __init__(self, term: Term, calls: Calls, workers: Workers, events: Events) -> None:
+    def __init__(self, term: Term, calls: Calls, workers: Workers, events: Events, flows: Flows) -> None:
         self._term, self._roster, self._replies = term, workers.roster, Replies(term)
-        self._admission = Admission(term, calls, workers.roster)
+        self._admission = Admission(term, calls, workers.roster, flows.children)
         self._commands = Commands(term, calls, workers, self._admission)
         self._overview = Overview(term, calls.schedule, workers, events.feed)
         self._usage = Usage(term, calls.limits)

@@ -5,12 +5,14 @@ from functools import partial
 from toolbus_actors.executor.api import conversations
 from toolbus_actors.executor.api.replies import Replies
 from toolbus_actors.executor.events import Events
+from toolbus_actors.executor.flows import Flows
 from toolbus_actors.executor.term import Term
 from toolbus_actors.executor.workers import Workers
 from toolbus_actors.runtime.actor import from_peers
 from toolbus_contracts import subjects
 from toolbus_contracts.calls import CallInput, Done
 from toolbus_contracts.errors import CallNotFound
+from toolbus_contracts.flows import FlowReport, ListFlowTools
 from toolbus_contracts.lifecycle.state import refusal_result
 from toolbus_contracts.models.conversations import ReadTurns
 from toolbus_contracts.subjects import Peer
@@ -29,7 +31,7 @@ from toolbus_contracts.work import (
     Welcome,
 )
 
-Work = Report | Beat | Hello | Goodbye | Subscribe | TakeEvents | ReadTurns
+Work = Report | FlowReport | ListFlowTools | Beat | Hello | Goodbye | Subscribe | TakeEvents | ReadTurns
 
 _decode_work: Decoder[Work] = Decoder(Work)
 _decode_register: Decoder[Register | RegisterModel] = Decoder(Register | RegisterModel)
@@ -39,10 +41,11 @@ _decode_listen: Decoder[Subscribe | TakeEvents | FetchResult | FetchInput] = Dec
 
 
 class WorkerRequests:
-    def __init__(self, term: Term, workers: Workers, events: Events) -> None:
+    def __init__(self, term: Term, workers: Workers, events: Events, flows: Flows) -> None:
         self._ledger, self._writer, self._settings = term.ledger, term.writer, term.settings
         self._fleet, self._registration, self._models = workers.fleet, workers.registration, workers.models
         self._subscriptions, self._replies = events.subscriptions, Replies(term)
+        self._flows = flows
         self.handlers = {
             subjects.work("*"): from_peers(term.link, self._on_work),
             subjects.register("*", "*"): from_peers(term.link, self._on_register),
@@ -54,6 +57,9 @@ class WorkerRequests:
         message = _decode_work(data)
         if isinstance(message, Report):
             self._fleet.report(peer.name, message)
+            return
+        if isinstance(message, FlowReport):
+            self._flows.steps.report(peer.name, message)
             return
         if not reply:
             return
@@ -71,6 +77,8 @@ class WorkerRequests:
                 self._writer.send(reply, Done())
             case ReadTurns():
                 self._replies.later(peer, reply, partial(conversations.read, self._ledger, peer.name, message))
+            case ListFlowTools():
+                self._replies.later(peer, reply, partial(self._flows.children.tools, peer.name, message.run))
             case TakeEvents():
                 self._subscriptions.hear(peer.name, message)
                 self._replies.later(peer, reply, partial(self._subscriptions.take, peer.name, None, message))

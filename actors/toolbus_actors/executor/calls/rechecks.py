@@ -56,6 +56,7 @@ class Rechecks:
                 provenance=accepted.provenance,
                 component=accepted.component,
                 needs_approval=accepted.needs_approval,
+                parent=accepted.parent,
                 estimate=accepted.estimate,
             )
             if (verdict := await ask_policy(self._link, question, self._settings)) and call.rechecking:

@@ -2,6 +2,7 @@
 
 import time
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
@@ -34,17 +35,19 @@ class _Waiter:
         return result if self.outputs else replace(result, output=NULL, model_output=NULL)
 
     def satisfied_by(self, call: LedgerCall) -> bool:
-        if call.outcome is not None or self.until == "accepted":
+        if call.outcome is not None or call.state == "paused" or self.until == "accepted":
             return True
         if self.until == "rechecked":
             return not call.rechecking
-        return self.until == "parked" and call.state == "awaiting-approval"
+        return self.until == "parked" and (call.state == "awaiting-approval" or call.waits_long)
 
 
 class Waiters:
     def __init__(self, writer: Writer) -> None:
         self._writer = writer
         self._waiting: dict[LedgerCall, dict[str, _Waiter]] = {}
+        # Told of all progress, for flows that listen to their children.
+        self.on_progress: Callable[[LedgerCall, Progress], None] = lambda *_: None
         self._untold: dict[str, LedgerCall] = {}
         # A caller that submits or approves a call, and then waits for it, would miss its first progress.
         self._recent: deque[tuple[str, float, Progress]] = deque(maxlen=_MAX_RECENT_PROGRESS)
@@ -88,6 +91,8 @@ class Waiters:
                     self._drop(call, reply)
 
     def tell_progress(self, call: LedgerCall, progress: Progress) -> None:
+        if call.accepted.parent:
+            self.on_progress(call, progress)
         # A Raw would keep its whole message alive.
         self._recent.append((call.id, time.monotonic(), replace(progress, data=progress.data.copy())))
         for reply, waiter in self._waiting.get(call, {}).items():

@@ -16,7 +16,7 @@ from toolbus_actors.runtime.link import Link
 from toolbus_actors.runtime.tasks import Signal
 from toolbus_contracts import subjects
 from toolbus_contracts.events import CallEvent, events_of, note_of
-from toolbus_contracts.lifecycle.records import AnyRecord, CallRecord, Commit, Elected, Opening
+from toolbus_contracts.lifecycle.records import AnyRecord, CallRecord, Commit, Elected, LogRecord, Opening
 from toolbus_contracts.wire import Message, encode
 
 # While the journal is away, peers keep asking. Answers past this are dropped, and asked for again.
@@ -47,6 +47,8 @@ class Writer:
         self.observers: list[Callable[[LedgerCall], None]] = []
         # Told of the events of each commit, once it is stored.
         self.on_events: Callable[[list[CallEvent]], None] = lambda _: None
+        # Told of each record that is added to a flow's log, with its position.
+        self.on_log_record: Callable[[LedgerCall, int, LogRecord], None] = lambda *_: None
         self.before_commit: Callable[[], None] = lambda: None
         # Adds what must be stored together with all that came before it.
         self.last_in_commit: Callable[[], None] = lambda: None
@@ -73,6 +75,8 @@ class Writer:
             self._bodies.append(body)
             self.unstored_bytes += len(body)
             self._work.set()
+            if call and call.flow and isinstance(record, LogRecord):
+                self.on_log_record(call, position, record)
             if entry and types:
                 assert isinstance(record, CallRecord)
                 self._publish_events(position, record, entry.first, types)

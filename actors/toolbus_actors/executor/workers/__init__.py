@@ -17,4 +17,3 @@ class Workers:
         self.fleet = Fleet(term, calls, self.roster, self.models)
         self.registration = Registration(term, self.roster)
         term.writer.observers += [self.fleet.update, self.models.update]
-        term.writer.before_commit = self.dispatch.run_round

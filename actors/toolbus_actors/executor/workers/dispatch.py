@@ -9,6 +9,8 @@ import itertools
 import time
 from collections import deque
 
+from msgspec.structs import replace
+
 from toolbus_actors.executor.calls.schedule import QueueKey, Schedule
 from toolbus_actors.executor.store.ledger import LedgerCall
 from toolbus_actors.executor.term import Term
@@ -19,11 +21,12 @@ from toolbus_actors.executor.workers.worker_copy import WorkerCopy
 from toolbus_contracts import subjects
 from toolbus_contracts.lifecycle.records import Started
 from toolbus_contracts.wire import encode
-from toolbus_contracts.work import Job, Mark, Orders
+from toolbus_contracts.work import FlowJob, Job, Mark, Orders
 
 # A copy that was heard this recently gets a repeatable call without being asked first.
 _RECENT = 0.25
 _PROBE_PATIENCE = 0.5
+_NEVER = 1e9
 # Inputs in one round of orders. NATS drops a connection that has 64 MiB waiting.
 _ROUND_BYTES = 16 * 1024 * 1024
 
@@ -99,7 +102,9 @@ class Dispatch:
             return False
         copy = place.copy
         copy.given_at = next(self._turns)
-        if copy.just_reported or (call.accepted.repeatable and now - copy.reported_at < _RECENT):
+        if copy.just_reported or (
+            (call.accepted.repeatable or call.accepted.flow) and now - copy.reported_at < _RECENT
+        ):
             self._start(call, place)
         else:
             self._schedule.offer(call)
@@ -126,9 +131,15 @@ class Dispatch:
             max_output_bytes=accepted.max_output_bytes,
             claims=accepted.claims,
             traceparent=accepted.traceparent,
+            parent=accepted.parent,
             model=model.name if model else None,
             provider_options=options_for(call, copy) if accepted.choice else {},
         )
+        if flow := call.flow:
+            settings = self._term.settings
+            limits = FlowJob(head=flow.head, max_steps=settings.max_flow_steps, max_children=settings.max_flow_children)
+            # Only the executor ends a flow, so its worker never interrupts it.
+            job = replace(job, flow=limits, timeout=max(flow.ends_at - time.time(), 1), interrupt_after=_NEVER)
         self._round_bytes += len(job.input)
         copy.give(job)
 

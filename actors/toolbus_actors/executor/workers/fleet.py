@@ -36,6 +36,8 @@ class Fleet:
         """A new leader gives the holder of each call a fresh lease."""
         if call.held and call.started:
             self._roster.hear(call.started.worker, call.started.instance).inherit(call.run)
+            if call.flow:
+                self._roster.free_slot(call)
 
     def update(self, call: LedgerCall) -> None:
         if call.held and _should_stop(call) and (copy := self.holder(call)):
@@ -162,4 +164,4 @@ class Fleet:
 
 
 def _should_stop(call: LedgerCall) -> bool:
-    return call.state != "running" or call.cancel_requested
+    return call.state != "running" or (call.cancel_requested and not call.flow)

@@ -25,6 +25,15 @@ class Place(NamedTuple):
     model: ModelName | None = None
 
 
+def _preferred_by_flow(call: LedgerCall, able: list[WorkerCopy]) -> WorkerCopy | None:
+    """The copy that may still have the flow in memory or, after a pause, the one most likely to have the fix."""
+    if call.flow is None or call.started is None:
+        return None
+    if call.flow.resumed:
+        return max(able, key=lambda each: each.joined_at)
+    return next((each for each in able if each.id == call.started.instance), None)
+
+
 class ToolPlacement:
     def __init__(self, term: Term, schedule: Schedule, roster: Roster) -> None:
         self._ledger, self._writer, self._schedule, self._roster = term.ledger, term.writer, schedule, roster
@@ -38,7 +47,9 @@ class ToolPlacement:
         ]
         if not able:
             return None
-        copy = max(able, key=lambda each: (each.free_slots / each.concurrency, -each.given_at))
+        copy = _preferred_by_flow(call, able) or max(
+            able, key=lambda each: (each.free_slots / each.concurrency, -each.given_at)
+        )
         version = copy.versions[tool]
         fits = version == call.accepted.version or self._fits(call, self._ledger.facts.tools[tool].versions[version])
         if fits:
@@ -54,6 +65,11 @@ class ToolPlacement:
         None if a slow check must tell. The call then leaves its queue until the answer is there.
         """
         accepted, spec = call.accepted, version.spec
+        if accepted.flow != (spec.calls is not None):
+            return False
+        # A flow that has begun must not be stranded by a deploy. If its input no longer fits, it pauses and says so.
+        if call.begun_flow and len(self._roster.live_versions(spec.name)) == 1:
+            return True
         if (spec.effect, spec.repeatable) != (accepted.effect, accepted.repeatable):
             return False
         fits, waits = None, False

@@ -5,6 +5,7 @@ import time
 from collections.abc import Iterator
 
 from toolbus_actors.executor.store.facts import Facts, Version
+from toolbus_actors.executor.store.ledger import LedgerCall
 from toolbus_actors.executor.workers.worker_copy import WorkerCopy
 from toolbus_actors.runtime.link import Link
 from toolbus_contracts import subjects
@@ -66,6 +67,11 @@ class Roster:
         if not self._workers[copy.worker]:
             del self._workers[copy.worker]
         self.review(copy)
+
+    def free_slot(self, flow: LedgerCall) -> None:
+        """The flow has begun to wait."""
+        if flow.started and (copy := self.get(flow.started.worker, flow.started.instance)):
+            copy.free_slot(flow.run)
 
     def serving(self, tool: str) -> list[WorkerCopy]:
         known = self._facts.tools.get(tool)

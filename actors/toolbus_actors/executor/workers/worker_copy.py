@@ -42,6 +42,8 @@ class WorkerCopy:
     # By capability, then by id.
     models: dict[str, dict[str, ModelOffer]] = field(default_factory=dict)
     registered_at: float = 0
+    # As `time.time()` counts. 0 if it was up before this leader.
+    joined_at: float = 0
     draining: bool = False
     # It failed to answer a probe, or is not connected. It gets no work until it reports.
     silent: bool = False
@@ -49,6 +51,8 @@ class WorkerCopy:
     absent_since: float = 0
     # What takes its slots: runs, with the number of the orders that carried each, and calls that await its answer.
     runs: dict[str, float] = field(default_factory=dict)
+    # Flows among those runs that have begun to wait, and take no slot any more.
+    _slotless: set[str] = field(default_factory=set)
     _offered: list[LedgerCall] = field(default_factory=list)
     probed_at: float = 0
     # The turn in which it was last given a call.
@@ -64,12 +68,14 @@ class WorkerCopy:
 
     @property
     def free_slots(self) -> int:
-        return 0 if self.draining or self.silent else self.concurrency - len(self.runs) - len(self._offered)
+        taken = len(self.runs) - len(self._slotless) + len(self._offered)
+        return 0 if self.draining or self.silent else self.concurrency - taken
 
     def greet(self, hello: Hello) -> None:
         self.concurrency, self.host, self.registered_at = hello.concurrency, hello.host, self.heard_at
 
-    def serve_tool(self, tool: str, version: str) -> None:
+    def serve_tool(self, tool: str, version: str, *, again: bool) -> None:
+        self.joined_at = self.joined_at if again else time.time()
         self.versions[tool], self.registered_at = version, self.heard_at
 
     def serve_model(self, capability: str, offer: ModelOffer) -> None:
@@ -101,6 +107,11 @@ class WorkerCopy:
 
     def end(self, run: str) -> None:
         self.runs.pop(run, None)
+        self._slotless.discard(run)
+
+    def free_slot(self, run: str) -> None:
+        if run in self.runs:
+            self._slotless.add(run)
         self._run_allowances.pop(run, None)
 
     def may_send(self, progress: RunProgress) -> bool:

@@ -11,6 +11,7 @@ from typing import Annotated, Any, NoReturn, get_args
 import msgspec
 
 from toolbus_actors.worker.context import Context
+from toolbus_actors.worker.flows.flow import Flow
 from toolbus_actors.worker.tools import signatures
 from toolbus_actors.worker.tools.annotations import (
     Decode,
@@ -29,6 +30,7 @@ from toolbus_contracts.tools import SESSION, Effect, ToolSpec
 
 Bind = Callable[[bytes, Context], Callable[[], Any]]
 
+_NEEDS_FLOW = "a flow needs a parameter of the type toolbus.Flow, through which it makes its steps."
 _EMPTY = inspect.Parameter.empty
 _split_input = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 _decode_input = msgspec.json.Decoder(dict[str, Any]).decode
@@ -44,12 +46,14 @@ class Tool:
     bind: Bind
 
 
-def tool_from_function(fn: Callable[..., Any], options: ToolOptions) -> Tool:
+def tool_from_function(fn: Callable[..., Any], options: ToolOptions, *, flow: bool = False) -> Tool:
     """A tool whose schemas come from the function's annotations."""
     name = _name_of(fn, options)
     with _about(name):
         signature = _signature_of(fn)
         parameters = _Parameters(fn, signature, signatures.docstring_of(fn).arguments)
+        if parameters.takes_flow != flow:
+            raise ConfigError(_NEEDS_FLOW if flow else "it takes a toolbus.Flow, so use @worker.flow.")
         output_schema = _output_schema(fn, signature.return_annotation)
         return _tool(fn, name, options, parameters.schema, output_schema, parameters.bind)
 
@@ -184,6 +188,7 @@ class _Parameters:
         self._properties: dict[str, JsonSchema] = {}
         self._required: list[str] = []
         self._contexts: list[str] = []
+        self.takes_flow = False
         # Defaults that the function cannot supply by itself.
         self._fallbacks: dict[str, Callable[[], Any]] = {}
         self._positional: list[str] = []
@@ -211,7 +216,8 @@ class _Parameters:
         if parameter.annotation is _EMPTY and name != "ctx":
             raise ConfigError(f"parameter {name!r} has no annotation. Give it a type, as in `{name}: str`.")
         annotation = Context if parameter.annotation is _EMPTY else self._resolved(parameter.annotation)
-        if without_markers(annotation) in (Context, Context | NoneType):
+        if without_markers(annotation) in (Context, Context | NoneType, Flow):
+            self.takes_flow |= without_markers(annotation) is Flow
             self._contexts.append(name)
             return
         if is_pydantic(default) and hasattr(default, "is_required"):
@@ -236,7 +242,9 @@ class _Parameters:
         # These are often imported for type checkers only.
         if annotation in ("toolbus.Context", "toolbus.Context | None"):
             return Context
-        return signatures.resolved(annotation, self._fn, {"Context": Context})
+        if annotation == "toolbus.Flow":
+            return Flow
+        return signatures.resolved(annotation, self._fn, {"Context": Context, "Flow": Flow})
 
     def bind(self, input_json: bytes, ctx: Context) -> Callable[[], Any]:
         decoders = self._decoders

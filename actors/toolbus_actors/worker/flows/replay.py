@@ -1,0 +1,208 @@
+"""Matching what a flow's code asks for with its log, and handing it the results in their recorded order.
+
+A first run is a replay too, of a log that grows as it goes. There is no I/O here.
+
+Each step on record notes the last result that the code had seen when it asked. So a result is handed over only when
+every step that came before it has been asked for again, and a race is won by the same step as the first time. Code that
+has changed may never ask for such a step. Then the order is given up after a moment. Only the guard matters for safety.
+"""
+
+import asyncio
+import heapq
+import time
+from collections import Counter
+from dataclasses import dataclass
+
+from toolbus_contracts.errors import FlowCancelled
+from toolbus_contracts.lifecycle.records import Interrupted, LogRecord, Resumed, StepBegun, StepDropped, StepEnded
+from toolbus_contracts.steps import StepKind, step_id
+
+# Turns of the event loop in which code can react to one result, through gather or wait, before it gets the next.
+_SETTLING_TURNS = 10
+# Seconds to wait for a step that should come first. It halves each time that it runs out.
+_FIRST_PATIENCE = 0.5
+
+
+@dataclass(eq=False, slots=True)
+class Step:
+    id: str
+    # From the log.
+    recorded: bool = False
+    child: str | None = None
+    until: float = 0
+    result: StepEnded | None = None
+    position: int = 0
+    # The log says that the flow stopped waiting for it.
+    dropped: bool = False
+    # A cancel of the flow came before its result.
+    cut_short: bool = False
+    # From this run of the code.
+    asked: bool = False
+    # It was not on record when the code asked.
+    new: bool = False
+    future: asyncio.Future[StepEnded] | None = None
+
+
+class Replay:
+    def __init__(self) -> None:
+        # How far the log has been read, and the position of the latest result that the code has been given.
+        self.cursor = 0
+        self.seen = 0
+        self.steps_on_record = 0
+        self.open_children: set[Step] = set()
+        self.awaited: set[Step] = set()
+        # The guard: recorded calls that are not reads, and that the code has not asked for again.
+        self.missing_writes: dict[str, Step] = {}
+        # A cancel is in the log, and whether the code has been told.
+        self.interruption: Interrupted | None = None
+        self.undoing = False
+        self._interrupted_at = 0
+        self._steps: dict[str, Step] = {}
+        self._counts: Counter[tuple[str, str]] = Counter()
+        # Heaps: awaited steps that have a result, by its position, and unasked ones, by what had been seen before them.
+        self._ready: list[tuple[int, str]] = []
+        self._owed: list[tuple[int, str]] = []
+        self._settling = 0
+        self._stalled_since = 0.0
+        self._patience = _FIRST_PATIENCE
+
+    @property
+    def has_news(self) -> bool:
+        """Whether the code waits for something that is already here."""
+        return self._next_ready() is not None or bool(self.interruption and not self.undoing and self.awaited)
+
+    @property
+    def replaying(self) -> bool:
+        return self._first_owed() is not None or self.has_news
+
+    def read(self, position: int, record: LogRecord) -> Step | None:
+        """Take in the next record of the log, and return the step that it is about."""
+        self.cursor = position
+        if isinstance(record, Interrupted):
+            self.interruption, self._interrupted_at = record, position
+            for each in self._steps.values():
+                each.cut_short = each.result is None
+            return None
+        if isinstance(record, Resumed):
+            for skipped in record.skipped:
+                self.missing_writes.pop(skipped, None)
+            return None
+        if (step := self._steps.get(record.step)) is None:
+            step = self._steps[record.step] = Step(record.step)
+        if isinstance(record, StepDropped):
+            step.dropped = True
+            if step.child is None:
+                step.recorded, step.result = False, None
+            return step
+        if record.seen is not None:
+            self._note_recorded(step, record.seen, record)
+        if isinstance(record, StepEnded):
+            self.open_children.discard(step)
+            if not record.cut_short:
+                step.result, step.position = record, position
+                if step in self.awaited:
+                    heapq.heappush(self._ready, (position, step.id))
+        return step
+
+    def _note_recorded(self, step: Step, seen: int, record: StepBegun | StepEnded) -> None:
+        step.recorded, step.dropped = True, False
+        self.steps_on_record += 1
+        if not step.asked:
+            heapq.heappush(self._owed, (seen, step.id))
+        if isinstance(record, StepEnded):
+            return
+        step.until = record.until
+        if record.child:
+            step.child = record.child
+            self.open_children.add(step)
+            if record.writes and not step.asked:
+                self.missing_writes[step.id] = step
+
+    def ask(self, kind: StepKind, name: str) -> Step:
+        self._counts[kind, name] += 1
+        id = step_id(kind, name, self._counts[kind, name])
+        if (step := self._steps.get(id)) is None:
+            step = self._steps[id] = Step(id)
+        step.asked, step.new, self._stalled_since = True, not step.recorded, 0
+        step.cut_short = step.cut_short or bool(step.new and self.interruption and not self.undoing)
+        self.missing_writes.pop(id, None)
+        return step
+
+    def expect(self, step: Step) -> asyncio.Future[StepEnded]:
+        future = step.future = asyncio.get_running_loop().create_future()
+        if step.cut_short and self.undoing:
+            future.set_exception(self.cancellation())
+            return future
+        self.awaited.add(step)
+        if step.result is not None:
+            heapq.heappush(self._ready, (step.position, step.id))
+        return future
+
+    def forget(self, step: Step) -> None:
+        """Its result has been handed over, and need not take memory any more."""
+        del self._steps[step.id]
+
+    def hand_over(self, *, computing: bool) -> bool:
+        """Give the code its next result, if the time has come. Returns whether to call this in the loop's next turn.
+
+        `computing` says that the function of a `flow.step` is running, and so that the code may yet ask for more.
+        """
+        step = self._next_ready()
+        interrupts = bool(self.interruption and not self.undoing and self.awaited)
+        if step is None and not interrupts:
+            return False
+        if self._settling:
+            self._settling -= 1
+            return True
+        if interrupts and (step is None or step.position > self._interrupted_at):
+            return self._may_pass(self._interrupted_at, computing) and self._interrupt()
+        assert step is not None and step.future is not None and step.result is not None
+        if not step.new and not self._may_pass(step.position, computing):
+            return False
+        self.awaited.remove(step)
+        self.seen = max(self.seen, step.position)
+        if not step.future.done():
+            step.future.set_result(step.result)
+        self._settling = _SETTLING_TURNS if self.awaited else 0
+        return bool(self.awaited)
+
+    def cancellation(self) -> FlowCancelled:
+        timed_out = self.interruption is not None and self.interruption.timed_out
+        return FlowCancelled("The flow has run out of time." if timed_out else "The flow was cancelled.")
+
+    def _interrupt(self) -> bool:
+        self.undoing, self.seen, self._settling = True, max(self.seen, self._interrupted_at), _SETTLING_TURNS
+        awaited, self.awaited = self.awaited, set()
+        for step in sorted(awaited, key=lambda each: each.id):
+            if step.future and not step.future.done():
+                step.future.set_exception(self.cancellation())
+        return True
+
+    def _next_ready(self) -> Step | None:
+        while self._ready:
+            step = self._steps.get(self._ready[0][1])
+            if step is not None and step in self.awaited and step.result is not None:
+                return step
+            heapq.heappop(self._ready)
+        return None
+
+    def _first_owed(self) -> int | None:
+        while self._owed:
+            step = self._steps.get(self._owed[0][1])
+            if step is not None and not step.asked:
+                return self._owed[0][0]
+            heapq.heappop(self._owed)
+        return None
+
+    def _may_pass(self, position: int, computing: bool) -> bool:
+        """Whether all that was asked for before this result has been asked for again, or has had its time."""
+        if (owed := self._first_owed()) is None or owed >= position:
+            return True
+        now = time.monotonic()
+        self._stalled_since = now if computing else self._stalled_since or now
+        if now - self._stalled_since <= self._patience:
+            return False
+        self._patience, self._stalled_since = self._patience / 2, 0
+        while self._owed and self._owed[0][0] < position:
+            heapq.heappop(self._owed)
+        return True

@@ -1,0 +1,256 @@
+"""A flow in a worker's memory, from the job that starts its code until it ends or is dropped.
+
+It is *attached* while the executor counts it as running here. When it has nothing to do but wait, it is reported as
+suspended, and stays in memory. If its next job comes to this copy, its code goes on from where it was.
+"""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, Protocol
+
+from msgspec.structs import replace
+
+from toolbus_actors.client.result import CallFailed
+from toolbus_actors.runtime.link import RESEND_AFTER
+from toolbus_actors.worker.flows.asks import Asks
+from toolbus_actors.worker.flows.post import Post
+from toolbus_actors.worker.flows.replay import Replay, Step
+from toolbus_contracts.calls import Progress
+from toolbus_contracts.errors import FlowCancelled, RunNotStarted, ToolbusError, ToolError
+from toolbus_contracts.flows import LogPage, ReadLog, StepAsk
+from toolbus_contracts.lifecycle.records import Interrupted, StepEnded
+from toolbus_contracts.steps import MAX_MISSING, StepKind
+from toolbus_contracts.work import FlowJob, Job, RunResult
+
+# A flow whose children take longer than this is suspended, which costs two records.
+_SUSPEND_AFTER = 0.1
+# Another branch of the code may still be on its way to the writes that the guard waits for.
+_DIVERGED_AFTER = 1.0
+
+
+class Host(Protocol):
+    post: Post
+
+    def detach(self, flow: "FlowRun", result: RunResult) -> None: ...
+
+    def watch(self, flow: "FlowRun") -> None: ...
+
+
+def _cause(error: BaseException) -> BaseException:
+    """A task group wraps what its tasks raise. A bug among them counts before anything else."""
+    if not isinstance(error, BaseExceptionGroup) or error.split((FlowCancelled, ToolError, CallFailed))[1]:
+        return error
+    causes = [_cause(each) for each in error.exceptions]
+    return next((each for each in causes if not isinstance(each, FlowCancelled)), causes[0])
+
+
+class FlowRun:
+    def __init__(self, job: Job, limits: FlowJob, host: Host) -> None:
+        self.job = job
+        self.attached = True
+        # Dropped from memory. From then on, nothing that its code asks for is carried out.
+        self.dropped = False
+        self.task: asyncio.Task[Any] | None = None
+        self.replay = Replay()
+        self.asks = Asks(self.replay, host.post, self.check_soon)
+        # By step: who is told of a child's progress.
+        self.listeners: dict[str, Callable[[Progress], None]] = {}
+        self._limits, self._host, self._head = limits, host, limits.head
+        self._loop = asyncio.get_running_loop()
+        self._log_is_read = asyncio.Event()
+        self._abandoned: set[Step] = set()
+        self._computing: set[asyncio.Timeout] = set()
+        self._new_steps: set[Step] = set()
+        self._result: RunResult | None = None
+        self._was_cancelled = False
+        self._check_is_due = False
+        self._active_at, self._asked_at = time.monotonic(), 0.0
+
+    def attach(self, job: Job, limits: FlowJob) -> None:
+        self.job, self._limits, self._head = job, limits, max(self._head, limits.head)
+        self.attached, self._asked_at = True, 0
+        self.check_soon()
+
+    def drop(self) -> None:
+        self.attached, self.dropped = False, True
+        self.asks.clear()
+        for step in self.replay.awaited:
+            if step.future:
+                step.future.cancel()
+        if self.task:
+            self.task.cancel()
+
+    async def run_code(self, call: Callable[[], Awaitable[Any]]) -> Any:
+        """Run the flow's function, and raise what a plain tool would in its place."""
+        try:
+            if self.replay.cursor < self._head:
+                self.check_soon()
+                await self._log_is_read.wait()
+            return await call()
+        except BaseException as raised:
+            error = _cause(raised)
+            self._was_cancelled = isinstance(error, FlowCancelled) and self.replay.undoing
+            if self.dropped or self._was_cancelled:
+                raise RunNotStarted from None
+            if isinstance(error, CallFailed) and (failed := error.error):
+                raise ToolError(
+                    f"{error.result.tool}: {failed.message}", code=failed.code, retryable=failed.retryable
+                ) from error
+            if error is raised:
+                raise
+            raise error from error.__cause__
+
+    def finish(self, result: RunResult) -> None:
+        """Its function has ended."""
+        self.task = None
+        self._result = replace(result, ended="cancelled", detail=None) if self._was_cancelled else result
+        # After the tasks that it has only just made.
+        self.check_soon()
+
+    async def begin(self, kind: StepKind, name: str) -> Step:
+        if self.dropped:
+            # Even code that swallows every exception must let the event loop turn.
+            await asyncio.sleep(0)
+            raise asyncio.CancelledError
+        step = self.replay.ask(kind, name)
+        if step.new and not step.cut_short:
+            if self.replay.steps_on_record + len(self._new_steps) >= self._limits.max_steps:
+                raise ToolbusError(
+                    f"A flow makes at most {self._limits.max_steps:,} steps. Move some into a child flow, or raise "
+                    "TOOLBUS_MAX_FLOW_STEPS."
+                )
+            self._new_steps.add(step)
+        return step
+
+    def ask(self, step: Step, **fields: Any) -> None:
+        ask = StepAsk(run=self.job.run, step=step.id, seen=self.replay.seen, undoing=self.replay.undoing, **fields)
+        self.asks.add_step(step, ask)
+
+    async def result_of(self, step: Step) -> StepEnded:
+        if self.dropped:
+            raise asyncio.CancelledError
+        future = self.replay.expect(step)
+        self.check_soon()
+        try:
+            ended = await future
+        except asyncio.CancelledError:
+            self._abandon(step)
+            raise
+        finally:
+            self._new_steps.discard(step)
+            self.check_soon()
+        self.replay.forget(step)
+        return ended
+
+    @contextmanager
+    def computing(self, step: Step, alarm: asyncio.Timeout) -> Iterator[None]:
+        """Around the function of a `flow.step`. A cancel of the flow sets off the alarm."""
+        self._computing.add(alarm)
+        try:
+            yield
+        except BaseException:
+            self._new_steps.discard(step)
+            raise
+        finally:
+            self._computing.discard(alarm)
+            self.check_soon()
+
+    @property
+    def is_computing(self) -> bool:
+        return bool(self._computing) or (not self.replay.awaited and self._result is None)
+
+    def _abandon(self, step: Step) -> None:
+        self.replay.awaited.discard(step)
+        if not self.dropped and not self.asks.withdraw(step):
+            self._abandoned.add(step)
+            self._ask_to_drop(step)
+
+    def _ask_to_drop(self, step: Step) -> None:
+        """A child is cancelled, a timer is stopped, and a signal that the wait has taken is given back."""
+        if not step.recorded and not step.dropped:
+            return
+        ended = step.result
+        if step.dropped or step.cut_short or (ended and ended.signal is None):
+            self._abandoned.discard(step)
+        else:
+            self.ask(step, drop=True, **({"signal": ended.signal, "value": ended.value} if ended else {}))
+
+    def hear(self, page: LogPage) -> None:
+        replay = self.replay
+        self._head = max(self._head, page.head)
+        # After a gap, `check` asks for what is missing.
+        for position, record in page.records if page.after <= replay.cursor else ():
+            if position <= replay.cursor:
+                continue
+            self._asked_at = 0
+            if step := replay.read(position, record):
+                self.asks.settle(step)
+                self._new_steps.discard(step)
+                if step in self._abandoned:
+                    self._ask_to_drop(step)
+            elif isinstance(record, Interrupted):
+                self.asks.clear(keep_drops=True)
+                for alarm in self._computing:
+                    alarm.reschedule(0)
+        self.check_soon()
+
+    def check_soon(self) -> None:
+        self._active_at = time.monotonic()
+        if not self._check_is_due:
+            self._check_is_due = True
+            self._loop.call_soon(self.check)
+
+    def check(self) -> None:
+        """Do whatever is due. Called after each change, and every few milliseconds while the flow is attached."""
+        self._check_is_due = False
+        if self.dropped:
+            return
+        if not self.attached:
+            # Its code has gone on without a result, as after `asyncio.sleep`.
+            if self.asks.can_send(self._limits) or (self._result and not self.asks.queued):
+                self._host.watch(self)
+                self._ask_now_and_then(self.job.run)
+        elif self.replay.cursor < self._head:
+            self._ask_now_and_then(ReadLog(run=self.job.run, after=self.replay.cursor))
+        else:
+            self._log_is_read.set()
+            self._go_on()
+
+    def _go_on(self) -> None:
+        replay, asks = self.replay, self.asks
+        asks.send(self.job, self._limits)
+        if replay.hand_over(computing=bool(self._computing)):
+            self.check_soon()
+        elif asks.under_way:
+            # An ask may have been recorded, and the news of that lost.
+            if time.monotonic() - self._active_at > RESEND_AFTER:
+                self._ask_now_and_then(ReadLog(run=self.job.run, after=replay.cursor))
+        elif self._result and not asks.queued:
+            diverged = replay.missing_writes and self._result.ended in ("returned", "error", "cancelled")
+            self._host.detach(self, self._diverged("ended") if diverged else self._result)
+        elif replay.awaited and not self._computing and not replay.has_news:
+            self._rest()
+
+    def _rest(self) -> None:
+        idle_for = time.monotonic() - self._active_at
+        waits_for_child = not self.replay.awaited.isdisjoint(self.replay.open_children)
+        if self.asks.guarded and not waits_for_child:
+            if idle_for > _DIVERGED_AFTER:
+                self._host.detach(self, self._diverged("asked for another call"))
+        elif idle_for > (_SUSPEND_AFTER if waits_for_child else _SUSPEND_AFTER / 10):
+            self.attached, self._asked_at = False, 0
+            self._host.detach(self, RunResult(run=self.job.run, ended="suspended", cursor=self.replay.cursor))
+
+    def _diverged(self, what: str) -> RunResult:
+        missing = list(self.replay.missing_writes)
+        detail = f"Its code {what} before it had asked again for {len(missing):,} of its recorded writes."
+        return RunResult(
+            run=self.job.run, ended="diverged", missing=missing[:MAX_MISSING], wanted=self.asks.wanted(), detail=detail
+        )
+
+    def _ask_now_and_then(self, item: ReadLog | str) -> None:
+        if (now := time.monotonic()) - self._asked_at > RESEND_AFTER:
+            self._asked_at = now
+            self._host.post.ask(item)
