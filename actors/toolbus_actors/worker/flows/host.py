@@ -95,7 +95,11 @@ class FlowHost:
     async def _perform(self, flow: FlowRun, run: Run) -> None:
         if not flow.dropped:
             flow.task = asyncio.current_task()
-            flow.finish(await run.perform(self._steps.threads))
+            result = await run.perform(self._steps.threads)
+            flow.task = None
+            # Tasks that its code has only just made get to ask for their steps.
+            await asyncio.sleep(0)
+            flow.finish(result)
 
     def watch(self, flow: FlowRun) -> None:
         self._watched.add(flow)

@@ -104,9 +104,7 @@ class FlowRun:
 
     def finish(self, result: RunResult) -> None:
         """Its function has ended."""
-        self.task = None
         self._result = replace(result, ended="cancelled", detail=None) if self._was_cancelled else result
-        # After the tasks that it has only just made.
         self.check_soon()
 
     async def begin(self, kind: StepKind, name: str) -> Step:
