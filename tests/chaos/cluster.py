@@ -25,6 +25,7 @@ from toolbus.deploy.nodes import LOOPBACK
 from toolbus.deploy.process import NatsProcess
 from toolbus.deploy.replicas import replication
 from toolbus_actors.executor.store.journal import STREAM
+from toolbus_actors.executor.store.labels import Labels
 from toolbus_actors.runtime.link import open_link
 from toolbus_actors.runtime.servers import server_reports
 from toolbus_contracts import subjects
@@ -257,6 +258,10 @@ class Cluster:
         ):
             await link.settle()
             yield heard
+
+    async def is_halted(self):
+        """Whether an executor has found that the journal went back, and waits for an operator."""
+        return Labels.of((await self.jetstream("INFO")).get("config", {}).get("metadata")).lost is not None
 
     async def is_replicated(self):
         """Whether every node, by its own account, has the whole journal."""

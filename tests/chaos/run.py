@@ -3,9 +3,11 @@
 import math
 import random
 import shutil
+import sys
 import time
 from collections import Counter
 from dataclasses import dataclass
+from pathlib import Path
 
 import anyio
 
@@ -97,8 +99,13 @@ async def run(
         trouble = faults.Faults(cluster, groups, proxy, _LONGEST_FAULT)
         pace = _Pace(workload, trouble, calls, fault_count, say)
         # The app hears every event too, so the proxy sees those as well.
-        async with app._caller.link.listen("toolbus.events.store.>", pace.count_event):
+        async with (
+            app._caller.link.listen("toolbus.events.store.>", pace.count_event),
+            anyio.create_task_group() as tasks,
+        ):
+            tasks.start_soon(_go_on_after_losses, cluster, pace.problems)
             await pace.run(faults.schedule(seed, fault_count, kinds), seed, warm_up=retention or 0)
+            tasks.cancel_scope.cancel()
         say("Gathering the evidence.")
         operator = await cluster.connect("ops")
         # Calls that the bus has lost track of would never end, and the run has failed already.
@@ -185,6 +192,18 @@ class _Pace:
                 seen, seen_at = self._accepted, time.monotonic()
             elif time.monotonic() - seen_at > PATIENCE:
                 raise TimeoutError(f"The bus accepted no call for {PATIENCE} s.")
+
+
+async def _go_on_after_losses(cluster, problems):
+    """A bus whose journal went back waits for an operator. This one lets it go on, so the checker can say what went."""
+    core = cluster.deployment.credentials_path("core")
+    while True:
+        await anyio.sleep(2)
+        if await cluster.is_halted():
+            problems.append("NATS lost commits that it had confirmed.")
+            await anyio.run_process(
+                [Path(sys.executable).with_name("toolbus"), "recover", "--discard", "--creds", core], check=False
+            )
 
 
 async def _settle(operator, patience):

@@ -1,9 +1,11 @@
 import shutil
 
 import anyio
+from anyio.to_thread import run_sync
 
 from tests.chaos.load import flawless_load
 from tests.kit import until
+from tests.toolbus.cli.processes import Shell
 
 
 async def test_nothing_is_lost_with_the_leading_node_and_its_disk(open_shop):
@@ -50,6 +52,40 @@ async def test_a_node_with_an_empty_disk_does_not_vote_a_stale_one_into_the_lead
     await shop.cores[0].restart()
     again = await shop.call("charge", "once")
     assert (again.replayed, again.output) == (True, first.output)
+    assert len(cluster.starts("once")) == 1
+
+
+async def test_a_cluster_that_lost_a_confirmed_write_stops_until_an_operator_has_it_put_back(open_shop):
+    shop = await open_shop(nodes=3)
+    cluster = shop.cluster
+
+    async def with_nodes_down(change):
+        for node in cluster.nodes:
+            node.kill()
+        for node in cluster.nodes:
+            change(node.store, node.store.with_name("copy"))
+            await node.restart()
+
+    def go_back(store, copy):
+        shutil.rmtree(store)
+        copy.rename(store)
+
+    await with_nodes_down(shutil.copytree)
+    first = await shop.call("charge", "once")
+    await with_nodes_down(go_back)
+    await until(cluster.is_halted)
+    again = []
+
+    async def send_again():
+        again.append(await shop.call("charge", "once"))
+
+    async with anyio.create_task_group() as tasks:
+        tasks.start_soon(send_again)
+        shell = Shell(cluster.folder, TOOLBUS_CREDS=str(cluster.deployment.credentials_path("core")))
+        assert "toolbus recover" in (await run_sync(lambda: shell.run("doctor", code=1))).stdout
+        assert again == []
+        await run_sync(shell.run, "recover")
+    assert (again[0].replayed, again[0].output) == (True, first.output)
     assert len(cluster.starts("once")) == 1
 
 

@@ -87,6 +87,12 @@ def _new_file(path: Path) -> Iterator[IO[bytes]]:
             file.flush()
             os.fsync(handle)
         os.replace(unfinished, path)
+        # The new name is on disk only once its folder is.
+        folder = os.open(path.parent, os.O_RDONLY)
+        try:
+            os.fsync(folder)
+        finally:
+            os.close(folder)
     finally:
         Path(unfinished).unlink(missing_ok=True)
 

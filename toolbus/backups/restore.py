@@ -5,6 +5,7 @@ subject as the last step. So a restore that is cut short runs none of the backup
 """
 
 from collections import Counter
+from collections.abc import AsyncIterator
 
 from toolbus import jetstream
 from toolbus.backups.archive import Backup
@@ -23,7 +24,7 @@ from toolbus_actors.runtime.link import Link
 from toolbus_actors.runtime.servers import server_reports
 from toolbus_contracts import subjects
 from toolbus_contracts.errors import State, ToolbusError, WrongState
-from toolbus_contracts.lifecycle.records import CallRecord, Carried
+from toolbus_contracts.lifecycle.records import AnyRecord, CallRecord, Carried, Opening, Remembered
 from toolbus_contracts.settings import Settings
 
 _CLOSED_SUBJECT = "toolbus.core.restoring"
@@ -43,6 +44,11 @@ async def restore(
             f"This bus already holds {held}, which a restore would erase. Back it up, then add --replace to do so."
         )
     saved = backup.manifest.streams
+    if resume and JOURNAL in present and await _has_gone_on(link, present[JOURNAL], saved[JOURNAL].state, settings):
+        raise WrongState(
+            "This bus has gone on with calls that are unfinished in the backup, and --resume could run them again. "
+            "Leave it out."
+        )
     await clear_rehearsal(link)
     reports = await server_reports(link)
     limits = fitting_limits(saved, reports, present.values())
@@ -72,13 +78,36 @@ async def _holdings(link: Link, streams: dict[str, Json], settings: Settings) ->
     if JOURNAL in streams:
         if jetstream.is_half_restored(streams[JOURNAL]):
             return None
-        journal = Journal(link, settings)
-        async for commit, _ in journal.read(*await journal.extent()):
-            records = (decode_record(bytes(raw)) for raw in decode_commit(commit).records)
-            if any(isinstance(record, CallRecord | Carried) for record in records):
+        async for record in _records(Journal(link, settings)):
+            # A memo outlasts its call, and may be all that keeps a business id from running again.
+            if isinstance(record, CallRecord | Carried | Remembered):
                 return "calls"
     others = (info for name, info in streams.items() if name != JOURNAL)
     return "artifacts" if any(info["state"]["messages"] for info in others) else None
+
+
+async def _has_gone_on(link: Link, journal: Json, saved: Json, settings: Settings) -> bool:
+    """Whether this is the journal that was backed up in the state `saved`, and has news of a call from before then."""
+    end = saved["last_seq"]
+    if jetstream.is_half_restored(journal) or not journal["state"]["first_seq"] <= end < journal["state"]["last_seq"]:
+        return False
+    last_saved = await jetstream.request(link, f"STREAM.MSG.GET.{JOURNAL}", {"seq": end})
+    if last_saved["message"]["time"] != saved["last_ts"]:
+        return False
+    later: set[str] = set()
+    async for record in _records(Journal(link, settings), after=end):
+        if isinstance(record, Opening):
+            later.add(record.call_id)
+        elif isinstance(record, CallRecord) and record.call_id not in later:
+            return True
+    return False
+
+
+async def _records(journal: Journal, after: int = 0) -> AsyncIterator[AnyRecord]:
+    first, last = await journal.extent()
+    async for commit, _ in journal.read(max(first, after + 1), last):
+        for raw in decode_commit(commit).records:
+            yield decode_record(bytes(raw))
 
 
 async def _put(link: Link, backup: Backup, name: str, changes: Json) -> Json:

@@ -10,6 +10,8 @@ from toolbus.deploy.config import STREAM_REPORTS
 from toolbus.deploy.replicas import Replication
 from toolbus.doctor.findings import Finding, listed, ok, problem, warning
 from toolbus_actors.executor.store.journal import STREAM as JOURNAL
+from toolbus_actors.executor.store.labels import Labels
+from toolbus_actors.executor.store.recovery import WENT_BACK
 from toolbus_actors.runtime.handshake import ServerInfo
 from toolbus_actors.runtime.jetstream import Json
 
@@ -58,6 +60,9 @@ def check_streams(
         yield problem("journal", "There is no journal.", "Start an executor with `toolbus serve`, or restore a backup.")
     elif jetstream.is_half_restored(streams[JOURNAL]):
         yield problem("journal", "A restore has not finished.", "Let it end, or run `toolbus restore` again.")
+    elif Labels.of(streams[JOURNAL]["config"].get("metadata")).lost:
+        found, _, advice = WENT_BACK.partition(". ")
+        yield problem("journal", f"{found}.", advice)
     for name, info in streams.items():
         yield _replicas(name, info, replicated[name], clustered)
         yield _room(name, info)

@@ -107,6 +107,8 @@ async def test_a_restore_over_the_same_bus_replays_keys_and_runs_nothing_twice(o
     assert "Stop every copy" in await command(shell, "error", "restore", old.file, "--replace", "--creds", core, code=6)
     await old.testbed.core.stop()
     assert "already holds calls" in await command(shell, "error", "restore", old.file, "--creds", core, code=6)
+    resuming = ("restore", old.file, "--replace", "--resume", "--creds", core)
+    assert "could run them again" in await command(shell, "error", *resuming, code=6)
     said = await command(shell, "run", "restore", old.file, "--replace", "--creds", core)
     assert "now unknown: 3" in said.stdout
 
@@ -122,6 +124,8 @@ async def test_a_restore_over_the_same_bus_replays_keys_and_runs_nothing_twice(o
 
 async def test_resume_lets_unfinished_calls_go_on_in_a_new_development_folder(old, tmp_path):
     await command(Shell(tmp_path), "run", "restore", old.file, "--resume")
+    # No executor has run since, so it may be done again.
+    await command(Shell(tmp_path), "run", "restore", old.file, "--resume", "--replace")
     bank = Bank()
     async with toolbus.local(bank.worker, dir=tmp_path / ".toolbus", lease=1) as bus:
         assert (await bus.wait(old.ids["queued"], PATIENCE)).ok
