@@ -87,4 +87,4 @@ def restore(
     if ended["unknown"]:
         print(f"Unfinished calls that are now unknown: {ended['unknown']:,}. See: toolbus calls --state unknown")
     if ended["failed"]:
-        print(f"Unfinished idempotent calls that have failed, and that are safe to make again: {ended['failed']:,}.")
+        print(f"Unfinished idempotent calls that have failed, though they may have run: {ended['failed']:,}.")

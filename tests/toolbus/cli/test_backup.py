@@ -95,7 +95,7 @@ async def check_restored(bus, bank, old):
     assert (done.output, done.replayed) == ("done", True)
     assert [(await pay(bus, name)).state for name in UNFINISHED] == ["unknown"] * 3
     error = (await pay(bus, "idempotent")).error
-    assert (error.ran, error.retryable) == ("maybe", True)
+    assert (error.ran, error.retryable) == ("maybe", False)
     # It shares their lane, so any of them that was going to run has run by now.
     assert (await session_of(bus).call("pay", {"name": "new"})).ok
     assert bank.runs - before == {"new": 1}

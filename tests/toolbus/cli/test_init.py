@@ -64,6 +64,18 @@ def test_users_are_added_extended_and_removed_without_touching_the_others_creden
     assert "restart" in init("--max-store 1GiB")
 
 
+def test_a_worker_is_granted_calls_and_an_approver_one_app(folder):
+    init("--app web --worker shop=order --calls shop=charge --approver bot@web")
+    said = init("--calls shop=ship")
+    assert "calls: charge, ship" in said and "answers the approvals of web" in said
+    assert '"toolbus.worker.shop.call.ship"' in (folder / "node1/nats.conf").read_text()
+    bot = Deployment.open(folder).credentials("bot")
+    assert (bot.app, bot.approves) == (None, "web")
+    for mistake, said in [("--calls web=ship", "not a worker"), ("--approver bot@other", "answers for the app 'web'")]:
+        with pytest.raises(ConfigError, match=said):
+            init(mistake)
+
+
 @pytest.mark.parametrize(
     ("arguments", "urls"),
     [
