@@ -15,10 +15,10 @@ import msgspec
 from msgspec.structs import replace
 
 from toolbus_actors.executor.limits.alarms import Alarms
-from toolbus_actors.executor.limits.books import Books
-from toolbus_actors.executor.limits.counts import Count
 from toolbus_actors.executor.limits.settling import Settling
+from toolbus_actors.executor.store.counts import Count
 from toolbus_actors.executor.store.ledger import LedgerCall
+from toolbus_actors.executor.store.limit_books import Books
 from toolbus_actors.executor.term import Term
 from toolbus_contracts import subjects
 from toolbus_contracts.errors import BusUnavailable, Failure, failure

@@ -8,8 +8,8 @@ from functools import lru_cache, partial
 
 import msgspec
 
-from toolbus_actors.executor.limits.books import Books
 from toolbus_actors.executor.store.ledger import LedgerCall
+from toolbus_actors.executor.store.limit_books import Books
 from toolbus_actors.executor.term import Term
 from toolbus_actors.runtime.checks import Origin, Unfinished
 from toolbus_contracts.expressions.expression import Expression, ExpressionFailed

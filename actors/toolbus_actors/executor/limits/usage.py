@@ -13,8 +13,8 @@ import anyio
 from msgspec.structs import asdict
 
 from toolbus_actors.executor.limits import Limits
-from toolbus_actors.executor.limits.counts import COUNT_ID_BYTES, Count, decode_page, id_of, prefix_of
 from toolbus_actors.executor.store import queries
+from toolbus_actors.executor.store.counts import COUNT_ID_BYTES, Count, decode_page, id_of, prefix_of
 from toolbus_actors.executor.term import Term
 from toolbus_contracts.errors import Forbidden, RequestRejected
 from toolbus_contracts.lifecycle.records import Memo

@@ -19,10 +19,12 @@ from toolbus_actors.executor.store.index import Index
 from toolbus_actors.executor.store.journal import Bookmark, Journal
 from toolbus_actors.executor.store.labels import Lost, next_generation
 from toolbus_actors.executor.store.ledger import Ledger
+from toolbus_actors.executor.store.limit_books import Books
 from toolbus_actors.executor.store.replay import append, next_epoch, scratch_ledger
 from toolbus_contracts.errors import State
 from toolbus_contracts.lifecycle import rules
 from toolbus_contracts.lifecycle.records import AnyRecord, Erased, Finished, Remembered, Scrub
+from toolbus_contracts.wire import in_batches
 
 log = logging.getLogger("toolbus.executor")
 
@@ -84,8 +86,15 @@ async def end_unfinished(journal: Journal) -> Counter[State]:
 
 async def _end_unfinished(journal: Journal, ledger: Ledger) -> Counter[State]:
     now = time.time()
+    books, limited = Books(ledger), [call for call in ledger.calls.values() if call.active and call.shares]
+    for call in limited:
+        books.update(call)
     records = [record for call in ledger.calls.values() for record in rules.restore(call, now)]
-    await append(journal, ledger, records, next_epoch(ledger))
+    position = await append(journal, ledger, records, next_epoch(ledger))
+    # What may have run since counts against its limits.
+    for call in limited:
+        books.update(call)
+    await append(journal, ledger, (Remembered(at=now, memos=each) for each in in_batches(books.take_memos())), position)
     return Counter(record.state for record in records if isinstance(record, Finished))
 
 

@@ -6,7 +6,7 @@ from decimal import Decimal
 
 import pytest
 
-from toolbus_actors.executor.limits.counts import Counts
+from toolbus_actors.executor.store.counts import Counts
 
 KEY = ("cap", "shop", "ann")
 WINDOW = 1000
@@ -66,7 +66,7 @@ def test_a_clock_that_ran_ahead_loses_no_amount_and_makes_none_count_for_long():
 
 
 def test_memory_does_not_grow_with_the_number_of_per_values(monkeypatch):
-    monkeypatch.setattr("toolbus_actors.executor.limits.counts._KEPT_WEIGHT", 500)
+    monkeypatch.setattr("toolbus_actors.executor.store.counts._KEPT_WEIGHT", 500)
     counts, ledger, sizes = Counts(), Memos(), []
     tracemalloc.start()
     for number in range(6000):

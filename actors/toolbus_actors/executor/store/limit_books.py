@@ -11,7 +11,7 @@ from decimal import Decimal
 
 import msgspec
 
-from toolbus_actors.executor.limits.counts import AGE_MARGIN, Count, Counts
+from toolbus_actors.executor.store.counts import AGE_MARGIN, Count, Counts
 from toolbus_actors.executor.store.ledger import Ledger, LedgerCall
 from toolbus_contracts.lifecycle.records import Memo
 from toolbus_contracts.limits import EXACT, Share, Terms
