@@ -198,6 +198,10 @@ channels:
         $ref: '#/components/messages/FlowReport'
       ListFlowTools:
         $ref: '#/components/messages/ListFlowTools'
+      TakeInquiries:
+        $ref: '#/components/messages/TakeInquiries'
+      Reconciled:
+        $ref: '#/components/messages/Reconciled'
   register:
     address: toolbus.worker.{worker}.register.{tool}
     description: A worker announces a tool, or a model for a capability.
@@ -369,6 +373,8 @@ channels:
         $ref: '#/components/messages/TurnPage'
       FlowTools:
         $ref: '#/components/messages/FlowTools'
+      Inquiries:
+        $ref: '#/components/messages/Inquiries'
       Guarded:
         $ref: '#/components/messages/Guarded'
       UploadOpened:
@@ -478,6 +484,7 @@ operations:
       - $ref: '#/channels/inbox/messages/EventBatch'
       - $ref: '#/channels/inbox/messages/TurnPage'
       - $ref: '#/channels/inbox/messages/FlowTools'
+      - $ref: '#/channels/inbox/messages/Inquiries'
       - $ref: '#/channels/inbox/messages/Retry'
       - $ref: '#/channels/inbox/messages/Rejected'
   register:
@@ -1046,6 +1053,21 @@ components:
       summary: The instance has stopped, and will start nothing after the orders that it last obeyed.
       payload:
         $ref: schemas/Goodbye.json
+    TakeInquiries:
+      name: TakeInquiries
+      summary: Ask for up to `room` of a tool's `unknown` calls, to find out how they ended. The answer is `Inquiries`.
+      payload:
+        $ref: schemas/TakeInquiries.json
+    Inquiries:
+      name: Inquiries
+      summary: For the tool's `reconcile` function. The tool itself must not be run. Send `Reconciled` for each.
+      payload:
+        $ref: schemas/Inquiries.json
+    Reconciled:
+      name: Reconciled
+      summary: '`returned` says that the call succeeded, and `error` that it had no effect. Else it is asked again later.'
+      payload:
+        $ref: schemas/Reconciled.json
     Subscribe:
       name: Subscribe
       summary: 'Keep events for a handler from now on: the subject''s tool''s, or on the `work` subject the worker''s own

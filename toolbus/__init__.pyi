@@ -26,6 +26,7 @@ from toolbus_actors.worker.models.model import ModelRequest as ModelRequest
 from toolbus_actors.worker.models.model import Price as Price
 from toolbus_actors.worker.models.model import Span as Span
 from toolbus_actors.worker.tools.options import ToolOptions as ToolOptions
+from toolbus_actors.worker.tools.retry import Retry as Retry
 from toolbus_actors.worker.worker import Worker as Worker
 from toolbus_contracts.artifacts import Artifact as Artifact
 from toolbus_contracts.artifacts import ArtifactDamaged as ArtifactDamaged

@@ -1,5 +1,6 @@
 """The one table of error codes, and the exceptions that users meet."""
 
+import math
 from collections.abc import Awaitable, Callable, Iterator
 from typing import Annotated, Literal, NamedTuple
 
@@ -161,19 +162,31 @@ class Forbidden(RequestRejected):
 
 
 class ToolError(Exception):
-    """Raise this in a tool to fail with a message that callers and models may see. It says that nothing changed."""
+    """Raise this in a tool to fail with a message that callers and models may see. It says that nothing changed.
+
+    Args:
+        code: Up to 64 characters, for programs to tell errors apart.
+        retryable: Trying again may help. The bus does so itself if the tool has `retry=`.
+        retry_after: The least seconds to wait before that. It implies `retryable`.
+    """
 
     # A subclass may set its own.
     code = "tool-error"
     retryable = False
+    retry_after: float | None = None
 
-    def __init__(self, message: str, *, code: str | None = None, retryable: bool | None = None) -> None:
+    def __init__(
+        self, message: str, *, code: str | None = None, retryable: bool | None = None, retry_after: float | None = None
+    ) -> None:
         super().__init__(message)
         self.message = message
         self.code = self.code if code is None else code
-        self.retryable = self.retryable if retryable is None else retryable
+        self.retry_after = self.retry_after if retry_after is None else max(float(retry_after), 0)
+        self.retryable = (self.retryable or self.retry_after is not None) if retryable is None else retryable
         if not isinstance(self.code, str) or not 1 <= len(self.code) <= 64:
             raise ValueError("An error code is a text of 1 to 64 characters.")
+        if not math.isfinite(self.retry_after or 0):
+            raise ValueError("retry_after is a number of seconds.")
 
 
 class FlowCancelled(Exception):

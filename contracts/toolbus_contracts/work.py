@@ -192,6 +192,28 @@ class Goodbye(Message, frozen=True, kw_only=True):
     held: list[Text] = []
 
 
+class TakeInquiries(Message, frozen=True, kw_only=True):
+    """Ask for up to `room` of a tool's `unknown` calls, to find out how they ended. The answer is `Inquiries`."""
+
+    tool: Text
+    room: Annotated[int, Meta(ge=1, le=100)]
+
+
+class Inquiries(Answer, frozen=True, kw_only=True):
+    """For the tool's `reconcile` function. The tool itself must not be run. Send `Reconciled` for each."""
+
+    jobs: list[Job]
+    asked_at: float
+
+
+class Reconciled(Message, frozen=True, kw_only=True):
+    """`returned` says that the call succeeded, and `error` that it had no effect. Else it is asked again later."""
+
+    finding: RunResult
+    # As in `Inquiries`.
+    asked_at: float
+
+
 class Subscribe(Message, frozen=True, kw_only=True):
     """Keep events for a handler from now on: the subject's tool's, or on the `work` subject the worker's own tools'."""
 

@@ -68,8 +68,20 @@ CHANNELS = {
     "work": Channel(
         subjects.work("{worker}"),
         "A worker speaks to the executor. Every message but a `Report` or `FlowReport` needs a reply address.",
-        ["Hello", "Report", "Beat", "Goodbye", "Subscribe", "TakeEvents", "ReadTurns", "FlowReport", "ListFlowTools"],
-        ("Welcome", "Renewed", "Done", "EventBatch", "TurnPage", "FlowTools", "Retry", "Rejected"),
+        [
+            "Hello",
+            "Report",
+            "Beat",
+            "Goodbye",
+            "Subscribe",
+            "TakeEvents",
+            "ReadTurns",
+            "FlowReport",
+            "ListFlowTools",
+            "TakeInquiries",
+            "Reconciled",
+        ],
+        ("Welcome", "Renewed", "Done", "EventBatch", "TurnPage", "FlowTools", "Inquiries", "Retry", "Rejected"),
     ),
     "register": Channel(
         subjects.register("{worker}", "{tool}"),

@@ -21,6 +21,7 @@ from toolbus_actors.runtime.tasks import Signal, task_group
 from toolbus_actors.worker.flows.host import FlowHost
 from toolbus_actors.worker.heartbeat import BEATS_PER_LEASE, Heartbeat, decode_renewed
 from toolbus_actors.worker.models.tool import ModelTool, tool_key
+from toolbus_actors.worker.reconciler import Reconciler
 from toolbus_actors.worker.reporter import Reporter
 from toolbus_actors.worker.run import Run
 from toolbus_actors.worker.subscriber import EventHandler, Subscriber
@@ -106,6 +107,10 @@ class WorkerActor:
                 self._tasks.start_soon(self._keep_reporting)
                 self._tasks.start_soon(self._keep_in_reach)
                 self._tasks.start_soon(self._stay_introduced)
+                for tool in self._tools.values():
+                    if tool.reconcile:
+                        reconciler = Reconciler(link, self._peer, tool.reconcile, self._heartbeat, self._make_run)
+                        self._tasks.start_soon(reconciler.run)
                 async with task_group() as subscribers:
                     for subscriber in self._subscribers:
                         subscribers.start_soon(subscriber.run)

@@ -81,14 +81,15 @@ def reconcile(call: Call, now: float, finding: RunResult, asked_at: float, via: 
         return []
     if finding.ended == "returned":
         return [replace(outcome_of(call, now, finding), by=RECONCILE, via=via)]
-    if finding.ended == "error":
+    # With `retry_after`, the outside system was only too busy to answer.
+    if finding.ended == "error" and finding.retry_after is None:
         if asked_at < quiet_at(call, settings):
             return []
         error = replace(tool_error(finding), ran="no", retryable=True)
         return [
             Finished(call_id=call.id, at=now, state="failed", error=error, detail=finding.detail, by=RECONCILE, via=via)
         ]
-    detail = finding.detail or finding.ended
+    detail = finding.detail or finding.message or finding.ended
     if detail in call.inconclusive or len(call.inconclusive) >= _MAX_INCONCLUSIVE:
         return []
     return [Inconclusive(call_id=call.id, at=now, detail=detail)]

@@ -301,7 +301,9 @@ class CallMachine(RuleBasedStateMachine):
             assert call.frees_business_id or not no_effect
 
     @precondition(lambda self: self.call.state == "unknown")
-    @rule(found=st.sampled_from(["returned", "error", "raised", "invalid-output"]), took=st.sampled_from([0, 35]))
+    @rule(
+        found=st.sampled_from(["returned", "error", "busy", "raised", "invalid-output"]), took=st.sampled_from([0, 35])
+    )
     def reconcile(self, found, took):
         call, asked_at = self.call, self.now
         self.now += took

@@ -23,15 +23,29 @@ from toolbus_contracts.work import (
     FetchResult,
     Goodbye,
     Hello,
+    Reconciled,
     Register,
     RegisterModel,
     Report,
     Subscribe,
     TakeEvents,
+    TakeInquiries,
     Welcome,
 )
 
-Work = Report | FlowReport | ListFlowTools | Beat | Hello | Goodbye | Subscribe | TakeEvents | ReadTurns
+Work = (
+    Report
+    | FlowReport
+    | ListFlowTools
+    | Beat
+    | Hello
+    | Goodbye
+    | Subscribe
+    | TakeEvents
+    | ReadTurns
+    | TakeInquiries
+    | Reconciled
+)
 
 _decode_work: Decoder[Work] = Decoder(Work)
 _decode_register: Decoder[Register | RegisterModel] = Decoder(Register | RegisterModel)
@@ -45,7 +59,7 @@ class WorkerRequests:
         self._ledger, self._writer, self._settings = term.ledger, term.writer, term.settings
         self._fleet, self._registration, self._models = workers.fleet, workers.registration, workers.models
         self._subscriptions, self._replies = events.subscriptions, Replies(term)
-        self._flows = flows
+        self._flows, self._reconciliation = flows, workers.reconciliation
         self.handlers = {
             subjects.work("*"): from_peers(term.link, self._on_work),
             subjects.register("*", "*"): from_peers(term.link, self._on_register),
@@ -72,6 +86,10 @@ class WorkerRequests:
             case Goodbye():
                 self._fleet.goodbye(peer.name, message)
                 self._writer.send(reply, Done())
+            case TakeInquiries():
+                self._replies.later(peer, reply, partial(self._reconciliation.take, peer.name, message))
+            case Reconciled():
+                self._reconciliation.hear(peer.name, message, reply)
             case Subscribe():
                 self._subscriptions.subscribe(peer.name, None, message)
                 self._writer.send(reply, Done())

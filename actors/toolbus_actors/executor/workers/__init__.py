@@ -5,6 +5,7 @@ from toolbus_actors.executor.term import Term
 from toolbus_actors.executor.workers.dispatch import Dispatch
 from toolbus_actors.executor.workers.fleet import Fleet
 from toolbus_actors.executor.workers.models import Models
+from toolbus_actors.executor.workers.reconciliation import Reconciliation
 from toolbus_actors.executor.workers.registration import Registration
 from toolbus_actors.executor.workers.roster import Roster
 
@@ -15,5 +16,6 @@ class Workers:
         self.models = Models(term, calls.schedule, self.roster)
         self.dispatch = Dispatch(term, calls.schedule, self.roster, self.models)
         self.fleet = Fleet(term, calls, self.roster, self.models)
+        self.reconciliation = Reconciliation(term, self.fleet)
         self.registration = Registration(term, self.roster)
         term.writer.observers += [self.fleet.update, self.models.update]

@@ -4,7 +4,7 @@ import functools
 import inspect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from types import NoneType
 from typing import Annotated, Any, NoReturn, get_args
 
@@ -12,7 +12,7 @@ import msgspec
 
 from toolbus_actors.worker.context import Context
 from toolbus_actors.worker.flows.flow import Flow
-from toolbus_actors.worker.tools import signatures
+from toolbus_actors.worker.tools import retry, signatures
 from toolbus_actors.worker.tools.annotations import (
     Decode,
     JsonSchema,
@@ -44,6 +44,8 @@ class Tool:
     is_async: bool
     model_output: ModelOutput | None
     bind: Bind
+    # The same tool, with its `reconcile` function in place of its own.
+    reconcile: "Tool | None" = field(default=None, kw_only=True)
 
 
 def tool_from_function(fn: Callable[..., Any], options: ToolOptions, *, flow: bool = False) -> Tool:
@@ -62,6 +64,17 @@ def tool_from_schema(
     fn: Callable[..., Any], input_schema: JsonSchema, output_schema: JsonSchema | None, options: ToolOptions
 ) -> Tool:
     """A tool with raw JSON Schemas, called as `fn(input, ctx)`."""
+    name = _name_of(fn, options)
+    with _about(name):
+        return _tool(fn, name, options, input_schema, output_schema, _raw_bind(fn, "with a raw schema, its function"))
+
+
+def _raw_bind(fn: Callable[..., Any], what: str) -> Bind:
+    """For a function that is called as `fn(input, ctx)`."""
+    try:
+        _signature_of(fn).bind("input", "ctx")
+    except TypeError:
+        raise ConfigError(f"{what} must take two arguments: (input, ctx).") from None
 
     def bind(input_json: bytes, ctx: Context) -> Callable[[], Any]:
         try:
@@ -69,13 +82,7 @@ def tool_from_schema(
         except msgspec.DecodeError as error:
             raise InputProblem("$: the input must be a JSON object.") from error
 
-    name = _name_of(fn, options)
-    with _about(name):
-        try:
-            _signature_of(fn).bind("input", "ctx")
-        except TypeError:
-            raise ConfigError("with a raw schema, its function must take two arguments: (input, ctx).") from None
-        return _tool(fn, name, options, input_schema, output_schema, bind)
+    return bind
 
 
 def _tool(
@@ -101,9 +108,15 @@ def _tool(
         timeout=options.get("timeout"),
         lane=options.get("lane", None if effect == "read" else SESSION),
         once=options.get("once"),
+        retry=retry.spec_of(options.get("retry")),
         projected=model_output is not None,
     )
-    return Tool(spec, signatures.is_async(fn), model_output, bind)
+    reconcile = None
+    if (ask := options.get("reconcile")) is not None:
+        if not callable(ask):
+            raise ConfigError("reconcile= must be a function of (input, ctx).")
+        reconcile = Tool(spec, signatures.is_async(ask), model_output, _raw_bind(ask, "its reconcile function"))
+    return Tool(spec, signatures.is_async(fn), model_output, bind, reconcile=reconcile)
 
 
 def _name_of(fn: Callable[..., Any], options: ToolOptions) -> str:

@@ -4,6 +4,8 @@ from collections.abc import Callable, Mapping
 from difflib import get_close_matches
 from typing import Any, TypedDict
 
+from toolbus_actors.worker.context import Context
+from toolbus_actors.worker.tools.retry import Retry
 from toolbus_contracts.errors import ConfigError
 from toolbus_contracts.tools import Effect
 
@@ -36,7 +38,20 @@ class ToolOptions(TypedDict, total=False):
     """
 
     once: str | None
-    """A business id such as "refund:{order_id}". A later call with the same id does not run the tool again."""
+    """A business id such as "refund:{order_id}". A later call with the same id does not run the tool again.
+
+    It holds across the app. Here and in `lane`, `{ctx.principal}`, `{ctx.session}` and `{ctx.claims.NAME}` narrow that.
+    """
+
+    retry: Retry | None
+    """Run a failed call again where that is safe, as in `toolbus.Retry(attempts=5, backoff=0.5)`."""
+
+    reconcile: Callable[[dict[str, Any], Context], Any] | None
+    """`reconcile(input, ctx)` asks the outside system how an `unknown` call ended. It may be async.
+
+    It returns the call's output if the effect happened, and raises `ToolError` if it did not. After any other exception
+    it is asked again later.
+    """
 
     model_output: ModelOutput | None
     """A function from the tool's output to what a model sees of it, in `result.for_model()`."""
