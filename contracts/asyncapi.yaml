@@ -426,6 +426,10 @@ channels:
         $ref: '#/components/messages/PolicyLookup'
       PolicyFacts:
         $ref: '#/components/messages/PolicyFacts'
+      RequirePolicy:
+        $ref: '#/components/messages/RequirePolicy'
+      PolicyRequired:
+        $ref: '#/components/messages/PolicyRequired'
 operations:
   call:
     action: send
@@ -905,6 +909,16 @@ components:
       summary: The version that was found, if any, and those of the names that fit no registered tool.
       payload:
         $ref: schemas/PolicyFacts.json
+    RequirePolicy:
+      name: RequirePolicy
+      summary: Asks whether the bus has been served with a policy. With `from_now_on`, says that it is.
+      payload:
+        $ref: schemas/RequirePolicy.json
+    PolicyRequired:
+      name: PolicyRequired
+      summary: If `required`, the verdicts of an authorizer that was started without a policy do not count.
+      payload:
+        $ref: schemas/PolicyRequired.json
     ListTools:
       name: ListTools
       summary: Describe the named tools, or all, in order of name.

@@ -14,7 +14,8 @@ from toolbus.deploy.checks import server_problem
 from toolbus_actors.artifacts.actor import ArtifactStore
 from toolbus_actors.artifacts.space import reserve_space
 from toolbus_actors.authorizer.actor import Authorizer
-from toolbus_actors.authorizer.policy import PolicySource, load_policy
+from toolbus_actors.authorizer.announcing import require_policy, warn_if_policy_is_required
+from toolbus_actors.authorizer.policy import DefaultPolicy, PolicySource, load_policy
 from toolbus_actors.executor.actor import Executor
 from toolbus_actors.router.actor import Router
 from toolbus_actors.runtime.credentials import Credentials
@@ -33,7 +34,7 @@ class Actor(Protocol):
 
 
 class Core:
-    """The actors that one process runs, on one link."""
+    """The actors that one process runs, on one link. With `remember_policy`, the bus will require a policy."""
 
     def __init__(
         self,
@@ -44,6 +45,7 @@ class Core:
         policy: PolicySource = None,
         *,
         must_flush: bool = False,
+        remember_policy: bool = False,
     ) -> None:
         names = list(dict.fromkeys(actors))
         if unknown := [name for name in names if name not in ACTORS]:
@@ -55,6 +57,8 @@ class Core:
         self._must_flush = must_flush
         # Before connecting, so that a broken policy stops the start at once.
         rules = load_policy(policy, settings) if "authorizer" in names else None
+        self._has_no_policy = rules is not None and policy is None
+        self._remember_policy = remember_policy and rules is not None and not isinstance(rules, DefaultPolicy)
         makers: dict[str, Callable[[Link], Actor]] = {
             "router": lambda link: Router(link, settings),
             "executor": lambda link: Executor(link, settings, folder / "index"),
@@ -74,6 +78,10 @@ class Core:
                 await reserve_space(link, self._settings)
             for make in self._makers.values():
                 await tasks.start(make(link).run)
+            if self._remember_policy:
+                await tasks.start(require_policy, link)
+            elif self._has_no_policy:
+                tasks.start_soon(warn_if_policy_is_required, link)
             task_status.started()
             await anyio.sleep_forever()
 

@@ -138,3 +138,5 @@ class Alive(Answer, frozen=True, kw_only=True):
     instance: str
     at: float
     leading: bool = False
+    # For an authorizer: the name and version of its policy.
+    policy: str = ""

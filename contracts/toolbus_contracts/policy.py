@@ -14,6 +14,10 @@ from toolbus_contracts.wire import NULL, Answer, Message, Part
 
 # The label of an authorizer that was started without a policy.
 NO_POLICY = "no policy"
+POLICY_MISSING = (
+    "This bus has been served with a policy, so an authorizer that was started without one allows nothing. "
+    "Start it with --policy FILE, or with --policy default if that is what you want."
+)
 
 
 class Question(Part, frozen=True, kw_only=True):
@@ -110,3 +114,15 @@ class Deny:
 def check_message(message: object) -> None:
     if not isinstance(message, str) or len(message) > MAX_VERDICT_MESSAGE_CHARS:
         raise ValueError(f"message must be a text of at most {MAX_VERDICT_MESSAGE_CHARS:,} characters")
+
+
+class RequirePolicy(Message, frozen=True, kw_only=True):
+    """Asks whether the bus has been served with a policy. With `from_now_on`, says that it is."""
+
+    from_now_on: bool = False
+
+
+class PolicyRequired(Answer, frozen=True, kw_only=True):
+    """If `required`, the verdicts of an authorizer that was started without a policy do not count."""
+
+    required: bool

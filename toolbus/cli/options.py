@@ -37,6 +37,7 @@ Policy = Annotated[
         "--policy",
         metavar="FILE",
         envvar="TOOLBUS_POLICY",
-        help="A TOML file of rules, or FILE.py:function. Without one, only destructive tools ask for approval.",
+        help="A TOML file of rules, FILE.py:function, or `default`, under which only destructive tools ask. "
+        "A bus that `serve` has run with a policy needs this option from then on.",
     ),
 ]

@@ -32,7 +32,7 @@ def serve(
 
     async def start(service: Service) -> str:
         credentials = load_credentials("core", url, creds)
-        core = Core(credentials, load_settings(), data_dir(), names, policy, must_flush=True)
+        core = Core(credentials, load_settings(), data_dir(), names, policy, must_flush=True, remember_policy=True)
         await (await service.tasks()).start(core.run)
         if "executor" in names:
             await service.report_on_bus(credentials)

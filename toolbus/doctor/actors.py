@@ -1,10 +1,12 @@
 """Checks of the core actors, the workers and the clocks."""
 
 import shlex
+from collections import Counter
 from collections.abc import Iterator, Mapping
 
 from toolbus.doctor.findings import Finding, listed, ok, problem, warning
 from toolbus.presence import Presence
+from toolbus_contracts.policy import NO_POLICY
 from toolbus_contracts.queries import Status, ToolInfo
 
 _NOTABLE_SKEW = 1.0
@@ -22,6 +24,22 @@ def check_actors(found: Mapping[str, Presence]) -> Iterator[Finding]:
             yield problem("actors", "No executor leads.", advice)
     if up := [f"{actor} x{len(presence.copies)}" for actor, presence in found.items() if presence.copies]:
         yield ok("actors", ", ".join(up))
+
+
+def check_policies(authorizers: Presence, *, required: bool) -> Iterator[Finding]:
+    """`required` says whether the bus has been served with a policy."""
+    labels = Counter(copy.alive.policy for copy in authorizers.copies)
+    found = "; ".join(f"{count} with {label}" for label, count in labels.items())
+    if required and NO_POLICY in labels:
+        advice = "Start each with the same --policy, which may be `--policy default`."
+        yield problem(
+            "policy", f"This bus needs a policy, and an authorizer with none allows nothing: {found}.", advice
+        )
+    elif len(labels) > 1 and labels.keys() != {NO_POLICY, "default"}:
+        advice = "Give each the same --policy. One whose file is broken logs that, and keeps its last good version."
+        yield problem("policy", f"The authorizers differ, so a call's verdict depends on chance: {found}.", advice)
+    elif labels:
+        yield ok("policy", f"Authorizers: {found}.")
 
 
 def check_clocks(skews: Mapping[str, float]) -> Finding:

@@ -1,6 +1,7 @@
 """Asking a bus all that the checks need to know."""
 
 import time
+from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
 
@@ -12,7 +13,8 @@ from toolbus.core import ACTORS
 from toolbus.deploy.replicas import replication
 from toolbus.doctor import access, actors, servers
 from toolbus.doctor.findings import Finding, problem
-from toolbus.presence import find_actors, skew
+from toolbus.presence import Presence, find_actors, skew
+from toolbus_actors.authorizer.announcing import is_policy_required
 from toolbus_actors.client.bus import Bus, connect
 from toolbus_actors.runtime.credentials import Credentials
 from toolbus_actors.runtime.link import Link
@@ -49,10 +51,18 @@ async def examine(link: Link, credential_files: list[Path], settings: Settings) 
         *[each async for each in access.check_users(link.credentials, credential_files)],
         actors.check_clocks(skews),
         *actors.check_actors(present),
+        *actors.check_policies(present["authorizer"], required=await _needs_a_policy(link, present["executor"])),
     ]
     if present["router"].copies and any(copy.alive.leading for copy in present["executor"].copies):
         findings += await _work(link.credentials)
     return findings
+
+
+async def _needs_a_policy(link: Link, executors: Presence) -> bool:
+    # If none leads or answers, other checks say so.
+    with suppress(ToolbusError):
+        return any(copy.alive.leading for copy in executors.copies) and await is_policy_required(link, _PATIENCE)
+    return False
 
 
 async def _store(link: Link) -> list[Finding]:

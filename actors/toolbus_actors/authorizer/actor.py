@@ -64,7 +64,7 @@ class Authorizer:
                 link.listen(subjects.AUTHORIZE, from_core(self._on_call), queue="authorizer"),
                 link.listen(subjects.RECHECK, from_core(self._on_recheck), queue="authorizer"),
                 link.listen(subjects.TERMS, from_core(self._on_terms), queue="authorizer"),
-                answering_pings(link, "authorizer"),
+                answering_pings(link, "authorizer", policy=lambda: self._policy.label),
             ):
                 self._tasks.start_soon(self._policy.watch)
                 await link.settle()

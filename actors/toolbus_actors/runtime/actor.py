@@ -57,10 +57,10 @@ def from_core(handle: Callable[[str, bytes], None]) -> Handler:
 
 
 def answering_pings(
-    link: Link, actor: str, leading: Callable[[], bool] = lambda: False
+    link: Link, actor: str, leading: Callable[[], bool] = lambda: False, policy: Callable[[], str] = str
 ) -> AbstractAsyncContextManager[None]:
     def answer(reply: str, _data: bytes) -> None:
         if reply:
-            link.send(reply, Alive(actor=actor, instance=link.id, at=time.time(), leading=leading()))
+            link.send(reply, Alive(actor=actor, instance=link.id, at=time.time(), leading=leading(), policy=policy()))
 
     return link.listen(subjects.ping(actor), from_core(answer))

@@ -512,6 +512,10 @@ class Scrub(Record, frozen=True, kw_only=True):
     since: float
 
 
+class PolicyServed(Record, frozen=True, kw_only=True):
+    """`toolbus serve` has run with a policy. From here on, an authorizer that has none allows nothing."""
+
+
 class Padding(Record, frozen=True, kw_only=True):
     """Random bytes that fill up a file of nats-server, so that it can be deleted whole."""
 
@@ -531,6 +535,7 @@ AnyRecord = (
     | Remembered
     | Erased
     | Scrub
+    | PolicyServed
     | Padding
 )
 

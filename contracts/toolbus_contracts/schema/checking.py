@@ -27,6 +27,7 @@ _MAX_SCHEMA_DEPTH = 100
 _MAX_TEMPLATE_CHARS = 512
 _NO_CONSTRAINTS = {"$ref", "$schema", "$defs", "definitions", "$comment", "title", "description", "examples"}
 _OF_THE_DOCUMENT = {"$schema", "$id", "id", "$anchor", "$dynamicAnchor", "$defs", "definitions"}
+_REFERS_DYNAMICALLY = re.compile(rb'"\$(dynamicRef|recursiveRef)":')
 _TIED_TO_A_PLACE = re.compile(rb'"\$(id|anchor|dynamicAnchor|recursiveAnchor)":')
 
 
@@ -128,7 +129,10 @@ def as_input_schema(schema: dict[str, Any]) -> dict[str, Any]:
     schema = object_rooted(schema)
     if schema.get("type") == "object" or not _may_be_an_object(SchemaGraph(schema)):
         return schema
-    graph = SchemaGraph(msgspec.json.decode(to_json(schema)))
+    if _REFERS_DYNAMICALLY.search(data := to_json(schema)):
+        # A type at the root would also bind the parts that end up there.
+        return schema
+    graph = SchemaGraph(msgspec.json.decode(data))
     rooted = graph.root.keywords
     # A part that refers to the root need not be an object, so it gets the root as it was.
     if inner := [place for place in graph.places() if (target := graph.target(place)) and not target.pointer]:

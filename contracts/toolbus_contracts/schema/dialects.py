@@ -13,6 +13,7 @@ from toolbus_contracts.schema.graph import SchemaGraph
 _KNOWN_DRAFT = re.compile(r"https?://json-schema\.org/(draft-0[467]|draft/2019-09|draft/2020-12)/(?:hyper-)?schema#?")
 _DRAFT_3 = re.compile(r"https?://json-schema\.org/draft-03/(?:hyper-)?schema#?")
 _DRAFT_2019 = "https://json-schema.org/draft/2019-09/schema"
+_DRAFT_6 = "http://json-schema.org/draft-06/schema#"
 _ANCHOR = re.compile(r"[A-Za-z][-\w.]*", re.ASCII)
 _IN_A_URI = "/?:@!$&'()*+,;=%~"
 _PIECE = re.compile(
@@ -41,7 +42,9 @@ def runnable(schema: dict[str, Any]) -> dict[str, Any]:
         if third:
             _from_draft_3(keywords)
         if not draft:
-            _from_older_drafts(keywords)
+            _from_boolean_bounds(keywords)
+        if not draft and not third:
+            _from_id_with_fragment(keywords)
             tuples.append("prefixItems" if "prefixItems" in keywords else type(keywords.get("items")))
         for name in ("$ref", "$id"):
             if isinstance(keywords.get(name), str):
@@ -50,15 +53,21 @@ def runnable(schema: dict[str, Any]) -> dict[str, Any]:
             keywords["pattern"] = _strict(keywords["pattern"])
         if isinstance(by_pattern := keywords.get("patternProperties"), dict):
             keywords["patternProperties"] = {_strict(pattern): each for pattern, each in by_pattern.items()}
-    if list in tuples and "prefixItems" not in tuples:
+    if third:
+        # The oldest draft whose keywords it now has. Like draft 3, it ignores what stands beside a `$ref`.
+        schema["$schema"] = _DRAFT_6
+    elif list in tuples and "prefixItems" not in tuples:
         schema["$schema"] = _DRAFT_2019
     return schema
 
 
-def _from_older_drafts(keywords: dict[str, Any]) -> None:
+def _from_boolean_bounds(keywords: dict[str, Any]) -> None:
     for bound, exclusive in (("minimum", "exclusiveMinimum"), ("maximum", "exclusiveMaximum")):
         if isinstance(keywords.get(exclusive), bool) and keywords.pop(exclusive) and bound in keywords:
             keywords[exclusive] = keywords.pop(bound)
+
+
+def _from_id_with_fragment(keywords: dict[str, Any]) -> None:
     if isinstance(keywords.get("$id"), str) and "#" in keywords["$id"]:
         base, _, name = keywords.pop("$id").partition("#")
         if _ANCHOR.fullmatch(name):
@@ -82,6 +91,8 @@ def _from_draft_3(keywords: dict[str, Any]) -> None:
         ]
     if "id" in keywords:
         keywords["$id"] = keywords.pop("id")
+    if keywords.get("items") == []:
+        keywords["items"] = keywords.pop("additionalItems", {})
     if "divisibleBy" in keywords:
         keywords["multipleOf"] = keywords.pop("divisibleBy")
     if "extends" in keywords:

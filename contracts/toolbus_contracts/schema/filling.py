@@ -131,8 +131,8 @@ class _Walk:
         self._defaults = defaults
         self._exact = exact
         self._room = MAX_MESSAGE_BYTES
-        # The defaults being filled in. One that holds itself would never end.
-        self._open: set[str] = set()
+        # The objects whose defaults are being filled in. Inside one of those, the same would go on without end.
+        self._open: set[int] = set()
 
     def visit(self, pointer: str | None, value: Any, path: Path, applied: set[str] | None = None) -> Any:
         """`applied` holds the subschemas that this value has met, since `$ref`s may run in a circle."""
@@ -164,19 +164,15 @@ class _Walk:
                 pointer = step.properties.get(name) if name in step.declared else step.other_properties
                 if pointer and (new := self.visit(pointer, old, (*path, name))) is not old:
                     changes[name] = new
-        if self._defaults:
+        if self._defaults and id(step) not in self._open:
+            self._open.add(id(step))
             for name, default in step.defaults.items():
-                if (
-                    name not in value
-                    and (owner := step.properties[name]) not in self._open
-                    and self._fits(owner, default)
-                ):
+                if name not in value and self._fits(owner := step.properties[name], default):
                     self._room -= len(name) + len(default) + 4
                     if self._room < 0:
                         raise InputProblem("The input is too large once its defaults are added.", "input-too-large")
-                    self._open.add(owner)
                     changes[name] = self.visit(owner, msgspec.json.decode(default), (*path, name))
-                    self._open.remove(owner)
+            self._open.remove(id(step))
         return value | changes if changes else value
 
     def _array(self, step: _Step, value: list[Any], path: Path) -> list[Any]:

@@ -80,6 +80,11 @@ def test_a_default_that_does_not_fit_is_left_out_and_the_others_are_filled_in():
     assert schema.with_defaults({}) == {"c": 3}
 
 
+def test_defaults_that_lead_back_to_their_object_are_filled_in_once():
+    schema = served({"properties": {name: {"$ref": "#", "default": {}} for name in "abcdefghijkl"}})
+    assert schema.with_defaults({}) == {name: {} for name in "abcdefghijkl"}
+
+
 def test_a_number_is_a_double_wherever_the_schema_puts_it():
     rules = {
         "ref": {"$ref": "#n"},

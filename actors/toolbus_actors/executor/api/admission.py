@@ -20,7 +20,7 @@ from toolbus_contracts.lifecycle import rules
 from toolbus_contracts.lifecycle.records import Accepted, Aliased, Joined, Refused, Withdrawn
 from toolbus_contracts.lifecycle.state import refusal_result
 from toolbus_contracts.models.capabilities import CAPABILITIES
-from toolbus_contracts.policy import Question, Verdict
+from toolbus_contracts.policy import NO_POLICY, POLICY_MISSING, Question, Verdict
 from toolbus_contracts.wire import encode
 
 log = logging.getLogger("toolbus.executor")
@@ -50,6 +50,8 @@ class Admission:
     def admit(self, routed: Routed) -> None:
         if self._budget.choked:
             return
+        if routed.verdict and routed.verdict.no_policy and self._ledger.facts.policy_required:
+            routed = replace(routed, verdict=Verdict(decision="error", rule=NO_POLICY, detail=POLICY_MISSING))
         if origin := routed.request.origin:
             if (screened := self._children.screen(routed, origin)) is None:
                 return

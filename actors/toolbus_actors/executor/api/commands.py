@@ -7,7 +7,7 @@ from toolbus_actors.executor.api.admission import Admission
 from toolbus_actors.executor.api.edits import check_edit
 from toolbus_actors.executor.api.replies import Replies
 from toolbus_actors.executor.calls import Calls
-from toolbus_actors.executor.calls.outputs import checked
+from toolbus_actors.executor.calls.outputs import check_output
 from toolbus_actors.executor.flows import signals
 from toolbus_actors.executor.store.ledger import LedgerCall
 from toolbus_actors.executor.term import Term
@@ -102,6 +102,13 @@ class Commands:
                 whose, lambda: (reply, request.key), check, partial(self._signal, peer, request, reply)
             )
             return
+        # An operator may know that it worked without knowing what it returned.
+        if isinstance(request, Resolve) and request.state == "succeeded" and bytes(request.output) != b"null":
+            require_operator(peer, request.principal)
+            if call.state == "unknown":
+                given = RunResult(run=call.run, ended="returned", output=request.output)
+                check_output(self._term, given, call, partial(self._resolve_with_output, peer, request, reply))
+                return
         self._record(peer, call, self._records(peer, request, call), reply)
 
     def _signal(self, peer: Peer, request: Signal, reply: str, problem: str | Unfinished | None) -> None:
@@ -113,6 +120,17 @@ class Commands:
                 )
             if call := self._ledger.find(request.call_id):
                 self._record(peer, call, self._records(peer, request, call), reply)
+        except RequestRejected as error:
+            self._replies.reject(reply, error)
+
+    def _resolve_with_output(self, peer: Peer, request: Resolve, reply: str, checked: RunResult) -> None:
+        try:
+            # A slow check leaves time for another answer, which `resolve` then reports.
+            if (call := self._ledger.find(request.call_id)) is None:
+                raise CallNotFound(f"No call has the id {request.call_id!r}.")
+            if checked.detail:
+                raise RequestRejected(f"That is not an output of {call.accepted.tool}: {checked.detail}")
+            self._record(peer, call, self._records(peer, request, call), reply)
         except RequestRejected as error:
             self._replies.reject(reply, error)
 
@@ -148,11 +166,4 @@ class Commands:
         require_operator(peer, request.principal)
         if isinstance(request, Resume):
             return flow_rules.resume(call, now, request, via)
-        if call.state == "unknown" and request.state == "succeeded":
-            given = RunResult(run=call.run, ended="returned", output=request.output)
-            # An operator may know that it worked without knowing what it returned.
-            if bytes(request.output) != b"null" and (
-                problem := checked(given, call, self._ledger.facts, self._settings).detail
-            ):
-                raise RequestRejected(f"That is not an output of {call.accepted.tool}: {problem}")
         return resolutions.resolve(call, now, request, via, worker_alive=self._fleet.holder(call) is not None)

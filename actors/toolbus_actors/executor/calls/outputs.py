@@ -14,7 +14,6 @@ from toolbus_contracts.lifecycle.state import Call
 from toolbus_contracts.models.capabilities import CAPABILITIES
 from toolbus_contracts.models.conversations import state_fits
 from toolbus_contracts.schema.checking import Schema
-from toolbus_contracts.settings import Settings
 from toolbus_contracts.wire import MAX_LIST_BYTES
 from toolbus_contracts.work import RunResult
 
@@ -44,14 +43,6 @@ def check_output(term: Term, result: RunResult, call: Call, then: Callable[[RunR
         partial(_problem, values, _schema_of(call, term.ledger.facts), term.settings.max_depth),
         on_checked,
     )
-
-
-def checked(result: RunResult, call: Call, facts: Facts, settings: Settings) -> RunResult:
-    """The same at once, for an output that an operator gives."""
-    if len(result.output) > call.accepted.max_output_bytes:
-        return replace(result, ended="too-large", detail=f"The output has {len(result.output):,} bytes.")
-    problem = _problem([bytes(result.output)], _schema_of(call, facts), settings.max_depth)
-    return result if problem is None else replace(result, ended="invalid-output", detail=problem)
 
 
 def _problem(values: list[bytes], schema: Schema | None, max_depth: int) -> str | None:

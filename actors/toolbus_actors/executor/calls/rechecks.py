@@ -3,6 +3,8 @@
 import time
 from contextlib import suppress
 
+import anyio
+
 from toolbus_actors.executor.limits import Limits
 from toolbus_actors.executor.store.ledger import LedgerCall
 from toolbus_actors.executor.term import Term
@@ -59,7 +61,11 @@ class Rechecks:
                 parent=accepted.parent,
                 estimate=accepted.estimate,
             )
-            if (verdict := await ask_policy(self._link, question, self._settings)) and call.rechecking:
+            verdict = await ask_policy(self._link, question, self._settings)
+            if verdict and verdict.no_policy and self._ledger.facts.policy_required:
+                # That is no answer, and must not undo an approval. Another authorizer may have the policy.
+                await anyio.sleep(0.5)
+            elif verdict and call.rechecking:
                 verdict = self._limits.judge(call.accepted.app, verdict, call.waived)
                 self._writer.add_all(rules.recheck(call, time.time(), verdict, self._settings))
         self._asking.remove(call)

@@ -5,6 +5,7 @@ from functools import cached_property
 
 from toolbus_contracts.lifecycle.records import (
     HandlerRetired,
+    PolicyServed,
     Pruned,
     Registered,
     Scrub,
@@ -15,7 +16,7 @@ from toolbus_contracts.lifecycle.records import (
 from toolbus_contracts.schema.checking import Schema
 from toolbus_contracts.tools import ToolSpec, version_of
 
-Fact = Registered | Subscribed | ToolRetired | HandlerRetired | Withdrawn | Pruned | Scrub
+Fact = Registered | Subscribed | ToolRetired | HandlerRetired | Withdrawn | Pruned | Scrub | PolicyServed
 
 
 class Version:
@@ -53,6 +54,7 @@ class Facts:
         self.handlers: dict[tuple[str, str], Subscribed] = {}
         # The journal has been cut before this position.
         self.cut = 0
+        self.policy_required = False
         self.scrub = Scrub(at=0, due=0, done=0, since=0)
         # Those that pruning must write again, by name, with their positions.
         self.lasting: dict[str, tuple[int, Fact]] = {}
@@ -90,6 +92,9 @@ class Facts:
                 # Format 1 wrote this before it copied the calls that were to stay. What it dropped is pruned anew.
                 self.cut = self.cut if fact.before else max(self.cut, fact.position)
                 return "pruned"
+            case PolicyServed():
+                self.policy_required = True
+                return "policy"
             case Scrub():
                 self.scrub = fact
                 return "scrub"
