@@ -17,10 +17,11 @@ from pydantic_ai.usage import RequestUsage
 
 from toolbus.adapters.pydantic_ai.requests import chat_messages, reply_shape, tools_and_choice, with_artifacts
 from toolbus_actors.client.caller import ProgressUpdate
-from toolbus_actors.client.model_calls import ModelCallOptions, ask_model
 from toolbus_actors.client.requests import CallOptions
 from toolbus_actors.client.result import CallFailed, Result
 from toolbus_actors.client.session import Session
+from toolbus_actors.worker.flows.agent import TEXT, ModelCallOptions, ask_model
+from toolbus_actors.worker.flows.flow import Flow
 from toolbus_contracts.models.conversations import NO_SUCH_TURN
 
 Json = dict[str, Any]
@@ -66,7 +67,7 @@ class ToolbusModel(models.Model):
         )
     )
 
-    def __init__(self, caller: Session, /, **options: Unpack[ModelCallOptions]) -> None:
+    def __init__(self, caller: Session | Flow, /, **options: Unpack[ModelCallOptions]) -> None:
         if unknown := options.keys() - ModelCallOptions.__optional_keys__:
             raise TypeError(f"A ToolbusModel has no option {min(unknown)!r}.")
         super().__init__(profile=ModelProfile(supports_json_schema_output=True, supports_inline_system_prompts=True))
@@ -75,7 +76,7 @@ class ToolbusModel(models.Model):
 
     @property
     def model_name(self) -> str:
-        return self._options.get("model") or "text-generation"
+        return self._options.get("model") or TEXT
 
     @property
     def system(self) -> str:
@@ -127,13 +128,13 @@ class ToolbusModel(models.Model):
         marks = {name: _fingerprint(value) for name, value in standing.items() if value}
         chat, digest, known = _read(history)
         shape = reply_shape(settings, parameters) | ({} if choice == "auto" else {"tool_choice": choice})
-        options = cast(CallOptions, {**self._options, "on_progress": on_progress})
+        options = self._options | ModelCallOptions(on_progress=on_progress) if on_progress else self._options
 
         async def ask(mark: Json, start: int) -> Result:
             input = {name: value for name, value in standing.items() if marks.get(name) != mark.get(name)}
             input["messages"] = [await with_artifacts(message, self._store) for message in chat[start:]]
             input |= {"after": mark["call_id"]} if mark else {}
-            return await ask_model(self._caller, input | shape, options)
+            return await self._call(input | shape, options)
 
         # A later call can replace the instructions, but not take them away.
         result = await ask(*known) if known and (instructions or "system" not in known[0]) else None
@@ -146,8 +147,21 @@ class ToolbusModel(models.Model):
         response.metadata = {_MARK: {"call_id": result.call_id, "history": digest, **marks}}
         return response
 
+    async def _call(self, input: Json, options: ModelCallOptions) -> Result:
+        if isinstance(caller := self._caller, Flow):
+            return await ask_model(caller, input, options)
+        result = await caller.call(TEXT, input, **cast(CallOptions, options))
+        # Policy or a limit may have parked it.
+        return result if result.finished else await caller.wait(result.call_id, on_progress=options.get("on_progress"))
+
     async def _store(self, image: messages.BinaryContent) -> str:
-        return (await self._caller.artifacts.put(image.data, media_type=image.media_type)).id
+        async def put() -> str:
+            return (await self._caller.artifacts.put(image.data, media_type=image.media_type)).id
+
+        # A replay must name the image by the same id.
+        return await (
+            self._caller.step(f"image {_fingerprint(image)}", put) if isinstance(self._caller, Flow) else put()
+        )
 
 
 def _read(history: list[messages.ModelMessage]) -> tuple[list[Json], str, tuple[Json, int] | None]:

@@ -51,19 +51,14 @@ class ToolbusToolset(AbstractToolset[Any]):
     async def get_tools(self, ctx: RunContext[Any]) -> dict[str, ToolsetTool[Any]]:
         await self._pass_on_denials(ctx)
         return {
-            spec.name: ToolsetTool(
-                toolset=self,
-                tool_def=_definition(spec, {_ORIGIN: [self.scope.session.id, self.scope.turn, spec.name]}),
-                max_retries=ctx.max_retries,
-                args_validator=_LeaveItToTheBus(),
-            )
+            spec.name: bus_tool(self, spec, ctx, {_ORIGIN: [self.scope.session.id, self.scope.turn, spec.name]})
             for spec in await self.scope.definitions()
         }
 
     async def call_tool(
         self, name: str, tool_args: dict[str, Any], ctx: RunContext[Any], tool: ToolsetTool[Any]
     ) -> Any:
-        call, step, position = self._locate(ctx, ctx.tool_call_id, name, tool_args.get(_UNPARSED, tool_args))
+        call, step, position = self._locate(ctx, ctx.tool_call_id, name, input_of(tool_args))
         if ctx.tool_call_approved:
             # After `ToolApproved(override_args=...)`, pydantic-ai passes only the new arguments.
             parked = _as_parked(ctx, call)
@@ -155,8 +150,16 @@ def _last_response(messages: list[ModelMessage]) -> int | None:
     return next((index for index in reversed(range(len(messages))) if isinstance(messages[index], ModelResponse)), None)
 
 
-def _definition(spec: ToolSpec, metadata: dict[str, Any]) -> ToolDefinition:
-    return ToolDefinition(
+def input_of(tool_args: dict[str, Any]) -> Input:
+    """What the model wrote: an object, or the text that is none."""
+    input: Input = tool_args.get(_UNPARSED, tool_args)
+    return input
+
+
+def bus_tool(
+    toolset: AbstractToolset[Any], spec: ToolSpec, ctx: RunContext[Any], metadata: dict[str, Any]
+) -> ToolsetTool[Any]:
+    definition = ToolDefinition(
         name=spec.name,
         description=spec.description,
         parameters_json_schema=offered_schema(spec.input_schema),
@@ -164,4 +167,7 @@ def _definition(spec: ToolSpec, metadata: dict[str, Any]) -> ToolDefinition:
         annotations=ToolAnnotations(
             read_only=spec.effect == "read", destructive=spec.effect == "destructive", idempotent=spec.repeatable
         ),
+    )
+    return ToolsetTool(
+        toolset=toolset, tool_def=definition, max_retries=ctx.max_retries, args_validator=_LeaveItToTheBus()
     )

@@ -18,6 +18,7 @@ from toolbus_actors.client.result import Result
 from toolbus_actors.runtime.tracing import traced_call
 from toolbus_actors.worker.context import Context, RunControl, Sent
 from toolbus_actors.worker.flows import values
+from toolbus_actors.worker.flows.agent import TEXT, ModelCallOptions, run_agent
 from toolbus_actors.worker.flows.replay import Step
 from toolbus_actors.worker.flows.run import FlowRun
 from toolbus_contracts.calls import CallRequest, Progress, Rejected
@@ -166,6 +167,31 @@ class Flow(Context):
                 # It came before the wait, when the bus did not know its type. It stays in the flow's history.
                 log.warning("A signal of the wrong type was passed over. See: toolbus calls %s", self.call_id)
                 ending = {"until": step.until} if step.until else {}
+
+    async def agent(
+        self,
+        prompt: str | list[dict[str, Any]],
+        *,
+        instructions: str | None = None,
+        max_steps: int = 20,
+        max_output_tokens: int | None = None,
+        **options: Unpack[ModelCallOptions],
+    ) -> str:
+        """Let a model call this flow's other tools until it has an answer, and return that.
+
+        Args:
+            prompt: What to ask, or messages in the shape of Chat Completions.
+            instructions: The system text.
+            max_steps: The most replies of the model. If the last still calls tools, this raises `ToolError`.
+            max_output_tokens: The longest reply.
+            options: Those of `Session.call` that choose a model, and `on_progress` for its text as it comes.
+        """
+        if TEXT not in self.tools:
+            raise ValueError(f"An agent needs {TEXT!r} among the flow's tools.")
+        first: dict[str, Any] = {"prompt" if isinstance(prompt, str) else "messages": prompt}
+        first |= {"system": instructions} if instructions else {}
+        first |= {} if max_output_tokens is None else {"max_output_tokens": max_output_tokens}
+        return await run_agent(self, first, max_steps, options)
 
     async def definitions(self) -> list[ToolSpec]:
         """The tools that this flow may call, as `Session.definitions` gives them. This is a recorded step."""
