@@ -1,19 +1,17 @@
 """How long the console's pages and `toolbus calls` take with a million stored calls: python -m benchmarks.listing
 
-A million real calls take minutes. So one real call is made, and its rows in the executor's index are copied under other
+A million real calls take minutes. So one real call is made, and its records are copied into the journal under other
 apps, principals, sessions, tools and states. From there on everything is real: HTTP, NATS, the executor and SQLite.
 """
 
 import argparse
 import os
 import random
-import sqlite3
 import statistics
 import sys
 import tempfile
 import time
 from collections.abc import Awaitable, Callable
-from contextlib import closing
 from functools import partial
 from pathlib import Path
 
@@ -21,11 +19,10 @@ import anyio
 import httpx
 
 import toolbus
+from benchmarks.store import fill_journal
 from toolbus.console import serve_console
 from toolbus.testing import open_testbed
-from toolbus_actors.executor.store import activity
 
-_SECONDS = 6 * 86_400
 _PAGES = [
     "/",
     "/?period=7d",
@@ -54,41 +51,8 @@ async def tool_0(order_id: str) -> dict[str, str]:
     return {"order_id": order_id, "item": "Teapot"}
 
 
-def fill(index: Path, count: int) -> None:
-    chance = random.Random(1)
-    with closing(sqlite3.connect(index)) as db, db:
-        db.execute("PRAGMA cache_size=-1000000")
-        db.row_factory = sqlite3.Row
-        model = dict(db.execute("SELECT * FROM calls").fetchone())
-        steps = db.execute("SELECT events, body FROM records ORDER BY position").fetchall()
-        db.row_factory = None
-        insert = f"INSERT INTO calls VALUES ({','.join(':' + column for column in model)})"
-        for number in range(count):
-            position = model["position"] - (count - number) * 10
-            at, took = model["created_at"] - _SECONDS * (1 - number / count), chance.lognormvariate(-4, 1)
-            call_id, failed = f"{position:013x}00000000", chance.random() < 0.03
-            row = {
-                "position": position,
-                "call_id": call_id,
-                "app": f"app-{number % 2}",
-                "principal": "robot" if number % 2 else f"user-{chance.randrange(10_000)}",
-                "session": f"chat-{number // 10}",
-                "tool": f"tool_{chance.randrange(20)}",
-                "state": "failed" if failed else "succeeded",
-                "code": "tool-failed" if failed else None,
-                "created_at": at,
-                "finished_at": at + took,
-                "done_at": at + took,
-            }
-            db.execute(insert, model | row)
-            times, events = (at, at, at + took), (steps[0]["events"], steps[1]["events"], f"call.{row['state']}")
-            db.executemany(
-                "INSERT INTO records (position, call, at, events, body) VALUES (?,?,?,?,?)",
-                [(position + n, position, times[n], events[n], step["body"]) for n, step in enumerate(steps)],
-            )
-        db.execute("DELETE FROM activity")
-        db.execute("DELETE FROM latest")
-        activity.count_new(db, 0)
+def principal_of(number: int) -> str:
+    return "robot" if number % 2 else f"user-{random.Random(number).randrange(10_000)}"
 
 
 def cpu_seconds() -> float:
@@ -112,10 +76,10 @@ async def main(count: int) -> int:
         async with open_testbed(Path(folder)) as testbed:
             bus = await testbed.start(worker)
             session = bus.session("chat", principal="ada", tools=["tool_0"])
-            await session.call("tool_0", {"order_id": "A-1"})
+            model = (await bus.history((await session.call("tool_0", {"order_id": "A-1"})).call_id)).records
             assert testbed.core
             await testbed.core.stop()
-            await anyio.to_thread.run_sync(fill, testbed.folder / "index" / "0.sqlite", count)
+            await fill_journal(testbed.server.credentials("core"), model, count, principal_of)
             await testbed.add_core()
             for _ in range(25):
                 await session.call("tool_0", {"order_id": "A-1"}, needs_approval=True)

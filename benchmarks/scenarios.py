@@ -23,6 +23,7 @@ from benchmarks.artifacts import artifact_memory, artifacts
 from benchmarks.limits import limit_memory, limits
 from benchmarks.progress import progress
 from benchmarks.stage import ROOT, Stage
+from benchmarks.store import disk, stored
 from toolbus.deploy.binary import find_server
 from toolbus.deploy.deployment import Deployment
 from toolbus.deploy.process import NatsProcess
@@ -163,5 +164,18 @@ async def idle() -> Figures:
 
 SCENARIOS = {
     each.__name__: each
-    for each in (basics, sizes, scaling, tools, backlog, nodes, artifacts, artifact_memory, progress, idle)
+    for each in (
+        basics,
+        sizes,
+        scaling,
+        tools,
+        backlog,
+        nodes,
+        artifacts,
+        artifact_memory,
+        progress,
+        disk,
+        stored,
+        idle,
+    )
 } | {each.__name__: each for each in (limits, limit_memory)}

@@ -146,6 +146,10 @@ channels:
         $ref: '#/components/messages/RetireHandler'
       Redeliver:
         $ref: '#/components/messages/Redeliver'
+      Erase:
+        $ref: '#/components/messages/Erase'
+      ScrubNow:
+        $ref: '#/components/messages/ScrubNow'
       ListModels:
         $ref: '#/components/messages/ListModels'
       ListCalls:
@@ -363,6 +367,10 @@ channels:
         $ref: '#/components/messages/TotalsPage'
       LimitPage:
         $ref: '#/components/messages/LimitPage'
+      Erasure:
+        $ref: '#/components/messages/Erasure'
+      Scrubbing:
+        $ref: '#/components/messages/Scrubbing'
       Welcome:
         $ref: '#/components/messages/Welcome'
       Renewed:
@@ -430,6 +438,16 @@ channels:
         $ref: '#/components/messages/RequirePolicy'
       PolicyRequired:
         $ref: '#/components/messages/PolicyRequired'
+      EraseArtifacts:
+        $ref: '#/components/messages/EraseArtifacts'
+      ArtifactsErased:
+        $ref: '#/components/messages/ArtifactsErased'
+      Scrubbed:
+        $ref: '#/components/messages/Scrubbed'
+      LookupTurn:
+        $ref: '#/components/messages/LookupTurn'
+      Earlier:
+        $ref: '#/components/messages/Earlier'
 operations:
   call:
     action: send
@@ -468,6 +486,8 @@ operations:
       - $ref: '#/channels/inbox/messages/Activity'
       - $ref: '#/channels/inbox/messages/TotalsPage'
       - $ref: '#/channels/inbox/messages/LimitPage'
+      - $ref: '#/channels/inbox/messages/Erasure'
+      - $ref: '#/channels/inbox/messages/Scrubbing'
       - $ref: '#/channels/inbox/messages/Retry'
       - $ref: '#/channels/inbox/messages/Rejected'
   events:

@@ -39,6 +39,7 @@ from toolbus_contracts.artifacts import ImportFailed as ImportFailed
 from toolbus_contracts.artifacts import UploadExpired as UploadExpired
 from toolbus_contracts.calls import Provenance as Provenance
 from toolbus_contracts.calls import WaitingFor as WaitingFor
+from toolbus_contracts.erasure import Erasure as Erasure
 from toolbus_contracts.errors import AlreadyDecided as AlreadyDecided
 from toolbus_contracts.errors import BusUnavailable as BusUnavailable
 from toolbus_contracts.errors import CallNotFound as CallNotFound

@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 from msgspec import Meta
 
 from toolbus_contracts.calls import Abandon, Approver, Cancel, Decide, ReadInput, Resolve, Resume, Signal, Wait
+from toolbus_contracts.erasure import Erase, ScrubNow
 from toolbus_contracts.errors import State
 from toolbus_contracts.events import Cursor, ReadEvents
 from toolbus_contracts.lifecycle.records import AnyCallRecord
@@ -294,6 +295,8 @@ Request = (
     | RetireTool
     | RetireHandler
     | Redeliver
+    | Erase
+    | ScrubNow
     | ListModels
     | ListCalls
     | ReadHistory

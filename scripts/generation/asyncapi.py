@@ -30,6 +30,7 @@ def _defined_in(*modules: str) -> list[str]:
 _PEER = Peer("{role}", "{name}")
 _REQUESTS = [kind.__name__ for kind in get_args(Request)]
 _PAGES = [name for name in _defined_in("queries") if name not in _REQUESTS]
+_PAGES += ["Erasure", "Scrubbing"]
 _UPLOAD_STEPS = ["PutChunk", "FinishUpload"]
 _STORE_REQUESTS = [name for name, kind in MESSAGES.items() if issubclass(kind, artifacts.ArtifactRequest)]
 
@@ -148,7 +149,7 @@ def document() -> dict[str, Any]:
         "core": Channel(
             "toolbus.core.{topic}",
             "Between the core actors. No other credentials reach it, and it may change in any release.",
-            _defined_in("core", "policy"),
+            [*_defined_in("core", "policy"), "EraseArtifacts", "ArtifactsErased", "Scrubbed", "LookupTurn", "Earlier"],
         ),
     }
     return {

@@ -32,6 +32,7 @@ SECTIONS: dict[str, dict[str, Entry]] = {
         "deny": Entry("decisions", "End a call that waits for approval."),
         "cancel": Entry("decisions", "Stop a call, as far as that is safe."),
         "resolve": Entry("decisions", "Record how an unknown call really ended."),
+        "erase": Entry("erase", "Erase all that the bus holds about one principal."),
         "artifacts": Entry("artifacts", "Put, get, list and remove stored files."),
     },
     "Operate": {

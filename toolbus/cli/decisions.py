@@ -44,7 +44,7 @@ def approve(
     changed = None if input is None else json_text(input)
 
     async def work(bus: Bus) -> Result:
-        result = await bus.approve(call_id, by=_name(by), input=changed, reason=reason)
+        result = await bus.approve(call_id, by=name_of(by), input=changed, reason=reason)
         return await bus.wait(call_id, until="parked") if wait else result
 
     result = with_bus(url, creds, work)
@@ -64,7 +64,7 @@ def deny(
     creds: Creds = None,
 ) -> None:
     """End a call that waits for approval. It never runs."""
-    result = with_bus(url, creds, lambda bus: bus.deny(call_id, by=_name(by), message=message, reason=reason))
+    result = with_bus(url, creds, lambda bus: bus.deny(call_id, by=name_of(by), message=message, reason=reason))
     print_result(result, json=json)
 
 
@@ -74,7 +74,7 @@ def cancel(call_id: CallId, by: By = None, json: Json = False, url: Url = None, 
 
     A running call that is not repeatable is only told to stop, and ends with its real outcome.
     """
-    result = with_bus(url, creds, lambda bus: bus.cancel(call_id, by=_name(by)))
+    result = with_bus(url, creds, lambda bus: bus.cancel(call_id, by=name_of(by)))
     print_result(result, json=json)
     if not result.finished:
         note("The tool has been told to stop, but is not interrupted. Its real outcome will be recorded.")
@@ -112,13 +112,13 @@ def resolve(
 
     async def work(bus: Bus) -> Result:
         return await bus.resolve(
-            call_id, state=state, by=_name(by), output=value, ran=ran or "maybe", reason=reason, force=force
+            call_id, state=state, by=name_of(by), output=value, ran=ran or "maybe", reason=reason, force=force
         )
 
     print_result(with_bus(url, creds, work), json=json)
 
 
-def _name(given: str | None) -> str:
+def name_of(given: str | None) -> str:
     try:
         return given or getpass.getuser()
     except (KeyError, OSError):

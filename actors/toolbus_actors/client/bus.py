@@ -12,6 +12,7 @@ from msgspec.structs import replace
 
 from toolbus_actors.client.artifacts.store import Artifacts
 from toolbus_actors.client.caller import Caller, OnProgress, peers_of
+from toolbus_actors.client.erasure import erase
 from toolbus_actors.client.event import Event
 from toolbus_actors.client.feed import Feed
 from toolbus_actors.client.requests import Input, answer, signal_request
@@ -21,6 +22,7 @@ from toolbus_actors.runtime.credentials import Credentials, load_credentials
 from toolbus_actors.runtime.link import decode_done, open_link
 from toolbus_actors.runtime.settings import load_settings
 from toolbus_contracts.calls import Cancel, Rejected, Resolve, Resume, Retry, Until, Wait
+from toolbus_contracts.erasure import Erase, Erasure
 from toolbus_contracts.errors import Ran, State
 from toolbus_contracts.events import EVENT_TYPES, ReadEvents
 from toolbus_contracts.inputs import to_json
@@ -167,6 +169,15 @@ class Bus:
         `skip=True` accepts that its code no longer asks for some recorded writes. What it asks for instead is then run.
         """
         return await self._caller.act(Resume(call_id=call_id, request_id=os.urandom(12).hex(), by=by, skip=skip))
+
+    async def erase(self, *, principal: str, by: str, app: str | None = None, wait: bool = False) -> Erasure:
+        """Erase a principal's calls and artifacts, and cancel those that are unfinished. This cannot be undone.
+
+        They are out of sight at once, and leave every file within 24 hours. Their keys and business ids then give
+        `result-gone`. `by` says who asked. An app erases its own principals, and an operator names the `app`.
+        With `wait`, it returns when the cancelled calls have ended and the bytes are gone, which rewrites the journal.
+        """
+        return await erase(self._caller, Erase(principal=principal, by=by, app=app), wait=wait)
 
     async def cursor(self) -> str:
         """A cursor for `events` that stands after every event so far."""

@@ -12,6 +12,7 @@ from toolbus_actors.executor.api.policy_requests import PolicyRequests
 from toolbus_actors.executor.api.worker_requests import WorkerRequests
 from toolbus_actors.executor.calls import Calls
 from toolbus_actors.executor.calls.schedule import TICKS_PER_SECOND
+from toolbus_actors.executor.erasure import Erasing
 from toolbus_actors.executor.events import Events
 from toolbus_actors.executor.flows import Flows
 from toolbus_actors.executor.retention import Retention
@@ -38,12 +39,13 @@ class Leader:
         self._flows = flows = Flows(term, calls, workers.roster)
         term.writer.before_commit = self._before_commit
         events = Events(term, workers.roster)
+        self._retention = Retention(term, workers.roster)
+        self._erasure = Erasing(term, self._retention)
         self._handlers = (
-            CoreRequests(term, calls, workers, events, flows).handlers
+            CoreRequests(term, calls, workers, events, self._erasure, flows).handlers
             | WorkerRequests(term, workers, events, flows).handlers
             | PolicyRequests(term).handlers
         )
-        self._retention = Retention(term, workers.roster)
         self._listening_since = 0.0
 
     async def lead(self, journal_end: int, on_ready: Callable[[], None]) -> None:
@@ -56,7 +58,13 @@ class Leader:
             self._take_over_calls()
             for subject, handler in self._handlers.items():
                 await listening.enter_async_context(term.link.listen(subject, self._ending_on_failure(handler)))
-            for chore in (self._keep_time, self._keep_watch, self._retention.run, self._calls.limits.run):
+            for chore in (
+                self._keep_time,
+                self._keep_watch,
+                self._retention.run,
+                self._erasure.run,
+                self._calls.limits.run,
+            ):
                 term.tasks.start_soon(chore)
             await term.link.settle()
             self._workers.roster.open(first_term=journal_end == 0)

@@ -3,6 +3,7 @@ import { join } from "node:path";
 
 import { connect as connectToNats } from "@nats-io/transport-node";
 
+import { erase } from "./erasure.js";
 import { ToolbusError } from "./errors.js";
 import { readLimits } from "./limits.js";
 import { Link } from "./link.js";
@@ -36,6 +37,17 @@ export class Bus {
    */
   limits(options = {}) {
     return readLimits(this.#link, options);
+  }
+
+  /**
+   * Erase a principal's calls and artifacts, and cancel those that are unfinished. This cannot be undone.
+   * @param {object} options
+   * @param {string} options.principal
+   * @param {string} options.by Who asked, for the record.
+   * @param {boolean} [options.wait] Return when the cancelled calls have ended and the bytes have left every file.
+   */
+  erase(options) {
+    return erase(this.#link, options);
   }
 
   close() {

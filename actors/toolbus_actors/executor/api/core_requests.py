@@ -9,6 +9,7 @@ from toolbus_actors.executor.api.overview import Overview
 from toolbus_actors.executor.api.replies import Replies
 from toolbus_actors.executor.api.retirement import Retirement
 from toolbus_actors.executor.calls import Calls
+from toolbus_actors.executor.erasure import Erasing
 from toolbus_actors.executor.events import Events
 from toolbus_actors.executor.flows import Flows
 from toolbus_actors.executor.limits.usage import Usage
@@ -18,6 +19,7 @@ from toolbus_actors.runtime.actor import from_core
 from toolbus_contracts import subjects
 from toolbus_contracts.calls import Retry
 from toolbus_contracts.core import Command, Lookup, Routed, WhichNamed, WhoRuns
+from toolbus_contracts.erasure import Erase, ScrubNow
 from toolbus_contracts.errors import RequestRejected
 from toolbus_contracts.models.conversations import LookupTurn
 from toolbus_contracts.queries import ReadLimits, Redeliver, Request, RetireHandler, RetireTool
@@ -32,7 +34,9 @@ _decode_artifact_question: Decoder[WhoRuns | WhichNamed] = Decoder(WhoRuns | Whi
 
 
 class CoreRequests:
-    def __init__(self, term: Term, calls: Calls, workers: Workers, events: Events, flows: Flows) -> None:
+    def __init__(
+        self, term: Term, calls: Calls, workers: Workers, events: Events, erasure: Erasing, flows: Flows
+    ) -> None:
         self._term, self._roster, self._replies = term, workers.roster, Replies(term)
         self._admission = Admission(term, calls, workers.roster, flows.children)
         self._commands = Commands(term, calls, workers, self._admission)
@@ -40,6 +44,7 @@ class CoreRequests:
         self._usage = Usage(term, calls.limits)
         self._retirement = Retirement(term, calls.schedule, workers.roster, events.subscriptions)
         self._subscriptions = events.subscriptions
+        self._erasure = erasure
         self.handlers = {
             subjects.ACCEPT: from_core(self._on_routed),
             subjects.COMMAND: from_core(self._on_command),
@@ -69,6 +74,8 @@ class CoreRequests:
             return
         if isinstance(request, RetireTool | RetireHandler):
             self._replies.later(peer, command.reply, partial(self._retirement.retire, peer, request))
+        elif isinstance(request, Erase | ScrubNow):
+            self._replies.later(peer, command.reply, partial(self._erasure.answer, peer, request))
         elif isinstance(request, Redeliver):
             self._replies.later(peer, command.reply, partial(self._subscriptions.redeliver, peer, request))
         elif isinstance(request, ReadLimits):

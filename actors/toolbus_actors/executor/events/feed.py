@@ -31,13 +31,15 @@ _FILTERS = ("call_id", "session", "principal", "tool", "app")
 
 class _Watch:
     def __init__(self, request: ReadEvents, tools: Sequence[str] | None, start: int) -> None:
-        self._wanted = {name: {value} for name in _FILTERS if (value := getattr(request, name)) is not None}
+        self._wanted: dict[str, set[object]] = {
+            name: {value} for name in _FILTERS if (value := getattr(request, name)) is not None
+        }
         if tools is not None:
-            self._wanted["tool"] = set(tools) & self._wanted.get("tool", set(tools))
+            self._wanted["tool"] = self._wanted.get("tool", set(tools)) & set(tools)
         if request.types:
             self._wanted["event"] = set(request.types)
         # The field and the values by which it is found. Every event has the same `v`.
-        self.found_by: tuple[str, set[object]] = next(iter(self._wanted.items()), ("v", {1}))
+        self.found_by = next(iter(self._wanted.items()), ("v", set[object]([1])))
         # It has every matching event after this cursor.
         self.start = start
         self.events: list[CallEvent] = []

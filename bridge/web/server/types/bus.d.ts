@@ -30,6 +30,18 @@ export declare class Bus {
         per?: string;
         top?: number;
     }): Promise<import("./limits.js").Limit[]>;
+    /**
+     * Erase a principal's calls and artifacts, and cancel those that are unfinished. This cannot be undone.
+     * @param {object} options
+     * @param {string} options.principal
+     * @param {string} options.by Who asked, for the record.
+     * @param {boolean} [options.wait] Return when the cancelled calls have ended and the bytes have left every file.
+     */
+    erase(options: {
+        principal: string;
+        by: string;
+        wait?: boolean;
+    }): Promise<import("./erasure.js").Erasure>;
     close(): Promise<void>;
 }
 /**

@@ -14,6 +14,8 @@ from tests.promises.harness import Shop, is_gone, journal_api, journal_state, re
 from toolbus.testing import open_testbed
 from toolbus_actors.executor.store.labels import Labels
 
+pytestmark = pytest.mark.logs_error("The journal has lost commits")
+
 
 async def is_halted(testbed):
     async with journal_api(testbed.server.credentials("core")) as api:

@@ -1,0 +1,203 @@
+"""Erasing a principal's calls. A call goes whole, and only the hashes of its keys stay.
+
+An unfinished call cannot go, since its worker may still report and a flow needs its children to go on. It is cancelled
+and marked, and goes with its children when it is done.
+"""
+
+import logging
+import sqlite3
+import time
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+import anyio
+
+from toolbus_actors.executor.erasure.scrubber import Scrubber
+from toolbus_actors.executor.store import erasure_queries
+from toolbus_actors.executor.store.entries import Entry, LedgerCall
+from toolbus_actors.executor.term import Term
+from toolbus_actors.runtime.tasks import Signal
+from toolbus_contracts import keys, subjects
+from toolbus_contracts.calls import Rejected, Retry
+from toolbus_contracts.erasure import MAX_NAMED, ArtifactsErased, Erase, EraseArtifacts, Erasure
+from toolbus_contracts.errors import BusUnavailable, Forbidden, RequestRejected
+from toolbus_contracts.lifecycle import rules
+from toolbus_contracts.lifecycle.records import Aliased, Erased, EraseRequested, Memo, Remembered
+from toolbus_contracts.settings import KIB
+from toolbus_contracts.subjects import CORE, Peer
+from toolbus_contracts.wire import Decoder
+
+log = logging.getLogger("toolbus.executor")
+
+_decode_erased: Decoder[ArtifactsErased] = Decoder(ArtifactsErased | Rejected | Retry)
+
+_AT_ONCE = 200
+_ARTIFACT_PATIENCE = 20.0
+_TRY_AGAIN_AFTER = 5.0
+
+
+class _Asker(NamedTuple):
+    by: str
+    via: str
+
+
+def _app_of(peer: Peer, request: Erase) -> str:
+    if peer.role == "operator":
+        if request.app is None:
+            raise RequestRejected("An operator must name the app whose principal is to be erased.")
+        return request.app
+    if peer.role != "app" or request.app not in (None, peer.name):
+        raise Forbidden("An app erases only its own principals. For another's, this needs an operator's credentials.")
+    return peer.name
+
+
+def _used_keys(entry: Entry) -> list[bytes]:
+    """A business id that the call has freed stays free."""
+    call = entry.call
+    freed = call and call.accepted.once is not None and call.frees_business_id
+    return [entry.keys[0], *entry.keys[2:]] if freed else entry.keys
+
+
+class Eraser:
+    def __init__(self, term: Term, scrubber: Scrubber) -> None:
+        self._term, self._scrubber = term, scrubber
+        self._ledger, self._writer, self._queries = term.ledger, term.writer, term.queries
+        # Marked calls that may be done.
+        self._ended: set[int] = set()
+        self._work = Signal()
+
+    async def erase(self, peer: Peer, request: Erase) -> Erasure:
+        app, principal = _app_of(peer, request), request.principal
+        # Who asked stays on record, but not under the name that is to go.
+        asker = _Asker("the principal" if request.by == principal else request.by, f"{peer.role} {peer.name}")
+        # First, so that nothing is half done if the artifact store is away.
+        artifacts = await self._erase_artifacts(EraseArtifacts(app=app, principal=principal))
+        active = [each for each in self._ledger.calls.values() if each.accepted.principal == principal and each.active]
+        self._need_room(len(active))
+        for call in active:
+            if call.accepted.app == app:
+                self._mark(call, asker)
+        await self._writer.stored()
+        count, before, left = 0, self._writer.next_position, list[LedgerCall]()
+        while page := await self._queries.run(erasure_queries.calls_of, app, principal, before):
+            erased, marked = self._erase_calls(page, asker)
+            count, before, left = count + erased, page[-1], left + marked
+        aliases = await self._queries.run(erasure_queries.aliases_of, app, principal)
+        for start in range(0, len(aliases), _AT_ONCE):
+            self._erase_aliases(aliases[start : start + _AT_ONCE], asker)
+        # Also with no call: the files may still hold one that has been pruned.
+        self._scrubber.note_erasure()
+        # Those of a call that ended meanwhile.
+        artifacts += await self._erase_artifacts(EraseArtifacts(app=app, principal=principal))
+        log.info("The %s erased a principal of %s, with %d calls and %d artifacts.", asker.via, app, count, artifacts)
+        return Erasure(
+            calls=count,
+            artifacts=artifacts,
+            unfinished=[call.id for call in left if call.state != "unknown"][:MAX_NAMED],
+            unknown=[call.id for call in left if call.state == "unknown"][:MAX_NAMED],
+        )
+
+    def _mark(self, call: LedgerCall, asker: _Asker) -> None:
+        if not call.erasing:
+            now = time.time()
+            requested = EraseRequested(call_id=call.id, at=now, by=asker.by, via=asker.via)
+            self._writer.add(requested)
+            # A flow cancels its own children, and must be let to make calls that undo its work.
+            if call.accepted.parent is None:
+                self._writer.add_all(rules.cancel(call, now, asker.by))
+
+    def _erase_calls(self, positions: Sequence[int], asker: _Asker) -> tuple[int, list[LedgerCall]]:
+        """Returns how many were erased, and those that are not done."""
+        self._need_room(len(positions))
+        gone: list[Entry] = []
+        left: list[LedgerCall] = []
+        for entry in filter(None, map(self._ledger.entry, positions)):
+            if entry.call and entry.call.done_at is None:
+                self._mark(entry.call, asker)
+            if entry.call and entry.call.done_at is None:
+                left.append(entry.call)
+            elif not self._is_needed_by_a_flow(entry):
+                gone.append(entry)
+        if gone:
+            self._record(
+                (key for entry in gone for key in _used_keys(entry)), [entry.position for entry in gone], [], asker
+            )
+        return len(gone), left
+
+    def _erase_aliases(self, aliases: list[tuple[int, int]], asker: _Asker) -> None:
+        self._need_room(len(aliases))
+        found = []
+        for call, position in aliases:
+            _, alias = next(self._ledger.records_of(call, position - 1), (0, None))
+            if isinstance(alias, Aliased) and (entry := self._ledger.entry(call)):
+                found.append(entry.key_of(alias))
+        self._record(found, [], aliases, asker)
+
+    def _record(self, used: Iterable[bytes], calls: list[int], aliases: list[tuple[int, int]], asker: _Asker) -> None:
+        settings, now = self._term.settings, time.time()
+        until = self._ledger.age + max(settings.business_id_retention, settings.retention)
+        self._writer.add(Remembered(at=now, memos=[Memo(key=keys.gone(key), until=until) for key in used]))
+        self._writer.add(Erased(at=now, calls=calls, aliases=aliases, by=asker.by, via=asker.via))
+        self._scrubber.note_erasure()
+
+    def _is_needed_by_a_flow(self, entry: Entry) -> bool:
+        parent = entry.first.parent
+        while parent and (flow := self._ledger.find(parent)):
+            if flow.done_at is None:
+                return True
+            parent = flow.accepted.parent
+        return False
+
+    def _need_room(self, calls: int) -> None:
+        if not self._term.budget.to_work(KIB + calls * KIB // 4):
+            raise RequestRejected("The store is too full to record this. Raise TOOLBUS_STORE_BYTES on the executor.")
+
+    async def _erase_artifacts(self, request: EraseArtifacts) -> int:
+        count, more = 0, True
+        while more:
+            try:
+                answer = await self._term.link.ask(
+                    CORE, subjects.ERASE_ARTIFACTS, request, _decode_erased, _ARTIFACT_PATIENCE
+                )
+            except BusUnavailable:
+                raise RequestRejected("The artifact store does not answer. Start it, and erase again.") from None
+            count, more = count + answer.count, answer.more
+        return count
+
+    def update(self, call: LedgerCall) -> None:
+        if call.erasing and call.done_at is not None:
+            self._ended.add(call.position)
+            self._work.set()
+
+    async def run(self) -> None:
+        """Erase the marked calls as they end."""
+        inherited = False
+        while True:
+            try:
+                if not inherited:
+                    self._ended.update(await self._queries.run(erasure_queries.being_erased))
+                    inherited = True
+                while self._ended:
+                    await self._erase_ended(self._ended.pop())
+            except (RequestRejected, sqlite3.OperationalError) as error:
+                log.warning("A call that has ended cannot be erased yet: %s", error)
+                inherited = False
+                await anyio.sleep(_TRY_AGAIN_AFTER)
+                continue
+            await self._work.wait()
+
+    async def _erase_ended(self, position: int) -> None:
+        await self._writer.stored()
+        entry = self._ledger.entry(position)
+        if not (entry and entry.call) or entry.call.done_at is None or self._is_needed_by_a_flow(entry):
+            return
+        records = (record for _, record in self._ledger.records_of(position))
+        asker = next(_Asker(each.by, each.via) for each in records if isinstance(each, EraseRequested))
+        family, artifacts = await self._queries.run(erasure_queries.family_of, position)
+        for start in range(0, len(artifacts), MAX_NAMED):
+            ids = artifacts[start : start + MAX_NAMED]
+            await self._erase_artifacts(EraseArtifacts(app=entry.first.app, principal=entry.first.principal, ids=ids))
+        # The marked call is last, so a new leader can take this up again.
+        for start in range(0, len(family), _AT_ONCE):
+            self._erase_calls(family[start : start + _AT_ONCE], asker)
+            await anyio.sleep(0)
