@@ -81,7 +81,7 @@ def test_a_default_that_does_not_fit_is_left_out_and_the_others_are_filled_in():
 
 
 def test_defaults_that_lead_back_to_their_object_are_filled_in_once():
-    schema = served({"properties": {name: {"$ref": "#", "default": {}} for name in "abcdefghijkl"}})
+    schema = served({"type": "object", "properties": {name: {"$ref": "#", "default": {}} for name in "abcdefghijkl"}})
     assert schema.with_defaults({}) == {name: {} for name in "abcdefghijkl"}
 
 
