@@ -11,15 +11,18 @@ import toolbus
 from tests.kit import together, until
 from tests.promises.harness import (
     OVERLOADED,
+    PATIENCE,
     STORE,
     all_so_far_is_purged,
     ending,
     fill,
     is_gone,
+    journal_state,
     noise,
     reaches,
     restart_core,
 )
+from toolbus_actors.executor.store.ledger import Ledger
 
 EXCEEDED = ("denied", "limit-exceeded", "no", True)
 
@@ -302,3 +305,59 @@ async def test_a_broken_edit_leaves_the_last_limits_in_force_and_a_misspelt_tool
     assert (await bank.call("refund_order", 101)).error.code == "limit-exceeded"
     await bank.edit(cap("cap", "refund_ordr"), lambda limits: limits["cap"].tools == ("refund_ordr",))
     assert (await bank.call("refund_order", 101)).error.code == "policy-error"
+
+
+async def test_a_longer_window_keeps_what_the_old_one_held(bank, monkeypatch):
+    await bank.open(cap("pay", window="1h"), "pay")
+    assert (await bank.call("pay", 70)).ok
+    before = (await journal_state(bank.testbed))["last_seq"]
+    await bank.edit(cap("pay", window="30d"), lambda limits: limits["pay"].window > 3600)
+
+    async def rewritten():
+        return (await journal_state(bank.testbed))["last_seq"] >= before + 3
+
+    await until(rewritten)
+    age = Ledger.age.fget
+    monkeypatch.setattr(Ledger, "age", property(lambda ledger: age(ledger) + 86_400))
+    await bank.restart(cold=True)
+    assert await bank.used("pay") == 70
+
+
+async def test_an_edited_input_is_judged_by_its_own_amount(bank):
+    bus = await bank.open(cap("pay"), "pay")
+    lowered, raised = [await bank.session().call("pay", {"cents": 90}, needs_approval=True) for _ in range(2)]
+    await bus.approve(lowered.call_id, by="ops", input={"cents": 30})
+    assert (await bus.wait(lowered.call_id)).ok
+    assert ending(await bus.approve(raised.call_id, by="ops", input={"cents": 71})) == EXCEEDED
+    assert bank.paid["ann"] == await bank.used("pay") == 30
+
+
+async def test_a_flow_and_a_retried_call_take_once_and_a_waiting_flow_leaves_its_place_to_its_children(testbed):
+    worker, attempts = toolbus.Worker("shop"), []
+
+    @worker.tool(effect="write", retry=toolbus.Retry(attempts=3, backoff=0.01))
+    async def charge(cents: int, ctx: toolbus.Context) -> None:
+        """Charge."""
+        attempts.append(ctx.attempt)
+        if ctx.attempt == 1:
+            raise toolbus.ToolError("Busy.", retryable=True)
+
+    @worker.flow(effect="write", tools=["charge"])
+    async def order(flow: toolbus.Flow) -> None:
+        """Charge until it is refused, and fail."""
+        while (result := await flow.call("charge", {"cents": 40})).ok:
+            await flow.sleep(0.01)
+        raise toolbus.ToolError(result.error.code)
+
+    path = testbed.folder / "policy.toml"
+    orders = limit("orders", "order", max=1, window="1h", over="wait", every_attempt=True)
+    path.write_text(
+        cap("charge") + orders + limit("once", "order", max=5, window="1h") + limit("turn", "*", concurrent=1)
+    )
+    bus = await testbed.start(worker, policy=path)
+    flow = await bus.session("chat", principal="ann", tools=["order"]).submit("order")
+    with anyio.fail_after(PATIENCE):
+        assert (await bus.wait(flow.call_id)).error.message == "limit-exceeded"
+    assert attempts == [1, 2, 1, 2]
+    used = {each.name: [count.used for count in each.counts] for each in await bus.limits()}
+    assert used == {"charge": [80], "orders": [1], "once": [1], "turn": []}

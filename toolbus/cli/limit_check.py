@@ -81,6 +81,8 @@ def _taking(terms: Terms, share: Share, used: Decimal | None, *, fits: bool) -> 
     text = f"it takes {format_amount(share.amount)} of {_allows(terms)}"
     if share.per is not None:
         text += f" for {share.per!r}"
-    if terms.max is not None:
-        text += "; the count was not read" if used is None else f"; {format_amount(used)} is taken"
+    if used is not None and terms.max is not None:
+        text += f"; {format_amount(used)} is taken"
+    elif fits and terms.max is not None:
+        text += "; its count was not read"
     return text if fits else f"{text}, so it does not fit"

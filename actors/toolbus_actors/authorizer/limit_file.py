@@ -165,7 +165,9 @@ def _tools(value: Any) -> tuple[str, ...]:
 
 def _max(value: Any) -> Decimal:
     try:
-        return to_amount(int(value) if isinstance(value, str) and value.strip().isdecimal() else value)
+        # In quotes, "20.000" may well mean twenty thousand.
+        plain = isinstance(value, str) and re.fullmatch(r"\s*\d{1,15}(\.(?!\d{3}\b)\d+)?\s*", value)
+        return to_amount(float(value) if plain else value)
     except ValueError as error:
         raise ValueError(f"must be a number such as 20000 or 49.5, with no quotes, unit or commas: {error}") from None
 

@@ -58,7 +58,10 @@ def test_other_values_that_can_mean_only_one_thing_are_read_as_meant():
         ({"name": None}, 6, "name is missing"),
         ({"name": '"api"'}, 7, "earlier limit"),
         ({"tools": '["pay, refund"]'}, 8, "can match no tool"),
-        *(({"max": bad}, 9, "must be a number") for bad in ('"20,000"', '"200 EUR"', "-1", "nan", "inf", "true")),
+        *(
+            ({"max": bad}, 9, "must be a number")
+            for bad in ('"20,000"', '"20.000"', '"200 EUR"', "-1", "nan", "inf", "true")
+        ),
         *(({"window": bad}, 10, "s, m, h or d") for bad in ("60", '"60"', '"daily"', '"1 month"', '"-1h"', '"1,5h"')),
         ({"window": '"1M"'}, 10, "minutes or months"),
         ({"window": '"0s"'}, 10, "between"),

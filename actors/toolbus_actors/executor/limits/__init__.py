@@ -15,6 +15,7 @@ import msgspec
 from msgspec.structs import replace
 
 from toolbus_actors.executor.limits.alarms import Alarms
+from toolbus_actors.executor.limits.lengthening import Lengthening
 from toolbus_actors.executor.limits.settling import Settling
 from toolbus_actors.executor.store.counts import Count
 from toolbus_actors.executor.store.ledger import LedgerCall
@@ -46,16 +47,18 @@ class Limits:
         self.stopped: Counter[tuple[str, str]] = Counter()
         self._settling = Settling(term, self.books, self._reopen)
         self._alarms = Alarms(self._reopen)
+        self._lengthening = Lengthening(term, self.books, self.save)
         # The `terms` of verdicts that agree with those in the books.
         self._known: set[bytes] = set()
         self._latest = 0.0
 
     async def run(self) -> None:
         self._tasks.start_soon(self._alarms.run)
+        self._tasks.start_soon(self._lengthening.run)
         while True:
             await anyio.sleep(_ASK_EVERY)
-            # Calls that already wait must follow an edit of the file too.
-            if self.books.counts.in_use:
+            # Waiting calls and stored counts must follow an edit of the file even if no call comes.
+            if self.books.terms:
                 await self.refresh()
 
     async def refresh(self) -> None:
@@ -113,7 +116,9 @@ class Limits:
                 continue
             if share.needs_place and terms.concurrent is not None and count.running >= terms.concurrent:
                 return count.key
-            takes_now = share.waits and terms.max is not None and (terms.every_attempt or not holding.taken_at)
+            # A flow that wakes makes no new attempt.
+            takes_again = terms.every_attempt and not call.begun_flow
+            takes_now = share.waits and terms.max is not None and (takes_again or not holding.taken_at)
             if takes_now and (wait := self._wait_for(share, count, terms, self._now())):
                 self._alarms.set(count.key, wait)
                 return count.key
@@ -153,6 +158,7 @@ class Limits:
         if terms != self.books.terms:
             self._known.clear()
             self.books.set_terms(terms)
+            self._lengthening.note_terms()
             self._start_afresh()
 
     def _now(self) -> float:

@@ -19,7 +19,7 @@ from toolbus_contracts.wire import encode
 
 _TERMS_KEY = b"Lt"
 _CALL_PREFIX = b"Lk"
-_FOR_GOOD = 100 * 365 * 86_400
+FOR_GOOD = 100 * 365 * 86_400
 
 _decode_terms = msgspec.json.Decoder(list[Terms]).decode
 
@@ -65,7 +65,7 @@ class Books:
 
     def set_terms(self, terms: dict[str, Terms]) -> None:
         self.terms = terms
-        self._remember(_TERMS_KEY, list(terms.values()), _FOR_GOOD)
+        self._remember(_TERMS_KEY, list(terms.values()), FOR_GOOD)
 
     def take_memos(self) -> list[Memo]:
         memos, self._memos = self._memos, {}
