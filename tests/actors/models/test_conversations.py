@@ -147,3 +147,18 @@ async def test_a_model_that_fails_on_one_principals_schemas_cools_down_only_when
         result = await caller.call(TEXT, {"prompt": "p", "tools": [WEATHER]})
         assert [each.model for each in result.tried] == ["a", "b"]
         assert (await serve.bus.models())[0].healthy is healthy
+
+
+async def test_a_budget_counts_the_earlier_turns_before_the_step_runs(serve, tmp_path):
+    policy = tmp_path / "policy.toml"
+    policy.write_text(
+        '[[rule]]\ntools = ["*"]\ndecision = "allow"\n'
+        '[[limit]]\nname = "budget"\ntools = ["text-generation"]\n'
+        'amount = "estimate.cost"\nsettle = "output.cost"\nmax = 0.05\nwindow = "1d"\n'
+    )
+    long = ModelReply(text="y" * 60_000, input_tokens=10, output_tokens=10)
+    price = toolbus.Price(per_million_input_tokens=1, per_million_output_tokens=1)
+    session = await serve(talker("m", long, price=price, max_output_tokens=100), policy=policy)
+    first = await session.call(TEXT, {"prompt": "hi"})
+    assert (await session.call(TEXT, {"after": first.call_id, "prompt": "hi"})).error.code == "limit-exceeded"
+    assert (await session.call(TEXT, {"prompt": "hi"})).ok
