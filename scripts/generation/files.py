@@ -4,7 +4,7 @@ import json
 from functools import cache
 from pathlib import Path
 
-from scripts.generation import asyncapi, reference, schemas
+from scripts.generation import asyncapi, reference, schemas, twins
 from toolbus.cli.reference import cli_reference
 from toolbus_bridge import openapi
 from toolbus_contracts.models.capabilities import CAPABILITIES
@@ -20,6 +20,7 @@ def generated() -> dict[str, str]:
         by_name[f"{name}.output"] = capability.spec.output_schema
     described = {f"{SCHEMAS}/{name}.json": json.dumps(schema, indent=2) + "\n" for name, schema in by_name.items()}
     return described | {
+        "actors/toolbus_actors/client/twins.pyi": twins.stub(),
         "contracts/asyncapi.yaml": asyncapi.as_text(),
         "contracts/openapi.json": openapi.as_text(),
         "docs/reference/cli.md": cli_reference(),

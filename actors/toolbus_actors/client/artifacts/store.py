@@ -6,13 +6,15 @@ import io
 import os
 from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
+from functools import partial
 from pathlib import Path
 
 import anyio
 import anyio.to_thread
 from msgspec.structs import replace
 
-from toolbus_actors.client.artifacts.blocking import BlockingArtifacts
+from toolbus_actors.client.twins import SyncArtifacts
+from toolbus_actors.runtime.blocking import Bound, submit_to
 from toolbus_actors.client.artifacts.source import Data, checked_media_type, open_source
 from toolbus_actors.client.artifacts.transfer import Door, OnBytes, download, upload
 from toolbus_actors.runtime.link import Link, decode_done
@@ -60,9 +62,9 @@ class Artifacts:
         self._on_put = on_put
 
     @property
-    def blocking(self) -> BlockingArtifacts:
+    def blocking(self) -> SyncArtifacts:
         """The same methods without `await`, for plain tools and other threads."""
-        return BlockingArtifacts(self, self._door.link.loop)
+        return SyncArtifacts(partial(Bound, self, partial(submit_to, self._door.link.loop)))
 
     async def put(self, data: Data, media_type: str | None = None, *, on_progress: OnBytes | None = None) -> Artifact:
         """Store bytes, a Path, a binary file, or an iterable of bytes. Without `media_type`, the first bytes decide."""
