@@ -106,14 +106,14 @@ class Blocking:
         """The value itself, unless it would have to be awaited somewhere."""
         if isinstance(value, AsyncIterator):
             return self._iterate(bound, value)
-        if _is_async_handle(type(value)):
+        if _is_async_handle(value):
             return self._twin(value)(self._derived(bound, value, again))
         return value
 
     def _iterate(self, bound: Bound, items: AsyncIterator[Any]) -> Iterator[Any]:
         # Left unfinished, it is closed by the loop, as any async generator is.
         while (item := _wait(bound.submit, partial(anext, items, _END))) is not _END:
-            yield self._twin(item)(partial(Bound, item, bound.submit)) if _is_async_handle(type(item)) else item
+            yield self._twin(item)(partial(Bound, item, bound.submit)) if _is_async_handle(item) else item
 
     def _twin(self, value: object) -> type["Blocking"]:
         return self._twins.get(type(value).__name__, Blocking)
@@ -131,11 +131,16 @@ class Blocking:
         return find
 
 
+def _is_async_handle(value: object) -> bool:
+    """Whether it is one of toolbus's own objects, and has methods to await."""
+    kind: type = type(value)
+    return kind.__module__.startswith("toolbus") and _has_coroutines(kind)
+
+
 @cache
-def _is_async_handle(kind: type) -> bool:
-    """Whether it is one of toolbus's own classes, and has methods to await."""
+def _has_coroutines(kind: type) -> bool:
     members = (member for base in kind.__mro__ for member in vars(base).values())
-    return kind.__module__.startswith("toolbus") and any(map(inspect.iscoroutinefunction, members))
+    return any(map(inspect.iscoroutinefunction, members))
 
 
 async def _called(function: Callable[..., Any], /, *args: Any, **options: Any) -> Any:

@@ -13,10 +13,10 @@ import anyio
 import anyio.to_thread
 from msgspec.structs import replace
 
-from toolbus_actors.client.twins import SyncArtifacts
-from toolbus_actors.runtime.blocking import Bound, submit_to
 from toolbus_actors.client.artifacts.source import Data, checked_media_type, open_source
 from toolbus_actors.client.artifacts.transfer import Door, OnBytes, download, upload
+from toolbus_actors.client.twins import SyncArtifacts
+from toolbus_actors.runtime.blocking import Bound, submit_to
 from toolbus_actors.runtime.link import Link, decode_done
 from toolbus_contracts.artifacts import (
     ARTIFACT_ID,
