@@ -15,6 +15,9 @@ from toolbus_actors.client.scope import ToolCall as ToolCall
 from toolbus_actors.client.scope import ToolRoute as ToolRoute
 from toolbus_actors.client.scope import ToolScope as ToolScope
 from toolbus_actors.client.session import Session as Session
+from toolbus_actors.client.sync import SyncBus as SyncBus
+from toolbus_actors.client.sync import connect_sync as connect_sync
+from toolbus_actors.client.twins import SyncSession as SyncSession
 from toolbus_actors.worker.context import Context as Context
 from toolbus_actors.worker.flows.flow import Flow as Flow
 from toolbus_actors.worker.models.model import Media as Media
