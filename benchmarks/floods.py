@@ -1,4 +1,4 @@
-"""Inputs that once stopped the bus for everyone. `python -m benchmarks.floods NAME` sends one; stalls.py measures it."""
+"""Inputs that could stop the bus for everyone. `python -m benchmarks.floods NAME` sends one; see stalls.py."""
 
 import asyncio
 import os

@@ -22,7 +22,7 @@ _CALLS_A_SECOND = 50
 
 
 async def _beside(flood: "subprocess.Popen[bytes]", bus: toolbus.Bus) -> tuple[list[float], int]:
-    """Calls start on a schedule while the flood lasts, and are timed from when they were due. Also gives the failures."""
+    """Calls start on a schedule during the flood, and are timed from when they were due. Counts failures too."""
     session, took, failed = bus.session("chat", principal="bystander", tools=["read"]), [], 0
 
     async def timed(due: float) -> None:

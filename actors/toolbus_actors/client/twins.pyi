@@ -10,13 +10,14 @@ from toolbus_actors.client.artifacts.source import Data
 from toolbus_actors.client.artifacts.transfer import OnBytes
 from toolbus_actors.client.bus import History
 from toolbus_actors.client.caller import OnProgress
+from toolbus_actors.client.requests import CallOptions
+from toolbus_actors.client.requests import Input
 from toolbus_actors.client.result import Result
-from toolbus_actors.client.session import CallOptions
-from toolbus_actors.client.session import Input
 from toolbus_actors.runtime.blocking import Blocking
 from toolbus_contracts.artifacts import Artifact
 from toolbus_contracts.artifacts import ArtifactEntry
 from toolbus_contracts.calls import Until
+from toolbus_contracts.erasure import Erasure
 from toolbus_contracts.errors import Ran
 from toolbus_contracts.errors import State
 from toolbus_contracts.limits import LimitInfo
@@ -44,7 +45,7 @@ class BusMethods(Blocking):
         """`tools` is the scope: a call to any other tool is refused."""
 
     def wait(self, call_id: str, timeout: float | None=None, *, until: Until='outcome', on_progress: OnProgress | None=None) -> Result:
-        """Return when the call has an outcome, or at the timeout with its present state. It cancels nothing."""
+        """Return at an outcome or a paused flow, or at the timeout with the present state. It cancels nothing."""
 
     def input(self, call_id: str) -> dict[str, Any]:
         """The input that a call's tool gets: with defaults filled in, and as an approver may have changed it."""
@@ -77,6 +78,27 @@ class BusMethods(Blocking):
 
         `state="failed", ran="no"` says that it had no effect, which frees its business id. That can also be said of a
         call that has already failed or been cancelled. `force` resolves it even while its worker is running it.
+        """
+
+    def signal(self, call_id: str, name: str, value: Any=None, key: str | None=None) -> Result:
+        """Give a flow the value that `flow.wait(name)` returns. A signal that comes before its wait is kept.
+
+        The same `key` counts once, so pass a webhook's delivery id. Raises WrongState if the flow has ended, and
+        RequestRejected if it waits for another type of value.
+        """
+
+    def resume(self, call_id: str, *, by: str, skip: bool=False) -> Result:
+        """Let a paused flow try again. For operators.
+
+        `skip=True` accepts that its code no longer asks for some recorded writes. What it asks for instead is then run.
+        """
+
+    def erase(self, *, principal: str, by: str, app: str | None=None, wait: bool=False) -> Erasure:
+        """Erase a principal's calls and artifacts, and cancel those that are unfinished. This cannot be undone.
+
+        They are out of sight at once, and leave every file within 24 hours. Their keys and business ids then give
+        `result-gone`. `by` says who asked. An app erases its own principals, and an operator names the `app`.
+        With `wait`, it returns when the cancelled calls have ended and the bytes are gone, which rewrites the journal.
         """
 
     def cursor(self) -> str:
@@ -148,7 +170,10 @@ class SyncSession(Blocking):
         """The tools in scope, in its order. One that no worker has ever registered is left out."""
 
     def call(self, tool: str, input: Input=None, **options: Unpack[CallOptions]) -> Result:
-        """Run a tool, and return when it has an outcome or is parked for approval.
+        """Run a tool, and return when it has an outcome or may have to wait long.
+
+        That is so when it is parked for approval, or is a flow that is `paused`, or `waiting` for a person, a signal
+        or a timer of over 10 s.
 
         `input` is a mapping, or the JSON text that a model wrote.
 
@@ -179,6 +204,9 @@ class SyncSession(Blocking):
 
     def cancel(self, call_id: str) -> Result:
         """As `Bus.cancel`, for this principal's calls."""
+
+    def signal(self, call_id: str, name: str, value: Any=None, key: str | None=None) -> Result:
+        """As `Bus.signal`, for this principal's flows."""
 
     def input(self, call_id: str) -> Any:
         """As `Bus.input`, for this principal's calls."""
