@@ -1,7 +1,9 @@
 """A limit is never passed, judged by what the tools themselves saw."""
 
+import sqlite3
 import time
 from collections import Counter, defaultdict
+from contextlib import closing
 from decimal import Decimal
 
 import anyio
@@ -360,4 +362,21 @@ async def test_a_flow_and_a_retried_call_take_once_and_a_waiting_flow_leaves_its
         assert (await bus.wait(flow.call_id)).error.message == "limit-exceeded"
     assert attempts == [1, 2, 1, 2]
     used = {each.name: [count.used for count in each.counts] for each in await bus.limits()}
-    assert used == {"charge": [80], "orders": [1], "once": [1], "turn": []}
+    assert used == {"charge": [80], "orders": [1], "once": [1], "turn": [0]}
+
+
+async def test_an_erased_principal_keeps_their_count_and_their_name_is_nowhere(bank, testbed):
+    bus = await bank.open('fair_by = "principal"\n' + cap("pay"), "pay")
+    name = "Ada-Lovelace-1815"
+    assert (await bank.call("pay", 70, name)).ok
+    assert [each.per for each in (await bus.limits())[0].counts] == [name]
+    await bus.erase(principal=name, by="ops", app="default", wait=True)
+    assert [(each.per, each.used) for each in (await bus.limits())[0].counts] == [(None, 70)]
+    await bank.restart(cold=True)
+    assert await bank.used("pay", name) == 70
+    for index in (testbed.folder / "index").glob("*.sqlite"):
+        with closing(sqlite3.connect(index)) as db:
+            memos = db.execute("SELECT key, value FROM memos").fetchall()
+        assert memos and name not in repr(memos)
+    assert not [path for path in testbed.folder.rglob("*") if path.is_file() and name.encode() in path.read_bytes()]
+    assert ending(await bank.call("pay", 31, name)) == EXCEEDED
