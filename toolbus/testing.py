@@ -3,6 +3,7 @@
 import os
 from collections.abc import AsyncIterator, Iterable, Iterator
 from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
+from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ from msgspec import structs
 
 from toolbus.core import ACTORS, Core
 from toolbus.deploy.local import LocalServer
+from toolbus.fast_clock import Clock
 from toolbus_actors.authorizer.policy import PolicySource
 from toolbus_actors.client.bus import Bus, connect
 from toolbus_actors.runtime.credentials import Credentials
@@ -72,6 +74,7 @@ class Testbed:
         self.settings: Settings = load_settings()
         self.core: Part | None = None
         self._stack = stack
+        self._clock: Clock | None = None
 
     @property
     def env(self) -> dict[str, str]:
@@ -112,6 +115,19 @@ class Testbed:
         """Open another connection, by default as an app with an operator's rights."""
         connection = connect(self.server.url, creds or self.server.credentials("app"), settings=self.settings)
         return await self._stack.enter_async_context(connection)
+
+    async def advance(self, time_span: float | timedelta) -> None:
+        """Move the clock on by some seconds or a `timedelta`, and return when the bus has done what became due.
+
+        Timers fire in their order, each at its own time, so a flow that sleeps twice for a day has woken twice after
+        two days. `time.time()` and `datetime.now()` move too, in this process, until the testbed closes.
+        """
+        seconds = time_span.total_seconds() if isinstance(time_span, timedelta) else time_span
+        if not seconds >= 0:
+            raise ValueError("Time can only be moved forward.")
+        if self._clock is None:
+            self._clock = Clock(await self.connect(), self._stack)
+        await self._clock.advance(seconds)
 
     def _part(self) -> Part:
         part = Part()

@@ -26,7 +26,18 @@ from toolbus_contracts.queries import CallSummary
 APPLIED = {"status": "applied"}
 CONFLICT = Failure(code="adapter-failed", message=CODES["adapter-failed"].message, retryable=False, ran="no")
 
-_STATES = ("awaiting-approval", "queued", "running", "succeeded", "failed", "denied", "cancelled", "unknown")
+_STATES = (
+    "awaiting-approval",
+    "queued",
+    "running",
+    "waiting",
+    "paused",
+    "succeeded",
+    "failed",
+    "denied",
+    "cancelled",
+    "unknown",
+)
 _EVENTS = [f"call.{state}" for state in (*_STATES, "refused")]
 # These refuse a second request for a call, and say nothing about how the first one went.
 _ABOUT_A_REPLAY = ("key-conflict", "replay-denied")

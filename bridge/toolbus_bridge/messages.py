@@ -85,7 +85,7 @@ class Call(Part, frozen=True, kw_only=True):
 
     @property
     def finished(self) -> bool:
-        return self.state not in ("awaiting-approval", "queued", "running")
+        return self.state not in ("awaiting-approval", "queued", "running", "waiting", "paused")
 
 
 class Stop(Part, frozen=True, kw_only=True):

@@ -191,6 +191,9 @@ class QueueInfo(AnswerPart, frozen=True, kw_only=True):
     queued: int
     running: int
     oldest: float | None
+    # Of a flow.
+    waiting: int = 0
+    paused: int = 0
 
 
 class Status(Answer, frozen=True, kw_only=True):
@@ -206,6 +209,8 @@ class Status(Answer, frozen=True, kw_only=True):
     # Only those that are not empty.
     queues: list[QueueInfo]
     unknown_calls: int
+    # When the next sleep, deadline or wait of any call runs out.
+    next_timer: float | None = None
 
 
 Period = Literal["15m", "1h", "24h", "7d"]

@@ -32,6 +32,8 @@ SECTIONS: dict[str, dict[str, Entry]] = {
         "deny": Entry("decisions", "End a call that waits for approval."),
         "cancel": Entry("decisions", "Stop a call, as far as that is safe."),
         "resolve": Entry("decisions", "Record how an unknown call really ended."),
+        "signal": Entry("decisions", "Give a flow a value that it waits for."),
+        "resume": Entry("decisions", "Let a paused flow try again."),
         "erase": Entry("erase", "Erase all that the bus holds about one principal."),
         "artifacts": Entry("artifacts", "Put, get, list and remove stored files."),
     },

@@ -44,7 +44,7 @@ def call(
     needs_approval: Annotated[
         bool, typer.Option("--needs-approval", help="Ask for approval even if policy would allow the call.")
     ] = False,
-    wait: Annotated[bool, typer.Option("--wait", help="Wait for an approval too, until there is an outcome.")] = False,
+    wait: Annotated[bool, typer.Option("--wait", help="Wait through approvals, signals and timers.")] = False,
     submit: Annotated[bool, typer.Option("--submit", help="Return as soon as the call is accepted.")] = False,
     model: Annotated[str | None, _choosing("Pin this model, as NAME or PROVIDER/NAME.")] = None,
     provider: Annotated[str | None, _choosing("Only this provider's models.")] = None,
@@ -57,7 +57,7 @@ def call(
 ) -> None:
     """Call a tool. Its output goes to standard output, and the call's id and state to standard error.
 
-    It returns at an outcome, or when the call waits for approval. Until then, Ctrl-C cancels the call.
+    It returns at an outcome, or when the call may have to wait long. Ctrl-C drops a call that has not changed anything.
     """
     if not NAME.fullmatch(tool):
         raise ConfigError(f"{tool[:80]!r} cannot name a tool: a name has {NAME_RULE}. See toolbus tools.")
@@ -87,8 +87,11 @@ def call(
                 provider_options=options,
             )
             tasks.cancel_scope.cancel()
-        if wait and not result.finished:
-            note(f"{result.call_id} waits for approval. To let it run: toolbus approve {result.call_id}")
+        if wait and result.state in ("awaiting-approval", "waiting"):
+            if result.state == "waiting":
+                print_result(result, json=False)
+            else:
+                note(f"{result.call_id} waits for approval. To let it run: toolbus approve {result.call_id}")
             result = await bus.wait(result.call_id, on_progress=on_progress)
         return result
 

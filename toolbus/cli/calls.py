@@ -39,6 +39,7 @@ def calls(
     principal: Annotated[str | None, _filter("Only this end user's.")] = None,
     session: Annotated[str | None, _filter("Only this session's.")] = None,
     tool: Annotated[str | None, _filter("Only this tool's.")] = None,
+    parent: Annotated[str | None, _filter("Only the calls that this flow has made.")] = None,
     state: Annotated[State | None, _filter(f"Only those now in this state: {', '.join(get_args(State))}.")] = None,
     before: Annotated[str | None, _filter("Only those older than this cursor, which a full list ends with.")] = None,
     limit: Annotated[
@@ -51,21 +52,18 @@ def calls(
     url: Url = None,
     creds: Creds = None,
 ) -> None:
-    """List calls and refusals, newest first, or show one call's history.
+    """List calls and refusals, newest first, or show one call's history. A flow's steps are shown as a tree.
 
     --json exports the audit trail: a line for each call with its records, which hold inputs, outputs and raw errors.
     """
     filters: dict[str, Any] = {"app": app, "principal": principal, "session": session, "tool": tool, "state": state}
+    filters["parent"] = parent
     if before is not None and not re.fullmatch("[0-9]{1,18}", before):
         raise ConfigError("--before takes the cursor that a full list ends with, which is a number.")
     if call_id is not None:
         if any([*filters.values(), before, limit]):
             raise ConfigError("Give a call's id or filters, not both.")
-        history = with_bus(url, creds, lambda bus: bus.history(call_id))
-        if json:
-            print(history_json(history.call, history.records if records else None))
-        else:
-            print_history(history)
+        with_bus(url, creds, partial(_show, call_id=call_id, json=json, records=records))
     elif json:
         with_bus(url, creds, partial(_export, filters=filters, before=before, limit=limit, records=records))
     else:
@@ -78,6 +76,14 @@ def calls(
             note("No calls match." if any([*filters.values(), before]) else "No calls yet.")
         if len(found) > rows:
             note(f"There are older calls. For those, add: --before {found[rows - 1].cursor}")
+
+
+async def _show(bus: Bus, call_id: str, json: bool, records: bool) -> None:
+    history = await bus.history(call_id)
+    if json:
+        print(history_json(history.call, history.records if records else None))
+    else:
+        await print_history(bus, history)
 
 
 def _row(call: CallSummary) -> list[object]:

@@ -1,7 +1,9 @@
-"""`toolbus approve`, `deny`, `cancel` and `resolve`: what a person decides about one call."""
+"""`toolbus approve`, `deny`, `cancel`, `resolve`, `signal` and `resume`: what a person decides about one call."""
 
 import getpass
 import os
+from collections.abc import Awaitable, Callable
+from pathlib import Path
 from typing import Annotated, Literal
 
 import typer
@@ -19,6 +21,7 @@ app = typer.Typer()
 
 CallId = Annotated[str, typer.Argument(metavar="CALL_ID", help="As `toolbus calls` lists it.")]
 By = Annotated[str | None, typer.Option(metavar="NAME", help="Who decides, for the record. Default: your login name.")]
+Wait = Annotated[bool, typer.Option("--wait", help="Wait for the outcome, and exit as `toolbus call` does.")]
 Reason = Annotated[str, typer.Option(metavar="TEXT", help="For the record. Only operators see it.")]
 
 
@@ -30,9 +33,7 @@ def approve(
     ] = None,
     by: By = None,
     reason: Reason = "",
-    wait: Annotated[
-        bool, typer.Option("--wait", help="Wait for the outcome, and exit as `toolbus call` does.")
-    ] = False,
+    wait: Wait = False,
     json: Json = False,
     url: Url = None,
     creds: Creds = None,
@@ -77,7 +78,7 @@ def cancel(call_id: CallId, by: By = None, json: Json = False, url: Url = None, 
     result = with_bus(url, creds, lambda bus: bus.cancel(call_id, by=name_of(by)))
     print_result(result, json=json)
     if not result.finished:
-        note("The tool has been told to stop, but is not interrupted. Its real outcome will be recorded.")
+        note("It has been told to stop, but a write is not interrupted and a flow may undo. Its outcome will follow.")
         raise typer.Exit(Exit.UNFINISHED)
     if result.state != "cancelled":
         note("The call had already ended, so nothing was cancelled.")
@@ -116,6 +117,56 @@ def resolve(
         )
 
     print_result(with_bus(url, creds, work), json=json)
+
+
+@app.command()
+def signal(
+    call_id: CallId,
+    name: Annotated[str, typer.Argument(metavar="NAME", help="As in the flow's `flow.wait(NAME)`.")],
+    value: Annotated[
+        str, typer.Argument(metavar="VALUE", help="Any JSON, so a text is '\"text\"'; @FILE; or -.")
+    ] = "null",
+    key: Annotated[str | None, typer.Option(help="Signals with the same key count once.")] = None,
+    wait: Wait = False,
+    json: Json = False,
+    url: Url = None,
+    creds: Creds = None,
+) -> None:
+    """Give a flow a value that it waits for. A signal that comes before its wait is kept."""
+    given = json_value(value, "VALUE")
+    _move_on(lambda bus: bus.signal(call_id, name, given, key), wait, json, url, creds)
+
+
+@app.command()
+def resume(
+    call_id: CallId,
+    skip: Annotated[
+        bool,
+        typer.Option(
+            "--skip", help="Accept that it no longer asks for some recorded writes, and run what it asks for."
+        ),
+    ] = False,
+    by: By = None,
+    wait: Wait = False,
+    json: Json = False,
+    url: Url = None,
+    creds: Creds = None,
+) -> None:
+    """Let a paused flow try again. `toolbus calls CALL_ID` shows why it is paused."""
+    _move_on(lambda bus: bus.resume(call_id, by=name_of(by), skip=skip), wait, json, url, creds)
+
+
+def _move_on(
+    act: Callable[[Bus], Awaitable[Result]], wait: bool, json: bool, url: str | None, creds: Path | None
+) -> None:
+    async def work(bus: Bus) -> Result:
+        result = await act(bus)
+        return await bus.wait(result.call_id, until="parked" if wait else "accepted")
+
+    result = with_bus(url, creds, work)
+    print_result(result, json=json)
+    if wait:
+        raise typer.Exit(exit_for(result))
 
 
 def name_of(given: str | None) -> str:

@@ -16,6 +16,8 @@ _STATE_STYLES = {
     "unknown": "bold magenta",
     "awaiting-approval": "yellow",
     "running": "cyan",
+    "waiting": "blue",
+    "paused": "bold magenta",
 }
 
 

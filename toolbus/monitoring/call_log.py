@@ -16,6 +16,7 @@ _decode_event: Decoder[CallEvent] = Decoder(CallEvent)
 
 _LEVELS = dict.fromkeys(EVENT_TYPES, logging.DEBUG) | {
     "call.awaiting-approval": logging.INFO,
+    "call.paused": logging.WARNING,
     "call.failed": logging.INFO,
     "call.denied": logging.INFO,
     "call.cancelled": logging.INFO,

@@ -99,6 +99,8 @@ def _queues(status: Status, tools: list[ToolInfo], ever_called: Iterable[str]) -
         ("queue_depth", "Calls that wait for a worker or their lane.", lambda queue: queue.queued),
         ("calls_running", "Calls that are running.", lambda queue: queue.running),
         ("calls_awaiting_approval", "Calls that wait for an approver.", lambda queue: queue.parked),
+        ("flows_waiting", "Flows that wait for a call, a signal or a timer.", lambda queue: queue.waiting),
+        ("flows_paused", "Flows that wait for a fix or an operator.", lambda queue: queue.paused),
         (
             "oldest_queued_seconds",
             "How long the oldest queued call has waited.",

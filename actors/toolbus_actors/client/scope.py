@@ -81,10 +81,10 @@ class ScopeOptions(TypedDict, total=False):
     key: OfCall[str | None]
     # True parks the call, even if policy would allow it.
     needs_approval: OfCall[bool]
-    # Asks the end user about a parked call that they may approve. None leaves it parked.
-    # `Approve(input)` changes its input, and `Deny(message)` tells the model why not.
+    # Asks the end user about a parked call that they may approve, also one that a flow has made.
+    # None leaves it parked. `Approve(input)` changes its input, and `Deny(message)` tells the model why not.
     approve: OfCall[UserAnswer | None]
-    # Wait for a parked call's outcome, instead of telling the model that it is parked.
+    # Wait for the outcome of a parked call or a waiting flow, instead of telling the model that it waits.
     wait_for_approval: bool
     errors: Literal["return", "raise"]
     timeout: float | None
@@ -266,15 +266,20 @@ class ToolScope:
         result = first
         wait = partial(self.session.wait, first.call_id, on_progress=options["on_progress"])
         try:
-            if result.state in ("queued", "running"):
+            if result.state in ("queued", "running", "waiting"):
                 result = await wait(until="parked")
             if result.state == "awaiting-approval" and result.approver == "principal" and "approve" in self._options:
                 async with self._asking:
                     approved = await self._consult(self._options["approve"], call, None)
                 if approved is not None:
                     result = await self._decide(result, approved)
+            while "approve" in self._options and not result.finished and result.state != "awaiting-approval":
+                result = await wait(until="parked")
+                if not await self._ask_about_children(result):
+                    break
             until: Until = "outcome" if self._options.get("wait_for_approval") else "parked"
-            if not result.finished and (until == "outcome" or result.state != "awaiting-approval"):
+            parked = result.state == "awaiting-approval" or bool(result.waiting_for)
+            if not result.finished and (until == "outcome" or not parked):
                 result = await wait(until=until)
         except anyio.get_cancelled_exc_class():
             if not first.replayed:
@@ -282,6 +287,20 @@ class ToolScope:
                     await (self.session.cancel if self._cancelled else self.session.leave)(first.call_id)
             raise
         return replace(result, replayed=first.replayed)
+
+    async def _ask_about_children(self, flow: Result) -> bool:
+        """Ask the end user about each parked call of a flow. Returns whether any was answered."""
+        parked = [each for each in flow.waiting_for if each.kind == "approval" and each.approver == "principal"]
+        answered = False
+        for each in parked:
+            spec, arguments = await self.session.definition_of(each.name), await self.session.input(each.call_id)
+            async with self._asking:
+                given = self._options["approve"](spec, arguments) if spec else None
+                approved = await given if inspect.isawaitable(given) else given
+            if approved is not None:
+                await self._decide(await self.session.wait(each.call_id, 0), approved)
+                answered = True
+        return answered
 
     async def _decide(self, parked: Result, approved: UserAnswer) -> Result:
         """Give the end user's answer, and return where the call then stands. An earlier decision wins."""
@@ -304,10 +323,10 @@ class ToolScope:
         if first.finished or _made_elsewhere(first):
             return first
         await self.session.cancel(first.call_id)
-        return replace(await self.session.wait(first.call_id), replayed=first.replayed)
+        return replace(await self.session.wait(first.call_id, until="parked"), replayed=first.replayed)
 
     def _checked(self, result: Result) -> Result:
-        if self._options.get("errors") == "raise" and result.error and not self._cancelled:
+        if self._options.get("errors") == "raise" and result.error and result.finished and not self._cancelled:
             raise CallFailed(result)
         return result
 

@@ -79,6 +79,10 @@ class Session:
         found = {info.spec.name: info.spec for info in await list_tools(self._caller, self.tools)}
         return [found[name] for name in self.tools if name in found]
 
+    async def definition_of(self, tool: str) -> ToolSpec | None:
+        """Any registered tool, such as one that a flow of this session waits to have approved."""
+        return next((info.spec for info in await list_tools(self._caller, [tool])), None)
+
     async def call(self, tool: str, input: Input = None, **options: Unpack[CallOptions]) -> Result:
         """Run a tool, and return when it has an outcome or may have to wait long.
 

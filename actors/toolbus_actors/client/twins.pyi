@@ -169,6 +169,9 @@ class SyncSession(Blocking):
     def definitions(self) -> list[ToolSpec]:
         """The tools in scope, in its order. One that no worker has ever registered is left out."""
 
+    def definition_of(self, tool: str) -> ToolSpec | None:
+        """Any registered tool, such as one that a flow of this session waits to have approved."""
+
     def call(self, tool: str, input: Input=None, **options: Unpack[CallOptions]) -> Result:
         """Run a tool, and return when it has an outcome or may have to wait long.
 

@@ -7,7 +7,7 @@ import { erase } from "./erasure.js";
 import { ToolbusError } from "./errors.js";
 import { readLimits } from "./limits.js";
 import { Link } from "./link.js";
-import { Session } from "./session.js";
+import { Session, sendSignal } from "./session.js";
 
 /** @typedef {{urls: string[], user: string, password: string, app?: string, tls_ca?: string}} Credentials */
 
@@ -48,6 +48,14 @@ export class Bus {
    */
   erase(options) {
     return erase(this.#link, options);
+  }
+
+  /**
+   * Give a flow the value that it waits for, or will. The same `key` counts once, so pass a webhook's delivery id.
+   * @param {string} callId @param {string} name @param {unknown} [value] @param {{key?: string | undefined}} [options]
+   */
+  signal(callId, name, value = null, { key } = {}) {
+    return sendSignal(this.#link, { call_id: callId, name }, value, key);
   }
 
   close() {

@@ -1,8 +1,17 @@
 import { CallFailed } from "./errors.js";
 
 /**
- * @typedef {"awaiting-approval" | "queued" | "running" | "succeeded" | "failed" | "denied" | "cancelled" | "unknown"} State
+ * @typedef {"awaiting-approval" | "queued" | "running" | "waiting" | "paused" | "succeeded" | "failed" | "denied" | "cancelled" | "unknown"} State
  * @typedef {{code: string, message: string, retryable: boolean, ran: "no" | "yes" | "maybe", limit?: string, retry_after?: number}} Failure
+ *
+ * @typedef {object} WaitingFor One thing that a flow waits for.
+ * @property {"signal" | "timer" | "approval" | "unknown" | "paused" | "call"} kind
+ * @property {string} call_id The call to signal or approve.
+ * @property {string} [name] Of the signal, or of the child's tool.
+ * @property {string} [prompt]
+ * @property {Record<string, any>} [schema] Of the signal's value.
+ * @property {number} [until] When the timer or the wait ends, in seconds since 1970.
+ * @property {"operator" | "principal"} [approver]
  */
 
 /** @type {Partial<Record<State, string>>} */
@@ -10,6 +19,16 @@ const UNFINISHED = {
   "awaiting-approval": "This call waits for a person's approval and has not run. Do not call it again.",
   queued: "This call was accepted and has not started yet. Do not call it again.",
   running: "This call is still running. Do not call it again.",
+  waiting: "This work has begun and goes on by itself. It is waiting for {}. Do not call it again.",
+  paused: "This work has begun, and is paused until an operator has looked at it. Do not call it again.",
+};
+const WAITS_FOR = {
+  signal: "an answer",
+  timer: "a set time",
+  approval: "a person's approval",
+  unknown: "an operator",
+  paused: "an operator",
+  call: "one of its steps",
 };
 const MAY_HAVE_HAPPENED = "Its effect may have happened, and must not be repeated. Do not try again; tell the user.";
 const EDITED = "An approver changed the input. This call has edited_input, and not the input that you sent.";
@@ -45,6 +64,8 @@ export class Result {
     this.approvalMessage = sent.approval_message ?? "";
     /** @type {Record<string, unknown> | null} What the tool gets, if an approver changed the input. */
     this.editedInput = sent.edited_input ?? null;
+    /** @type {WaitingFor[]} While a flow is `waiting`: each thing that it waits for. */
+    this.waitingFor = sent.waiting_for ?? [];
   }
 
   get ok() {
@@ -70,7 +91,11 @@ export class Result {
       const output = this.#sent.projected ? (this.#sent.model_output ?? null) : this.output;
       return edit ? { status: state, output, ...edit } : output;
     }
-    if (!error) return { status: state, message: `${UNFINISHED[state]} ${this.approvalMessage}`.trimEnd(), ...edit };
+    if (!error || !this.finished) {
+      const reasons = [...new Set(this.waitingFor.map(({ kind }) => WAITS_FOR[kind]))].join(" and ");
+      const said = UNFINISHED[state]?.replace("{}", reasons || WAITS_FOR.call);
+      return { status: state, message: `${said} ${this.approvalMessage}`.trimEnd(), ...edit };
+    }
     const { code, retryable, ran, retry_after } = error;
     const risky = state === "unknown" || this.#sent.effect_possible;
     const message = risky ? `${error.message} ${MAY_HAVE_HAPPENED}` : error.message;

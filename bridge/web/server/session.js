@@ -23,7 +23,7 @@ import { Result } from "./result.js";
  *   key, and a write that has started goes on. To stop a call for good, use `cancel`.
  *
  * @typedef {object} WaitOptions
- * @property {"accepted" | "parked" | "outcome"} [until] `parked` also returns when the call waits for approval.
+ * @property {"accepted" | "parked" | "outcome"} [until] `parked` also returns when the call may have to wait long.
  * @property {((data: unknown) => void) | undefined} [onProgress]
  * @property {AbortSignal | undefined} [signal] Ends the wait, and cancels nothing.
  */
@@ -64,7 +64,7 @@ export class Session {
   }
 
   /**
-   * Run a tool, and return when it has an outcome or is parked for approval.
+   * Run a tool, and return when it has an outcome, is parked for approval, or is a flow that may wait long.
    * @param {string} tool @param {unknown} [input] @param {CallOptions & WaitOptions} [options]
    */
   async call(tool, input, options = {}) {
@@ -184,10 +184,28 @@ export class Session {
     }
   }
 
+  /**
+   * Give one of this principal's flows the value that it waits for, or will. The same `key` counts once.
+   * @param {string} callId @param {string} name @param {unknown} [value] @param {{key?: string | undefined}} [options]
+   */
+  signal(callId, name, value = null, { key } = {}) {
+    return sendSignal(this.#link, { call_id: callId, principal: this.principal, name }, value, key);
+  }
+
   /** A running call that is not repeatable is only signalled, and ends with its real outcome. @param {string} callId */
   async cancel(callId) {
     return new Result(await this.#link.ask({ type: "Cancel", call_id: callId, principal: this.principal }));
   }
+}
+
+/**
+ * @param {import("./link.js").Link} link @param {{call_id: string, name: string, principal?: string}} target
+ * @param {unknown} value @param {string | undefined} key
+ */
+export async function sendSignal(link, target, value, key) {
+  const { unsendable } = sendable(value);
+  if (unsendable) throw new TypeError(unsendable);
+  return new Result(await link.ask({ type: "Signal", ...target, value, key: checkedText("A key", key ?? newId()) }));
 }
 
 /** It goes on after the aborted caller has left, should the bus be away. @param {Promise<unknown>} request */

@@ -6,7 +6,7 @@ import { known, ToolError } from "./failure.js";
  * @property {string} id
  * @property {string} name
  * @property {number} order
- * @property {"awaiting-approval" | "queued" | "running" | "succeeded" | "failed" | "denied" | "cancelled" | "unknown"} state
+ * @property {"awaiting-approval" | "queued" | "running" | "waiting" | "paused" | "succeeded" | "failed" | "denied" | "cancelled" | "unknown"} state
  * @property {unknown} for_model
  * @property {import("./names.js").Address} [address]
  * @property {"worker" | "browser"} [runs]

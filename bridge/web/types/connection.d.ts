@@ -2,7 +2,7 @@ export type Call = {
     id: string;
     name: string;
     order: number;
-    state: "awaiting-approval" | "queued" | "running" | "succeeded" | "failed" | "denied" | "cancelled" | "unknown";
+    state: "awaiting-approval" | "queued" | "running" | "waiting" | "paused" | "succeeded" | "failed" | "denied" | "cancelled" | "unknown";
     for_model: unknown;
     address?: import("./names.js").Address;
     runs?: "worker" | "browser";

@@ -102,6 +102,8 @@ class Overview:
             parked=counts[tool, "awaiting-approval"],
             queued=queued,
             running=counts[tool, "running"],
+            waiting=counts[tool, "waiting"],
+            paused=counts[tool, "paused"],
             # The wait for an approver is not one that more workers would shorten.
             oldest=(oldest.decision or oldest.accepted).at if oldest else None,
         )
@@ -120,7 +122,7 @@ class Overview:
                     instance=each.id,
                     host=each.host,
                     concurrency=each.concurrency,
-                    running=len(each.runs),
+                    running=each.slots_used,
                     draining=each.draining,
                     silent_for=now - each.heard_at,
                 )
@@ -143,4 +145,5 @@ class Overview:
             accepting=self._budget.to_accept(0, len(self._schedule)),
             queues=[self._queue(tool) for tool, active in sorted(self._schedule.by_tool.items()) if active],
             unknown_calls=unknown_calls,
+            next_timer=self._schedule.next_timer(),
         )

@@ -89,6 +89,11 @@ class Schedule:
         place.misfits |= {version}
         self._enqueue(call, place, "last")
 
+    def next_timer(self) -> float | None:
+        while self._ticks and not self._timers[self._ticks[0]]:
+            del self._timers[heapq.heappop(self._ticks)]
+        return self._ticks[0] / TICKS_PER_SECOND if self._ticks else None
+
     def pop_due(self, now: float) -> set[LedgerCall]:
         """Calls from one tick that has passed. Each must be updated afterwards."""
         while self._ticks and self._ticks[0] <= now * TICKS_PER_SECOND:

@@ -68,8 +68,11 @@ class WorkerCopy:
 
     @property
     def free_slots(self) -> int:
-        taken = len(self.runs) - len(self._slotless) + len(self._offered)
-        return 0 if self.draining or self.silent else self.concurrency - taken
+        return 0 if self.draining or self.silent else self.concurrency - self.slots_used - len(self._offered)
+
+    @property
+    def slots_used(self) -> int:
+        return len(self.runs) - len(self._slotless)
 
     def greet(self, hello: Hello) -> None:
         self.concurrency, self.host, self.registered_at = hello.concurrency, hello.host, self.heard_at

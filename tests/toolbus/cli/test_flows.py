@@ -1,0 +1,49 @@
+from tests.toolbus.cli.processes import Shell
+
+FLOWS = '''
+import os
+
+@worker.flow(effect="write", tools=["erase"])
+async def clean(flow: toolbus.Flow) -> str:
+    """Clean up."""
+    return (await flow.call("erase", {"name": "draft"})).unwrap()
+
+@worker.flow(effect="write", tools=["pay", "clean"])
+async def order(flow: toolbus.Flow) -> str:
+    """Order."""
+    await flow.call("pay", {"name": os.environ["PAYEE"]})
+    city = await flow.wait("city", str, prompt="Where to?")
+    await flow.call("clean")
+    return city
+'''
+
+
+def test_an_operator_follows_a_flow_through_a_signal_a_pause_and_an_approval(tmp_path):
+    with Shell(tmp_path) as shell:
+        with (tmp_path / "shop.py").open("a") as file:
+            file.write(FLOWS)
+        shell.start("dev")
+        first = shell.start("worker", "shop.py", PAYEE="ada")
+        said = shell.run("call", "order", code=4).stderr
+        call_id = said.split()[0]
+        assert f"Where to? To send it: toolbus signal {call_id} city VALUE" in said
+        assert "another type" in shell.error("signal", call_id, "city", "7", code=6)
+
+        shell.stop(first)
+        shell.start("worker", "shop.py", PAYEE="bob")
+        assert "flow-diverged" in shell.run("signal", call_id, "city", '"Oslo"', "--wait", code=4).stderr
+        shown = shell.run("calls", call_id).stdout
+        assert 'on record  pay {"name": "ada"}' in shown and 'now asks   pay {"name":"bob"}' in shown
+
+        (parked,) = shell.json("resume", call_id, "--skip", "--wait", code=4)["waiting_for"]
+        shown = shell.run("calls", call_id).stdout
+        tree = [line.split("  20")[0].split() for line in shown.splitlines() if "─" in line]
+        assert tree == [
+            ["├─", "pay", "succeeded"],
+            ["├─", "wait", "city", "done"],
+            ["├─", "pay", "succeeded"],
+            ["└─", "clean", "waiting"],
+            ["└─", "erase", "awaiting-approval"],
+        ]
+        assert shell.json("approve", parked["call_id"], "--wait")["output"] == "draft"
+        assert (shell.runs("ada"), shell.runs("bob")) == (1, 1)
