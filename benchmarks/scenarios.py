@@ -22,6 +22,7 @@ from benchmarks import load
 from benchmarks.artifacts import artifact_memory, artifacts
 from benchmarks.limits import limit_memory, limits
 from benchmarks.progress import progress
+from benchmarks.slow_checks import slow_checks
 from benchmarks.stage import ROOT, Stage
 from benchmarks.store import disk, stored
 from toolbus.deploy.binary import find_server
@@ -178,4 +179,4 @@ SCENARIOS = {
         stored,
         idle,
     )
-} | {each.__name__: each for each in (limits, limit_memory)}
+} | {each.__name__: each for each in (limits, limit_memory, slow_checks)}

@@ -1,9 +1,13 @@
 """No input, output or schema can stall the bus: its check is stopped, and others are served meanwhile."""
 
+import json
+
 import pytest
 
 import toolbus
 from tests.kit import together
+from tests.promises.harness import restart_core
+from toolbus_actors.worker.models.texts import checked_json
 
 # Each takes many seconds to check in full.
 NEIGHBOURS = [2**127 + n for n in range(4500)]
@@ -91,3 +95,28 @@ async def test_a_queued_call_reaches_a_new_version_after_a_slow_check(testbed):
     queued = await session.submit("search", {"texts": ["ac"]})
     await testbed.add_worker(with_search("New."))
     assert (await bus.wait(queued.call_id)).output == "New."
+
+
+async def test_a_replay_is_no_refusal_though_its_check_is_now_stopped(testbed):
+    bus = await testbed.start(with_search("Found."), check_timeout=60)
+    session, texts = bus.session("chat", principal="ann", tools=["search"]), {"texts": ["ab" * 8000]}
+    assert (await session.call("search", texts, key="k")).ok
+    await restart_core(testbed, check_timeout=0.03)
+    again, new = [await session.call("search", texts, key=key) for key in ("k", "other")]
+    assert (again.output, again.replayed, new.error.code) == ("Found.", True, "input-too-large")
+
+
+async def test_a_schema_that_takes_too_long_to_compile_is_refused(testbed):
+    await testbed.start(check_timeout=0.002)
+    rules = {f"a{n}": {} for n in range(5000)}
+    worker = toolbus.Worker("shop")
+    worker.add_tool(print, name="wide", description="Do.", effect="read", input_schema={"properties": rules})
+    with pytest.raises(toolbus.ToolbusError, match="the check of its schemas took more than"):
+        await testbed.add_worker(worker)
+
+
+async def test_a_models_reply_is_checked_against_the_callers_schema_under_the_limit():
+    settings = toolbus.Settings(check_timeout=0.3)
+    assert await checked_json('{"texts": ["ac"]}', LOOK_AHEAD, settings) == '{"texts":["ac"]}'
+    with pytest.raises(toolbus.ModelError, match="took more than"):
+        await checked_json(json.dumps(TEXTS), LOOK_AHEAD, settings)
