@@ -68,6 +68,11 @@ def state_fits(provider_state: str, output_bytes: int, max_output_bytes: int) ->
     return output_bytes + len(to_json(provider_state)) <= min(2 * max_output_bytes + 32 * 1024, MAX_LIST_BYTES)
 
 
+def is_conversation(input: Json) -> bool:
+    """Whether the input needs a model that takes messages."""
+    return any(input.get(name) for name in ("messages", "after", "tools")) or input.get("tool_choice", "auto") != "auto"
+
+
 def image_parts(messages: list[Json]) -> Iterator[Json]:
     """The `image_url` object of each image in the messages. Its `url` is an artifact id."""
     for message in messages:

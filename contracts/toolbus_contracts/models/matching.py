@@ -8,7 +8,7 @@ import jsonschema_rs
 
 from toolbus_contracts.inputs import InputProblem, to_json
 from toolbus_contracts.models.capabilities import CAPABILITIES
-from toolbus_contracts.models.conversations import Extent
+from toolbus_contracts.models.conversations import Extent, is_conversation
 from toolbus_contracts.models.specs import MAX_OPTIONS_BYTES, ModelChoice, ModelOffer, ModelSpec
 from toolbus_contracts.schema.checking import Schema
 from toolbus_contracts.schema.errors import clipped
@@ -98,7 +98,7 @@ def _lacks(spec: ModelSpec, capability: str, input: Input, extent: Extent) -> It
     asked = parameters_of(capability, input)
     if capability == "text-generation":
         # Earlier turns ask for these too.
-        implied = {"messages": "after" in input or extent.tools, "tools": extent.tools, "images": extent.images}
+        implied = {"messages": is_conversation(input), "tools": extent.tools, "images": extent.images}
         asked |= {name: True for name, needed in implied.items() if needed}
     for name, value in asked.items():
         if name == "provider_options":

@@ -87,6 +87,19 @@ async def test_an_agent_that_runs_out_of_steps_starts_no_call_that_it_could_not_
     assert [request.input["max_output_tokens"] for request in model.run.requests] == [9, 9, 9]
 
 
+async def test_an_agent_with_no_tools_needs_only_a_model_that_takes_a_prompt(testbed):
+    worker, model = toolbus.Worker("shop"), talker("plain", parameters=[])
+    worker.add_model(model)
+
+    @worker.flow(effect="read", tools=["text-generation"])
+    async def greet(flow: toolbus.Flow) -> str:
+        """Say hello."""
+        return await flow.agent("Hello")
+
+    session = (await testbed.start(worker)).session("chat", principal="ann", tools=["greet"])
+    assert ((await session.call("greet")).unwrap(), model.run.requests[0].input) == ("ok", {"prompt": "Hello"})
+
+
 async def test_an_answer_that_was_cut_off_is_no_success(run):
     result = await run(ours, talker("m", ModelReply(text="I have refun", finish_reason="length")))
     assert result.error.code == "agent-cut-off"

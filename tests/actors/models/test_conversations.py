@@ -1,8 +1,12 @@
+import json
+
 import pytest
 
 import toolbus
 from tests.actors.models.talker import asks_weather, talker
+from tests.kit import until
 from toolbus import ModelError, ModelReply
+from toolbus_contracts.lifecycle.records import Progressed
 
 TEXT = "text-generation"
 PNG = b"\x89PNG\r\n\x1a\n" + bytes(40)
@@ -162,3 +166,19 @@ async def test_a_budget_counts_the_earlier_turns_before_the_step_runs(serve, tmp
     first = await session.call(TEXT, {"prompt": "hi"})
     assert (await session.call(TEXT, {"after": first.call_id, "prompt": "hi"})).error.code == "limit-exceeded"
     assert (await session.call(TEXT, {"prompt": "hi"})).ok
+
+
+async def test_the_caller_gets_each_word_as_it_comes_and_the_journal_gets_them_gathered(serve):
+    words, heard = [f"word {number} " for number in range(12)], []
+
+    async def slowly(request):
+        for count, word in enumerate(words, 1):
+            request.stream(word)
+            await until(lambda count=count: len(heard) == count)
+        return ModelReply(text="".join(words))
+
+    session = await serve(toolbus.Model(slowly, provider="acme", model="m", capabilities=[TEXT]))
+    result = await session.call(TEXT, {"prompt": "p"}, on_progress=lambda update: heard.append(update.data["text"]))
+    records = (await serve.bus.history(result.call_id)).records
+    stored = [json.loads(bytes(each.data))["text"] for each in records if isinstance(each, Progressed)]
+    assert (heard, "".join(stored), len(stored) < len(words)) == (words, result.unwrap()["text"], True)

@@ -4,12 +4,15 @@ import logging
 import time
 from functools import partial
 
+import msgspec
+
 from toolbus_actors.executor.calls import Calls
 from toolbus_actors.executor.calls.outputs import check_output
 from toolbus_actors.executor.store.ledger import LedgerCall
 from toolbus_actors.executor.term import Term
 from toolbus_actors.executor.workers.models import Models
 from toolbus_actors.executor.workers.roster import Roster
+from toolbus_actors.executor.workers.streamed_text import StreamedText
 from toolbus_actors.executor.workers.worker_copy import WorkerCopy
 from toolbus_contracts.calls import Progress
 from toolbus_contracts.inputs import InputProblem, parse_json
@@ -31,6 +34,7 @@ class Fleet:
         self._ledger, self._writer, self._budget, self._settings = term.ledger, term.writer, term.budget, term.settings
         self._term = term
         self._waiters, self._roster, self._models = calls.waiters, roster, models
+        self._streamed = StreamedText()
 
     def inherit(self, call: LedgerCall) -> None:
         """A new leader gives the holder of each call a fresh lease."""
@@ -40,6 +44,8 @@ class Fleet:
                 self._roster.free_slot(call)
 
     def update(self, call: LedgerCall) -> None:
+        if call.accepted.models and call.state != "running":
+            self._streamed.take(call)
         if call.held and _should_stop(call) and (copy := self.holder(call)):
             copy.stop([call.run])
 
@@ -144,6 +150,8 @@ class Fleet:
     def _result(self, copy: WorkerCopy, result: RunResult) -> None:
         copy.end(result.run)
         if call := self._call_of(copy, result.run):
+            if call.accepted.models:
+                self._store_progress(call, self._streamed.take(call))
             if result.ended == "model-failed":
                 self._models.hear_failure(call, result)
             self._writer.add_all(rules.report(call, time.time(), result, self._settings))
@@ -159,8 +167,12 @@ class Fleet:
         except InputProblem:
             return
         self._waiters.tell_progress(call, Progress(attempt=call.attempts, index=progress.index, data=progress.data))
-        if call.progress_bytes < _STORED_PROGRESS_BYTES and self._budget.to_accept(len(progress.data), 0):
-            self._writer.add(Progressed(call_id=call.id, at=time.time(), data=progress.data))
+        self._store_progress(call, self._streamed.add(call, progress.data) if call.accepted.models else [progress.data])
+
+    def _store_progress(self, call: LedgerCall, updates: list[msgspec.Raw]) -> None:
+        for data in updates:
+            if call.progress_bytes < _STORED_PROGRESS_BYTES and self._budget.to_accept(len(data), 0):
+                self._writer.add(Progressed(call_id=call.id, at=time.time(), data=data))
 
 
 def _should_stop(call: LedgerCall) -> bool:

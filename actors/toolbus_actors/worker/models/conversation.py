@@ -20,10 +20,6 @@ _LONGEST_ID = 256
 _INHERITED = ("system", "tools")
 
 
-def is_conversation(input: Json) -> bool:
-    return bool(input.keys() & {"messages", "after", "tools", "tool_choice"})
-
-
 def continued(turns: Sequence[Turn], input: Json) -> Json:
     """The input with the whole conversation in `messages`, and the latest instructions and tools.
 

@@ -81,7 +81,7 @@ def subtitles(segments: Sequence[Span], form: str) -> str:
 
 
 class TextStream:
-    """Sends the first piece at once and gathers later ones, since each progress event is a stored record."""
+    """Sends the first piece at once and gathers later ones for a moment, so that a fast model sends few messages."""
 
     def __init__(self, ctx: Context) -> None:
         self._ctx = ctx

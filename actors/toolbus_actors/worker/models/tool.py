@@ -12,14 +12,14 @@ import msgspec
 
 from toolbus_actors.worker.context import Context, control_of
 from toolbus_actors.worker.models.assets import Assets, call_either
-from toolbus_actors.worker.models.conversation import continued, is_conversation, tool_calls_of
+from toolbus_actors.worker.models.conversation import continued, tool_calls_of
 from toolbus_actors.worker.models.model import Model, ModelError, ModelReply, ModelRequest
 from toolbus_actors.worker.models.texts import TextStream, adapter_input, checked_json, subtitles
 from toolbus_actors.worker.models.turns import Turns
 from toolbus_actors.worker.tools.definition import Tool
 from toolbus_contracts.inputs import InputProblem, to_json
 from toolbus_contracts.models.capabilities import CAPABILITIES, FINISH_REASONS, MAX_IMAGES
-from toolbus_contracts.models.conversations import extent_of, image_parts, state_fits
+from toolbus_contracts.models.conversations import extent_of, image_parts, is_conversation, state_fits
 from toolbus_contracts.models.estimates import Quantities, cost_of
 from toolbus_contracts.models.matching import require_support, wants_json
 from toolbus_contracts.models.specs import Capability, ModelSpec, Price
@@ -91,7 +91,7 @@ class _Served:
         if output["modality"] == "text":
             output |= await self._text_output(input, reply, control.settings)
             if self.capability == "text-generation":
-                if reply.tool_calls or is_conversation(input):
+                if reply.tool_calls or "tools" in input or is_conversation(input):
                     output["tool_calls"] = tool_calls_of(reply, request.messages, ctx.call_id)
                 _keep_state(reply, output, ctx)
         else:
