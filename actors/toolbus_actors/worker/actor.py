@@ -148,9 +148,12 @@ class WorkerActor:
                 try:
                     await self._register(tool, again)
                 except ConfigError as error:
-                    if not again:
+                    if tool.on_refused:
+                        tool.on_refused(error)
+                    elif again:
+                        log.error("%s", error)
+                    else:
                         raise
-                    log.error("%s", error)
 
         remaining = iter(self._tools.values())
         async with task_group() as tasks:

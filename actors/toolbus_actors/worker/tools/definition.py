@@ -44,6 +44,8 @@ class Tool:
     is_async: bool
     model_output: ModelOutput | None
     bind: Bind
+    # If set, the worker starts without the tool when the bus refuses it, and this is told why.
+    on_refused: Callable[[ConfigError], None] | None = field(default=None, kw_only=True)
     # The same tool, with its `reconcile` function in place of its own.
     reconcile: "Tool | None" = field(default=None, kw_only=True)
 
