@@ -70,6 +70,8 @@ class WaitingFor(AnswerPart, frozen=True, kw_only=True):
     # For a signal: the question for a person, and the JSON Schema of its value.
     prompt: str | None = None
     schema: dict[str, Any] | None = None
+    # For a signal: tells this wait from others of its name. As a signal's key, it lets only the first answer count.
+    wait_id: str | None = None
     # When the timer ends, or the wait runs out.
     until: float | None = None
     approver: Approver | None = None
@@ -114,6 +116,8 @@ class CallResult(Answer, frozen=True, kw_only=True):
     tool: str
     key: str
     state: State
+    # A later call of the same app has a higher one.
+    order: int = 0
     output: msgspec.Raw = NULL
     # Set when the tool chose something other than its output for the model to see.
     projected: bool = False

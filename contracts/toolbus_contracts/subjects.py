@@ -129,6 +129,12 @@ def bridge(worker: str) -> str:
     return f"toolbus.bridge.{worker}"
 
 
+def chat_tools(worker: str) -> tuple[str, str, str]:
+    """The tools with which a bridge runs its chats: a turn, one response of the model, and making its calls."""
+    prefix = f"{worker[:52]}_chat"
+    return f"{prefix}_turn", f"{prefix}_step", f"{prefix}_calls"
+
+
 def ping(actor: str) -> str:
     """Every copy of a core actor answers here."""
     return f"toolbus.core.ping.{actor}"

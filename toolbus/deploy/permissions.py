@@ -43,6 +43,8 @@ def permissions(user: User) -> Permissions:
         publish += [subjects.child_call(user.worker, tool) for tool in user.calls]
         subscribe.append(f"{worker.inbox}.>")
         subscribe += [f"toolbus.events.*.{tool}.>" for tool in heard]
+        if user.kind == "bridge":
+            publish += [subjects.register(user.worker, tool) for tool in subjects.chat_tools(user.worker)]
         if user.kind == "bridge" or user.worker == ANY:
             publish.append(f"{subjects.bridge(user.worker)}.>")
             subscribe.append(f"{subjects.bridge(user.worker)}.>")

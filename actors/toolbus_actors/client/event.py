@@ -30,6 +30,8 @@ class Event:
         self.session = sent.session
         self.tool = sent.tool
         self.key = sent.key
+        # The id of the flow that made the call, or None.
+        self.parent = sent.parent
         self.code = sent.code
         self.message = sent.message
         self.data: Any = msgspec.json.decode(sent.data)

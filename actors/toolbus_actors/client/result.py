@@ -109,6 +109,11 @@ class Result:
         return self.state == "succeeded"
 
     @property
+    def order(self) -> int:
+        """A later call of the same app has a higher one."""
+        return self._sent.order
+
+    @property
     def tried(self) -> list[ModelAttempt]:
         """For a capability: each request to a provider, in order."""
         return self._sent.tried

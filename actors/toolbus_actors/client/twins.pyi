@@ -257,6 +257,7 @@ class SyncEvent(Blocking):
     session: Any
     tool: Any
     key: Any
+    parent: Any
     code: Any
     message: Any
     data: Any

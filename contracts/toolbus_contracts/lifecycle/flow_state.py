@@ -91,6 +91,7 @@ class FlowState(msgspec.Struct, eq=False, gc=False):
                         call_id=step.call_id,
                         prompt=step.prompt,
                         schema=step.schema,
+                        wait_id=step.step,
                         until=step.until or None,
                     )
                 )

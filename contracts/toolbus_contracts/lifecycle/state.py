@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from toolbus_contracts.calls import Approver, CallResult, WaitingFor
 from toolbus_contracts.errors import Failure, State
+from toolbus_contracts.keys import position_of
 from toolbus_contracts.lifecycle.flow_state import FlowState
 from toolbus_contracts.lifecycle.records import (
     Accepted,
@@ -395,6 +396,7 @@ class Call(msgspec.Struct, eq=False):
         error = self.over_all_runs(outcome.error, declined=outcome.declined) if outcome and outcome.error else None
         return CallResult(
             call_id=accepted.call_id,
+            order=position_of(accepted.call_id) or 0,
             tool=accepted.tool,
             key=(alias or accepted).key,
             state=self.state,
@@ -421,6 +423,7 @@ class Call(msgspec.Struct, eq=False):
 def refusal_result(refused: Refused, *, provisional: bool = False) -> CallResult:
     return CallResult(
         call_id=refused.call_id,
+        order=position_of(refused.call_id) or 0,
         tool=refused.tool,
         key=refused.key,
         state=refused.state,
