@@ -8,8 +8,15 @@ import threading
 
 import zstandard
 
-# Part of the stored format: data can be read only with the very bytes that it was written with. The commonest is last.
-_DICTIONARY = zstandard.ZstdCompressionDict(
+# Both are part of the stored format: data can be read only with the very bytes that it was written with.
+# The entropy tables that ZDICT_finalizeDictionary made for the text below, from small calls with random ids.
+_TABLES = bytes.fromhex(
+    "37a430ec5bb40d042910d092a403ffffffffff83eeff6949cb9fb427db2ca59452fe6700789094524a2925099014fbaa060793000000000a"
+    "800b1837da000004004009050809a2098915a446c34002001288056140200840001000012a0500924402402a000000844fe10081e1c1482c"
+    "1084c1606068b80ecd50890ea002000000010000000400000008000000"
+)
+# The commonest is last.
+_TEXT = (
     b'{"type":"Elected","executor":"{"type":"Pruned","dropped":[{"type":"Carried","done":{"type":"Remembered","memos":[["'
     b'{"type":"Subscribed","handler":"","types":["call.succeeded"],"tool":null,"cursor":'
     b'{"type":"Decided","approved":true,"by":"","via":"app default","authority":"principal"}'
@@ -29,9 +36,9 @@ _DICTIONARY = zstandard.ZstdCompressionDict(
     b'","session":"","tool":"","key":"","rule":"default","request_id":"","fingerprint":"","input":{"'
     b'},"version":"","effect":"write","repeatable":false,"timeout":60.0,"start_within":300.0,'
     b'"max_output_bytes":524288,"lane":"@session"},{"type":"Started","at":18,"call_id":"6","worker":"","instance":"'
-    b'","version":""}],"age":',
-    dict_type=zstandard.DICT_TYPE_RAWCONTENT,
+    b'","version":""}],"age":'
 )
+_DICTIONARY = zstandard.ZstdCompressionDict(_TABLES + _TEXT, dict_type=zstandard.DICT_TYPE_FULLDICT)
 _FORMAT = zstandard.FORMAT_ZSTD1_MAGICLESS
 
 
@@ -39,7 +46,9 @@ class _Codec(threading.local):
     """A context serves one thread at a time."""
 
     def __init__(self) -> None:
-        parameters = zstandard.ZstdCompressionParameters(compression_level=1, format=_FORMAT, write_content_size=True)
+        parameters = zstandard.ZstdCompressionParameters(
+            compression_level=1, format=_FORMAT, write_content_size=True, write_dict_id=False
+        )
         self.compressor = zstandard.ZstdCompressor(dict_data=_DICTIONARY, compression_params=parameters)
         self.decompressor = zstandard.ZstdDecompressor(dict_data=_DICTIONARY, format=_FORMAT)
 

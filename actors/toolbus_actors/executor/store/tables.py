@@ -18,7 +18,7 @@ from toolbus_contracts.lifecycle.records import Aliased, AnyCallRecord, Opening
 from toolbus_contracts.wire import encode
 
 # An index of another layout is thrown away, so changing the tables needs only a new number.
-LAYOUT = 6
+LAYOUT = 7
 TABLES = """
 CREATE TABLE calls (
     position INTEGER PRIMARY KEY, app TEXT, principal TEXT, session TEXT, tool TEXT, key TEXT, once TEXT, lane TEXT,

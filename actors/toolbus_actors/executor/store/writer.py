@@ -24,6 +24,7 @@ _MAX_HELD_BYTES = 64 * 1024 * 1024
 _MESSAGE_OVERHEAD = 300
 # JetStream's nodes wait at least 4 s before they replace a leader, so none has been replaced this soon after a write.
 _WRITE_PROVES_FOR = 2.0
+_LINGER = 0.002
 
 
 class Writer:
@@ -39,6 +40,7 @@ class Writer:
         self._end = 0
         self._written_at = 0.0
         self._proof_wanted = False
+        self._lingering = False
         self._failure: Exception | None = None
         self.epoch = self.next_position = next_epoch(ledger)
         self.unstored_bytes = 0
@@ -113,6 +115,10 @@ class Writer:
     def wake(self) -> None:
         self._work.set()
 
+    def linger(self) -> None:
+        """For `before_commit`: more is about to come, so wait a moment for it. `before_commit` then runs again."""
+        self._lingering = True
+
     def abort(self, failure: Exception) -> None:
         """Store and send nothing more. `run` raises the failure, which ends the term."""
         self._failure = self._failure or failure
@@ -121,12 +127,20 @@ class Writer:
     async def run(self) -> None:
         while True:
             await self._work.wait()
-            if self._failure:
-                raise self._failure
-            self.before_commit()
+            self._gather()
+            if self._lingering and self._bodies:
+                with anyio.move_on_after(_LINGER):
+                    await self._work.wait()
+                self._gather()
             self.last_in_commit()
             if self._bodies or self._messages or self._callbacks:
                 await self._commit()
+
+    def _gather(self) -> None:
+        if self._failure:
+            raise self._failure
+        self._lingering = False
+        self.before_commit()
 
     async def _commit(self) -> None:
         ledger = self._ledger

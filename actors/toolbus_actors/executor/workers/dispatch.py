@@ -55,12 +55,18 @@ class Dispatch:
                 # Tools take turns, so a long queue for one does not starve another.
                 self._schedule.queues.move_to_end(key)
                 turns.append(key)
+        probed, ordered = False, False
         for copy in self._roster.take_due():
             subject = subjects.orders(copy.worker, copy.id)
             if probe := copy.take_probe(self._next_mark):
                 self._term.link.connection.post(subject, encode(probe), self._bounce(copy, probe))
+                probed = True
             for orders in copy.take_orders(self._next_mark, self._term.settings.lease):
                 self._writer.send(subject, orders, self._bounce(copy, orders))
+                ordered = True
+        if probed and not ordered:
+            # If the copy answers at once, a call's acceptance and its start share one flush.
+            self._writer.linger()
 
     def check_probes(self) -> None:
         overdue = time.monotonic() - _PROBE_PATIENCE
