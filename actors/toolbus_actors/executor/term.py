@@ -24,4 +24,3 @@ class Term:
         self.budget = Budget(journal, ledger, self.writer, settings)
         self.checks = Checks(tasks, settings.check_timeout, self.writer.abort)
         self.queries = Queries(ledger)
-        self.checks = Checks(tasks, settings.policy_timeout, self.writer.abort)
