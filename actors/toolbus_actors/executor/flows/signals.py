@@ -3,12 +3,10 @@
 from functools import partial
 from typing import Any
 
-import msgspec
-
 from toolbus_actors.executor.store.ledger import LedgerCall
 from toolbus_contracts.calls import Signal
 from toolbus_contracts.errors import ConfigError
-from toolbus_contracts.schema.checking import Schema
+from toolbus_contracts.schema.checking import Schema, json_problem
 from toolbus_contracts.steps import describe
 
 
@@ -22,7 +20,7 @@ def check_of(call: LedgerCall, signal: Signal) -> partial[str | None] | None:
 
 def _problem(schema: dict[str, Any], value: bytes) -> str | None:
     try:
-        return Schema(schema).problem(msgspec.json.decode(value))
+        return json_problem(Schema(schema), value)
     except (ConfigError, ValueError):
         # The schema cannot be used, which leaves the check to the flow's worker.
         return None
