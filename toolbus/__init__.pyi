@@ -26,7 +26,7 @@ from toolbus_actors.worker.models.model import ModelError as ModelError
 from toolbus_actors.worker.models.model import ModelOptions as ModelOptions
 from toolbus_actors.worker.models.model import ModelReply as ModelReply
 from toolbus_actors.worker.models.model import ModelRequest as ModelRequest
-from toolbus_actors.worker.models.model import Price as Price
+from toolbus_actors.worker.models.model import ModelToolCall as ModelToolCall
 from toolbus_actors.worker.models.model import Span as Span
 from toolbus_actors.worker.tools.options import ToolOptions as ToolOptions
 from toolbus_actors.worker.tools.retry import Retry as Retry
@@ -56,6 +56,7 @@ from toolbus_contracts.errors import RequestRejected as RequestRejected
 from toolbus_contracts.errors import ToolbusError as ToolbusError
 from toolbus_contracts.errors import ToolError as ToolError
 from toolbus_contracts.errors import WrongState as WrongState
+from toolbus_contracts.models.specs import Price as Price
 from toolbus_contracts.policy import Deny as Deny
 from toolbus_contracts.settings import Settings as Settings
 from toolbus_contracts.tools import SESSION as SESSION

@@ -182,3 +182,13 @@ async def test_the_caller_gets_each_word_as_it_comes_and_the_journal_gets_them_g
     records = (await serve.bus.history(result.call_id)).records
     stored = [json.loads(bytes(each.data))["text"] for each in records if isinstance(each, Progressed)]
     assert (heard, "".join(stored), len(stored) < len(words)) == (words, result.unwrap()["text"], True)
+
+
+async def test_an_erased_conversation_cannot_be_continued_though_its_worker_has_read_it(serve):
+    model = talker("m")
+    session = await serve(model)
+    first = await session.call(TEXT, {"prompt": "My card is 1234"})
+    assert (await session.call(TEXT, {"after": first.call_id, "prompt": "And?"})).ok
+    await serve.bus.erase(principal="ann", by="dana")
+    error = (await session.call(TEXT, {"after": first.call_id, "prompt": "What is my card?"})).error
+    assert (error.code, len(model.run.requests)) == ("invalid-input", 2)

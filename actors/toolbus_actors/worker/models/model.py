@@ -11,8 +11,7 @@ import msgspec
 from toolbus_actors.worker.context import Context
 from toolbus_contracts.errors import ConfigError
 from toolbus_contracts.models.capabilities import CAPABILITIES
-from toolbus_contracts.models.specs import LONGEST_RETRY_AFTER, SPEC_VERSION, Capability, ModelSpec, read_spec
-from toolbus_contracts.models.specs import Price as Price
+from toolbus_contracts.models.specs import LONGEST_RETRY_AFTER, SPEC_VERSION, Capability, ModelSpec, Price, read_spec
 
 # Names, or a mapping from each name to the values that it may have (None for any).
 Allowed = Sequence[str] | Mapping[str, Sequence[Any] | None]
