@@ -6,10 +6,11 @@ from typing import NamedTuple
 
 from tests.chaos import limits
 from tests.chaos.clock import corrected
+from tests.chaos.orders import check_orders
 from tests.chaos.shop import REPEATABLE, SECRET
 from tests.chaos.workload import is_refusal
 
-UNFINISHED = ("awaiting-approval", "queued", "running")
+UNFINISHED = ("awaiting-approval", "queued", "running", "waiting", "paused")
 _MAX_ATTEMPTS = 3
 # For a call that is not repeatable, each of these says `ran: no`.
 _NEVER_STARTED = ("timeout", "cancelled", "approval-denied", "approval-expired", "policy-denied", "policy-error")
@@ -41,10 +42,11 @@ class Evidence:
     wrong_clocks: list = field(default_factory=list)
     # What each count of the cap on charges stands at.
     counted: dict = field(default_factory=dict)
+    orders: list = field(default_factory=list)
 
 
 def check(evidence):
-    checks = (_effects, _outcomes, _answers, _approvals, _lanes, _lane_order, _limits, _secrets, _errors)
+    checks = (_effects, _outcomes, _answers, _approvals, _lanes, _lane_order, _limits, check_orders, _secrets, _errors)
     return [Violation(*found) for each in checks for found in each(evidence)]
 
 
@@ -68,7 +70,7 @@ def _outcomes(evidence):
     for call_id, call in evidence.stored.items():
         if call.state in UNFINISHED:
             yield "no outcome", f"{call_id} is still {call.state}"
-        elif call.state == "succeeded" and call_id not in done:
+        elif call.state == "succeeded" and call.tool not in ("order", "peek") and call_id not in done:
             yield "false success", f"{call_id} is stored as succeeded, and its tool never returned"
         elif call.state == "unknown" and call.tool in REPEATABLE:
             yield "needless unknown", f"{call_id} is repeatable"

@@ -32,7 +32,7 @@ from toolbus_contracts import subjects
 from toolbus_contracts.core import Alive
 
 HERE = Path(__file__).parent
-TOOLS = ["lookup", "store", "charge", "move", "refund", "erase"]
+TOOLS = ["lookup", "store", "charge", "move", "refund", "erase", "order", "act", "peek"]
 POLICY = """
 [[rule]]
 tools = ["charge"]

@@ -7,7 +7,7 @@ def allow_for_pruning(evidence, notes, retention, now):
     """A call ends after it is first sent, so it must be kept until `retention` after that at least."""
 
     def is_old(ticket, moment):
-        return moment > notes.first_sent[ticket.removeprefix("conflict-")] + retention
+        return moment > notes.first_sent[ticket.removeprefix("conflict-").partition(".")[0]] + retention
 
     # A repeat that an outage held up for this long may have found its key free.
     late = {ticket for ticket, moment in notes.last_answered.items() if is_old(ticket, moment)}
@@ -25,5 +25,6 @@ def allow_for_pruning(evidence, notes, retention, now):
     unsettled = {entry.call_id for entry in ledger} - ended
     unsettled &= {result.call_id for _, result in told if result.state == "unknown"}
     errors = [error for error in evidence.errors if error[0] not in late]
+    old |= {order.result.call_id for order in evidence.orders if is_old(order.ticket, now)}
     pruned = old - unsettled - stored.keys()
     return replace(evidence, ledger=ledger, told=told, stored=stored, errors=errors, pruned=pruned)

@@ -16,9 +16,10 @@ from tests.chaos.checker import UNFINISHED, Evidence, Violation
 from tests.chaos.clock import corrected
 from tests.chaos.cluster import PATIENCE, open_cluster
 from tests.chaos.disk import why_no_power_cuts
+from tests.chaos.orders import Clerk
 from tests.chaos.pruning import allow_for_pruning
 from tests.chaos.shop import SECRET
-from tests.chaos.workload import Workload
+from tests.chaos.workload import Workload, patiently
 from toolbus_contracts.lifecycle.records import Finished, Released, Started
 
 # Short, so that a freeze or a cut often outlasts them.
@@ -42,6 +43,7 @@ class Report:
     pruned: int
     # Why the run had no power cuts, if it was to have some.
     no_power_cuts: str | None
+    orders: Counter
 
     def __str__(self):
         def listed(counts):
@@ -51,6 +53,7 @@ class Report:
             f"seed {self.seed}, {self.seconds:.0f} s",
             f"calls: {self.states.total():,} ({listed(self.states)}), and {self.replays:,} replays",
             f"faults: {self.faults.total()} ({listed(self.faults)})",
+            f"flows: {self.orders.total():,} ({listed(self.orders)})",
             f"refused by a limit: {self.over_limit:,}",
             f"unknown: {self.states['unknown']:,}",
             *([f"pruned: {self.pruned:,} more calls"] if self.pruned else []),
@@ -95,8 +98,10 @@ async def run(
         await cluster.ready()
         proxy = await cluster.proxy(watch_for=SECRET.encode())
         app = await cluster.connect("store", ",".join(proxy.urls))
-        workload = Workload(app, seed, repeat_within=(retention or math.inf) / 2)
         trouble = faults.Faults(cluster, groups, proxy, _LONGEST_FAULT)
+        operator = await cluster.connect("ops")
+        clerk = Clerk(app, operator, patiently, cluster.entries, trouble.wrong_clocks)
+        workload = Workload(app, clerk, seed, repeat_within=(retention or math.inf) / 2)
         pace = _Pace(workload, trouble, calls, fault_count, say)
         # The app hears every event too, so the proxy sees those as well.
         async with (
@@ -107,12 +112,12 @@ async def run(
             await pace.run(faults.schedule(seed, fault_count, kinds), seed, warm_up=retention or 0)
             tasks.cancel_scope.cancel()
         say("Gathering the evidence.")
-        operator = await cluster.connect("ops")
         # Calls that the bus has lost track of would never end, and the run has failed already.
         await _settle(operator, 5 if workload.notes.errors else PATIENCE)
         problems = [*trouble.problems, *pace.problems, *_crashes(cluster)]
         evidence = await _gather(cluster, operator, groups["executor"], workload.notes, proxy)
         evidence.errors, evidence.wrong_clocks = workload.notes.errors, trouble.wrong_clocks
+        evidence.orders = clerk.orders
         crashed = next((call for call in reversed(evidence.stored.values()) if call.code == "tool-failed"), None)
         planted = crashed is not None and SECRET in repr(await operator.history(crashed.call_id))
     if retention:
@@ -130,6 +135,7 @@ async def run(
         checker.check(evidence) + [Violation("broke down", problem) for problem in problems],
         len(evidence.pruned),
         no_power_cuts,
+        Counter("paused" if order.paused else order.result.state for order in clerk.orders),
     )
 
 

@@ -11,6 +11,7 @@ import anyio
 import toolbus
 from tests.chaos import ledger
 from tests.chaos.clock import true_time
+from tests.chaos.order_flow import add_order_flow
 
 SECRET = "hunter2-7f3a9c"
 REPEATABLE = ("lookup", "store")
@@ -92,3 +93,6 @@ def move(
         for seconds in waiting(pause, gate, mode, ctx):
             occupy(seconds, mode)
     return run
+
+
+add_order_flow(worker, recorded)

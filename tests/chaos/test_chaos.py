@@ -18,5 +18,6 @@ async def test_the_promises_hold_under_every_kind_of_fault(tmp_path):
     assert min(report.states[state] for state in ("failed", "denied", "cancelled")) > 10
     assert report.replays > 100
     assert report.over_limit > 10
+    assert report.orders["succeeded"] > 20
     assert report.events > 5000
     assert report.secret_was_planted

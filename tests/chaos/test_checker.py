@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from tests.chaos import limits
 from tests.chaos.checker import Evidence, check
 from tests.chaos.ledger import Entry
+from tests.chaos.orders import Order, check_orders
 from tests.chaos.pruning import allow_for_pruning
 from tests.chaos.run import run
 from tests.chaos.shop import SECRET
@@ -55,6 +56,7 @@ def stored(tool="charge", attempts=1, **outcomes):
         call_id: SimpleNamespace(
             key=call_id,
             tool=tool,
+            parent=None,
             attempts=attempts,
             state=CODES[outcome].state if outcome in CODES else outcome,
             code=outcome if outcome in CODES else None,
@@ -135,3 +137,21 @@ def test_the_checker_names_each_broken_promise(promise, evidence):
 def test_a_call_may_be_forgotten_only_after_the_retention_and_never_while_unknown(promises, evidence, answered, now):
     notes = Notes(first_sent={"a": 0}, last_answered={"a": answered})
     assert {violation.promise for violation in check(allow_for_pruning(evidence, notes, 30, now))} == promises
+
+
+@pytest.mark.parametrize(
+    ("promise", "steps", "code", "more"),
+    [
+        ("needless pause", ["reserve"], "cancelled", {"paused": True, "cancelled": True}),
+        ("false success", ["reserve", "charge"], None, {}),
+        ("step skipped", ["reserve", "ship"], None, {}),
+        ("order lost", [], "worker-lost", {}),
+        ("ran after no", ["reserve"], "cancelled", {"cancelled": True}),
+        ("half done", ["reserve", "charge"], "resolved-failed", {"cancelled": True}),
+    ],
+)
+def test_the_checker_finds_an_order_that_went_wrong(promise, steps, code, more):
+    ledger = [each for step in steps for each in ran(step, tool="act", ticket=f"t1.{step}")]
+    order = Order("t1", {"parts": 0, "steady": True}, told("t1", code)[1], **more)
+    evidence = Evidence(ledger, [], stored("order", t1=code or "succeeded"), orders=[order])
+    assert promise in dict(check_orders(evidence))

@@ -14,6 +14,7 @@ _SESSIONS = 400
 _ACCOUNTS = 200
 _TOOL_WEIGHTS = {"lookup": 15, "store": 10, "charge": 35, "move": 20, "refund": 10, "erase": 10}
 _OLD_REQUESTS = 5000
+_ORDER_EVERY = 40
 
 
 @dataclass
@@ -40,10 +41,11 @@ class Notes:
 
 
 class Workload:
-    def __init__(self, bus, seed, repeat_within=math.inf):
+    def __init__(self, bus, clerk, seed, repeat_within=math.inf):
         self.notes = Notes()
         self._repeat_within = repeat_within
         self._bus = bus
+        self._clerk = clerk
         self._seed = seed
         self._turns = 0
         self._old = []
@@ -55,7 +57,11 @@ class Workload:
         request = _new_request(rng, f"t{self._turns}")
         self.notes.first_sent[request.key] = time.time()
         try:
-            await self._send(request, rng)
+            await (
+                self._clerk.see_through(request.key, rng)
+                if self._turns % _ORDER_EVERY == 0
+                else self._send(request, rng)
+            )
         except* toolbus.ToolbusError as errors:
             self.notes.errors += [(request.key, repr(error)) for error in errors.exceptions]
             self.notes.last_answered[request.key] = time.time()
@@ -81,9 +87,9 @@ class Workload:
                     tasks.start_soon(self._decide, request, result.call_id, approve)
             if cancels and not is_refusal(result):
                 await anyio.sleep(rng.choice([0, 0, 0.005, 0.02]))
-                self._note(request, await _patiently(self._bus.cancel, result.call_id))
+                self._note(request, await patiently(self._bus.cancel, result.call_id))
             if not result.finished:
-                self._note(request, await _patiently(self._bus.wait, result.call_id))
+                self._note(request, await patiently(self._bus.wait, result.call_id))
         if not is_refusal(result):
             self._remember(request, rng)
 
@@ -105,7 +111,7 @@ class Workload:
     async def _call(self, request, submit=False):
         session = self._bus.session(request.session, principal="user", tools=TOOLS)
         send = session.submit if submit else session.call
-        result = await _patiently(
+        result = await patiently(
             send, request.tool, request.input, key=request.key, timeout=request.timeout, start_within=100
         )
         self._note(request, result)
@@ -113,7 +119,7 @@ class Workload:
 
     async def _decide(self, request, call_id, approve):
         try:
-            result = await _patiently(self._bus.approve if approve else self._bus.deny, call_id, by="ops")
+            result = await patiently(self._bus.approve if approve else self._bus.deny, call_id, by="ops")
         except toolbus.AlreadyDecided:
             return
         self.notes.decisions.append((call_id, approve))
@@ -145,7 +151,7 @@ def _with_other_input(request):
     return Request(request.tool, request.session, request.key, request.input | {"ticket": f"conflict-{request.key}"})
 
 
-async def _patiently(function, *args, **options):
+async def patiently(function, *args, **options):
     """What a user does about BusUnavailable: the same again."""
     while True:
         try:
