@@ -62,6 +62,9 @@ async def _measure(name: str) -> dict[str, float]:
             raise stage.failure(name)
         print(f"{name}: its own calls ended as {flood.stdout.read().decode().strip()}", file=sys.stderr)
         log = (stage.folder / "log").read_text(errors="replace")
+        for line in log.splitlines():
+            if "lost its connection" in line:
+                print(line, file=sys.stderr)
         figures = {
             "p99 ms": statistics.quantiles(took, n=100, method="inclusive")[98] * 1000,
             "median ms": statistics.median(took) * 1000,
