@@ -114,12 +114,22 @@ async def slow_output(bus: toolbus.Bus) -> list[Any]:
     return await _again_and_again(lambda: _call(bus, "numbers"))
 
 
+async def _from_16_clients(input: dict[str, Any], calls_each: int) -> list[Any]:
+    async with AsyncExitStack() as stack, asyncio.TaskGroup() as tasks:
+        clients, calls = [await stack.enter_async_context(toolbus.connect()) for _ in range(16)], []
+        for number in range(calls_each):
+            calls += [tasks.create_task(_call(bus, "take", input, number=number)) for bus in clients]
+            # All share this process, which must answer the server's pings while it encodes.
+            await asyncio.sleep(0)
+    return [call.result() for call in calls]
+
+
 async def large_inputs(_bus: toolbus.Bus) -> list[Any]:
-    async with AsyncExitStack() as stack:
-        clients = [await stack.enter_async_context(toolbus.connect()) for _ in range(16)]
-        return await asyncio.gather(
-            *(_call(bus, "take", {"rows": _ROWS}, number=number) for bus in clients for number in range(40))
-        )
+    return await _from_16_clients({"rows": [{"text": os.urandom(250_000).hex()}]}, 40)
+
+
+async def large_json_inputs(_bus: toolbus.Bus) -> list[Any]:
+    return await _from_16_clients({"rows": _ROWS}, 10)
 
 
 async def large_outputs(bus: toolbus.Bus) -> list[Any]:
@@ -226,8 +236,8 @@ async def unusable_client(_bus: toolbus.Bus) -> list[Any]:
 FLOODS = {
     each.__name__: each
     for each in (
-        *(slow_rule, slow_output, large_inputs, large_outputs, large_replays, progress, principal_readers),
-        *(session_readers, set_aside, retire, deleted_index, exiting_tool, unusable_client),
+        *(slow_rule, slow_output, large_inputs, large_json_inputs, large_outputs, large_replays, progress),
+        *(principal_readers, session_readers, set_aside, retire, deleted_index, exiting_tool, unusable_client),
     )
 }
 
