@@ -22,6 +22,16 @@ info:
     Any message may be lost, and any request is safe to send again. Send it again after a second without an answer, and
     after a short pause on `Retry` or on NATS's "no responders". `Rejected` is final.
 
+    ## Sending much
+
+    A connection may send calls and results of up to 64 KiB each, until 192 KiB of them are unanswered. Before any other, it
+    should ask for credit, so that the messages of others do not wait behind its own. The bus does not enforce this.
+
+    1. Send `AskCredit` on `credit`, with the message's size and the reply address that the message will have. Send it again
+       every second.
+    2. When a `Credit` is `granted`, send the message within a second. A `Report` then has that reply address too, though it
+       gets no answer there.
+
     ## Making a call
 
     1. Send a `CallRequest` on `call`, with a random `request_id`. Its reply address may get several answers.
@@ -164,6 +174,17 @@ channels:
         $ref: '#/components/messages/ReadTotals'
       ReadLimits:
         $ref: '#/components/messages/ReadLimits'
+  credit:
+    address: toolbus.{role}.{name}.credit
+    description: An app or a worker asks the executor before it sends a large message.
+    parameters:
+      role:
+        description: '`app`, `approver`, `operator` or `worker`, as the credentials allow.'
+      name:
+        description: The name of the app, operator or worker. An approver has its app's name.
+    messages:
+      AskCredit:
+        $ref: '#/components/messages/AskCredit'
   events:
     address: toolbus.events.{app}.{tool}.{type}
     description: Each step of a call, at most once. A made-up tool name that cannot be in a subject is `@none`.
@@ -371,6 +392,8 @@ channels:
         $ref: '#/components/messages/Erasure'
       Scrubbing:
         $ref: '#/components/messages/Scrubbing'
+      Credit:
+        $ref: '#/components/messages/Credit'
       Welcome:
         $ref: '#/components/messages/Welcome'
       Renewed:
@@ -489,6 +512,16 @@ operations:
       - $ref: '#/channels/inbox/messages/Erasure'
       - $ref: '#/channels/inbox/messages/Scrubbing'
       - $ref: '#/channels/inbox/messages/Retry'
+      - $ref: '#/channels/inbox/messages/Rejected'
+  credit:
+    action: send
+    channel:
+      $ref: '#/channels/credit'
+    reply:
+      channel:
+        $ref: '#/channels/inbox'
+      messages:
+      - $ref: '#/channels/inbox/messages/Credit'
       - $ref: '#/channels/inbox/messages/Rejected'
   events:
     action: receive
@@ -794,6 +827,16 @@ components:
       summary: A core actor's answer to a ping.
       payload:
         $ref: schemas/Alive.json
+    AskCredit:
+      name: AskCredit
+      summary: Ask to send a large `CallRequest` or `Report`. The answer is `Credit`.
+      payload:
+        $ref: schemas/AskCredit.json
+    Credit:
+      name: Credit
+      summary: 'With `granted`, send the message now. Without, others come first: another answer will follow.'
+      payload:
+        $ref: schemas/Credit.json
     Erase:
       name: Erase
       summary: Erase a principal's calls and artifacts. An app erases its own principals, and an operator names the app.

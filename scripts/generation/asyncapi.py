@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, get_args
 import yaml
 
 from scripts.generation.schemas import MESSAGES, description_of
-from toolbus_contracts import artifacts, subjects
+from toolbus_contracts import artifacts, credit, subjects
 from toolbus_contracts.queries import Request
 from toolbus_contracts.subjects import Peer
 
@@ -59,6 +59,12 @@ CHANNELS = {
         "An app, approver or operator acts on a call or reads the bus.",
         _REQUESTS,
         ("CallResult", "Pending", "Progress", "Done", "CallInput", "EventPage", *_PAGES, "Retry", "Rejected"),
+    ),
+    "credit": Channel(
+        credit.subject(_PEER),
+        "An app or a worker asks the executor before it sends a large message.",
+        ["AskCredit"],
+        ("Credit", "Rejected"),
     ),
     "events": Channel(
         "toolbus.events.{app}.{tool}.{type}",

@@ -14,6 +14,7 @@ from toolbus_actors.client.result import Result
 from toolbus_actors.client.window import Window
 from toolbus_actors.runtime.credentials import Credentials
 from toolbus_actors.runtime.link import RESEND_AFTER, Exchange, Link, decode_done, rejection
+from toolbus_actors.runtime.throttle import Throttle
 from toolbus_contracts import subjects
 from toolbus_contracts.calls import (
     Abandon,
@@ -63,6 +64,7 @@ class Caller:
         # Calls are made as the app. Everything else is asked with the strongest right that the credentials have.
         self.app, self.peer = peers_of(credentials)
         self._window = Window()
+        self._throttle = Throttle(link, self.app or self.peer)
         self._heard_at = 0.0
         self._abandoning: set[asyncio.Task[None]] = set()
 
@@ -80,13 +82,13 @@ class Caller:
         if self.app is None:
             raise Forbidden(f"The credentials of {self.link.credentials.user!r} are not an app's.")
         began = time.monotonic()
-        units = await self._window.enter(len(request.input))
+        await self._window.enter()
         with self.link.exchange(self.app) as exchange:
             try:
                 try:
                     first = await self._offer(self.app, exchange, request, began, on_progress)
                 finally:
-                    self._window.leave(units)
+                    self._window.leave()
                 if isinstance(first, CallResult):
                     return Result.of(first)
                 wait = Wait(call_id=first.result.call_id, until=request.until, progress=request.progress)
@@ -108,18 +110,37 @@ class Caller:
     ) -> CallResult | Pending:
         # Time spent in the window counts only if the bus was silent for it.
         give_up = max(began, self._heard_at) + self.patience
-        while (left := give_up - time.monotonic()) > 0:
-            exchange.send(subjects.call(app.name), encode(request))
-            while answer := await self._next(exchange, min(RESEND_AFTER * (1 + (request.send > 3)), left), on_progress):
-                if isinstance(answer, Retry):
-                    await anyio.sleep(min(0.005 * request.send, 0.2))
+        data, throttle, session = encode(request), self._throttle, (request.principal, request.session)
+        free_bytes = len(data) if throttle.take_free(len(data), session) else 0
+        try:
+            while (left := give_up - (now := time.monotonic())) > 0:
+                if free_bytes or await throttle.wait_for_credit(exchange, len(data), left, session):
+                    # Being held back by a busy bus is no outage, unless no router was there to hear the last copy.
+                    give_up += 0 if free_bytes or exchange.unheard else time.monotonic() - now
+                    exchange.send(subjects.call(app.name), data)
+                elif not exchange.answered:
                     break
-                if isinstance(answer, Pending) or (
-                    isinstance(answer, CallResult) and not (answer.provisional and request.send > 1)
-                ):
+                if answer := await self._first_answer(exchange, request, left, on_progress):
                     return answer
-            request = replace(request, send=request.send + 1)
+                request = replace(request, send=request.send + 1)
+                data = encode(request)
+        finally:
+            throttle.give_back(free_bytes)
         raise self._unavailable(request.key)
+
+    async def _first_answer(
+        self, exchange: Exchange, request: CallRequest, left: float, on_progress: OnProgress | None
+    ) -> CallResult | Pending | None:
+        """None when it is time to send again."""
+        while answer := await self._next(exchange, min(RESEND_AFTER * (1 + (request.send > 3)), left), on_progress):
+            if isinstance(answer, Retry):
+                await anyio.sleep(min(0.005 * request.send, 0.2))
+                break
+            if isinstance(answer, Pending) or (
+                isinstance(answer, CallResult) and not (answer.provisional and request.send > 1)
+            ):
+                return answer
+        return None
 
     async def _follow(
         self, peer: Peer, exchange: Exchange, wait: Wait, on_progress: OnProgress | None, key: str | None = None

@@ -8,6 +8,7 @@ import anyio
 from anyio.abc import TaskGroup
 
 from toolbus_actors.executor.api.core_requests import CoreRequests
+from toolbus_actors.executor.api.credit import Credits
 from toolbus_actors.executor.api.policy_requests import PolicyRequests
 from toolbus_actors.executor.api.worker_requests import WorkerRequests
 from toolbus_actors.executor.calls import Calls
@@ -41,10 +42,12 @@ class Leader:
         events = Events(term, workers.roster)
         self._retention = Retention(term, workers.roster)
         self._erasure = Erasing(term, self._retention)
+        self._credits = credits = Credits(term)
         self._handlers = (
-            CoreRequests(term, calls, workers, events, self._erasure, flows).handlers
-            | WorkerRequests(term, workers, events, flows).handlers
+            CoreRequests(term, calls, workers, events, self._erasure, flows, credits).handlers
+            | WorkerRequests(term, workers, events, flows, credits).handlers
             | PolicyRequests(term).handlers
+            | credits.handlers
         )
         self._listening_since = 0.0
 
@@ -61,6 +64,7 @@ class Leader:
             for chore in (
                 self._keep_time,
                 self._keep_watch,
+                self._credits.run,
                 self._retention.run,
                 self._erasure.run,
                 self._calls.limits.run,

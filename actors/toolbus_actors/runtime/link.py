@@ -62,6 +62,11 @@ class Exchange:
     def __exit__(self, *_: object) -> None:
         del self._link.exchanges[self.reply]
 
+    @property
+    def answered(self) -> bool:
+        """Whether `receive` has an answer waiting."""
+        return bool(self._answers)
+
     def send(self, subject: str, data: bytes, headers: Mapping[str, str] | None = None) -> None:
         if len(data) > MAX_MESSAGE_BYTES:
             raise ValueError(f"The request has {len(data):,} bytes; a message holds {MAX_MESSAGE_BYTES:,}.")

@@ -105,6 +105,7 @@ class WorkerActor:
                 await self._register_all(again=False)
                 link.on_connect.append(self._resync)
                 self._tasks.start_soon(self._keep_reporting)
+                self._tasks.start_soon(self._reporter.send_on_credit)
                 self._tasks.start_soon(self._keep_in_reach)
                 self._tasks.start_soon(self._stay_introduced)
                 for tool in self._tools.values():
@@ -218,7 +219,7 @@ class WorkerActor:
             # The journal may have been restored, and then what they remember never happened.
             self._flows.drop_suspended()
         for run in orders.acknowledged:
-            reporter.unacknowledged.pop(run, None)
+            reporter.acknowledge(run)
         if orders.jobs:
             self._heartbeat.note_claim(orders.start_by - self._heartbeat.lease / 2)
         for job in orders.jobs:
@@ -275,6 +276,7 @@ class WorkerActor:
     async def _say_goodbye(self, patience: float) -> None:
         self._reporter.draining = True
         self._resync()
+        self._reporter.send_without_credit()
         # Threads may be running on, and then the lanes that they hold must wait out the lease.
         if any(not self._tools[run.tool].is_async for run in self._runs.values()):
             return

@@ -5,6 +5,7 @@ from functools import partial
 from toolbus_actors.executor.api import approvers, artifacts, conversations
 from toolbus_actors.executor.api.admission import Admission
 from toolbus_actors.executor.api.commands import Action, Commands
+from toolbus_actors.executor.api.credit import Credits
 from toolbus_actors.executor.api.overview import Overview
 from toolbus_actors.executor.api.replies import Replies
 from toolbus_actors.executor.api.retirement import Retirement
@@ -35,8 +36,16 @@ _decode_artifact_question: Decoder[WhoRuns | WhichNamed] = Decoder(WhoRuns | Whi
 
 class CoreRequests:
     def __init__(
-        self, term: Term, calls: Calls, workers: Workers, events: Events, erasure: Erasing, flows: Flows
+        self,
+        term: Term,
+        calls: Calls,
+        workers: Workers,
+        events: Events,
+        erasure: Erasing,
+        flows: Flows,
+        credits: Credits,
     ) -> None:
+        self._credits = credits
         self._term, self._roster, self._replies = term, workers.roster, Replies(term)
         self._admission = Admission(term, calls, workers.roster, flows.children)
         self._commands = Commands(term, calls, workers, self._admission)
@@ -54,6 +63,7 @@ class CoreRequests:
 
     def _on_routed(self, _reply: str, data: bytes) -> None:
         routed = _decode_routed(data)
+        self._credits.arrived(routed.reply)
         tool = routed.request.tool
         # In a rolling deploy, a call must not be refused, or fixed to a version, by half of the list of live ones.
         doubtful = routed.revision and self._roster.in_flux(tool) and (routed.refusal or not self._roster.serving(tool))

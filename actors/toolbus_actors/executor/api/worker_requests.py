@@ -3,6 +3,7 @@
 from functools import partial
 
 from toolbus_actors.executor.api import conversations
+from toolbus_actors.executor.api.credit import Credits
 from toolbus_actors.executor.api.replies import Replies
 from toolbus_actors.executor.events import Events
 from toolbus_actors.executor.flows import Flows
@@ -55,7 +56,8 @@ _decode_listen: Decoder[Subscribe | TakeEvents | FetchResult | FetchInput] = Dec
 
 
 class WorkerRequests:
-    def __init__(self, term: Term, workers: Workers, events: Events, flows: Flows) -> None:
+    def __init__(self, term: Term, workers: Workers, events: Events, flows: Flows, credits: Credits) -> None:
+        self._credits = credits
         self._ledger, self._writer, self._settings = term.ledger, term.writer, term.settings
         self._fleet, self._registration, self._models = workers.fleet, workers.registration, workers.models
         self._subscriptions, self._replies = events.subscriptions, Replies(term)
@@ -70,7 +72,7 @@ class WorkerRequests:
     def _on_work(self, peer: Peer, _subject: str, reply: str, data: bytes) -> None:
         message = _decode_work(data)
         if isinstance(message, Report):
-            self._fleet.report(peer.name, message)
+            self._fleet.report(peer.name, message, partial(self._credits.arrived, reply))
             return
         if isinstance(message, FlowReport):
             self._flows.steps.report(peer.name, message)

@@ -2,7 +2,7 @@
 
 import logging
 import time
-from functools import partial
+from collections.abc import Callable
 
 import msgspec
 
@@ -63,7 +63,16 @@ class Fleet:
             self._writer.prove_lead()
         return Renewed(stop=self._unwanted(copy))
 
-    def report(self, worker: str, report: Report) -> None:
+    def report(self, worker: str, report: Report, when_taken: Callable[[], None]) -> None:
+        """`when_taken` is called once each of its results has been checked and dealt with."""
+        left = len(report.results)
+
+        def take(result: RunResult) -> None:
+            nonlocal left
+            self._take_result(copy, result)
+            if not (left := left - 1):
+                when_taken()
+
         copy = self._roster.hear(worker, report.instance)
         if copy.note_report(report):
             self._roster.review(copy)
@@ -71,9 +80,9 @@ class Fleet:
             self._progress(copy, progress)
         for result in report.results:
             if result.ended == "returned" and (call := self._call_of(copy, result.run)):
-                check_output(self._term, result, call, partial(self._take_result, copy))
+                check_output(self._term, result, call, take)
             else:
-                self._take_result(copy, result)
+                take(result)
         if report.obeyed is not None:
             (epoch, number), held = report.obeyed, set(report.held)
             if epoch == self._writer.epoch:

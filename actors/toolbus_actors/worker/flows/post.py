@@ -1,6 +1,7 @@
 """Sending what the flows of one worker copy ask for."""
 
 import logging
+import math
 from collections.abc import Container
 
 import anyio
@@ -8,6 +9,7 @@ from msgspec.structs import replace
 
 from toolbus_actors.client.window import Window
 from toolbus_actors.runtime.link import RESEND_AFTER, Link
+from toolbus_actors.runtime.throttle import Throttle
 from toolbus_contracts import subjects
 from toolbus_contracts.calls import CallRequest, Rejected, Retry
 from toolbus_contracts.errors import ConfigError, Forbidden
@@ -23,7 +25,7 @@ _decode_answer: Decoder[Guarded | Retry | Rejected] = Decoder(Guarded | Retry | 
 class Post:
     def __init__(self, link: Link, peer: Peer, own_tools: Container[str]) -> None:
         self._link, self._peer, self._own_tools = link, peer, own_tools
-        self._window = Window()
+        self._window, self._throttle = Window(), Throttle(link, peer)
         self._unsent: list[StepAsk | ReadLog | str] = []
 
     def ask(self, item: StepAsk | ReadLog | str) -> None:
@@ -52,9 +54,12 @@ class Post:
         with self._link.exchange(self._peer) as exchange:
             while True:
                 # Taken for each send, so that calls which wait for room in the store do not hold up others.
-                units = await self._window.enter(len(request.input))
+                await self._window.enter()
+                sent, line = encode(ChildCall(app=app, request=request)), (request.principal, request.session)
+                free_bytes = len(sent) if self._throttle.take_free(len(sent), line) else 0
                 try:
-                    exchange.send(subject, encode(ChildCall(app=app, request=request)))
+                    if free_bytes or await self._throttle.wait_for_credit(exchange, len(sent), math.inf, line):
+                        exchange.send(subject, sent)
                     data = await exchange.receive(RESEND_AFTER * (1 + (request.send > 3)))
                 except Forbidden:
                     problem = (
@@ -64,7 +69,8 @@ class Post:
                     log.warning("%s", problem)
                     raise ConfigError(problem) from None
                 finally:
-                    self._window.leave(units)
+                    self._throttle.give_back(free_bytes)
+                    self._window.leave()
                 answer = _decode_answer(data) if data else None
                 if isinstance(answer, Guarded):
                     return

@@ -1,0 +1,79 @@
+"""The sender's side of flow control. `toolbus_contracts.credit` says why there is any."""
+
+import asyncio
+import time
+from collections import Counter
+from collections.abc import Hashable
+
+from toolbus_actors.runtime.link import Exchange, Link, rejection
+from toolbus_contracts import credit
+from toolbus_contracts.calls import Rejected
+from toolbus_contracts.credit import ASK_EVERY, FREE_BYTES, FREE_MESSAGE_BYTES, AskCredit, Credit
+from toolbus_contracts.subjects import Peer
+from toolbus_contracts.wire import MAX_MESSAGE_BYTES, Decoder, encode
+
+_decode_credit: Decoder[Credit | Rejected] = Decoder(Credit | Rejected)
+
+# The executor serves a peer's requests in order, so this is also how far one of its connections can get ahead.
+_MAX_ASKING = 8
+
+
+class Throttle:
+    """Decides when a peer may send a message to the core over one link.
+
+    Messages of one `line` keep their order. Those of other lines may overtake one that waits.
+    """
+
+    def __init__(self, link: Link, peer: Peer) -> None:
+        self._link = link
+        self._peer = peer
+        self._free_bytes = FREE_BYTES
+        self._asking = asyncio.Semaphore(_MAX_ASKING)
+        self._lines: dict[Hashable, asyncio.Lock] = {}
+        self._waiting = Counter[Hashable]()
+        # A long wait for credit is no outage while the executor answers.
+        self._heard_at = 0.0
+
+    def take_free(self, size: int, line: Hashable = None) -> bool:
+        """Whether a message may go without credit. If so, call `give_back` once it has been answered."""
+        if size > min(self._free_bytes, FREE_MESSAGE_BYTES) or line in self._lines:
+            return False
+        self._free_bytes -= size
+        return True
+
+    def give_back(self, size: int) -> None:
+        """Undo `take_free`."""
+        self._free_bytes += size
+
+    async def wait_for_credit(self, exchange: Exchange, size: int, patience: float, line: Hashable = None) -> bool:
+        """True means that the message must be sent on `exchange` at once.
+
+        False means that an earlier copy of it has been answered, or that the bus was silent for `patience` seconds.
+        """
+        began = time.monotonic()
+        self._waiting[line] += 1
+        try:
+            async with self._lines.setdefault(line, asyncio.Lock()), self._asking:
+                return await self._ask(exchange, min(size, MAX_MESSAGE_BYTES), began, patience)
+        finally:
+            self._waiting[line] -= 1
+            if not self._waiting[line]:
+                del self._waiting[line], self._lines[line]
+
+    async def _ask(self, exchange: Exchange, size: int, began: float, patience: float) -> bool:
+        subject, request = credit.subject(self._peer), encode(AskCredit(reply=exchange.reply, size=size))
+        granted = False
+        with self._link.exchange(self._peer) as asking:
+            try:
+                while not exchange.answered and (left := max(began, self._heard_at) + patience - time.monotonic()) > 0:
+                    asking.send(subject, request)
+                    while data := await asking.receive(min(ASK_EVERY, left)):
+                        if isinstance(answer := _decode_credit(data), Rejected):
+                            raise rejection(answer)
+                        self._heard_at = time.monotonic()
+                        if granted := answer.granted:
+                            return True
+                return False
+            finally:
+                if asking.subject and not granted:
+                    self._link.send(subject, AskCredit(reply=exchange.reply, size=0))
