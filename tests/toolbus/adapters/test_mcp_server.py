@@ -1,3 +1,4 @@
+import asyncio
 import base64
 import json
 import os
@@ -14,11 +15,13 @@ from mcp import Client, MCPError, StdioServerParameters
 from mcp.client.streamable_http import streamable_http_client
 
 import toolbus
-from toolbus.adapters.mcp import mcp_app, mcp_server
+from tests.kit import until
+from toolbus.adapters.mcp import mcp_app, mcp_server, server
 from toolbus_actors.runtime.http import serve_app
 
 TOKEN = "a-token-for-this-test"
 TOOLBUS = str(Path(sys.executable).with_name("toolbus"))
+PNG = b"\x89PNG\r\n\x1a\n"
 REFUND = {"order_id": "A", "cents": 5}
 
 both_protocols = pytest.mark.parametrize("mode", ["auto", "legacy"])
@@ -59,6 +62,39 @@ async def more_tools(shop):
     @worker.tool(effect="destructive")
     async def purge(folder: str, recursive: bool = True) -> None:
         """Empty a folder."""
+
+    @worker.tool(effect="read")
+    async def draw(size: int, ctx: toolbus.Context) -> toolbus.Artifact:
+        """Make a picture."""
+        return await ctx.artifacts.put(PNG.ljust(size, b"."), media_type="image/png")
+
+    kinds = {
+        "node": {"$ref": "#/$defs/node"},
+        "tags": {"type": ["array", "null"]},
+        "text": {"type": "string"},
+        "either": {"anyOf": [{"type": "object"}, {"type": "string"}]},
+        "loose": {"anyOf": [{"type": "object"}, {}]},
+        "anything": {},
+    }
+    schema = {"type": "object", "properties": kinds, "$defs": {"node": {"type": "object"}}}
+    worker.add_tool(lambda input, _: input, name="echo", description="Echo.", effect="read", input_schema=schema)
+
+    @worker.flow(effect="destructive", tools=["delete_order"])
+    async def close_orders(flow: toolbus.Flow) -> list[str]:
+        """Delete one order, and then two at once."""
+        first = await flow.call("delete_order", {"order_id": "A"})
+        others = await asyncio.gather(*(flow.call("delete_order", {"order_id": id}) for id in "BC"))
+        return [each.state for each in (first, *others)]
+
+    @worker.flow(effect="write", tools=["refund", "slow_write"])
+    async def settle(how: str, flow: toolbus.Flow) -> str:
+        """Refund, and then wait or break."""
+        await flow.call("refund", REFUND)
+        if how == "break":
+            raise RuntimeError("password=hunter2")
+        if how == "slow":
+            return (await flow.call("slow_write")).unwrap()
+        return await flow.wait("address", str, prompt="Where to?") if how == "wait" else "settled"
 
     part = await shop.testbed.add_worker(worker)
     yield
@@ -252,6 +288,79 @@ async def test_an_artifact_is_a_resource_for_its_principal_alone(shop, mode, lim
         for uri in (f"toolbus://artifacts/{theirs.id}", "file:///notes.txt"):
             with pytest.raises(MCPError, match="No artifact"):
                 await client.read_resource(uri)
+
+
+@both_protocols
+async def test_a_small_image_is_image_content_and_a_large_one_a_link(shop, mode):
+    async with client_of(shop.session("draw"), mode) as client:
+        _, image, link = (await client.call_tool("draw", {"size": 710_000})).content
+        assert (image.mime_type, link.size) == ("image/png", 710_000)
+        assert base64.b64decode(image.data) == PNG.ljust(710_000, b".")
+        large = await client.call_tool("draw", {"size": 900_000})
+        assert [block.type for block in large.content] == ["text", "resource_link"]
+
+
+async def test_json_text_is_taken_for_an_object_only_where_the_schema_allows_no_text(shop):
+    texts = dict.fromkeys(["text", "either", "loose", "anything", "undeclared"], '{"a": 1}')
+    async with client_of(shop.session("echo")) as client:
+        result = await client.call_tool("echo", texts | {"node": ' {"a": "[1]"}', "tags": "[1]"})
+        assert result.structured_content == texts | {"node": {"a": "[1]"}, "tags": [1]}
+        for broken in ('{"a": ', "[1]", '{"a": NaN}'):
+            assert about(await client.call_tool("echo", {"node": broken}))["code"] == "invalid-input"
+
+
+@both_protocols
+async def test_the_user_is_asked_about_a_flow_and_then_about_each_parked_child(shop, mode):
+    session, asked = shop.session("close_orders"), []
+
+    async def all_but_b(_context, params):
+        asked.append(params.message.split()[1])
+        return types.ElicitResult(action="accept", content={"approve": '"B"' not in params.message})
+
+    async with client_of(session, mode, elicitation_callback=all_but_b) as client:
+        result = await client.call_tool("close_orders")
+    assert result.structured_content == {"result": ["succeeded", "denied", "succeeded"]}
+    assert asked == ["close_orders", *["delete_order"] * 3] and shop.did(session) == ["delete A", "delete C"]
+
+
+@both_protocols
+async def test_a_child_whose_question_is_dismissed_stays_parked_and_the_model_is_told(shop, mode):
+    session, actions = shop.session("close_orders"), ["accept", "cancel"]
+
+    async def user(*_):
+        return types.ElicitResult(action=actions.pop(0), content={"approve": True})
+
+    async with client_of(session, mode, elicitation_callback=user) as client:
+        told = json.loads((await client.call_tool("close_orders")).content[0].text)
+    [child] = told["waiting_for"]
+    assert (told["status"], child["kind"], actions) == ("waiting", "approval", [])
+    assert (await session.wait(child["call_id"], 0)).state == "awaiting-approval"
+
+
+@both_protocols
+async def test_a_flow_that_waits_or_is_paused_is_reported_and_its_outcome_can_be_read_later(shop, mode, monkeypatch):
+    session = shop.session("settle")
+    async with client_of(session, mode) as client:
+        assert (await client.call_tool("settle", {"how": "at once"})).structured_content == {"result": "settled"}
+
+        paused = await client.call_tool("settle", {"how": "break"})
+        assert about(paused)["state"] == "paused" and "hunter2" not in paused.model_dump_json()
+        assert "Do not call it again" in paused.content[0].text
+
+        text, link = (await client.call_tool("settle", {"how": "wait"})).content
+        told = json.loads(text.text)
+        assert (told["status"], told["waiting_for"][0]["prompt"]) == ("waiting", "Where to?")
+        await session.signal(told["call_id"], "address", "Oslo")
+        await session.wait(told["call_id"])
+        [outcome] = (await client.read_resource(link.uri)).contents
+        assert json.loads(outcome.text) == {"status": "succeeded", "output": "Oslo"}
+
+        monkeypatch.setattr(server, "FLOW_PATIENCE", 0.1)
+        slow = about(await client.call_tool("settle", {"how": "slow"}))
+        assert slow["state"] in ("queued", "running", "waiting")
+    await until(lambda: "slow_write" in shop.did(session))
+    shop.gate(session.id).set()
+    assert (await session.wait(slow["call_id"])).output == "written"
 
 
 async def test_the_command_serves_stdio(shop):

@@ -12,6 +12,7 @@ import pytest
 from starlette.responses import PlainTextResponse
 
 import toolbus
+from tests.kit import until
 from toolbus.adapters.mcp import mcp_worker
 from toolbus.adapters.mcp.config import read_config
 from toolbus.adapters.mcp.secrets import Secrets
@@ -129,13 +130,18 @@ async def test_a_password_in_a_failing_servers_url_goes_nowhere(shop, tmp_path, 
     assert PASSWORD not in caplog.text + await everything_kept(shop, session) + str(refusal.getrepr(style="native"))
 
 
-async def test_the_command_serves_a_config(shop, tmp_path):
+async def test_the_command_serves_a_config_and_reloads_it(shop, tmp_path):
     config = config_file(tmp_path, cli=notes(tmp_path, trust=True))
-    command = [Path(sys.executable).with_name("toolbus"), "worker", "--mcp", config]
-    async with await anyio.open_process(command, env=os.environ | shop.testbed.env, stderr=None) as process:
+    command = [Path(sys.executable).with_name("toolbus"), "worker", "--mcp", config, "--reload"]
+    env = os.environ | shop.testbed.env
+    async with await anyio.open_process(command, env=env, cwd=tmp_path, stderr=None) as process:
         try:
             assert b"cli_add_note" in await process.stdout.receive()
             assert (await shop.session("cli_add_note").call("cli_add_note", {"text": "x"})).ok
+            odd = {"command": "node", "args": [str(Path(SERVER).with_name("odd_server.mjs"))]}
+            config_file(tmp_path, edited=odd | {"toolbus": {"effects": {"cut": "read"}}})
+            await until(shop.session("edited_cut").definitions)
+            assert (await shop.session("edited_cut").call("edited_cut")).ok
         finally:
             process.terminate()
     assert process.returncode == 0
@@ -158,6 +164,9 @@ def test_masking_hides_secrets_and_leaves_other_settings_in_outputs(tmp_path):
     assert secrets.mask_output({"a": ["ghp_0123456789abc key-0123456789 abc.def.ghi.jkl"]}) == {"a": ["*** *** ***"]}
     ordinary = "Ann Example-Smith keeps postgres in /srv/all-designs"
     assert secrets.mask_output(ordinary) == ordinary
+    for shown in ("user=postgres password=%s", '{"USER": "postgres", "DB_PASSWORD": "%s"}', "psql --password %s"):
+        assert secrets.mask_output(shown % "postgres") == shown % "***"
+    assert secrets.mask_output({"user": "postgres", "password": "postgres"}) == {"user": "postgres", "password": "***"}
 
 
 def test_a_secret_is_masked_however_it_was_padded_or_is_escaped(tmp_path, monkeypatch):
@@ -191,7 +200,7 @@ def test_a_config_reads_the_same_however_it_was_saved(tmp_path, monkeypatch, enc
         ({"url": f"http://a:{PASSWORD}#1@127.0.0.1"}, "is not valid"),
         ({"url": "http://127.0.0.1", "headers": {"X-Key": f"{PASSWORD}\nx"}}, "one line of ASCII"),
         ({"command": "x", "env": {"A": "${input:token}"}}, "nobody can be asked"),
-        ({"command": "x", "envFile": ".env"}, "is not read"),
+        ({"command": "x", "envFile": "no-such.env"}, "cannot be read"),
         ({"command": "/no/such/program"}, "did not start: FileNotFoundError"),
         ({"command": sys.executable, "args": ["-c", "pass"]}, "did not start"),
     ],

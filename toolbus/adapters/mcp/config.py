@@ -1,21 +1,38 @@
-"""Reading the `mcpServers` JSON that MCP clients use."""
+"""Reading the MCP config of Claude Desktop, Cursor or VS Code."""
 
+import io
 import json
+import logging
 import os
 import re
+import shlex
+import shutil
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal
 
 import httpx2
+import jsonc
 import msgspec
+from dotenv import dotenv_values
 
+from toolbus.adapters.mcp.variables import Variables
 from toolbus_contracts.errors import ConfigError
-from toolbus_contracts.inputs import InputProblem, parse_json
 from toolbus_contracts.tools import Effect
 from toolbus_contracts.wire import Seconds
 
+log = logging.getLogger("toolbus.mcp")
+
 _MAX_FILE_BYTES = 16 * 1024 * 1024
-_VARIABLE = re.compile(r"\$\{(?:env:)?([A-Za-z_]\w*)(?::-([^}]*))?\}")
+# Claude and Cursor; then VS Code's mcp.json, settings, workspace file and dev container.
+_PLACES = (
+    ("mcpServers",),
+    ("servers",),
+    ("mcp", "servers"),
+    ("mcp.servers",),
+    ("settings", "mcp", "servers"),
+    ("customizations", "vscode", "mcp", "servers"),
+)
 _TRANSPORTS = {"stdio": "stdio", "sse": "sse", "http": "http", "streamablehttp": "http"}
 
 Scalar = str | int | float | bool
@@ -40,7 +57,7 @@ class _Entry(msgspec.Struct, frozen=True, rename="camel"):
     type: str | None = None
     command: str | None = None
     args: list[Scalar] = []
-    env: dict[str, Scalar] = {}
+    env: dict[str, Scalar | None] = {}
     cwd: str | None = None
     url: str | None = None
     server_url: str | None = None
@@ -58,6 +75,8 @@ class _Entry(msgspec.Struct, frozen=True, rename="camel"):
 
 
 class ServerConfig(msgspec.Struct, frozen=True, kw_only=True):
+    """One server, with its variables filled in."""
+
     name: str
     transport: Literal["stdio", "http", "sse"]
     # The command, or the URL.
@@ -78,25 +97,38 @@ class ServerConfig(msgspec.Struct, frozen=True, kw_only=True):
 
 
 def read_config(path: Path) -> list[ServerConfig]:
-    """The servers that are not disabled. No error quotes a command, URL or variable, which may hold a secret."""
-    content = _read(path)
-    entries = content.get("mcpServers", content.get("servers")) if isinstance(content, dict) else None
-    if not isinstance(entries, dict):
-        raise ConfigError(f'{path} has no "mcpServers" object at its top level.')
-    servers = []
+    """The servers that are not disabled. One with a mistake is left out and logged, unless no other remains.
+
+    No error quotes a command, URL or variable, which may hold a secret.
+    """
+    section, entries = _servers_in(_read(path), path)
+    servers, mistakes = [], []
     for name, given in entries.items():
         try:
             if isinstance(given, dict):
                 _check_spelling(given)
                 given = {key: value for key, value in given.items() if value is not None}
             if (entry := msgspec.convert(given, _Entry)).enabled and not entry.disabled:
-                servers.append(_resolved(name, entry))
+                servers.append(_resolved(name, entry, Variables(path, section.get("inputs"))))
         except (msgspec.ValidationError, ConfigError) as error:
             advice = ' An effect is "read", "write" or "destructive".' if "effects[" in str(error) else ""
-            raise ConfigError(f"{path}, server {name!r}: {str(error).rstrip('.')}.{advice}") from None
+            mistakes.append(f"{path}, server {name!r}: {str(error).rstrip('.')}.{advice}")
     if not servers:
-        raise ConfigError(f"{path} has no MCP server that is enabled.")
+        raise ConfigError(" ".join(mistakes) or f"{path} has no MCP server that is enabled.")
+    for mistake in mistakes:
+        log.error("%s It is left out.", mistake)
     return servers
+
+
+def _servers_in(content: Any, path: Path) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The servers, after the object that holds them."""
+    for *outer, last in _PLACES:
+        section = content
+        for key in outer:
+            section = section.get(key) if isinstance(section, dict) else None
+        if isinstance(section, dict) and isinstance(section.get(last), dict) and section[last]:
+            return section, section[last]
+    raise ConfigError(f'{path} has no "mcpServers" or "servers" object with a server in it.')
 
 
 def _read(path: Path) -> Any:
@@ -105,13 +137,25 @@ def _read(path: Path) -> Any:
             data = file.read(_MAX_FILE_BYTES + 1)
         if len(data) > _MAX_FILE_BYTES:
             raise ConfigError(f"{path} is larger than 16 MiB.")
-        return parse_json(data.decode(json.detect_encoding(data)).encode(), 64)
+        return jsonc.loads(data.decode(json.detect_encoding(data)), object_pairs_hook=_without_repeats)
     except OSError as error:
         raise ConfigError(f"{path} cannot be read: {error.strerror}.") from None
     except UnicodeError:
         raise ConfigError(f"{path} is not UTF-8. Save it as UTF-8.") from None
-    except InputProblem as error:
-        raise ConfigError(f"{path}: {error} It must be plain JSON, with no comments or trailing commas.") from None
+    except json.JSONDecodeError as error:
+        raise ConfigError(
+            f"{path} is not valid JSON: {error.msg.removesuffix(' at')}, near line {error.lineno}."
+        ) from None
+    except (ValueError, RecursionError) as error:
+        raise ConfigError(f"{path} cannot be read: {error}.") from None
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    for key, value in pairs:
+        if found.setdefault(key, value) != value:
+            raise ValueError(f"an object has {key!r} twice, with different values")
+    return found
 
 
 def _check_spelling(given: dict[str, Any]) -> None:
@@ -135,25 +179,23 @@ def _check_address(url: str, headers: dict[str, str]) -> None:
             raise ConfigError(f"its header {name!r} must be one line of ASCII")
 
 
-def _resolved(name: str, entry: _Entry) -> ServerConfig:
-    variables: dict[str, str] = {}
+def _read_env_file(path: Path) -> dict[str, str]:
+    try:
+        data = path.read_bytes()
+        text = data.decode(json.detect_encoding(data))
+    except (OSError, UnicodeError) as error:
+        raise ConfigError(f'its "envFile" cannot be read: {getattr(error, "strerror", "it is not UTF-8")}') from None
+    values = dotenv_values(stream=io.StringIO(text), interpolate=False)
+    return {name: value for name, value in values.items() if value is not None}
 
-    def value_of(found: re.Match[str]) -> str:
-        variable, default = found.groups()
-        if (value := os.environ.get(variable) or default) is None and variable not in os.environ:
-            raise ConfigError(f"the environment variable {variable} is not set")
-        variables[variable] = (value or "").strip()
-        return value or ""
 
+def _resolved(name: str, entry: _Entry, variables: Variables) -> ServerConfig:
     def expanded(value: Scalar) -> str:
-        if not isinstance(value, str):
-            return json.dumps(value)
-        if "${input:" in value:
-            raise ConfigError("nobody can be asked for an ${input:...} here. Write ${NAME}, and set that variable")
-        return _VARIABLE.sub(value_of, value)
+        return variables.expand(value) if isinstance(value, str) else json.dumps(value)
 
-    if entry.env_file:
-        raise ConfigError('"envFile" is not read. List the variables under "env", as "NAME": "${NAME}"')
+    def path_of(value: str) -> Path:
+        return variables.workspace / os.path.expanduser(expanded(value))
+
     url = entry.url or entry.server_url or entry.http_url
     if bool(url) == bool(entry.command):
         raise ConfigError('it needs either a "command" or a "url"')
@@ -165,13 +207,21 @@ def _resolved(name: str, entry: _Entry) -> ServerConfig:
     headers = {key: expanded(value).strip() for key, value in entry.headers.items()}
     if url:
         _check_address(target, headers)
+    args = [expanded(argument) for argument in entry.args]
+    if not url:
+        # Cursor also takes a whole command line. It is split first, since a variable's value may hold spaces.
+        if not args and not shutil.which(os.path.expanduser(target)):
+            with suppress(ValueError):
+                target, *args = map(expanded, shlex.split(entry.command or ""))
+        target = os.path.expanduser(target)
+    env = _read_env_file(path_of(entry.env_file)) if entry.env_file else {}
     return ServerConfig(
         name=name,
         transport=transport,
         target=target,
-        args=[expanded(argument) for argument in entry.args],
-        env={key: expanded(value) for key, value in entry.env.items()},
-        cwd=os.path.expanduser(expanded(entry.cwd)) if entry.cwd else None,
+        args=args,
+        env=env | {key: expanded(value) for key, value in entry.env.items() if value is not None},
+        cwd=str(path_of(entry.cwd or ".")),
         headers=headers,
         rules=entry.toolbus,
         disabled_tools=entry.disabled_tools + entry.exclude_tools,
@@ -180,5 +230,5 @@ def _resolved(name: str, entry: _Entry) -> ServerConfig:
             for names in (entry.toolbus.only, entry.include_tools, entry.tools)
             if names is not None and "*" not in names
         ],
-        variables=variables,
+        variables=variables.used,
     )

@@ -20,6 +20,7 @@ _SECRET_NAME = re.compile(
     r"password|secret|(passwd|pwd|token|key|auth|authorization|credentials?|cookie|signature|(\b|_)(pass|pat|sig))$",
     re.IGNORECASE,
 )
+_NAME_BEFORE = re.compile(r"""([\w-]+)(?:[\\"' ]*[:=]| )[\\"' ]*(?:(?:Bearer|Basic|Token) )?$""")
 _PATH_TOKEN = re.compile(r"/(?=[^/]*\d)([\w%=~-]{20,})")
 _LIBRARIES = ("mcp", "httpx", "httpcore", "client")
 # A shorter one, such as "postgres", is also an ordinary word, and masking it would falsify outputs.
@@ -27,10 +28,16 @@ _DISTINCT_CHARS = 12
 
 
 class Secrets:
+    """The secrets of all servers in a config, in each form in which they may be printed."""
+
     def __init__(self, servers: Iterable[ServerConfig]) -> None:
         forms = {form for server in servers for secret in _secrets_of(server) for form in _forms(secret) if form}
         longest_first = sorted(forms, key=len, reverse=True)
         self._anywhere = _any_of(re.escape(form) for form in longest_first)
+        self._short = {form for form in forms if len(form) < _DISTINCT_CHARS}
+        self._short_values = _any_of(
+            rf"(?<!\w){re.escape(form)}(?!\w)" for form in longest_first if form in self._short
+        )
         self._in_outputs = _any_of(
             re.escape(form) if len(form) >= _DISTINCT_CHARS else f"(?<=:){re.escape(form)}(?=@)"
             for form in longest_first
@@ -41,13 +48,27 @@ class Secrets:
         return self._anywhere.sub(_MASK, text)
 
     def mask_output(self, value: Any) -> Any:
+        """For results. A short secret is masked only in a URL, or after a name that suggests a secret."""
         if isinstance(value, dict):
-            return {self.mask_output(name): self.mask_output(item) for name, item in value.items()}
+            return {
+                self.mask_output(name): _MASK if self._is_short_secret(name, item) else self.mask_output(item)
+                for name, item in value.items()
+            }
         if isinstance(value, list):
             return [self.mask_output(item) for item in value]
-        return self._in_outputs.sub(_MASK, value) if isinstance(value, str) else value
+        if not isinstance(value, str):
+            return value
+        return self._short_values.sub(self._masked_if_named, self._in_outputs.sub(_MASK, value))
+
+    def _is_short_secret(self, name: str, value: object) -> bool:
+        return isinstance(value, str) and value in self._short and bool(_SECRET_NAME.search(name))
+
+    def _masked_if_named(self, found: re.Match[str]) -> str:
+        named = _NAME_BEFORE.search(found.string[max(0, found.start() - 64) : found.start()])
+        return _MASK if named and _SECRET_NAME.search(named[1]) else found[0]
 
     def describe(self, error: BaseException) -> str:
+        """An error's type and masked text."""
         while isinstance(error, BaseExceptionGroup):
             error = error.exceptions[0]
         return self.mask(f"{type(error).__name__}: {error}".removesuffix(": "))

@@ -2,17 +2,19 @@
 
 import logging
 import os
+from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from importlib.metadata import version
 from typing import Any
 
 import mcp_types as types
 from mcp import MCPError
-from mcp.server.context import ServerRequestContext
 from mcp.server.lowlevel import Server
-from mcp_types.version import MODERN_PROTOCOL_VERSIONS, is_version_at_least
 
 from toolbus.adapters.mcp import shapes
+from toolbus.adapters.mcp.arguments import decoded_arguments
+from toolbus.adapters.mcp.following import Context, Following
 from toolbus.adapters.mcp.resources import Resources
 from toolbus_actors.client.caller import ProgressUpdate
 from toolbus_actors.client.result import Result
@@ -25,17 +27,21 @@ from toolbus_contracts.tools import ToolSpec
 
 log = logging.getLogger("toolbus.mcp")
 
-Context = ServerRequestContext[Any, Any]
+# A flow may run for days. MCP clients give up after 60 s by default, and their model would then start it again.
+FLOW_PATIENCE = 45.0
 
-_QUESTION = "approval"
-_FIRST_WITH_LINKS = "2025-06-18"
 _NO_ANSWER = "The bus did not answer, and the call may still run. Do not call it again; tell the user."
 
 
 def mcp_server(session: Session, *, max_output_bytes: int = 32 * KIB) -> Server[Any]:
-    """Serves the session's tools, on behalf of its principal."""
-    resources = Resources(session)
-    tools = _Tools(session, resources, max_output_bytes)
+    """Serves the session's tools, on behalf of its principal. `max_output_bytes` is each call's output budget."""
+    return server_for(lambda _ctx: session, max_output_bytes)
+
+
+def server_for(session_of: Callable[[Context], Session], max_output_bytes: int) -> Server[Any]:
+    """A server in which each request has a session of its own."""
+    resources = Resources(session_of)
+    tools = _Tools(session_of, resources, max_output_bytes)
     return Server(
         "toolbus",
         version=version("toolbus"),
@@ -48,70 +54,59 @@ def mcp_server(session: Session, *, max_output_bytes: int = 32 * KIB) -> Server[
 
 
 class _Tools:
-    def __init__(self, session: Session, resources: Resources, max_output_bytes: int) -> None:
-        self._session = session
+    def __init__(self, session_of: Callable[[Context], Session], resources: Resources, max_output_bytes: int) -> None:
+        self._session_of = session_of
         self._resources = resources
         self._max_output_bytes = max_output_bytes
 
-    async def list(self, _ctx: Context, _params: types.PaginatedRequestParams | None) -> types.ListToolsResult:
-        return types.ListToolsResult(tools=[shapes.tool_of(spec) for spec in await self._session.definitions()])
+    async def list(self, ctx: Context, _params: types.PaginatedRequestParams | None) -> types.ListToolsResult:
+        return types.ListToolsResult(tools=[shapes.tool_of(spec) for spec in await self._session_of(ctx).definitions()])
 
     async def call(
         self, ctx: Context, params: types.CallToolRequestParams
     ) -> types.CallToolResult | types.InputRequiredResult:
-        call = ToolCall(params.name, params.arguments, str(ctx.request_id), "mcp", key=_key_of(params))
+        session, key, relay = self._session_of(ctx), _key_of(params), _ProgressRelay(ctx)
+        call = ToolCall(params.name, params.arguments, str(ctx.request_id), "mcp", key=key)
         scope = ToolScope(
-            self._session,
+            session,
             turn="mcp",
-            tools=[call.name] if call.name in self._session.tools else [],
+            tools=[call.name] if call.name in session.tools else [],
             max_output_bytes=self._max_output_bytes,
-            approve=partial(_ask_now, ctx),
-            on_progress=_ProgressRelay(ctx),
+            on_progress=relay,
         )
         try:
             spec = next(iter(await scope.definitions()), None)
-            result = await _run(ctx, params, scope, call)
+            if spec and params.arguments:
+                call = replace(call, input=decoded_arguments(params.arguments, spec))
+            first = await _start(scope, call, spec, brings_answers=params.request_state is not None)
+            following = Following(ctx, params, session, partial(relay, call), FLOW_PATIENCE if _is_flow(spec) else None)
+            result = await following.follow(first, key)
         except ToolbusError as error:
             log.error("A call to %.80r got no answer: %s", call.name, error)
             advice = types.TextContent(text=_NO_ANSWER)
-            return types.CallToolResult(content=[advice], is_error=True, _meta={shapes.CALL: {"key": call.key}})
+            return types.CallToolResult(content=[advice], is_error=True, _meta={shapes.CALL: {"key": key}})
         if isinstance(result, types.InputRequiredResult):
             return result
-        text = scope.text_for_model(call, result)
-        if result.state == "awaiting-approval":
-            text = to_json(result.for_model() | {"call_id": result.call_id}).decode()
+        text = scope.text_for_model(call, result) if result.finished else shapes.standing_of(result)
         answer = shapes.result_of(result, spec, text)
-        if result.ok and is_version_at_least(ctx.protocol_version, _FIRST_WITH_LINKS):
-            answer.content += await self._resources.links_in(text)
+        answer.content += await self._resources.attachments(ctx, result, text)
         return answer
 
 
-async def _run(
-    ctx: Context, params: types.CallToolRequestParams, scope: ToolScope, call: ToolCall
-) -> Result | types.InputRequiredResult:
-    """Since 2026 a question is a result, and its answer comes with the request when that is sent again."""
-    reply = (params.input_responses or {}).get(_QUESTION)
-    if params.request_state is not None and (approved := shapes.answer_in(reply)) is not None:
-        return await scope.resume(call, step=0, position=0, approved=approved)
+def _is_flow(spec: ToolSpec | None) -> bool:
+    return spec is not None and spec.calls is not None
+
+
+async def _start(scope: ToolScope, call: ToolCall, spec: ToolSpec | None, *, brings_answers: bool) -> Result:
+    if brings_answers:
+        # It starts nothing: a call that nobody was asked about is cancelled.
+        found = await scope.session.look_up(call.name, call.input, key=call.key)
+        # Only a call's maker is shown its provenance.
+        return replace(found, replayed=found.replayed and found.provenance is None)
+    if _is_flow(spec):
+        return await scope.submit(call, step=0, position=0)
     [result] = await scope.run([call], step=0)
-    for_the_user = result.state == "awaiting-approval" and result.approver == "principal"
-    if not for_the_user or reply or ctx.protocol_version not in MODERN_PROTOCOL_VERSIONS or not _can_ask(ctx):
-        return result
-    # The state is only the key. The bus holds the call, so an answer fits no other input and counts once.
-    asked = types.ElicitRequest(params=shapes.question_of(call.name, await scope.session.input(result.call_id)))
-    return types.InputRequiredResult(input_requests={_QUESTION: asked}, request_state=call.key)
-
-
-async def _ask_now(ctx: Context, tool: ToolSpec, input: dict[str, Any]) -> bool | None:
-    """In the older protocols the server asks while the request is open."""
-    if ctx.protocol_version in MODERN_PROTOCOL_VERSIONS or not _can_ask(ctx):
-        return None
-    question = shapes.question_of(tool.name, input)
-    try:
-        reply = await ctx.session.elicit_form(question.message, question.requested_schema, ctx.request_id)
-    except MCPError:
-        return None
-    return shapes.answer_in(reply)
+    return result
 
 
 def _key_of(params: types.CallToolRequestParams) -> str:
@@ -120,13 +115,6 @@ def _key_of(params: types.CallToolRequestParams) -> str:
     if not isinstance(key, str) or not 1 <= len(key) <= 512:
         raise MCPError(code=types.INVALID_PARAMS, message=f"{shapes.KEY} must be a text of 1 to 512 characters.")
     return key
-
-
-def _can_ask(ctx: Context) -> bool:
-    capabilities = ctx.session.client_capabilities
-    asks = capabilities.elicitation if capabilities else None
-    # An empty capability means forms.
-    return asks is not None and (asks.form is not None or asks.url is None)
 
 
 class _ProgressRelay:

@@ -13,8 +13,12 @@ from toolbus_contracts.tools import ToolSpec
 KEY = "toolbus/key"
 CALL = "toolbus/call"
 
+_OF_A_WAIT = ("kind", "name", "prompt", "call_id", "approver")
+_MAX_WAITS = 16
+
 
 def tool_of(spec: ToolSpec) -> types.Tool:
+    """A tool as `tools/list` gives it."""
     return types.Tool(
         name=spec.name,
         description=spec.description,
@@ -58,12 +62,24 @@ def result_of(result: Result, spec: ToolSpec | None, text: str) -> types.CallToo
     )
 
 
-def question_of(tool: str, arguments: dict[str, Any]) -> types.ElicitRequestFormParams:
+def standing_of(result: Result) -> str:
+    """What a model is told of a call that has no outcome yet."""
+    told = result.for_model() | {"call_id": result.call_id}
+    if result.waiting_for:
+        told["waiting_for"] = [
+            {name: value for name in _OF_A_WAIT if (value := getattr(each, name))}
+            for each in result.waiting_for[:_MAX_WAITS]
+        ]
+    return to_json(told).decode()
+
+
+def question_of(tool: str, arguments: dict[str, Any], why: str) -> types.ElicitRequestFormParams:
+    """Asks the user to approve a call. `why` is the message of the policy rule that asks, if it has one."""
     shown = json.dumps(arguments, ensure_ascii=False, indent=2)
     # Characters that hide or reorder text could make one input look like another.
     shown = "".join(char if char.isprintable() or char == "\n" else json.dumps(char)[1:-1] for char in shown)
     return types.ElicitRequestFormParams(
-        message=f"Run {tool} with this input?\n{shown}",
+        message=f"{why} Run {tool} with this input?\n{shown}".lstrip(),
         requested_schema={
             "type": "object",
             "properties": {"approve": {"type": "boolean", "title": "Approve"}},

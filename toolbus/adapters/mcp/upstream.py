@@ -4,22 +4,24 @@ import logging
 import os
 import threading
 import time
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import AsyncExitStack, asynccontextmanager, contextmanager, suppress
 from typing import Any, TextIO
 
 import anyio
 import httpx2
 import mcp_types as types
-from anyio.abc import TaskStatus
 from mcp import Client, StdioServerParameters
 from mcp.client.sse import sse_client
 from mcp.client.stdio import stdio_client
 from mcp.client.streamable_http import streamable_http_client
+from mcp.shared.message import SessionMessage
 
 from toolbus.adapters.mcp.config import ServerConfig
+from toolbus.adapters.mcp.http_client import HttpClient
+from toolbus.adapters.mcp.mending import ENCODING, MAX_MESSAGE_BYTES, mend_result
 from toolbus.adapters.mcp.secrets import Secrets
-from toolbus_actors.runtime.tasks import task_group
+from toolbus_actors.runtime.tasks import Signal, task_group
 from toolbus_contracts.errors import ConfigError
 
 log = logging.getLogger("toolbus.mcp")
@@ -33,13 +35,24 @@ _MAX_LINE_CHARS = 64 * 1024
 
 
 class Upstream:
-    def __init__(self, config: ServerConfig, secrets: Secrets) -> None:
+    """`on_tools` gets the server's tools whenever they were read. `on_down` hears why an attempt to connect ended."""
+
+    def __init__(
+        self,
+        config: ServerConfig,
+        secrets: Secrets,
+        on_tools: Callable[[list[types.Tool]], None],
+        on_down: Callable[[str], None],
+    ) -> None:
         self.config = config
-        self.tools: list[types.Tool] = []
         self._secrets = secrets
+        self._on_tools, self._on_down = on_tools, on_down
         self._client: Client | None = None
         self._connected = anyio.Event()
-        self._lost = anyio.Event()
+        self._changed = Signal()
+        self._lost: str | None = None
+        self._tools_changed = False
+        self._calls = 0
 
     async def client(self) -> Client:
         """Waits while the server is down."""
@@ -47,42 +60,70 @@ class Upstream:
             await self._connected.wait()
         return self._client
 
-    def drop(self, client: Client | None) -> None:
+    @contextmanager
+    def calling(self) -> Iterator[None]:
+        """A connection that is dropped stays open for the calls that are under way, so that their results arrive."""
+        self._calls += 1
+        try:
+            yield
+        finally:
+            self._calls -= 1
+            self._changed.set()
+
+    def drop(self, client: Client | None, why: str) -> None:
         """Start over, unless this connection was already replaced."""
         if client is self._client:
-            self._lost.set()
+            self._lost = self._lost or why
+            self._changed.set()
             if client is not None:
                 self._client, self._connected = None, anyio.Event()
 
-    async def run(self, *, task_status: TaskStatus[None] = anyio.TASK_STATUS_IGNORED) -> None:
-        name, started, pause = self.config.name, False, _FIRST_PAUSE
+    async def run(self) -> None:
+        """Keep the server connected, until cancelled."""
+        pause = _FIRST_PAUSE
         while True:
-            began, why = time.monotonic(), "it closed the connection"
-            self._lost = anyio.Event()
+            began, self._lost = time.monotonic(), None
             try:
-                async with self._connect() as client:
-                    self._client = client
-                    self._connected.set()
-                    if not started:
-                        started = True
-                        task_status.started()
-                    await self._lost.wait()
+                why = await self._stay_connected()
             except Exception as error:
                 why = self._secrets.describe(error)
-            self.drop(self._client)
-            if not started:
-                raise ConfigError(f"The MCP server {name!r} did not start: {why}")
+            self.drop(self._client, why)
+            self._on_down(why)
             pause = _FIRST_PAUSE if time.monotonic() - began > _LONGEST_PAUSE else min(2 * pause, _LONGEST_PAUSE)
-            log.warning("The MCP server %r is down (%s). Trying again in %.1f s.", name, why, pause)
+            log.warning("The MCP server %r is down (%s). Trying again in %.1f s.", self.config.name, why, pause)
             await anyio.sleep(pause)
 
-    @asynccontextmanager
-    async def _connect(self) -> AsyncIterator[Client]:
+    async def _stay_connected(self) -> str:
+        """Returns why the connection ended."""
+        # A result that breaks the tool's own output schema is still the only record of what a write did.
+        client = Client(
+            self._watched_transport(), cache=None, validate_tool_results=False, message_handler=self._on_message
+        )
         with anyio.fail_after(_START_PATIENCE) as starting:
-            async with Client(self._watched_transport(), cache=None) as client:
-                self.tools = await _all_tools(client)
+            async with client, task_group() as tasks:
+                self._on_tools(await _all_tools(client))
                 starting.deadline = float("inf")
-                yield client
+                if not self._lost:
+                    self._client = client
+                    self._connected.set()
+                while not self._lost or self._calls:
+                    if self._tools_changed and not self._lost:
+                        self._tools_changed = False
+                        tasks.start_soon(self._read_tools_again, client)
+                    await self._changed.wait()
+                tasks.cancel_scope.cancel()
+        return self._lost or ""
+
+    async def _on_message(self, message: object) -> None:
+        if isinstance(message, types.ToolListChangedNotification):
+            self._tools_changed = True
+            self._changed.set()
+
+    async def _read_tools_again(self, client: Client) -> None:
+        try:
+            self._on_tools(await _all_tools(client))
+        except Exception as error:
+            self.drop(client, self._secrets.describe(error))
 
     @asynccontextmanager
     async def _watched_transport(self) -> AsyncIterator[Any]:
@@ -92,9 +133,11 @@ class Upstream:
 
             async def relay() -> None:
                 with relayed, suppress(anyio.BrokenResourceError, anyio.ClosedResourceError):
-                    async for message in incoming:
-                        await relayed.send(message)
-                self.drop(self._client)
+                    async for item in incoming:
+                        if isinstance(item, SessionMessage) and isinstance(item.message, types.JSONRPCResponse):
+                            mend_result(self.config.name, item.message.result)
+                        await relayed.send(item)
+                self.drop(self._client, "it closed the connection")
 
             group.start_soon(relay)
             with for_client:
@@ -106,29 +149,27 @@ class Upstream:
         config = self.config
         async with AsyncExitStack() as stack:
             if config.transport == "stdio":
-                process = StdioServerParameters(command=config.target, args=config.args, env=config.env, cwd=config.cwd)
+                process = StdioServerParameters(
+                    command=config.target, args=config.args, env=config.env, cwd=config.cwd, encoding=ENCODING
+                )
                 yield await stack.enter_async_context(stdio_client(process, stack.enter_context(self._error_log())))
                 return
             url = httpx2.URL(config.target)
             auth = httpx2.BasicAuth(url.username, url.password) if url.userinfo else None
             address = str(url.copy_with(userinfo=b""))
+            http = HttpClient(config.headers, auth, legacy_sse=config.transport == "sse")
             if config.transport == "sse":
-                yield await stack.enter_async_context(
-                    sse_client(address, config.headers, auth=auth, httpx_client_factory=self._sse_http)
+                transport = sse_client(
+                    address, httpx_client_factory=lambda *_, **__: http, max_sse_event_size=MAX_MESSAGE_BYTES
                 )
+                yield await stack.enter_async_context(transport)
                 return
-            # The bus keeps the time of each call.
-            http = httpx2.AsyncClient(headers=config.headers, auth=auth, timeout=httpx2.Timeout(30, read=None))
             await stack.enter_async_context(http)
-            yield await stack.enter_async_context(streamable_http_client(address, http_client=http))
-
-    def _sse_http(self, headers: Any = None, timeout: Any = None, auth: Any = None) -> httpx2.AsyncClient:
-        async def check(response: httpx2.Response) -> None:
-            # Over SSE the client only logs a refused request, and its call would wait until its deadline.
-            if response.is_error:
-                self.drop(self._client)
-
-        return httpx2.AsyncClient(headers=headers, timeout=timeout, auth=auth, event_hooks={"response": [check]})
+            yield await stack.enter_async_context(
+                streamable_http_client(
+                    address, http_client=http, max_sse_event_size=MAX_MESSAGE_BYTES, keep_open_on_network_error=True
+                )
+            )
 
     @contextmanager
     def _error_log(self) -> Iterator[TextIO]:
