@@ -1,13 +1,14 @@
 """A call as the ledger holds it in memory, and the rows that it becomes in the index."""
 
 import re
+from typing import get_args
 
 import msgspec
+from msgspec.structs import astuple
 
 from toolbus_actors.executor.store.tables import (
     AliasRow,
     Identity,
-    PartRow,
     Pending,
     Standing,
     key_hash,
@@ -21,6 +22,8 @@ from toolbus_contracts.lifecycle.state import Call
 from toolbus_contracts.tools import SESSION
 
 _ARTIFACT_ID = re.compile(rb"art_[0-9a-f]{32}")
+# Each record passes here, and `isinstance` is slow to say no to a struct.
+_REMARKS = frozenset(kind for kind in get_args(AnyCallRecord) if issubclass(kind, Remark))
 
 
 class LedgerCall(Call, eq=False):
@@ -57,7 +60,7 @@ class Entry(msgspec.Struct, eq=False):
     @classmethod
     def of(cls, position: int, first: Accepted | Refused) -> "Entry":
         """Give `take` each record, the first included."""
-        if isinstance(first, Refused):
+        if type(first) is not Accepted:
             return cls(first, position, None, [])
         own = [keys.identity(first.app, first.principal, first.session, first.tool, first.key)]
         if first.once is not None:
@@ -78,8 +81,8 @@ class Entry(msgspec.Struct, eq=False):
         if call is None:
             self.last = position
             return ("call.refused",) if record is self.first else ()
-        if isinstance(record, Remark):
-            call.erasing |= isinstance(record, EraseRequested)
+        if (kind := type(record)) in _REMARKS:
+            call.erasing |= kind is EraseRequested
             events: tuple[str, ...] = ()
         else:
             events = call.apply(position, record)
@@ -99,7 +102,7 @@ class Entry(msgspec.Struct, eq=False):
             self.done = self.done or age
             return Standing(first.state, first.at, first.error.code, "", 0, 0, 0, 0, 0, self.done, self.carried, span)
         outcome = call.outcome
-        self.done = 0 if call.done_at is None else self.done or age
+        self.done = 0 if outcome is None or call.done_at is None else self.done or age
         return Standing(
             call.state,
             outcome.at if outcome else 0,
@@ -107,7 +110,7 @@ class Entry(msgspec.Struct, eq=False):
             call.approver or "",
             call.attempts,
             call.wait_ends if call.approver else 0,
-            1 if call.active else 0,
+            0 if self.done or not call.active else 1,
             1 if call.accepted.once is not None and not call.frees_business_id else 0,
             1 if call.erasing else 0,
             self.done,
@@ -153,15 +156,15 @@ class CallRows:
 
     def __init__(self) -> None:
         self.calls: list[tuple[object, ...]] = []
-        self.parts: list[PartRow] = []
+        self.parts: list[tuple[object, ...]] = []
         self.aliases: list[AliasRow] = []
         self.named: list[tuple[str, int]] = []
 
     def add(self, entry: Entry, standing: Standing, pending: list[Pending]) -> None:
-        self.calls.append(entry.identity() + standing)
+        self.calls.append(astuple(entry.identity()) + astuple(standing))
         for part in split_into_parts(pending):
             row, plain = pack(entry.position, part)
-            self.parts.append(row)
+            self.parts.append(astuple(row))
             if type(first := part[0][2]) is Aliased:
                 hashed = key_hash(entry.key_of(first))
                 self.aliases.append(AliasRow(row.position, entry.position, hashed, first.principal))

@@ -32,7 +32,7 @@ _UPDATE_STANDING = ", ".join(
     "expires_at = iif(excluded.expires_at, excluded.expires_at, expires_at)"
     if column == "expires_at"
     else f"{column} = excluded.{column}"
-    for column in Standing._fields
+    for column in Standing.__struct_fields__
 )
 
 

@@ -37,7 +37,6 @@ from toolbus_contracts.lifecycle.records import (
     Elected,
     Erased,
     Memo,
-    Opening,
     Padding,
     Pruned,
     Refused,
@@ -225,10 +224,14 @@ class Ledger:
         """Returns the entry that the record is about, and the types of the events that it causes."""
         self.position = position
         self._bytes += len(body)
+        if type(record) is Accepted or type(record) is Refused:
+            entry = self._open(position, record)
+            return entry, self._add(entry, position, record, body)
         if isinstance(record, CallRecord):
-            entry = self._open(position, record) if isinstance(record, Opening) else self._entry_of(record.call_id)
+            call = self.calls.get(record.call_id)
+            found = self._entries[call.position] if call and call.outcome is None else self._entry_of(record.call_id)
             # Without one, its beginning has been pruned. If the call is still kept, it comes again whole as Carried.
-            return (entry, self._add(entry, position, record, body)) if entry else (None, ())
+            return (found, self._add(found, position, record, body)) if found else (None, ())
         if isinstance(record, Carried):
             self._apply_carried(record)
         elif isinstance(record, Remembered):
@@ -262,7 +265,6 @@ class Ledger:
         entry.pending.append((position, events, record, body))
         entry.touched = self.position
         self._changed.add(entry)
-        self._cached.add(entry)
         if entry.call:
             entry.call.size += len(body)
         if events:
@@ -301,7 +303,6 @@ class Ledger:
             entry.done = entry.done or done or 0
             entry.carried, entry.touched = carried.began or self.position, self.position
             self._changed.add(entry)
-            self._cached.add(entry)
 
     def _apply_erased(self, erased: Erased) -> None:
         for call, position in erased.aliases:
@@ -333,6 +334,7 @@ class Ledger:
         changes.position, changes.age = self.position, round(self.age, 2)
         for entry in self._changed:
             changes.calls[entry] = (entry.standing(changes.age), entry.indexed + len(entry.pending))
+        self._cached |= self._changed
         self._changed.clear()
         mark, before = self.last_mark, self._sealed_bytes
         if first_position <= self.position and (
@@ -402,7 +404,7 @@ class Ledger:
     def _let_go(self) -> None:
         indexed = self.index.position
         for entry in [each for each in self._cached if each.touched <= indexed]:
-            if entry.call and entry.call.active:
+            if not entry.done and entry.call and entry.call.active:
                 self._settle(entry)
                 _slim(entry)
             else:

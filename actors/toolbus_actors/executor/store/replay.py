@@ -19,7 +19,8 @@ from toolbus_contracts.wire import encode, in_batches
 
 log = logging.getLogger("toolbus.executor")
 
-_BACKLOG = 8192
+# In small calls. With more in memory, the garbage collector takes a quarter of the time.
+_BACKLOG = 1024
 
 
 async def replay(journal: Journal, ledger: Ledger, extent: Extent) -> None:

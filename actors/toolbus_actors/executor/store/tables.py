@@ -82,7 +82,7 @@ MAX_SPAN = 2048
 _PART_BYTES = 64 * 1024
 
 
-class Identity(NamedTuple):
+class Identity(msgspec.Struct, gc=False):
     """The columns of `calls` that its first record fixes."""
 
     position: int
@@ -104,7 +104,7 @@ class Identity(NamedTuple):
     once_hash: int
 
 
-class Standing(NamedTuple):
+class Standing(msgspec.Struct, gc=False):
     """The columns of `calls` that change."""
 
     state: str
@@ -124,7 +124,7 @@ class Standing(NamedTuple):
     span: int
 
 
-class PartRow(NamedTuple):
+class PartRow(msgspec.Struct, gc=False):
     position: int
     call: int
     span: int
@@ -190,17 +190,18 @@ def key_hash(key: bytes) -> int:
     return int.from_bytes(key[:6], signed=True) or 1
 
 
-def split_into_parts(pending: Sequence[Pending]) -> Iterator[Sequence[Pending]]:
+def split_into_parts(pending: list[Pending]) -> list[list[Pending]]:
     """An alias is a part of its own, because it is erased with its own principal."""
-    start, size = 0, 0
-    for number, (position, _, record, body) in enumerate(pending):
-        alone = type(record) is Aliased
-        if number and (alone or size > _PART_BYTES or position - pending[start][0] > MAX_SPAN):
-            yield pending[start:number]
-            start, size = number, 0
-        size += _PART_BYTES + 1 if alone else len(body)
-    if pending:
-        yield pending[start:]
+    parts: list[list[Pending]] = []
+    room = reach = -1
+    for each in pending:
+        alone = type(each[2]) is Aliased
+        if room < 0 or alone or each[0] > reach:
+            parts.append([])
+            room, reach = _PART_BYTES, each[0] + MAX_SPAN
+        parts[-1].append(each)
+        room = -1 if alone else room - len(each[3])
+    return parts
 
 
 def pack(call: int, part: Sequence[Pending]) -> tuple[PartRow, bytes]:
