@@ -1,29 +1,28 @@
 """How much of each limit is in use, and by whom."""
 
 import heapq
+import logging
+import sqlite3
 import time
-from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections import Counter
 from dataclasses import dataclass, field
 from decimal import Decimal
-from itertools import groupby
-from typing import Any
 
 import anyio
 from msgspec.structs import asdict
 
 from toolbus_actors.executor.limits import Limits
-from toolbus_actors.executor.store import queries
-from toolbus_actors.executor.store.counts import COUNT_ID_BYTES, Count, decode_page, id_of, prefix_of
+from toolbus_actors.executor.store import count_queries
+from toolbus_actors.executor.store.counts import Count, id_of, prefix_of
 from toolbus_actors.executor.term import Term
 from toolbus_contracts.errors import Forbidden, RequestRejected
-from toolbus_contracts.lifecycle.records import Memo
 from toolbus_contracts.limits import ZERO, LimitInfo, LimitUse, Terms
 from toolbus_contracts.queries import MOST_COUNTS, LimitPage, ReadLimits
 from toolbus_contracts.subjects import Peer
 from toolbus_contracts.wire import in_batches
 
-_MEMOS_AT_ONCE = 1000
+log = logging.getLogger("toolbus.executor")
+
 # Finding the fullest counts reads them all. If that is slow, it is repeated only after this many times as long.
 _SLOW = 0.1
 _REST = 20
@@ -31,34 +30,16 @@ _REST = 20
 
 @dataclass(slots=True)
 class _Ranking:
-    ids: list[bytes] = field(default_factory=list)
+    ids: list[bytes] | None
     good_until: float = 0
-    lock: anyio.Lock = field(default_factory=anyio.Lock)
-
-
-def _memos(db: Any, prefix: bytes) -> Iterator[Memo]:
-    after = b""
-    while page := queries.memos(db, prefix, after, _MEMOS_AT_ONCE):
-        yield from page
-        after = page[-1].key
-
-
-def _fullest(db: Any, prefix: bytes, window: float, age: float) -> list[bytes]:
-    now = time.time()
-
-    def totals() -> Iterator[tuple[Decimal, bytes]]:
-        for count, memos in groupby(_memos(db, prefix), lambda memo: memo.key[:COUNT_ID_BYTES]):
-            slices = (each for memo in memos for each in decode_page(memo.value).slices)
-            if total := sum((each.amount for each in slices if not each.has_left(window, now, age)), ZERO):
-                yield total, count
-
-    return [count for _, count in heapq.nlargest(MOST_COUNTS, totals())]
+    done: anyio.Event = field(default_factory=anyio.Event)
 
 
 class Usage:
     def __init__(self, term: Term, limits: Limits) -> None:
         self._ledger, self._queries, self._writer, self._limits = term.ledger, term.queries, term.writer, limits
-        self._rankings: defaultdict[bytes, _Ranking] = defaultdict(_Ranking)
+        self._tasks = term.tasks
+        self._rankings: dict[bytes, _Ranking] = {}
 
     async def read(self, peer: Peer, request: ReadLimits) -> LimitPage:
         operator = peer.role == "operator"
@@ -123,26 +104,33 @@ class Usage:
     async def _ranked(self, terms: Terms, prefix: bytes) -> list[bytes]:
         if not terms.window:
             return []
-        ranking = self._rankings[prefix]
-        if ranking.good_until and ranking.lock.locked():
-            return ranking.ids
-        async with ranking.lock:
-            if (start := time.monotonic()) >= ranking.good_until:
-                await self._writer.stored()
-                ranking.ids, spent = await self._queries.run(_timed, prefix, terms.window, self._ledger.age)
-                ranking.good_until = start + spent * _REST if spent > _SLOW else 0
-            ids = ranking.ids
-        if not ids:
-            self._rankings.pop(prefix, None)
-        return ids
+        ranking = self._rankings.get(prefix)
+        if ranking is None or (ranking.done.is_set() and time.monotonic() >= ranking.good_until):
+            ranking = self._rankings[prefix] = _Ranking(ranking.ids if ranking else None)
+            self._tasks.start_soon(self._rank, terms, prefix, ranking)
+        # Only a slow ranking is kept, and it serves until the next one is there.
+        if ranking.ids is None:
+            await ranking.done.wait()
+        return ranking.ids or []
+
+    async def _rank(self, terms: Terms, prefix: bytes, ranking: _Ranking) -> None:
+        def query(db: sqlite3.Connection, age: float) -> tuple[list[bytes], float]:
+            start = time.thread_time()
+            return count_queries.fullest(db, prefix, terms.window, age, MOST_COUNTS), time.thread_time() - start
+
+        spent = 0.0
+        try:
+            await self._writer.stored()
+            ranking.ids, spent = await self._queries.run(query, self._ledger.age)
+        except sqlite3.OperationalError as error:
+            log.warning("The fullest counts of the limit %s could not be found: %s", terms.name, error)
+        ranking.good_until = time.monotonic() + spent * _REST
+        if spent < _SLOW:
+            del self._rankings[prefix]
+        ranking.done.set()
 
     def _per_of(self, count: Count) -> str | None:
         """From the count's latest call, so that the name goes when that call is pruned or erased."""
         call = self._ledger.find(count.call_id)
         shares = call.shares if call else ()
         return next((each.per for each in shares if id_of(each.count_key(count.app)) == count.id), None)
-
-
-def _timed(db: Any, prefix: bytes, window: float, age: float) -> tuple[list[bytes], float]:
-    start = time.thread_time()
-    return _fullest(db, prefix, window, age), time.thread_time() - start

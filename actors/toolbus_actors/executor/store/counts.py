@@ -43,12 +43,13 @@ class Slice(msgspec.Struct, array_like=True, gc=False):
 
 
 class Page(msgspec.Struct, array_like=True, gc=False):
-    """Only a head has more than slices: how many pages lie before it, and the latest call that was counted."""
+    """Only a head has more than slices: how many pages lie before it, the latest call, and the total for ranking."""
 
     slices: list[Slice]
     number: int = 0
     app: str = ""
     call_id: str = ""
+    total: float = 0
 
 
 decode_page = msgspec.json.Decoder(Page).decode
@@ -138,7 +139,7 @@ class Count:
         if not self.slices:
             return []
         head = self._page_of(len(self.slices) - 1)
-        pages = [(self.id, Page(self._on_page(head), head, self.app, self.call_id))]
+        pages = [(self.id, Page(self._on_page(head), head, self.app, self.call_id, float(self._total)))]
         pages += [(self._page_id(each), Page(self._on_page(each))) for each in self._changed if each != head]
         self._changed.clear()
         if left := min(self._live // _SLICES_PER_PAGE, head - self._page):
