@@ -5,6 +5,7 @@ import msgspec
 import pytest
 
 import toolbus
+from tests.actors.models.talker import TEXT, talker
 from tests.actors.shop import granted
 from tests.kit import together, until
 from tests.promises.harness import ending, reaches, record_types, restart_core
@@ -220,3 +221,25 @@ async def test_an_approvers_credentials_read_and_answer_one_apps_approvals_and_n
     seen = await bot.wait(parked.call_id)
     assert (seen.state, seen.output, (await web.wait(parked.call_id)).output) == ("succeeded", None, "granted")
     assert [(each.by, each.via) for each in await decisions(operator, parked)] == [("dana", "approver bot@web")]
+
+
+async def test_limits_count_the_changed_input_and_refuse_one_that_is_over(testbed, shop, tmp_path):
+    cap = '[[limit]]\nname = "size"\ntools = ["write"]\namount = "input.size"\nmax = 40\nwindow = "1h"\n'
+    (tmp_path / "policy.toml").write_text(POLICY + cap)
+    bus = await testbed.start(shop.worker(), policy=tmp_path / "policy.toml")
+    lowered, raised = [await shop.session(bus).call("write", {"name": "a", "size": size}) for size in (30, 1)]
+    await bus.approve(lowered.call_id, by="dana", input={"name": "lowered", "size": 10})
+    over = await bus.approve(raised.call_id, by="dana", input={"name": "raised", "size": 31})
+    assert over.error.code == "limit-exceeded" and (await bus.wait(lowered.call_id)).ok
+    assert [count.used for limit in await bus.limits() for count in limit.counts] == [10]
+
+
+async def test_a_changed_input_of_a_model_call_goes_to_a_model_that_can_take_it(testbed):
+    worker, plain, able = toolbus.Worker("models"), talker("plain", parameters=[]), talker("able", rank=1)
+    worker.add_model(plain)
+    worker.add_model(able)
+    bus = await testbed.start(worker)
+    parked = await bus.session("chat", principal="ann", tools=[TEXT]).call(TEXT, {"prompt": "a"}, needs_approval=True)
+    await bus.approve(parked.call_id, by="dana", input={"prompt": "b", "max_output_tokens": 5})
+    assert [each.model for each in (await bus.wait(parked.call_id)).tried] == ["able"]
+    assert [request.input["prompt"] for request in able.run.requests] == ["b"]
