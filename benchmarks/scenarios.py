@@ -24,6 +24,7 @@ from benchmarks.limits import limit_memory, limits
 from benchmarks.progress import progress
 from benchmarks.slow_checks import slow_checks
 from benchmarks.stage import ROOT, Stage
+from benchmarks.stalls import stalls
 from benchmarks.store import disk, stored
 from toolbus.deploy.binary import find_server
 from toolbus.deploy.deployment import Deployment
@@ -179,4 +180,4 @@ SCENARIOS = {
         stored,
         idle,
     )
-} | {each.__name__: each for each in (limits, limit_memory, slow_checks)}
+} | {each.__name__: each for each in (limits, limit_memory, slow_checks, stalls)}

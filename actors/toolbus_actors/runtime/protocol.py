@@ -45,9 +45,9 @@ def publication(subject: str, reply: str, data: bytes, headers: Mapping[str, str
     size = len(head) + len(data)
     if size > max_payload:
         raise ValueError(f"its {size:,} bytes are over the server's max_payload")
-    if head:
-        return b"HPUB %b %d %d\r\n%b%b\r\n" % (encoded, len(head), size, head, data)
-    return b"PUB %b %d\r\n%b\r\n" % (encoded, size, data)
+    line = b"HPUB %b %d %d\r\n%b" % (encoded, len(head), size, head) if head else b"PUB %b %d\r\n" % (encoded, size)
+    # Formatting a large body in would allocate twice, and take many times as long.
+    return b"".join((line, data, b"\r\n"))
 
 
 def _header_block(headers: Mapping[str, str]) -> bytes:

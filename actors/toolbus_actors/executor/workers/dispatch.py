@@ -27,8 +27,8 @@ from toolbus_contracts.work import FlowJob, Job, Mark, Orders
 _RECENT = 0.25
 _PROBE_PATIENCE = 0.5
 _NEVER = 1e9
-# Inputs in one round of orders. NATS drops a connection that has 64 MiB waiting.
-_ROUND_BYTES = 16 * 1024 * 1024
+# Inputs in one round of orders. Every answer that the executor sends next waits behind them.
+_ROUND_BYTES = 2 * 1024 * 1024
 
 
 class Dispatch:
