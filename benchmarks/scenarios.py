@@ -57,11 +57,11 @@ class Running(NamedTuple):
 
 
 @asynccontextmanager
-async def dev_bus(*, workers: int = 1, **worker_env: object) -> AsyncIterator[Running]:
+async def dev_bus(*, workers: int = 1, **env: object) -> AsyncIterator[Running]:
     with Stage() as stage:
-        core = stage.start_toolbus("dev", "--policy", POLICY)
+        core = stage.start_toolbus("dev", "--policy", POLICY, **env)
         for _ in range(workers):
-            stage.start_toolbus("worker", WORKER, **worker_env)
+            stage.start_toolbus("worker", WORKER, **env)
         async with toolbus.connect(creds=Path(stage.env["TOOLBUS_DIR"], "creds", "dev-app.json")) as bus:
             yield Running(stage, bus, psutil.Process(core.pid))
 
@@ -110,7 +110,8 @@ async def tools() -> Figures:
 
 
 async def backlog() -> Figures:
-    async with dev_bus() as running:
+    # One principal may fill only nine tenths of a queue.
+    async with dev_bus(TOOLBUS_MAX_WAITING=200_000) as running:
         gone = running.stage.start_toolbus("worker", "benchmarks.bench_worker:absent")
         gone.terminate()
         gone.wait()
