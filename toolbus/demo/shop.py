@@ -21,6 +21,7 @@ _SCHEMA = """
 PRAGMA journal_mode = WAL;
 CREATE TABLE orders (id TEXT PRIMARY KEY, customer TEXT, item TEXT, paid_cents INTEGER, bank_seconds REAL);
 CREATE TABLE refunds (id INTEGER PRIMARY KEY, order_id TEXT, amount_cents INTEGER, worker_pid INTEGER);
+CREATE TABLE sales (order_id TEXT, step TEXT, worker_pid INTEGER);
 CREATE TABLE mails (event_id TEXT PRIMARY KEY, text TEXT);
 INSERT INTO orders VALUES
     ('A-1', 'Ada', 'Teapot', 4200, 0),
@@ -110,6 +111,28 @@ def shop_worker(shop: Shop) -> toolbus.Worker:
         """Delete an order for good."""
         with shop.transaction() as db:
             db.execute("DELETE FROM orders WHERE id = ?", (_order(db, order_id).order_id,))
+
+    def note_sale(order_id: str, step: str) -> None:
+        with shop.transaction() as db:
+            db.execute("INSERT INTO sales VALUES (?, ?, ?)", (order_id, step, os.getpid()))
+
+    @worker.tool(effect="write")
+    def charge(order_id: str) -> None:
+        """Take the money for an order."""
+        note_sale(order_id, "charge")
+
+    @worker.tool(effect="write")
+    def ship(order_id: str) -> None:
+        """Send an order's parcel."""
+        note_sale(order_id, "ship")
+
+    @worker.flow(effect="write", tools=["charge", "ship"], once="order:{order_id}")
+    async def place_order(order_id: str, flow: toolbus.Flow) -> str:
+        """Charge an order, and ship it once it is packed."""
+        (await flow.call("charge", {"order_id": order_id})).unwrap()
+        await flow.wait("packed")
+        (await flow.call("ship", {"order_id": order_id})).unwrap()
+        return "Shipped."
 
     @worker.on("call.succeeded", tool="refund_order")
     async def mail_customer(event: toolbus.Event) -> None:

@@ -27,6 +27,19 @@ class Stage:
     workers: list[Process]
     # The bus's TOOLBUS_DIR.
     folder: Path
+    _stack: AsyncExitStack
+
+    async def add_workers(self, count: int) -> None:
+        log = self.folder.with_name("workers.log")
+        started = [await self._stack.enter_async_context(_worker(self.shop, self.folder, log)) for _ in range(count)]
+        for worker in started:
+            assert worker.stdout is not None
+            try:
+                await worker.stdout.receive()
+            except anyio.EndOfStream:
+                cause = log.read_text(errors="replace").strip().rpartition("\n")[2]
+                raise toolbus.ToolbusError(f"The shop's worker did not start: {cause}") from None
+        self.workers += started
 
 
 @asynccontextmanager
@@ -34,19 +47,13 @@ async def open_stage() -> AsyncIterator[Stage]:
     """Variables that are meant for another bus have no effect here."""
     async with AsyncExitStack() as stack:
         home = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="toolbus-demo-")))
-        shop, folder, log = Shop(home / "shop.db"), home / "bus", home / "workers.log"
+        shop, folder = Shop(home / "shop.db"), home / "bus"
         shop.create()
         settings = structs.asdict(toolbus.Settings(lease=LEASE))
         bus = await stack.enter_async_context(toolbus.local(policy=POLICY, dir=folder, **settings))
-        workers = [await stack.enter_async_context(_worker(shop, folder, log)) for _ in range(_WORKERS)]
-        for worker in workers:
-            assert worker.stdout is not None
-            try:
-                await worker.stdout.receive()
-            except anyio.EndOfStream:
-                cause = log.read_text(errors="replace").strip().rpartition("\n")[2]
-                raise toolbus.ToolbusError(f"The shop's worker did not start: {cause}") from None
-        yield Stage(bus, shop, workers, folder)
+        stage = Stage(bus, shop, [], folder, stack)
+        await stage.add_workers(_WORKERS)
+        yield stage
 
 
 @asynccontextmanager

@@ -12,7 +12,7 @@ from toolbus.demo.shop import CARRIER_PASSWORD
 from toolbus.demo.stage import LEASE, Stage, open_stage
 from toolbus_contracts.lifecycle.records import Finished
 
-_SCOPE = ["lookup_order", "refund_order", "track_parcel"]
+_SCOPE = ["lookup_order", "refund_order", "track_parcel", "place_order"]
 _PATIENCE = 30
 
 
@@ -45,6 +45,7 @@ class Tour:
         await self._daily_limit()
         await self._crash()
         await self._killed_worker()
+        await self._order_flow()
         await self._subscriber()
 
     def _announce(self, tool: str, input: dict[str, Any], key: str | None) -> None:
@@ -103,11 +104,17 @@ class Tour:
         self._tell.claim(
             self._refunds("A-2") == 0 and parked.state == "awaiting-approval", "It waits, and has not run."
         )
-        self._tell.show("operator", f"approves {parked.call_id}")
-        await self._bus.approve(parked.call_id, by="demo-operator")
+        self._tell.show("operator", f"approves {parked.call_id}, but only for $500")
+        await self._bus.approve(parked.call_id, by="demo-operator", input={"order_id": "A-2", "amount_cents": 50000})
         result = await self._bus.wait(parked.call_id, _PATIENCE)
         self._tell.result(result)
-        self._tell.claim(self._refunds("A-2") == 1 and result.ok, "It ran once it was approved.")
+        booked = self._shop.rows("SELECT amount_cents FROM refunds WHERE order_id = 'A-2'")
+        self._tell.claim(
+            self._refunds("A-2") == 1
+            and booked == [(50000,)]
+            and result.for_model()["edited_input"]["amount_cents"] == 50000,
+            "It ran once it was approved, at the lower amount, and the model is told so.",
+        )
 
     async def _daily_limit(self) -> None:
         self._tell.step("Three refunds of $99, each in a new chat, against a limit of $200 a day")
@@ -161,6 +168,29 @@ class Tour:
         await self._bus.resolve(call_id, state="succeeded", output=output, by="demo-operator")
         settled = await self._call("refund_order", refund, "call_3")
         tell.claim(self._refunds("A-3") == 1 and settled.output == output, "The key now gives the real outcome.")
+
+    async def _order_flow(self) -> None:
+        tell = self._tell
+        tell.step("An order whose worker is killed between charge and ship")
+        order = await self._call("place_order", {"order_id": "C-1"})
+        worker = next(each for each in self._stage.workers if each.returncode is None)
+        tell.claim(self._sales() == [("charge", worker.pid)], "The flow has charged it, and waits for it to be packed.")
+        worker.kill()
+        await self._stage.add_workers(1)
+        successor = self._stage.workers[-1].pid
+        tell.show("demo", f"sends SIGKILL to pid {worker.pid}, and starts pid {successor}", "red")
+        tell.show("warehouse", "signals that it is packed")
+        await self._bus.signal(order.call_id, "packed")
+        tell.result(await self._bus.wait(order.call_id, _PATIENCE))
+        tell.claim(
+            self._sales() == [("charge", worker.pid), ("ship", successor)],
+            "The new worker ran the flow from its top: it was charged once, and shipped once.",
+        )
+
+    def _sales(self) -> list[tuple[str, int]]:
+        rows = self._shop.rows("SELECT step, worker_pid FROM sales")
+        self._tell.show("database", ", ".join(f"{step} by pid {pid}" for step, pid in rows))
+        return rows
 
     async def _subscriber(self) -> None:
         self._tell.step("A subscriber, which mails the customer after each refund")

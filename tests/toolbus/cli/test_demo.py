@@ -24,6 +24,7 @@ def test_the_demo_shows_every_step_whatever_the_environment_says_and_cleans_up(s
         assert sign in said
     assert "SIGKILL" in said and "outcome-unknown" in said and "1 refund row for order A-3" in said
     assert "limit-exceeded" in said and "2 refund rows for order B-1" in said
+    assert "charged once, and shipped once" in said
     assert "checks held" in said and "NOT TRUE" not in said
     assert not list((shell.folder / "tmp").iterdir()) and not (shell.folder / ".toolbus").exists()
 

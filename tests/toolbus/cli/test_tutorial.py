@@ -14,7 +14,7 @@ CALL_ID = re.compile(r"\b[0-9a-f]{21}\b")
 def test_the_tutorial_prints_what_it_shows(tmp_path):
     page = Page(Path(__file__).parents[3] / "docs/tutorial.md")
     blocks = [block.text for block in page.blocks if not block.title]
-    dev, worker, calls, approval, policy, app_output, slow_call, lost, resolution = blocks
+    dev, worker, calls, approval, policy, app_output, slow_call, lost, resolution, *flow = blocks
     real_ids = {}
 
     def compare(shown, printed):
@@ -47,3 +47,9 @@ def test_the_tutorial_prints_what_it_shows(tmp_path):
         compare(lost, slow.log.read_text().splitlines(keepends=True)[-1])
         shell.start(*arguments(worker))
         follow(resolution)
+        flow_worker, flow_call, flow_end = flow
+        returns = shell.start(*arguments(flow_worker))
+        follow(flow_call)
+        returns.kill()
+        shell.start(*arguments(flow_worker))
+        follow(flow_end)
