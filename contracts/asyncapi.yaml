@@ -463,6 +463,8 @@ channels:
         $ref: '#/components/messages/PolicyRequired'
       EraseArtifacts:
         $ref: '#/components/messages/EraseArtifacts'
+      ScrubArtifacts:
+        $ref: '#/components/messages/ScrubArtifacts'
       ArtifactsErased:
         $ref: '#/components/messages/ArtifactsErased'
       Scrubbed:
@@ -863,6 +865,11 @@ components:
       summary: The executor has the artifact store erase a principal's artifacts, or those of them in `ids`.
       payload:
         $ref: schemas/EraseArtifacts.json
+    ScrubArtifacts:
+      name: ScrubArtifacts
+      summary: The executor has the artifact store get erased artifacts out of a cluster's Raft logs.
+      payload:
+        $ref: schemas/ScrubArtifacts.json
     ArtifactsErased:
       name: ArtifactsErased
       summary: With `more`, ask again.

@@ -48,6 +48,10 @@ class EraseArtifacts(Message, frozen=True, kw_only=True):
     ids: list[str] | None = None
 
 
+class ScrubArtifacts(Message, frozen=True, kw_only=True):
+    """The executor has the artifact store get erased artifacts out of a cluster's Raft logs."""
+
+
 class ArtifactsErased(Answer, frozen=True, kw_only=True):
     """With `more`, ask again."""
 

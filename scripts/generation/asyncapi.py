@@ -155,7 +155,15 @@ def document() -> dict[str, Any]:
         "core": Channel(
             "toolbus.core.{topic}",
             "Between the core actors. No other credentials reach it, and it may change in any release.",
-            [*_defined_in("core", "policy"), "EraseArtifacts", "ArtifactsErased", "Scrubbed", "LookupTurn", "Earlier"],
+            [
+                *_defined_in("core", "policy"),
+                "EraseArtifacts",
+                "ScrubArtifacts",
+                "ArtifactsErased",
+                "Scrubbed",
+                "LookupTurn",
+                "Earlier",
+            ],
         ),
     }
     return {

@@ -6,6 +6,7 @@ removed one by one, which overwrites them, and an id's earlier records stay unti
 
 import logging
 import math
+import os
 import time
 from contextlib import suppress
 from functools import partial
@@ -27,13 +28,14 @@ from toolbus_actors.artifacts.record import (
 from toolbus_actors.runtime.jetstream import (
     AFTER_IN_STREAM,
     AFTER_IN_SUBJECT,
+    RAFT_LOG_BYTES,
     JetStream,
     JetStreamRefused,
     Stored,
     TryAgain,
 )
 from toolbus_actors.runtime.link import Link
-from toolbus_contracts.artifacts import ArtifactQuotaExceeded
+from toolbus_contracts.artifacts import CHUNK_BYTES, ArtifactQuotaExceeded
 from toolbus_contracts.wire import encode
 
 log = logging.getLogger("toolbus.artifacts")
@@ -135,6 +137,18 @@ class Bucket:
     async def purge_record(self, record: Record, *, only_earlier: bool = False) -> None:
         """Oldest first, so that no earlier one is ever the latest again."""
         await self._overwrite_all(record_subject(record.id), record.sequence - only_earlier)
+
+    async def flush_raft_logs(self) -> None:
+        """Overwriting a message does not reach its copy in a cluster's logs. Writing much more pushes that out."""
+        info = await self._jetstream.info(STREAM)
+        if info is None or info["config"]["num_replicas"] == 1:
+            return
+        # In pieces that fit the room which even a full store leaves free.
+        subject, limit = chunk_subject("padding"), info["config"]["max_bytes"]
+        size = min(CHUNK_BYTES, limit // 64) if limit > 0 else CHUNK_BYTES
+        for _ in range(math.ceil(RAFT_LOG_BYTES / size)):
+            await self._write(subject, os.urandom(size), {})
+            await self._jetstream.purge(STREAM, filter=subject)
 
     async def _overwrite_all(self, subject: str, last: float) -> None:
         first = partial(self._jetstream.get, STREAM, seq=1, next_by_subj=subject)

@@ -8,12 +8,12 @@ from toolbus_actors.artifacts.bucket import Bucket
 from toolbus_actors.artifacts.catalog import Catalog
 from toolbus_actors.artifacts.record import Owner
 from toolbus_actors.runtime.link import Link
-from toolbus_contracts.calls import Retry
-from toolbus_contracts.erasure import ArtifactsErased, EraseArtifacts
+from toolbus_contracts.calls import Done, Retry
+from toolbus_contracts.erasure import ArtifactsErased, EraseArtifacts, ScrubArtifacts
 from toolbus_contracts.errors import BusUnavailable, RequestRejected
-from toolbus_contracts.wire import Decoder
+from toolbus_contracts.wire import Decoder, Message
 
-_decode: Decoder[EraseArtifacts] = Decoder(EraseArtifacts)
+_decode: Decoder[EraseArtifacts | ScrubArtifacts] = Decoder(EraseArtifacts | ScrubArtifacts)
 
 # Before the executor sends its request again.
 _ANSWER_WITHIN = 0.5
@@ -26,10 +26,23 @@ class ArtifactEraser:
 
     def on_request(self, reply: str, data: bytes) -> None:
         if reply and reply not in self._serving:
-            self._tasks.start_soon(self._erase, reply, _decode(data))
+            self._tasks.start_soon(self._serve, reply, _decode(data))
             self._serving.add(reply)
 
-    async def _erase(self, reply: str, request: EraseArtifacts) -> None:
+    async def _serve(self, reply: str, request: EraseArtifacts | ScrubArtifacts) -> None:
+        answer: Message = Done()
+        try:
+            if isinstance(request, EraseArtifacts):
+                answer = await self._erase(request)
+            else:
+                await self._bucket.flush_raft_logs()
+        except (BusUnavailable, RequestRejected):
+            answer = Retry()
+        finally:
+            self._serving.remove(reply)
+        self._link.send(reply, answer)
+
+    async def _erase(self, request: EraseArtifacts) -> ArtifactsErased:
         owner, ids = Owner(request.app, request.principal), None if request.ids is None else set(request.ids)
         count, more = 0, False
         try:
@@ -43,8 +56,7 @@ class ArtifactEraser:
                     await self._bucket.remove(record, owner=Owner(owner.app, ""))
                     count += record.stage == "stored"
         except (BusUnavailable, RequestRejected):
-            self._link.send(reply, ArtifactsErased(count=count, more=True) if count else Retry())
-        else:
-            self._link.send(reply, ArtifactsErased(count=count, more=more))
-        finally:
-            self._serving.remove(reply)
+            if not count:
+                raise
+            more = True
+        return ArtifactsErased(count=count, more=more)

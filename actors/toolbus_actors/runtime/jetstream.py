@@ -28,6 +28,10 @@ Json = dict[str, Any]
 # Headers that make a write conditional: it is stored only if the stream, or its subject, ends at this sequence.
 AFTER_IN_STREAM, AFTER_IN_SUBJECT = "Nats-Expected-Last-Sequence", "Nats-Expected-Last-Subject-Sequence"
 
+# A cluster also keeps each write in a Raft log, in files of 4 MiB, and cuts that log whenever it has grown by 8 MiB.
+# After this many more bytes, a write is in none of those files.
+RAFT_LOG_BYTES = 13 * 1024 * 1024
+
 _NO_PEERS, _UNAVAILABLE, _NO_MESSAGE, _NO_ROOM, _NO_STREAM = 10005, 10008, 10037, 10047, 10059
 _WRONG_SEQUENCE = (10071, 10164)
 _FULL_SIGNS = ("maximum bytes", "insufficient resources", "resource limits")

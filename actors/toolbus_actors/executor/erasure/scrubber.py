@@ -14,13 +14,15 @@ from msgspec.structs import replace
 
 from toolbus_actors.executor.retention import Retention
 from toolbus_actors.executor.term import Term
+from toolbus_actors.runtime.jetstream import RAFT_LOG_BYTES
+from toolbus_actors.runtime.link import decode_done
 from toolbus_actors.runtime.tasks import Signal
 from toolbus_contracts import subjects
-from toolbus_contracts.erasure import Scrubbed, Scrubbing, ScrubNow
-from toolbus_contracts.errors import Forbidden, RequestRejected
+from toolbus_contracts.erasure import ScrubArtifacts, Scrubbed, Scrubbing, ScrubNow
+from toolbus_contracts.errors import BusUnavailable, Forbidden, RequestRejected
 from toolbus_contracts.lifecycle.records import Padding, Scrub
 from toolbus_contracts.settings import KIB
-from toolbus_contracts.subjects import Peer
+from toolbus_contracts.subjects import CORE, Peer
 from toolbus_contracts.wire import Decoder
 
 log = logging.getLogger("toolbus.executor")
@@ -59,7 +61,7 @@ class Scrubber:
         with anyio.move_on_after(_ANSWER_WITHIN):
             while self._facts.scrub.done < min(through, self._facts.scrub.due) or not await self._indexes_are(through):
                 if self._failures > failures:
-                    raise RequestRejected("The journal could not be written anew. The executor's log says why.")
+                    raise RequestRejected("The erased bytes could not be removed yet. The executor's log says why.")
                 await anyio.sleep(0.1)
             return Scrubbing(through=str(through), done=True)
         return Scrubbing(through=str(through), done=False)
@@ -93,8 +95,10 @@ class Scrubber:
         journal, ledger = self._term.journal, self._term.ledger
         due, began = self._facts.scrub.due, time.time()
         await self._writer.stored()
+        if journal.replicated and not await self._scrub_artifacts():
+            return False
         written = journal.written_bytes
-        while journal.written_bytes - written < _FILE_BYTES:
+        while journal.written_bytes - written < (RAFT_LOG_BYTES if journal.replicated else _FILE_BYTES):
             if self._term.budget.to_note(2 * _PADDING_BYTES, 0):
                 self._writer.add(Padding(at=time.time(), data=os.urandom(_PADDING_BYTES)))
                 await self._writer.stored()
@@ -104,4 +108,13 @@ class Scrubber:
             return False
         self._writer.add(replace(self._facts.scrub, at=time.time(), done=due, since=began))
         log.info("What was erased has left the journal.")
+        return True
+
+    async def _scrub_artifacts(self) -> bool:
+        patience = self._term.settings.unavailable_after
+        try:
+            await self._term.link.ask(CORE, subjects.ERASE_ARTIFACTS, ScrubArtifacts(), decode_done, patience, 5)
+        except BusUnavailable:
+            log.warning("The artifact store does not answer, so erased artifacts may still be in NATS's logs.")
+            return False
         return True

@@ -8,7 +8,9 @@ from contextlib import closing
 
 import pytest
 
+import toolbus
 from tests.kit import until
+from tests.promises.deployed import deploy
 from tests.promises.harness import STORE, Shop, ending, noise, restart_core
 from toolbus.backups.archive import write_backup
 from toolbus_actors.executor.store.journal import STREAM, Journal
@@ -112,3 +114,18 @@ async def test_without_waiting_the_bytes_leave_in_time_also_under_a_new_leader(t
     assert traces.files(testbed.folder)
     await restart_core(testbed, cold=True, erase_within=0.1)
     await until(lambda: not traces.files(testbed.folder))
+
+
+async def test_on_three_nodes_the_bytes_also_leave_the_raft_logs(tmp_path):
+    shop, traces = Shop(), Traces()
+    worker = f"shop={','.join(Shop.TOOLS)}"
+    async with deploy(tmp_path / "bus", "--app", "backend", "--worker", worker, nodes=3) as deployed:
+        await deployed.add_core()
+        await deployed.add_worker(shop.worker())
+        await traces.leave(bus := await deployed.connect("backend"), shop)
+        await bus.calls()
+        async with open_link(deployed.credentials("core"), "reader") as link:
+            await traces.note_stored_forms(link, toolbus.Settings(), [deployed.folder / "index" / "0.sqlite"])
+        assert any("_js_" in name for name in traces.files(deployed.folder))
+        await bus.erase(principal=traces.name, by="ops", wait=True)
+        assert traces.files(deployed.folder) == []
