@@ -108,7 +108,7 @@ async def all_so_far_is_purged(testbed):
 class Shop:
     """Each tool takes a `name` for its run. A name that starts with "hold" runs until the test releases it."""
 
-    TOOLS = ("read", "write", "upsert", "erase", "parallel", "ship", "refund", "credit", "pay")
+    TOOLS = ("read", "write", "upsert", "erase", "parallel", "ship", "refund", "credit", "top_up")
 
     def __init__(self):
         self.started = []
@@ -128,7 +128,7 @@ class Shop:
             "ship": {"effect": "write", "lane": "order:{order}"},
             "refund": {"effect": "write", "once": "refund:{order}"},
             "credit": {"effect": "write", "once": "refund:{order}"},
-            "pay": {"effect": "write", "idempotent": True, "once": "pay:{ctx.principal}:{order}"},
+            "top_up": {"effect": "write", "idempotent": True, "once": "top-up:{ctx.principal}:{order}"},
         }.items():
             worker.tool(name=name, **options)(self._run)
         return worker

@@ -103,7 +103,7 @@ async def test_a_business_id_and_a_lane_can_belong_to_one_principal_or_tenant(te
     )
     bus = await testbed.start(worker)
     for name in ("ann", "bob", "ann"):
-        assert (await shop.session(bus, principal=name).call("pay", {"name": name})).output == name
+        assert (await shop.session(bus, principal=name).call("top_up", {"name": name})).output == name
 
     def member(name, **claims):
         return bus.session("chat", principal=name, tools=["bill"], claims=claims)
@@ -121,11 +121,11 @@ async def test_a_business_id_and_a_lane_can_belong_to_one_principal_or_tenant(te
 
 async def test_a_tool_error_on_a_second_attempt_does_not_free_what_the_first_may_have_done(testbed, shop):
     bus = await testbed.start(shop.worker())
-    first = await shop.session(bus).call("pay", {"name": "lost, then declined"})
+    first = await shop.session(bus).call("top_up", {"name": "lost, then declined"})
     assert (first.error.code, first.attempts) == ("declined", 2)
     assert "must not be repeated" in str(first.for_model())
     await restart_core(testbed, cold=True)
-    assert (await shop.session(bus).call("pay", {"name": "lost, then declined"})).call_id == first.call_id
+    assert (await shop.session(bus).call("top_up", {"name": "lost, then declined"})).call_id == first.call_id
     assert len(shop.started) == 2
 
 
@@ -134,10 +134,10 @@ async def test_an_idempotent_write_that_raises_is_not_retryable_until_an_operato
 ):
     bus = await testbed.start(shop.worker())
     session = shop.session(bus)
-    first = await session.call("pay", {"name": "crashes"}, key="k")
+    first = await session.call("top_up", {"name": "crashes"}, key="k")
     assert ending(first) == ("failed", "tool-failed", "yes", False)
     assert "must not be repeated" in str(first.for_model())
-    assert (await session.call("pay", {"name": "again"})).error.code == "key-conflict"
+    assert (await session.call("top_up", {"name": "again"})).error.code == "key-conflict"
     with pytest.raises(toolbus.AlreadyDecided, match="already ended as failed, with tool-failed"):
         await bus.resolve(first.call_id, state="failed", by="dana")
     for _ in range(2):
@@ -148,8 +148,8 @@ async def test_an_idempotent_write_that_raises_is_not_retryable_until_an_operato
     with pytest.raises(toolbus.AlreadyDecided, match="dana already recorded"):
         await bus.resolve(first.call_id, state="failed", ran="no", by="eli")
     await restart_core(testbed, cold=True)
-    assert (await session.call("pay", {"name": "again"})).ok
-    assert (await session.call("pay", {"name": "crashes"}, key="k")).call_id == first.call_id
+    assert (await session.call("top_up", {"name": "again"})).ok
+    assert (await session.call("top_up", {"name": "crashes"}, key="k")).call_id == first.call_id
 
 
 async def test_a_late_success_takes_back_a_business_id_that_an_operator_had_freed(testbed, shop):

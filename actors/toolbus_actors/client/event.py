@@ -18,11 +18,12 @@ class Event:
         fetch_result: Callable[[], Awaitable[Result]],
         fetch_input: Callable[[], Awaitable[dict[str, Any]]],
     ) -> None:
-        # The same for each delivery of this event.
         self.id = sent.id
-        # Pass it as `after=` to resume.
+        """The same for each delivery of this event."""
         self.cursor = sent.id
+        """Pass it as `after=` to resume."""
         self.type = sent.event
+        """Such as "call.succeeded"."""
         self.at = sent.at
         self.call_id = sent.call_id
         self.app = sent.app
@@ -30,13 +31,14 @@ class Event:
         self.session = sent.session
         self.tool = sent.tool
         self.key = sent.key
-        # The id of the flow that made the call, or None.
         self.parent = sent.parent
+        """The id of the flow that made the call, or None."""
         self.code = sent.code
+        """The code of the error, if the call failed or was refused. `message` goes with it."""
         self.message = sent.message
         self.data: Any = msgspec.json.decode(sent.data)
-        # The id of the file, for `artifact.created`.
         self.artifact = sent.artifact
+        """The id of the file, for `artifact.created`."""
         self._fetch_result, self._fetch_input = fetch_result, fetch_input
 
     async def result(self) -> Result:

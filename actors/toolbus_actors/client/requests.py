@@ -32,27 +32,38 @@ Input = Mapping[str, Any] | str | bytes | None
 
 
 class CallOptions(TypedDict, total=False):
-    # The same key and input give one run and the same result. Without a key, each call is a new one.
+    """The keyword arguments of `Session.call` and `Session.submit`."""
+
     key: str | None
-    # Seconds from the start of an attempt. It can only shorten the tool's own.
+    """The same key and input give one run and the same result. Without a key, each call is a new one."""
     timeout: float | None
-    # Seconds that the call may wait in queue and lane.
+    """Seconds from the start of an attempt. It can only shorten the tool's own."""
     start_within: float | None
+    """Seconds that the call may wait in queue and lane."""
     max_output_bytes: int | None
+    """A budget below that of the bus. A larger output gives `output-too-large`, never a cut one."""
     provenance: Provenance | Mapping[str, str | None] | None
-    # Ask for approval even if policy would allow the call.
+    """Which model asked for the call, for policy and the history."""
     needs_approval: bool
+    """Ask for approval even if policy would allow the call."""
     component: Component | None
-    # Why the input breaks a narrower schema than the tool's. The bus logs and refuses the call, unless it is a replay.
+    """The address in a page that the call is for. The bridge sets it."""
     invalid: str | None
+    """Why the input breaks a narrower schema than the tool's. The bus logs and refuses the call, unless it is a
+    replay.
+    """
     on_progress: OnProgress | None
-    # For a capability: pin a model, or narrow the choice. Every tag must be present.
+    """A plain or async function that gets each `ProgressUpdate`."""
     model: str | None
+    """For a capability: only this model."""
     provider: str | None
+    """For a capability: only models of this provider."""
     tier: str | None
+    """For a capability: only models of this tier."""
     tags: Iterable[str] | None
-    # For a capability: options by provider key, such as {"openai": {"seed": 1}}.
+    """For a capability: only models that have all these tags."""
     provider_options: Mapping[str, Mapping[str, Any]] | None
+    """For a capability: options by provider key, such as {"openai": {"seed": 1}}."""
 
 
 def checked_text(what: str, text: str) -> str:

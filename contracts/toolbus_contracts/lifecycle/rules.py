@@ -34,17 +34,13 @@ _NO_WORD = "The worker was lost."
 _RESTORED = "The bus was restored from a backup in which this call was unfinished, so it may have run."
 
 
-def _end(call: Call, now: float, error: Failure, *, held: bool = False, detail: str | None = None) -> Finished:
+def end(call: Call, now: float, error: Failure, *, held: bool = False, detail: str | None = None) -> Finished:
+    """The outcome for one of the bus's own error codes. With `held`, the tool may still be running."""
     # Unless the call may have acted, each run that was retried had raised ToolError.
     declined = error.ran == "no" and call.retries > 0 and not call.may_have_acted
     error = call.over_all_runs(replace(error, ran="yes") if declined else error, declined=declined)
     state = CODES[error.code].state
     return Finished(call_id=call.id, at=now, state=state, error=error, declined=declined, held=held, detail=detail)
-
-
-def end(call: Call, now: float, error: Failure) -> Finished:
-    """The outcome of a call that no worker holds."""
-    return _end(call, now, error)
 
 
 def _decline(call: Call, now: float, error: Failure, detail: str | None) -> Finished:
@@ -79,7 +75,7 @@ def expire(call: Call, now: float, settings: Settings) -> Records:
     if moment is None or now < moment:
         return []
     if call.state == "awaiting-approval":
-        return [_end(call, now, failure("approval-expired"))]
+        return [end(call, now, failure("approval-expired"))]
     if call.backing_off:
         return [Requeued(call_id=call.id, at=now)]
     if call.state == "queued":
@@ -92,17 +88,17 @@ def expire(call: Call, now: float, settings: Settings) -> Records:
 def _too_late_to_start(call: Call, now: float) -> Finished:
     if last := call.last_backoff:
         # Why it had to run again says more than that it could not.
-        return _decline(call, now, last.error, None) if last.declined else _end(call, now, last.error)
-    return _end(call, now, call.model_error or failure("timeout", _NOT_STARTED, ran=_ran_while_waiting(call)))
+        return _decline(call, now, last.error, None) if last.declined else end(call, now, last.error)
+    return end(call, now, call.model_error or failure("timeout", _NOT_STARTED, ran=_ran_while_waiting(call)))
 
 
 def _too_slow(call: Call, now: float) -> Tried | BackingOff | Finished:
     if _may_fall_back(call):
         return Tried(call_id=call.id, at=now, error=failure("model-timeout"))
     if not call.accepted.repeatable:
-        return _end(call, now, failure("outcome-unknown"), held=True, detail="It was still running at its deadline.")
+        return end(call, now, failure("outcome-unknown"), held=True, detail="It was still running at its deadline.")
     error = failure("timeout", _TOO_SLOW, ran="maybe")
-    return _retry(call, now, error) or _end(call, now, error, held=True)
+    return _retry(call, now, error) or end(call, now, error, held=True)
 
 
 def _may_retry(call: Call) -> bool:
@@ -136,7 +132,7 @@ def strand(call: Call, now: float) -> Records:
         # An outage must not undo a flow's work.
         return []
     gone = failure("no-model", "The models that could take this call are gone.", ran=_ran_while_waiting(call))
-    return [_end(call, now, call.model_error or gone)] if call.state == "queued" else []
+    return [end(call, now, call.model_error or gone)] if call.state == "queued" else []
 
 
 def bar(call: Call, now: float, seconds: float) -> Records:
@@ -145,7 +141,7 @@ def bar(call: Call, now: float, seconds: float) -> Records:
         return []
     message = f"The model's provider takes no requests for another {math.ceil(seconds)} s."
     error = failure("model-rate-limited", message, ran="no")
-    return [_end(call, now, call.model_error or error)]
+    return [end(call, now, call.model_error or error)]
 
 
 def restore(call: Call, now: float) -> Records:
@@ -160,7 +156,7 @@ def restore(call: Call, now: float) -> Records:
         return [Released(call_id=call.id, at=now, why="lost", detail=detail)]
     # Even an idempotent write is not run again: it could undo a later one, or have been cancelled.
     error = failure("worker-lost" if call.accepted.repeatable else "outcome-unknown", _RESTORED)
-    return [_end(call, now, error, detail=detail)]
+    return [end(call, now, error, detail=detail)]
 
 
 def cancel(call: Call, now: float, by: str) -> Records:
@@ -190,7 +186,7 @@ def leave(call: Call, now: float) -> Records:
 
 
 def _cancelled(call: Call, now: float) -> Finished:
-    return _end(call, now, failure("cancelled", ran="maybe" if call.held else _ran_while_waiting(call)), held=call.held)
+    return end(call, now, failure("cancelled", ran="maybe" if call.held else _ran_while_waiting(call)), held=call.held)
 
 
 def recheck(call: Call, now: float, verdict: Verdict, settings: Settings) -> Records:
@@ -198,7 +194,7 @@ def recheck(call: Call, now: float, verdict: Verdict, settings: Settings) -> Rec
         return []
     assert call.decision is not None
     if verdict.decision in ("deny", "error"):
-        return [_end(call, now, refusal_of(verdict), detail=verdict.detail or verdict.rule)]
+        return [end(call, now, refusal_of(verdict), detail=verdict.detail or verdict.rule)]
     rechecked = Rechecked(call_id=call.id, at=now, rule=verdict.rule)
     wants_operator = verdict.decision == "ask" and verdict.approver == "operator"
     if verdict.parked_by or (wants_operator and call.decision.authority != "operator"):
@@ -229,11 +225,11 @@ def lose(call: Call, now: float, settings: Settings, detail: str = _NO_WORD) -> 
         return flow_rules.lose(call, flow, now, settings, detail)
     if call.outcome is None:
         if not call.accepted.repeatable:
-            return [_end(call, now, failure("outcome-unknown"), detail=detail)]
+            return [end(call, now, failure("outcome-unknown"), detail=detail)]
         # A run that failed, on a model or before a retry, is no lost worker.
         lost = call.attempts - len(call.failed_offers) - call.retries
         if lost >= settings.max_attempts or len(call.tried) >= MAX_REQUESTS:
-            return [_end(call, now, failure("worker-lost"), detail=detail)]
+            return [end(call, now, failure("worker-lost"), detail=detail)]
     return [Released(call_id=call.id, at=now, why="lost", detail=detail)]
 
 
@@ -263,7 +259,7 @@ def _report_in_time(call: Call, now: float, result: RunResult, settings: Setting
         return flow_rules.report(call, flow, now, result, outcome_of(call, now, result))
     if result.ended == "unstarted":
         if call.cancel_requested:
-            return [_end(call, now, failure("cancelled"))]
+            return [end(call, now, failure("cancelled"))]
         return [Released(call_id=call.id, at=now, why="unstarted", detail=result.detail)]
     if result.ended == "interrupted":
         if now >= call.deadline:
@@ -325,7 +321,7 @@ def outcome_of(call: Call, now: float, result: RunResult) -> Finished:
             error = failure("timeout", _NOT_STARTED)
         case _:
             error = failure("outcome-unknown")
-    return _end(call, now, error, detail=result.detail)
+    return end(call, now, error, detail=result.detail)
 
 
 def _late_result(real: Finished, resolution: Finished) -> LateResult:
