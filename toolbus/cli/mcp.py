@@ -1,9 +1,12 @@
 """`toolbus mcp`: serve tools to an MCP client."""
 
+import io
 import logging
 import os
+import sys
 from typing import Annotated
 
+import anyio
 import typer
 
 from toolbus.cli.invoke import run_async
@@ -125,9 +128,12 @@ def mcp(
     async def over_stdio() -> None:
         from mcp.server.stdio import stdio_server
 
+        from toolbus.adapters.mcp.mending import ENCODING
+
         async with connect(url, creds) as bus:
             server = mcp_server(await checked_session(bus), max_output_bytes=max_output_bytes)
-            async with stdio_server() as (incoming, outgoing):
+            lines = io.TextIOWrapper(sys.stdin.buffer, ENCODING, errors="replace")
+            async with stdio_server(anyio.wrap_file(lines)) as (incoming, outgoing):
                 await server.run(incoming, outgoing, server.create_initialization_options())
 
     if http:

@@ -58,6 +58,13 @@ def test_servers_are_found_wherever_an_editor_keeps_them(tmp_path, monkeypatch, 
     assert [server.target, *server.args] == ["npx", "-y", "a b", str(tmp_path / "my project")]
 
 
+def test_numbers_may_be_text_and_a_shells_own_variables_are_left_to_it(tmp_path):
+    script = {"command": "sh", "args": ["-c", "run ${1}", "8"], "disabled": "false", "toolbus": {"timeout": "30"}}
+    remote = {"url": "http://127.0.0.1/mcp", "headers": {"X-Version": 2, "X-Unset": None}}
+    one, two = read_config(saved(tmp_path / "mcp.json", {"servers": {"script": script, "remote": remote}}))
+    assert (one.args, one.rules.timeout, two.headers) == (["-c", "run ${1}", "8"], 30, {"X-Version": "2"})
+
+
 @pytest.mark.logs_error("NO_SUCH is not set")
 def test_a_server_with_a_mistake_is_left_out_and_the_others_are_read(tmp_path, caplog):
     servers = {"bad": {"command": "x", "args": ["${NO_SUCH}"]}, "good": {"command": "x"}}

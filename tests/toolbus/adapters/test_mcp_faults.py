@@ -8,10 +8,12 @@ from pathlib import Path
 
 import anyio
 import pytest
+from mcp.server.mcpserver import MCPServer
 from starlette.responses import PlainTextResponse
 
 import toolbus
-from tests.kit import until
+from tests.kit import together, until
+from toolbus.adapters.mcp import imported as importing
 from toolbus.adapters.mcp import mcp_worker, mending
 from toolbus_actors.runtime.http import serve_app
 
@@ -156,4 +158,47 @@ async def test_a_write_that_the_server_refuses_waits_and_runs_once(shop, tmp_pat
             statuses.clear()
             go_on.set()
             assert (await shop.bus.wait(bystander.call_id)).output == {"result": "done"}
-    assert (tmp_path / "notes").read_text() == "waited\n"
+            # As from a server that has forgotten the session.
+            statuses += [404]
+            assert (await call(shop, add, {"text": "renewed"})).ok and not statuses
+    assert (tmp_path / "notes").read_text().split() == ["waited", "renewed"]
+
+
+async def test_a_stuck_server_holds_up_no_other_and_its_writes_finish_when_the_worker_stops(
+    shop, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(importing, "_WAIT_FOR_OTHERS", 1)
+    server, begun, go_on = MCPServer("stuck"), [], anyio.Event()
+
+    @server.tool()
+    async def hold() -> str:
+        begun.append(True)
+        await go_on.wait()
+        return "done"
+
+    app = server.streamable_http_app()
+    async with app.router.lifespan_context(app), serve_app(app, grace=1) as address:
+        servers = {
+            "stuck": {"url": f"{address}/mcp", "toolbus": {"effects": {"hold": "write"}}},
+            "silent": {"command": "node", "args": ["-e", "process.stdin.resume()"]},
+            "brisk": {"command": "node", "args": [ODD], "toolbus": WRITES},
+        }
+        (tmp_path / "mcp.json").write_text(json.dumps({"mcpServers": servers}))
+        async with mcp_worker(tmp_path / "mcp.json") as worker:
+            worker.concurrency = 2
+            part = await shop.testbed.add_worker(worker, drain=60)
+            await until(lambda: shop.session("brisk_cut").definitions())
+            await until(lambda: shop.session("stuck_hold").definitions())
+            held = [await shop.session("stuck_hold").submit("stuck_hold") for _ in range(2)]
+            await until(lambda: len(begun) == 2)
+            assert (await call(shop, "brisk_cut")).ok
+
+            async def release_once_stopping():
+                async def stopping():
+                    return not (await call(shop, "brisk_cut", start_within=0.2)).ok
+
+                await until(stopping)
+                go_on.set()
+
+            await together(part.stop(), release_once_stopping())
+    assert [(await shop.bus.wait(each.call_id)).state for each in held] == ["succeeded"] * 2

@@ -363,6 +363,32 @@ async def test_a_flow_that_waits_or_is_paused_is_reported_and_its_outcome_can_be
     assert (await session.wait(slow["call_id"])).output == "written"
 
 
+async def test_half_an_emoji_from_a_javascript_client_arrives(shop):
+    session = shop.session("echo")
+    meta = {"io.modelcontextprotocol/protocolVersion": "2026-07-28", "io.modelcontextprotocol/clientCapabilities": {}}
+    params = {"name": "echo", "arguments": {"text": "cut \ud83d"}, "_meta": meta}
+    request = json.dumps({"jsonrpc": "2.0", "id": 1, "method": "tools/call", "params": params}).encode()
+    headers = {
+        "Authorization": f"Bearer {TOKEN}",
+        "Origin": "http://localhost:6274",
+        "Content-Type": "application/json",
+        "Accept": "application/json, text/event-stream",
+        "MCP-Protocol-Version": "2026-07-28",
+        "Mcp-Method": "tools/call",
+        "Mcp-Name": "echo",
+    }
+    async with mcp_app(mcp_server(session), TOKEN) as app, serve_app(app) as address, httpx2.AsyncClient() as http:
+        assert "cut \ufffd" in (await http.post(f"{address}/mcp", content=request, headers=headers)).text.replace(
+            "\\ufffd", "\ufffd"
+        )
+    command = [TOOLBUS, "mcp", "--tools", "echo"]
+    async with await anyio.open_process(command, env=os.environ | shop.testbed.env, stderr=None) as process:
+        await process.stdin.send(request + b"\n")
+        assert json.loads(await process.stdout.receive())["result"]["structuredContent"] == {"text": "cut \ufffd"}
+        await process.stdin.aclose()
+    assert process.returncode == 0
+
+
 async def test_the_command_serves_stdio(shop):
     session = shop.session()
     arguments = ["mcp", "--tools", "get_order, delete_order", "--session", session.id]

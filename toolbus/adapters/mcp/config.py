@@ -62,7 +62,7 @@ class _Entry(msgspec.Struct, frozen=True, rename="camel"):
     url: str | None = None
     server_url: str | None = None
     http_url: str | None = None
-    headers: dict[str, str] = {}
+    headers: dict[str, Scalar | None] = {}
     # Clients have several words for what is switched off. One that was passed over would offer more than was meant.
     disabled: bool = False
     enabled: bool = True
@@ -108,7 +108,7 @@ def read_config(path: Path) -> list[ServerConfig]:
             if isinstance(given, dict):
                 _check_spelling(given)
                 given = {key: value for key, value in given.items() if value is not None}
-            if (entry := msgspec.convert(given, _Entry)).enabled and not entry.disabled:
+            if (entry := msgspec.convert(given, _Entry, strict=False)).enabled and not entry.disabled:
                 servers.append(_resolved(name, entry, Variables(path, section.get("inputs"))))
         except (msgspec.ValidationError, ConfigError) as error:
             advice = ' An effect is "read", "write" or "destructive".' if "effects[" in str(error) else ""
@@ -153,8 +153,9 @@ def _read(path: Path) -> Any:
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     found: dict[str, Any] = {}
     for key, value in pairs:
-        if found.setdefault(key, value) != value:
+        if key in found and found[key] != value:
             raise ValueError(f"an object has {key!r} twice, with different values")
+        found[key] = value
     return found
 
 
@@ -204,7 +205,7 @@ def _resolved(name: str, entry: _Entry, variables: Variables) -> ServerConfig:
     transport: Any = _TRANSPORTS.get(re.sub(r"[-_\s]", "", entry.type or guess).lower())
     if transport is None or (transport == "stdio") == bool(url):
         raise ConfigError('its "type" must be "stdio" with a command, or "http" or "sse" with a url')
-    headers = {key: expanded(value).strip() for key, value in entry.headers.items()}
+    headers = {key: expanded(value).strip() for key, value in entry.headers.items() if value is not None}
     if url:
         _check_address(target, headers)
     args = [expanded(argument) for argument in entry.args]

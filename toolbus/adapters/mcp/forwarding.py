@@ -91,10 +91,10 @@ class Forwarder:
         except Refused as refusal:
             failure = self._after_refusal(refusal)
             if refusal.needs_new_session:
-                self._upstream.drop(client, self._secrets.mask(str(refusal)))
+                self._upstream.renew(client, self._secrets.mask(str(refusal)))
         except SessionNotFoundError:
             failure = RunNotStarted("The MCP server no longer knows this session.")
-            self._upstream.drop(client, "it no longer knows the session")
+            self._upstream.renew(client, "it no longer knows the session")
         except MCPError as error:
             refused = error.code in (types.INVALID_PARAMS, types.METHOD_NOT_FOUND)
             # Any other error may come from a proxy or a broken connection, while the tool runs on.

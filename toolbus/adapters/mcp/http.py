@@ -18,6 +18,7 @@ from starlette.routing import Match
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from toolbus.adapters.mcp.following import Context
+from toolbus.adapters.mcp.mending import with_whole_characters
 from toolbus.adapters.mcp.server import server_for
 from toolbus.adapters.mcp.users import IssuerUsers, Users
 from toolbus_actors.client.bus import Bus
@@ -32,8 +33,10 @@ MAX_CONNECTIONS_PER_USER = 64
 
 _SESSION = "toolbus.session"
 _CONNECTION = "mcp-session-id"
-# No web page is served. Any host name is, since a proxy may stand in front, and the token is the guard.
-_SECURITY = TransportSecuritySettings(validate_host=False)
+# Any host name is served, since a proxy may stand in front, and the token is the guard.
+_SECURITY = TransportSecuritySettings(
+    validate_host=False, allowed_origins=["http://localhost:*", "http://127.0.0.1:*", "http://[::1]:*"]
+)
 
 
 @asynccontextmanager
@@ -41,7 +44,7 @@ async def mcp_app(server: Server[Any], token: str) -> AsyncIterator[ASGIApp]:
     """An ASGI app that, for the length of the block, serves `/mcp` to clients that have the token."""
     if len(token) < MIN_TOKEN_CHARS:
         raise ConfigError(f"The token for MCP over HTTP must have at least {MIN_TOKEN_CHARS} characters.")
-    app, refusal = server.streamable_http_app(transport_security=_SECURITY), _refusal("Bearer")
+    app, refusal = with_whole_characters(server.streamable_http_app(transport_security=_SECURITY)), _refusal("Bearer")
 
     async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
         await (app if hmac.compare_digest(_token_in(scope), token.encode()) else refusal)(scope, receive, send)
@@ -67,7 +70,8 @@ async def mcp_app_for_users(
     scope_of_all = bus.session("mcp", principal="mcp", tools=tools).tools
     server = server_for(_session_of, max_output_bytes)
     # A limit for all users together would let one of them lock the others out.
-    app = _FewConnectionsEach(server.streamable_http_app(transport_security=_SECURITY, max_sessions=None))
+    unlimited = server.streamable_http_app(transport_security=_SECURITY, max_sessions=None)
+    app = with_whole_characters(_FewConnectionsEach(unlimited))
     open_routes, refusal = _how_to_sign_in(users, public_url)
 
     async def session_in(scope: Scope) -> Session | None:

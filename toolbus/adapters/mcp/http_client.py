@@ -30,10 +30,10 @@ class RequestFailed(PerRequestError):
 class Refused(RequestFailed):
     """The server never took the request."""
 
-    def __init__(self, why: str, status: int | None = None, retry_after: float = 0) -> None:
+    def __init__(self, why: str, status: int | None = None, retry_after: float = 0, in_session: bool = False) -> None:
         super().__init__(why)
         self.retry_after = retry_after
-        self.needs_new_session = status is None or status in _SESSION_GONE
+        self.needs_new_session = status is None or (in_session and status in _SESSION_GONE)
         self.too_large = status in _TOO_LARGE
 
 
@@ -71,7 +71,8 @@ class HttpClient(httpx2.AsyncClient):
             if begun or status not in _NOT_TAKEN:
                 raise RequestFailed(why)
             seconds = response.headers.get("retry-after", "")
-            raise Refused(why, status, float(seconds) if seconds.isdecimal() else 0)
+            in_session = self._legacy_sse or "mcp-session-id" in request.headers
+            raise Refused(why, status, float(seconds) if seconds.isdecimal() else 0, in_session)
         return response
 
     async def _is_failure(self, response: httpx2.Response) -> bool:

@@ -1,4 +1,4 @@
-"""Mending what an MCP server sends. The SDK would throw away a whole result or list of tools over one flaw."""
+"""Mending what the other side sends. The SDK would throw away a whole result or list of tools over one flaw."""
 
 import codecs
 import json
@@ -6,7 +6,9 @@ import logging
 from typing import Any
 
 import mcp_types as types
+from mcp.server.transport_security import DEFAULT_MAX_REQUEST_BODY_SIZE, RequestBodyLimitMiddleware
 from mcp_types.methods import validate_server_result
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from toolbus_contracts.inputs import whole_json_text
 from toolbus_contracts.schema.checking import as_input_schema
@@ -32,7 +34,7 @@ class WholeLines:
         """The lines that `data` completes. Raises ConnectionError for a line that is over the limit."""
         end = len(data) if final else max(data.rfind(b"\n"), data.rfind(b"\r")) + 1
         if len(self._unfinished) + (end or len(data)) > MAX_MESSAGE_BYTES:
-            raise ConnectionError(f"The MCP server sent a message of over {MAX_MESSAGE_BYTES >> 20} MiB.")
+            raise ConnectionError(f"The other side sent a message of over {MAX_MESSAGE_BYTES >> 20} MiB.")
         if not end and not final:
             self._unfinished += data
             return b""
@@ -51,6 +53,20 @@ class _Decoder(codecs.IncrementalDecoder):
 
 _UTF8 = codecs.lookup("utf-8")
 codecs.register({ENCODING: codecs.CodecInfo(_UTF8.encode, _UTF8.decode, incrementaldecoder=_Decoder)}.get)
+
+
+def with_whole_characters(app: ASGIApp) -> ASGIApp:
+    """The app, with half an emoji mended in each request's body too."""
+
+    async def mending(scope: Scope, receive: Receive, send: Send) -> None:
+        async def mended() -> Message:
+            message = await receive()
+            return {**message, "body": whole_json_text(message["body"])} if "body" in message else message
+
+        await app(scope, mended, send)
+
+    # It gives the body in one piece.
+    return RequestBodyLimitMiddleware(mending, DEFAULT_MAX_REQUEST_BODY_SIZE)
 
 
 def mend_result(server: str, result: dict[str, Any]) -> None:

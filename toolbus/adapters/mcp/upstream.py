@@ -52,6 +52,7 @@ class Upstream:
         self._changed = Signal()
         self._lost: str | None = None
         self._tools_changed = False
+        self._renewing = False
         self._calls = 0
 
     async def client(self) -> Client:
@@ -70,6 +71,11 @@ class Upstream:
             self._calls -= 1
             self._changed.set()
 
+    def renew(self, client: Client, why: str) -> None:
+        """Connect again at once, because the server has refused a call."""
+        self._renewing |= client is self._client
+        self.drop(client, why)
+
     def drop(self, client: Client | None, why: str) -> None:
         """Start over, unless this connection was already replaced."""
         if client is self._client:
@@ -87,9 +93,12 @@ class Upstream:
                 why = await self._stay_connected()
             except Exception as error:
                 why = self._secrets.describe(error)
+            # A refused call has its own pauses, and the server's other tools should not wait for them.
+            fresh_start = time.monotonic() - began > _LONGEST_PAUSE or self._renewing
+            self._renewing = False
             self.drop(self._client, why)
             self._on_down(why)
-            pause = _FIRST_PAUSE if time.monotonic() - began > _LONGEST_PAUSE else min(2 * pause, _LONGEST_PAUSE)
+            pause = _FIRST_PAUSE if fresh_start else min(2 * pause, _LONGEST_PAUSE)
             log.warning("The MCP server %r is down (%s). Trying again in %.1f s.", self.config.name, why, pause)
             await anyio.sleep(pause)
 

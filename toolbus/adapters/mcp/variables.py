@@ -41,6 +41,9 @@ class Variables:
             raise ConfigError(f"only an editor knows ${{{kind}:{name}}}. Write its value, or ${{NAME}} for a variable")
         if kind is None and name in self._predefined:
             return self._predefined[name]
+        # A shell's own, such as `${1}` in a script.
+        if kind is None and not name.isidentifier():
+            return found[0]
         if (value := os.environ.get(name) or default) is None and name not in os.environ:
             raise ConfigError(f"the environment variable {name} is not set")
         self.used[name] = (value or "").strip()
