@@ -1,19 +1,18 @@
 """Uploads in progress. The bucket holds all that matters about one, so another copy can take it up at any point."""
 
+import asyncio
 import hashlib
 import time
 from collections import OrderedDict
-from functools import partial
+from concurrent.futures import ThreadPoolExecutor
 
 import anyio
-import anyio.to_thread
 from msgspec.structs import replace
 
 from toolbus_actors.artifacts.bucket import Bucket
 from toolbus_actors.artifacts.catalog import Catalog
 from toolbus_actors.artifacts.record import Owner, Record, to_ranges
 from toolbus_actors.runtime.jetstream import TryAgain
-from toolbus_actors.runtime.tasks import task_group
 from toolbus_contracts.artifacts import (
     CHUNK_BYTES,
     Artifact,
@@ -66,7 +65,7 @@ class Uploads:
         # The one used last is last.
         self._open: OrderedDict[tuple[Peer, str], _Upload] = OrderedDict()
         # Not anyio's shared threads, which code that waits for an upload may have used up.
-        self._hashers = anyio.CapacityLimiter(4)
+        self._hashers = ThreadPoolExecutor(4, "toolbus-hash")
 
     def window(self) -> int:
         """How many chunks each sender may have on their way."""
@@ -124,10 +123,10 @@ class Uploads:
             # If no answer comes, the chunk may be there all the same.
             upload.behind = True
             digest = upload.digest.copy()
-            async with task_group() as tasks:
-                # While NATS flushes the chunk.
-                tasks.start_soon(partial(anyio.to_thread.run_sync, digest.update, data, limiter=self._hashers))
-                position = await self._bucket.append_chunk(upload.record.id, data, upload.end)
+            # While NATS flushes the chunk. It is a copy, so a write that fails need not wait for it.
+            hashed = asyncio.get_running_loop().run_in_executor(self._hashers, digest.update, data)
+            position = await self._bucket.append_chunk(upload.record.id, data, upload.end)
+            await hashed
             upload.digest = digest
             upload.add(len(data), position)
             upload.behind = False

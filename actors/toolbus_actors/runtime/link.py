@@ -68,6 +68,7 @@ class Exchange:
         return bool(self._answers)
 
     def send(self, subject: str, data: bytes, headers: Mapping[str, str] | None = None) -> None:
+        """Publish with this reply address. The message may be lost, so send it again when no answer comes."""
         if len(data) > MAX_MESSAGE_BYTES:
             raise ValueError(f"The request has {len(data):,} bytes; a message holds {MAX_MESSAGE_BYTES:,}.")
         self.subject, self.unheard = subject, False
@@ -117,6 +118,7 @@ class _Listener(NamedTuple):
 
 
 def rejection(answer: Rejected) -> RequestRejected:
+    """The exception to raise for a refusal."""
     kinds = {kind.code: kind for kind in RequestRejected.__subclasses__()}
     return kinds.get(answer.code, RequestRejected)(answer.message, code=answer.code)
 
@@ -132,7 +134,7 @@ def _check(credentials: Credentials, peers: Iterable[Peer]) -> None:
 
 
 class Link:
-    """Handlers run inside the connection's read loop, so they must not block."""
+    """A peer's way to NATS, made by `open_link`. All its handlers run in one task, so none may block."""
 
     def __init__(self, credentials: Credentials, name: str, peers: Iterable[Peer]) -> None:
         peers = list(peers)
@@ -169,6 +171,7 @@ class Link:
             self.connection.abort("the node gets nothing done")
 
     def send(self, subject: str, message: Message) -> None:
+        """Publish a message that gets no answer. It is dropped while the link is not connected."""
         self.connection.post(subject, encode(message))
 
     def exchange(self, peer: Peer = CORE) -> Exchange:
@@ -208,6 +211,7 @@ class Link:
 
     @asynccontextmanager
     async def listen(self, subject: str, handler: Handler, *, queue: str = "") -> AsyncIterator[None]:
+        """Subscribe for the length of the block. Of the listeners with one `queue`, only one gets each message."""
         listener = _Listener(subject, queue, handler)
         self._listeners[listener] = self.connection.route(*listener)
         try:
