@@ -167,6 +167,10 @@ class ToolScope:
         """Return once the call is accepted or refused. Nothing cancels it after that."""
         return await self._send(call, await self._prepare(call, step, position) | {"invalid": invalid})
 
+    async def look_up(self, call: ToolCall, *, step: int | str, position: int, invalid: str | None = None) -> Result:
+        """What `submit` made of this call. If it made nothing, the call is recorded as cancelled, and never runs."""
+        return await self._find(call, await self._prepare(call, step, position) | {"invalid": invalid})
+
     async def resume(self, call: ToolCall, *, step: int | str, position: int, approved: UserAnswer) -> Result:
         """Carry the end user's answer to a call that was parked. One that never was is cancelled, not run.
 
