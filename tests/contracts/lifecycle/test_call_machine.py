@@ -57,6 +57,7 @@ OPENINGS = [
     ("parked",),
     ("parked", "approved"),
     ("parked", "edited", "escalated"),
+    ("parked", "edited", "escalated", "approved", "allowed", "started"),
     ("started",),
     ("started", "reported"),
     ("busy", "reported"),
@@ -64,6 +65,7 @@ OPENINGS = [
     ("busy", "reported", "paused", "busy", "reported", "paused", "busy"),
     ("started", "lost", "busy", "reported"),
     ("started", "lost"),
+    ("started", "lost", "resolved", "reported"),
     ("started", "lost", "started"),
     ("started", "lost", "started", "lost", "started"),
 ]
@@ -101,6 +103,10 @@ class CallMachine(RuleBasedStateMachine):
                 self.decide(True, self.needs, "ann", b'{"n":1}' if step == "edited" else None)
             elif step == "escalated":
                 self.policy_answers_again("ask", "operator")
+            elif step == "allowed" and self.call.rechecking:
+                self.policy_answers_again("allow", "operator")
+            elif step == "resolved":
+                self.resolve("failed", "no", False)
             elif step in ("started", "busy") and self.call.stage == "runnable":
                 self.start("busy" if step == "busy" else data.draw(endings))
             elif step == "lost" and self.call.held:
