@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 import anyio
 
+from toolbus_actors.executor.store.clock import Clock
 from toolbus_actors.executor.store.compression import compress, decompress
 from toolbus_actors.executor.store.labels import Labels
 from toolbus_actors.runtime.jetstream import AFTER_IN_STREAM, JetStream, JetStreamRefused, Json, Unanswered
@@ -68,6 +69,7 @@ class Journal:
         self.limit_bytes = 0
         self.replicated = False
         self.labels = Labels()
+        self.clock = Clock()
         # By this object, in all.
         self.written_bytes = 0
 
@@ -134,6 +136,7 @@ class Journal:
         self.used_bytes, self.limit_bytes = state["bytes"], config["max_bytes"]
         self.replicated = config["num_replicas"] > 1
         self.labels = Labels.of(config.get("metadata"))
+        self.clock.hear(info["ts"])
         return Extent(max(state["first_seq"], 1), state["last_seq"])
 
     async def relabel(self, labels: Labels) -> None:

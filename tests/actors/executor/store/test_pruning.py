@@ -9,6 +9,8 @@ from tests.actors.executor.store.histories import History, writing_to
 from tests.kit import until
 from tests.promises.harness import Shop, all_so_far_is_purged, ending, restart_core
 from toolbus_actors.executor.retention import Retention
+from toolbus_actors.executor.store import clock
+from toolbus_actors.executor.store.clock import Clock
 from toolbus_actors.executor.store.copying import next_piece
 from toolbus_actors.executor.store.index import open_index
 from toolbus_actors.executor.store.ledger import Ledger
@@ -109,12 +111,13 @@ async def test_a_business_id_stays_used_after_its_call_is_pruned_unless_it_was_f
     assert shop.started == ["paid", "declined", "again"]
 
 
-async def test_a_clock_that_is_wrong_for_a_while_frees_no_key(testbed, monkeypatch):
+async def test_a_clock_that_is_wrong_for_a_while_frees_no_key_and_ends_no_parked_call(testbed, monkeypatch):
     shop, real = Shop(), time.time
     bus = await testbed.start(shop.worker(), retention=3600)
     session = shop.session(bus)
     unknown = await session.call("write", {"name": "unsure"}, key="unsure")
     await session.call("write", {"name": "right"}, key="right")
+    parked = await session.call("erase", {"name": "parked"})
     prunings, keep_pruning = [], Retention.run
 
     async def prune_at_once(self):
@@ -122,13 +125,17 @@ async def test_a_clock_that_is_wrong_for_a_while_frees_no_key(testbed, monkeypat
         prunings.append(self)
         await keep_pruning(self)
 
+    ticks, now = [], Clock.now
+    monkeypatch.setattr(Clock, "now", lambda self: ticks.append(self) or now(self))
     monkeypatch.setattr(Retention, "run", prune_at_once)
     for name, days in [("behind", -30), ("ahead", 30), ("right again", 0)]:
         monkeypatch.setattr(time, "time", lambda days=days: real() + days * 86_400)
         prunings.clear()
         await restart_core(testbed)
         await session.call("write", {"name": name}, key=name)
-        await until(lambda: prunings)
+        ticks.clear()
+        await until(lambda: prunings and len(ticks) > 1)
+    assert (await bus.cancel(parked.call_id)).state == "cancelled"
     await bus.resolve(unknown.call_id, state="succeeded", output="paid", by="ops")
     await restart_core(testbed, cold=True)
     for name in list(shop.started):
@@ -136,3 +143,12 @@ async def test_a_clock_that_is_wrong_for_a_while_frees_no_key(testbed, monkeypat
     await restart_core(testbed, retention=SHORT)
     await all_so_far_is_purged(testbed)
     assert await kept(bus) == set()
+
+
+async def test_an_executor_goes_by_its_own_clock_again_if_that_stays_ahead(testbed, monkeypatch):
+    shop, real = Shop(), time.time
+    bus = await testbed.start(shop.worker())
+    parked = await shop.session(bus).call("erase", {"name": "parked"})
+    monkeypatch.setattr(clock, "_DOUBT_FOR", 0.1)
+    monkeypatch.setattr(time, "time", lambda: real() + 30 * 86_400)
+    assert (await bus.wait(parked.call_id)).error.code == "approval-expired"
