@@ -113,7 +113,8 @@ async def test_late_results_cannot_overflow_the_store_and_come_in_once_it_has_gr
         await reaches(bus, jobs[-1], "unknown")
         for job in jobs:
             await worker.report(results=[worker.result(job.run, noise(500_000))])
-        await until(lambda: len(worker.acknowledged) > 10)
+        # Outputs are checked one by one, so wait until more are stored than a store that takes calls can hold.
+        await until(lambda: len(worker.acknowledged) > 13)
         assert not await accepting(bus)
         assert (await bus.wait(jobs[-1].call_id, 0)).state == "unknown"
         await restart_core(testbed, store_bytes=2 * STORE)
