@@ -42,6 +42,13 @@ export declare class Bus {
         by: string;
         wait?: boolean;
     }): Promise<import("./erasure.js").Erasure>;
+    /**
+     * Give a flow the value that it waits for, or will. The same `key` counts once, so pass a webhook's delivery id.
+     * @param {string} callId @param {string} name @param {unknown} [value] @param {{key?: string | undefined}} [options]
+     */
+    signal(callId: string, name: string, value?: unknown, { key }?: {
+        key?: string | undefined;
+    }): Promise<import("./result.js").Result>;
     close(): Promise<void>;
 }
 /**

@@ -1,4 +1,4 @@
-export type State = "awaiting-approval" | "queued" | "running" | "succeeded" | "failed" | "denied" | "cancelled" | "unknown";
+export type State = "awaiting-approval" | "queued" | "running" | "waiting" | "paused" | "succeeded" | "failed" | "denied" | "cancelled" | "unknown";
 export type Failure = {
     code: string;
     message: string;
@@ -6,6 +6,27 @@ export type Failure = {
     ran: "no" | "yes" | "maybe";
     limit?: string;
     retry_after?: number;
+};
+export type WaitingFor = {
+    kind: "signal" | "timer" | "approval" | "unknown" | "paused" | "call";
+    /**
+     * The call to signal or approve.
+     */
+    call_id: string;
+    /**
+     * Of the signal, or of the child's tool.
+     */
+    name?: string;
+    prompt?: string;
+    /**
+     * Of the signal's value.
+     */
+    schema?: Record<string, any>;
+    /**
+     * When the timer or the wait ends, in seconds since 1970.
+     */
+    until?: number;
+    approver?: "operator" | "principal";
 };
 /** Where a call stands. A failure is a result too. */
 export declare class Result {
@@ -38,6 +59,8 @@ export declare class Result {
     approvalMessage: string;
     /** @type {Record<string, unknown> | null} What the tool gets, if an approver changed the input. */
     editedInput: Record<string, unknown> | null;
+    /** @type {WaitingFor[]} While a flow is `waiting`: each thing that it waits for. */
+    waitingFor: WaitingFor[];
     /** @param {import("./link.js").Message} sent A `CallResult`. */
     constructor(sent: import("./link.js").Message);
     get ok(): boolean;

@@ -41,7 +41,7 @@ export type CallOptions = {
 };
 export type WaitOptions = {
     /**
-     * `parked` also returns when the call waits for approval.
+     * `parked` also returns when the call may have to wait long.
      */
     until?: "accepted" | "parked" | "outcome";
     onProgress?: ((data: unknown) => void) | undefined;
@@ -63,7 +63,7 @@ export declare class Session {
     /** @returns {Promise<ToolSpec[]>} The tools in scope, in its order. One that was never registered is left out. */
     definitions(): Promise<ToolSpec[]>;
     /**
-     * Run a tool, and return when it has an outcome or is parked for approval.
+     * Run a tool, and return when it has an outcome, is parked for approval, or is a flow that may wait long.
      * @param {string} tool @param {unknown} [input] @param {CallOptions & WaitOptions} [options]
      */
     call(tool: string, input?: unknown, options?: CallOptions & WaitOptions): Promise<Result>;
@@ -99,6 +99,22 @@ export declare class Session {
         input?: Record<string, unknown> | undefined;
         message?: string | undefined;
     }): Promise<Result>;
+    /**
+     * Give one of this principal's flows the value that it waits for, or will. The same `key` counts once.
+     * @param {string} callId @param {string} name @param {unknown} [value] @param {{key?: string | undefined}} [options]
+     */
+    signal(callId: string, name: string, value?: unknown, { key }?: {
+        key?: string | undefined;
+    }): Promise<Result>;
     /** A running call that is not repeatable is only signalled, and ends with its real outcome. @param {string} callId */
     cancel(callId: string): Promise<Result>;
 }
+/**
+ * @param {import("./link.js").Link} link @param {{call_id: string, name: string, principal?: string}} target
+ * @param {unknown} value @param {string | undefined} key
+ */
+export declare function sendSignal(link: import("./link.js").Link, target: {
+    call_id: string;
+    name: string;
+    principal?: string;
+}, value: unknown, key: string | undefined): Promise<Result>;
