@@ -204,7 +204,7 @@ async def test_a_standby_and_an_executor_that_was_away_take_over_a_pruned_journa
 
 
 @pytest.mark.logs_error("A query of the index failed")
-async def test_an_index_that_is_deleted_under_a_running_executor_is_rebuilt(testbed, shop):
+async def test_an_index_that_is_deleted_under_a_running_executor_is_written_again(testbed, shop):
     bus = await testbed.start(shop.worker())
     session = shop.session(bus)
     await session.call("write", {"name": "a"}, key="k")
@@ -214,6 +214,8 @@ async def test_an_index_that_is_deleted_under_a_running_executor_is_rebuilt(test
         assert len(await bus.calls()) == 1
         await until(lambda: (folder / "0.sqlite").exists() and (folder / "0.sqlite-wal").exists())
         assert (await session.call("write", {"name": "a"}, key="k")).replayed
+    await restart_core(testbed)
+    assert (await session.call("write", {"name": "a"}, key="k")).replayed
 
 
 @pytest.mark.parametrize("kept_bytes", [0, 8192])

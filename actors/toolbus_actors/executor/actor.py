@@ -14,7 +14,7 @@ import anyio.to_thread
 from anyio.abc import TaskStatus
 
 from toolbus_actors.executor.leader import Leader
-from toolbus_actors.executor.store.index import Index, IndexDeleted, open_index
+from toolbus_actors.executor.store.index import Index, open_index
 from toolbus_actors.executor.store.journal import Diverged, Journal
 from toolbus_actors.executor.store.ledger import Ledger
 from toolbus_actors.executor.store.recovery import match_index
@@ -59,13 +59,9 @@ class Executor:
             await anyio.sleep_forever()
 
     async def _keep_serving(self) -> None:
-        while True:
-            with open_index(self._index_folder) as index:
-                try:
-                    async with self._link.listen(subjects.SCRUBBED, from_core(partial(self._tell_scrubbed, index))):
-                        await self._serve(index)
-                except IndexDeleted:
-                    log.warning("The index has been deleted, and is being rebuilt.")
+        with open_index(self._index_folder) as index:
+            async with self._link.listen(subjects.SCRUBBED, from_core(partial(self._tell_scrubbed, index))):
+                await self._serve(index)
 
     def _tell_scrubbed(self, index: Index, reply: str, _data: bytes) -> None:
         if reply:
@@ -73,7 +69,6 @@ class Executor:
 
     async def _serve(self, index: Index) -> None:
         while True:
-            index.check_files()
             await self._journal.open()
             try:
                 await match_index(self._journal, index, on_halt=self._ready.set)
@@ -82,10 +77,7 @@ class Executor:
                 log.info("The journal has moved on; this executor follows it.")
                 # So that two executors that cannot hear each other do not take turns at full speed.
                 await anyio.sleep(random.uniform(0.1, 0.5))
-            except IndexDeleted:
-                raise
             except sqlite3.DatabaseError as error:
-                index.check_files()
                 # The subclasses stand for a full disk or a mistake in a query, which a rebuild would not cure.
                 if type(error) is not sqlite3.DatabaseError:
                     raise

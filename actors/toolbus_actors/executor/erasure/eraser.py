@@ -65,6 +65,8 @@ class Eraser:
         # Marked calls that may be done.
         self._ended: set[int] = set()
         self._work = Signal()
+        # So that a call which ends as it is cancelled is counted by the request that cancelled it.
+        self._erasing = anyio.Lock()
 
     async def erase(self, peer: Peer, request: Erase) -> Erasure:
         app, principal = _app_of(peer, request), request.principal
@@ -72,16 +74,8 @@ class Eraser:
         asker = _Asker("the principal" if request.by == principal else request.by, f"{peer.role} {peer.name}")
         # First, so that nothing is half done if the artifact store is away.
         artifacts = await self._erase_artifacts(EraseArtifacts(app=app, principal=principal))
-        active = [each for each in self._ledger.calls.values() if each.accepted.principal == principal and each.active]
-        self._need_room(len(active))
-        for call in active:
-            if call.accepted.app == app:
-                self._mark(call, asker)
-        await self._writer.stored()
-        count, before, left = 0, self._writer.next_position, list[LedgerCall]()
-        while page := await self._queries.run(erasure_queries.calls_of, app, principal, before):
-            erased, marked = self._erase_calls(page, asker)
-            count, before, left = count + erased, page[-1], left + marked
+        async with self._erasing:
+            count, left = await self._erase_principal(app, principal, asker)
         aliases = await self._queries.run(erasure_queries.aliases_of, app, principal)
         for start in range(0, len(aliases), _AT_ONCE):
             self._erase_aliases(aliases[start : start + _AT_ONCE], asker)
@@ -96,6 +90,19 @@ class Eraser:
             unfinished=[call.id for call in left if call.state != "unknown"][:MAX_NAMED],
             unknown=[call.id for call in left if call.state == "unknown"][:MAX_NAMED],
         )
+
+    async def _erase_principal(self, app: str, principal: str, asker: _Asker) -> tuple[int, list[LedgerCall]]:
+        active = [each for each in self._ledger.calls.values() if each.accepted.principal == principal and each.active]
+        self._need_room(len(active))
+        for call in active:
+            if call.accepted.app == app:
+                self._mark(call, asker)
+        await self._writer.stored()
+        count, before, left = 0, self._writer.next_position, list[LedgerCall]()
+        while page := await self._queries.run(erasure_queries.calls_of, app, principal, before):
+            erased, marked = self._erase_calls(page, asker)
+            count, before, left = count + erased, page[-1], left + marked
+        return count, left
 
     def _mark(self, call: LedgerCall, asker: _Asker) -> None:
         if not call.erasing:
@@ -199,5 +206,5 @@ class Eraser:
             await self._erase_artifacts(EraseArtifacts(app=entry.first.app, principal=entry.first.principal, ids=ids))
         # The marked call is last, so a new leader can take this up again.
         for start in range(0, len(family), _AT_ONCE):
-            self._erase_calls(family[start : start + _AT_ONCE], asker)
-            await anyio.sleep(0)
+            async with self._erasing:
+                self._erase_calls(family[start : start + _AT_ONCE], asker)

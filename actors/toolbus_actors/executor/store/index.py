@@ -3,13 +3,10 @@
 It holds exactly the calls that are kept, and nothing that the journal has not taken. So it can always be built again.
 """
 
-import fcntl
-import itertools
 import logging
-import os
 import sqlite3
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
@@ -18,15 +15,14 @@ import msgspec
 from toolbus_actors.executor.store import activity
 from toolbus_actors.executor.store.changes import Changes
 from toolbus_actors.executor.store.entries import CallRows
+from toolbus_actors.executor.store.index_files import Slot, delete_index, delete_unused, inodes_of
 from toolbus_actors.executor.store.journal import Bookmark
 from toolbus_actors.executor.store.sql import execute_rows
 from toolbus_actors.executor.store.tables import LAYOUT, TABLES, Mark, MemoRow, Standing, key_hash, read_records
-from toolbus_contracts.errors import ConfigError
 from toolbus_contracts.lifecycle.records import FORMAT, AnyCallRecord
 
 log = logging.getLogger("toolbus.executor")
 
-_SUFFIXES = ("-wal", "-shm", "")
 # When a call was to expire stays on its row, as a list by expiry may go on from a call that has been answered since.
 _UPDATE_STANDING = ", ".join(
     "expires_at = iif(excluded.expires_at, excluded.expires_at, expires_at)"
@@ -34,10 +30,6 @@ _UPDATE_STANDING = ", ".join(
     else f"{column} = excluded.{column}"
     for column in Standing.__struct_fields__
 )
-
-
-class IndexDeleted(Exception):
-    """Somebody removed the index's files while the executor had them open."""
 
 
 class Place(NamedTuple):
@@ -48,14 +40,16 @@ class Place(NamedTuple):
 
 
 class Index:
-    """`write`, `checkpoint` and `scrub` are for a thread, one at a time. The look-ups are for the event loop."""
+    """The look-ups are for the event loop. What writes is for a thread, one at a time."""
 
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    def __init__(self, slot: Slot) -> None:
+        self._slot, self.path = slot, slot.take()
+        # Connections that no query is using. Opening one costs more than most queries.
+        self._spare: list[sqlite3.Connection] = []
         try:
             self._open()
         except sqlite3.DatabaseError as error:
-            log.warning("Rebuilding the index %s: %s.", path, error)
+            log.warning("Rebuilding the index %s: %s.", self.path, error)
             self.wipe()
 
     def _open(self) -> None:
@@ -83,29 +77,42 @@ class Index:
         self.generation: int = row[4]
         # No trace is left in the file of what was erased up to this position.
         self.scrubbed: int = row[5]
-        self._files = self._inodes()
+        self._files = inodes_of(self.path)
 
     def _connect(self) -> sqlite3.Connection:
         # Never a new file in the place of one that was deleted.
         address = f"{self.path.absolute().as_uri()}?mode=rw"
         return sqlite3.connect(address, uri=True, check_same_thread=False, cached_statements=256)
 
-    def _inodes(self) -> list[int]:
-        try:
-            return [os.stat(f"{self.path}{suffix}").st_ino for suffix in _SUFFIXES]
-        except OSError:
-            return []
+    @property
+    def is_deleted(self) -> bool:
+        """Whether somebody has removed one of its files. The connections that are open still have all of it."""
+        return inodes_of(self.path) != self._files
 
-    def check_files(self) -> None:
-        if self._inodes() != self._files:
-            raise IndexDeleted
+    def save_again(self) -> Path:
+        """Copy a deleted index into a new file, for `reopen`."""
+        path = self._slot.take()
+        delete_index(path)
+        copy = path.with_suffix(".new")
+        delete_index(copy)
+        copy.touch(0o600)
+        with closing(sqlite3.connect(copy)) as db:
+            self._writing.backup(db)
+        return copy
+
+    def reopen(self, copy: Path) -> None:
+        self.close()
+        self.path = copy.replace(copy.with_suffix(".sqlite"))
+        self._open()
 
     def close(self) -> None:
-        self._reading.close()
-        self._writing.close()
+        spare, self._spare = self._spare, []
+        for db in (*spare, self._reading, self._writing):
+            db.close()
 
     def wipe(self) -> None:
         self.close()
+        self.path = self._slot.take()
         delete_index(self.path)
         self._open()
 
@@ -213,10 +220,7 @@ class Index:
         (busy, _, _) = db.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()
         if busy:
             raise sqlite3.OperationalError("a query is in the way")
-        for lock in self.path.parent.glob("*.lock"):
-            # The index of an executor that has stopped.
-            with suppress(BlockingIOError), _locked(lock):
-                delete_index(lock.with_suffix(".sqlite"))
+        delete_unused(self.path.parent)
         with db:
             db.execute("UPDATE bookmark SET scrubbed = ?", (position,))
         self.scrubbed = position
@@ -235,9 +239,22 @@ class Index:
     @contextmanager
     def snapshot(self) -> Iterator[sqlite3.Connection]:
         """A consistent view for a query in another thread."""
-        with closing(self._connect()) as db:
+        spare = self._spare
+        try:
+            db = spare.pop()
+        except IndexError:
+            db = self._connect()
+        try:
             db.execute("BEGIN")
             yield db
+            db.rollback()
+        except BaseException:
+            db.close()
+            raise
+        if spare is self._spare:
+            spare.append(db)
+        else:
+            db.close()
 
 
 def _cut(db: sqlite3.Connection, start: int, end: int) -> None:
@@ -249,33 +266,8 @@ def _cut(db: sqlite3.Connection, start: int, end: int) -> None:
     db.execute("DELETE FROM marks WHERE position < ?", (end,))
 
 
-def delete_index(path: Path) -> None:
-    for suffix in _SUFFIXES:
-        Path(f"{path}{suffix}").unlink(missing_ok=True)
-
-
-@contextmanager
-def _locked(path: Path) -> Iterator[None]:
-    lock = os.open(path, os.O_CREAT | os.O_RDWR, 0o600)
-    try:
-        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        yield
-    finally:
-        os.close(lock)
-
-
 @contextmanager
 def open_index(folder: Path) -> Iterator[Index]:
     """Take the first index in the folder that no other executor is using."""
-    with ExitStack() as stack:
-        try:
-            folder.mkdir(0o700, parents=True, exist_ok=True)
-            for slot in itertools.count():
-                with suppress(BlockingIOError):
-                    stack.enter_context(_locked(folder / f"{slot}.lock"))
-                    break
-        except OSError as error:
-            raise ConfigError(
-                f"The executor cannot keep its index in {folder}: {error.strerror}. Set TOOLBUS_DIR."
-            ) from None
-        yield stack.enter_context(closing(Index(folder / f"{slot}.sqlite")))
+    with closing(Slot(folder)) as slot, closing(Index(slot)) as index:
+        yield index

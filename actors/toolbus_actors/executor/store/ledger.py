@@ -360,6 +360,9 @@ class Ledger:
         wanted = self.bookmark.sequence
         async with self.writing:
             with anyio.CancelScope(shield=True):
+                if self.index.is_deleted:
+                    log.warning("The index has been deleted, and is being written again.")
+                    self.index.reopen(await anyio.to_thread.run_sync(self.index.save_again, limiter=self.thread))
                 # An index that ended in the middle of a copy would never get the call.
                 if self.index.bookmark.sequence < wanted and not self._arriving:
                     await self._write()

@@ -27,17 +27,21 @@ T = TypeVar("T")
 class Queries:
     def __init__(self, ledger: Ledger) -> None:
         self._ledger = ledger
-        self._threads = anyio.CapacityLimiter(4)
+        self._turns, self._threads = anyio.Semaphore(4), anyio.CapacityLimiter(4)
 
     async def run(self, query: Callable[..., T], *args: Any) -> T:
         """Call `query(db, *args)` on all that is stored by now."""
-        await self._ledger.flush()
+        wanted = self._ledger.stored_position
 
         def on_snapshot() -> T:
             with self._ledger.index.snapshot() as db:
                 return query(db, *args)
 
-        return await anyio.to_thread.run_sync(on_snapshot, limiter=self._threads)
+        # Taken in turn from the start, so that a crowd of readers does not keep the index from being written.
+        async with self._turns:
+            if self._ledger.index.position < wanted or self._ledger.index.is_deleted:
+                await self._ledger.flush()
+            return await anyio.to_thread.run_sync(on_snapshot, limiter=self._threads)
 
 
 def count_unknown(db: sqlite3.Connection, tool: str | None = None) -> int:

@@ -39,7 +39,8 @@ _AT_ONCE = 1000
 async def match_index(journal: Journal, index: Index, on_halt: Callable[[], None]) -> None:
     """Return once the journal goes on from where the index ends, and no executor knows of more."""
     for rounds in itertools.count():
-        index.check_files()
+        if index.is_deleted:
+            index.reopen(await anyio.to_thread.run_sync(index.save_again))
         follows = await _goes_on_from(journal, index.bookmark)
         extent, labels = await journal.extent(), journal.labels
         own, lost = Lost(index.position, *index.bookmark), labels.lost

@@ -17,14 +17,12 @@ _CHECKPOINT_EVERY = 1.0
 
 
 async def keep_index(ledger: Ledger) -> None:
-    """Runs until it is cancelled, or raises IndexDeleted."""
     index = ledger.index
     checkpointed, checkpointed_at = index.bookmark, time.monotonic()
     while True:
         await anyio.sleep(_FLUSH_EVERY)
-        index.check_files()
-        await ledger.flush()
         try:
+            await ledger.flush()
             noted_at, _ = ledger.facts.lasting.get("scrub", (0, None))
             if ledger.facts.scrub.done > index.scrubbed and noted_at <= index.position:
                 await _scrub(ledger, ledger.facts.scrub.done)
