@@ -22,10 +22,14 @@ class ListTools(Message, frozen=True, kw_only=True):
     after: str = ""
 
 
+class ListedTool(ToolSpec, frozen=True, kw_only=True, forbid_unknown_fields=False):
+    """A tool's definition inside an answer, where it may have fields that its reader does not know."""
+
+
 class ToolInfo(AnswerPart, frozen=True, kw_only=True):
     """A tool and its queue. `copies` counts live instances of its worker; `oldest` is as in `QueueInfo`."""
 
-    spec: ToolSpec
+    spec: ListedTool
     worker: str
     copies: int
     parked: int

@@ -135,7 +135,8 @@ async def _run_in_span(found: "Tracer", job: Job, perform: Callable[[], Awaitabl
         set_status_on_exception=False,
     ) as span:
         result = await perform()
-        if result.ended != "returned":
+        # A flow that is dropped from memory has not failed.
+        if result.ended != "returned" and not (job.flow and result.ended == "unstarted"):
             _mark_failed(span, result.code if result.ended in ("error", "model-failed") else result.ended)
         elif job.model:
             _add_usage(span, result.output)

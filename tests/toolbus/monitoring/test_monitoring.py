@@ -104,7 +104,7 @@ async def watched(anyio_backend, tmp_path_factory):
         found = Watched(dev, worker, bus, exports, called.stdout.decode().strip())
 
         async def all_exported():
-            return len(found.spans()) == 12
+            return len(found.spans()) == 16
 
         await until(all_exported)
         yield found
@@ -119,6 +119,12 @@ async def test_one_trace_leads_from_the_apps_span_to_the_tool(watched):
         attributes(call).items() >= (common | {"gen_ai.tool.call.id": "call_9", "toolbus.state": "succeeded"}).items()
     )
     assert attributes(run).items() >= (common | {"gen_ai.operation.name": "execute_tool"}).items()
+
+
+async def test_a_flows_child_lies_under_it(watched):
+    names = ("call_tool inspect", "execute_tool inspect", "call_tool weigh", "execute_tool weigh")
+    spans = [watched.span(name) for name in names]
+    assert [span.parent_span_id for span in spans[1:]] == [span.span_id for span in spans[:-1]]
 
 
 async def test_a_models_span_has_its_name_settings_and_usage(watched):

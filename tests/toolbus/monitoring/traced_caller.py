@@ -13,7 +13,9 @@ import toolbus
 
 async def main(secret: str) -> None:
     async with toolbus.connect() as bus:
-        session = bus.session("chat-1", principal="ada", tools=["echo", "crash", "decline", "text-generation"])
+        session = bus.session(
+            "chat-1", principal="ada", tools=["echo", "crash", "decline", "inspect", "text-generation"]
+        )
         with trace.get_tracer("app").start_as_current_span("turn"):
             echoed = await session.call("echo", {"secret": secret}, provenance={"tool_call_id": "call_9"})
             assert echoed.output == f"{secret}-out"
@@ -22,6 +24,7 @@ async def main(secret: str) -> None:
             await session.call("echo", {secret: secret})
             await session.call(f"made up {secret}")
             await session.call(secret)
+            assert (await session.call("inspect", {"secret": secret})).ok
             asked = {"prompt": secret, "stop_sequences": [secret], "temperature": 0.5, "max_output_tokens": 64}
             assert (await session.call("text-generation", asked)).output["text"] == secret
     print(echoed.call_id)

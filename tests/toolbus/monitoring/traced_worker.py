@@ -45,6 +45,19 @@ async def block(ctx: toolbus.Context) -> None:
         threading.Event().wait(0.02)
 
 
+@worker.tool(effect="read")
+async def weigh(secret: str) -> int:
+    """A flow's child."""
+    return len(secret)
+
+
+@worker.flow(effect="read", tools=["weigh"])
+async def inspect(secret: str, flow: toolbus.Flow) -> int:
+    """Call a tool after a wait."""
+    await flow.sleep(0.05)
+    return (await flow.call("weigh", {"secret": secret})).unwrap()
+
+
 async def write(request: toolbus.ModelRequest) -> toolbus.ModelReply:
     text = request.input["prompt"]
     return toolbus.ModelReply(text=text, finish_reason="tool-calls", input_tokens=7, output_tokens=3)

@@ -2,7 +2,7 @@
 
 import time
 
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
 from toolbus_actors.executor.api.commands import require_operator
 from toolbus_actors.executor.calls.schedule import Schedule
@@ -16,6 +16,7 @@ from toolbus_contracts.models.capabilities import CAPABILITIES
 from toolbus_contracts.queries import (
     HandlerInfo,
     ListCalls,
+    ListedTool,
     ListModels,
     ListTools,
     QueueInfo,
@@ -84,7 +85,7 @@ class Overview:
             copies = {each for each in self._roster.serving(name) if not each.draining}
             spec, worker = self._roster.live_versions(name)[0].spec, self._facts.tools[name].worker
         return ToolInfo(
-            spec=spec,
+            spec=ListedTool(**asdict(spec)),
             worker=worker,
             copies=len(copies),
             parked=queue.parked,

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 import toolbus
 from tests.kit import until
 from tests.promises.harness import Shop, all_so_far_is_purged, restart_core
+from toolbus_actors.executor.workers.registration import Registration
 from toolbus_actors.runtime.link import open_link
 from toolbus_contracts import subjects
 from toolbus_contracts.wire import encode
@@ -122,3 +123,20 @@ async def test_a_new_leader_retires_nothing_before_it_has_heard_from_the_workers
     await restart_core(testbed)
     with pytest.raises(toolbus.WrongState):
         await bus.retire_tool("read")
+
+
+async def test_a_tool_that_is_retired_while_another_worker_takes_it_over_goes_to_that_worker(testbed, monkeypatch):
+    shop, bus = Shop(), await testbed.start()
+    await (await testbed.add_worker(shop.worker())).stop()
+    take_over = Registration._take_over
+
+    async def retire_first(*args):
+        await bus.retire_tool("write")
+        await take_over(*args)
+
+    monkeypatch.setattr(Registration, "_take_over", retire_first)
+    successor = toolbus.Worker("successor")
+    successor.tool(name="write", effect="write")(shop._run)
+    await testbed.add_worker(successor)
+    assert (await shop.session(bus).call("write", {"name": "a"})).ok
+    assert [info.worker for info in await bus.tools(["write"])] == ["successor"]
