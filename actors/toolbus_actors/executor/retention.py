@@ -19,7 +19,16 @@ from toolbus_actors.executor.term import Term
 from toolbus_actors.executor.workers.roster import Roster
 from toolbus_contracts import keys
 from toolbus_contracts.errors import CODES
-from toolbus_contracts.lifecycle.records import AnyRecord, Memo, Pruned, Registered, Remembered, Scrub, Withdrawn
+from toolbus_contracts.lifecycle.records import (
+    AnyRecord,
+    Carried,
+    Memo,
+    Pruned,
+    Registered,
+    Remembered,
+    Scrub,
+    Withdrawn,
+)
 from toolbus_contracts.settings import KIB
 from toolbus_contracts.wire import encode
 
@@ -83,6 +92,9 @@ class Retention:
         step = await self._queries.run(pruning.plan, ledger.facts.cut, before, through, step_bytes)
         if step is None or ledger.index_failing:
             return False
+        # Copies that stop halfway would take room and free none.
+        if step.carried and not self._budget.to_prune(step.carried_bytes + PIECE_BYTES // 4):
+            raise _NoRoom
         for call in step.carried:
             await self._carry(call)
         await self._carry_memos(step.cut.position)
@@ -102,9 +114,10 @@ class Retention:
         self._purged = step.cut.position
         return step.more
 
-    async def _add(self, record: AnyRecord, size: int = 0) -> None:
+    async def _add(self, record: AnyRecord) -> None:
         """The record is added before this first waits."""
-        if not self._budget.to_prune(size or len(encode(record))):
+        # The room for copies has been checked, and a record takes less once it is compressed.
+        if not isinstance(record, Carried) and not self._budget.to_prune(len(encode(record))):
             raise _NoRoom
         self._writer.add(record)
         # A step ends only between commits, so copies go into small ones.
@@ -115,12 +128,9 @@ class Retention:
         after, began = 0, 0
         # It may be erased meanwhile.
         while entry := self._ledger.entry(call):
-            piece, size = next_piece(self._ledger, entry, after, began)
-            # A copy that stops halfway would take room and free none.
-            if piece.more and not began and not self._budget.to_prune(self._ledger.index.size_of(call)):
-                raise _NoRoom
+            piece = next_piece(self._ledger, entry, after, began)
             after, began = piece.records[-1][0], began or self._writer.next_position
-            await self._add(piece, size)
+            await self._add(piece)
             if not piece.more:
                 return
 

@@ -102,6 +102,8 @@ class Eraser:
         while page := await self._queries.run(erasure_queries.calls_of, app, principal, before):
             erased, marked = self._erase_calls(page, asker)
             count, before, left = count + erased, page[-1], left + marked
+        if self._ledger.index_failing:
+            raise RequestRejected("The executor cannot write its index. Free its disk, and erase again.")
         return count, left
 
     def _mark(self, call: LedgerCall, asker: _Asker) -> None:

@@ -10,8 +10,8 @@ from toolbus_contracts.wire import encode
 PIECE_BYTES = 256 * 1024
 
 
-def next_piece(ledger: Ledger, entry: Entry, after: int, began: int) -> tuple[Carried, int]:
-    """The call's records after a position, as far as a piece goes, and their size.
+def next_piece(ledger: Ledger, entry: Entry, after: int, began: int) -> Carried:
+    """The call's records after a position, as far as a piece goes.
 
     `began` is the position of the first piece, and 0 for that one.
     """
@@ -22,4 +22,4 @@ def next_piece(ledger: Ledger, entry: Entry, after: int, began: int) -> tuple[Ca
             break
         records.append((position, record))
         size += len(encode(record))
-    return Carried(at=time.time(), records=records, done=entry.done, began=began, more=more), size
+    return Carried(at=time.time(), records=records, done=entry.done, began=began, more=more)

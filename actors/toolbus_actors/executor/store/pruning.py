@@ -5,6 +5,7 @@ long as a later call that names it is kept. That rule is here and nowhere else: 
 everything else takes a call for kept if the journal still holds it.
 """
 
+import json
 import sqlite3
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -22,6 +23,8 @@ class Step(NamedTuple):
 
     cut: Mark
     carried: list[int]
+    # Compressed, as the index holds them.
+    carried_bytes: int
     # Calls whose time is over, although their latest copy lies after the cut.
     dropped: list[int]
     # All calls that go, and the business ids that they hold.
@@ -110,7 +113,14 @@ def plan(db: sqlite3.Connection, cut: int, before: float, through: int, step_byt
             if len(dropped) == _MOST_DROPPED:
                 more = True
                 break
-    return Step(end, carried, dropped, gone, business_ids, more) if end != start or gone else None
+    if end == start and not gone:
+        return None
+    (size,) = db.execute(
+        "WITH carried AS (SELECT value FROM json_each(?))"
+        " SELECT total(length(body)) FROM parts WHERE position IN carried OR (call IN carried AND call != 0)",
+        (json.dumps(carried),),
+    ).fetchone()
+    return Step(end, carried, int(size), dropped, gone, business_ids, more)
 
 
 def young_withdrawals(db: sqlite3.Connection, position: int, since: float) -> list[bytes]:

@@ -126,7 +126,7 @@ def _copies(known: Ledger, ledger: Ledger, calls: list[int], position: int) -> I
             continue
         after, began, more = 0, 0, True
         while more:
-            piece, _ = next_piece(known, entry, after, began)
+            piece = next_piece(known, entry, after, began)
             position = next(positions)
             after, began, more = piece.records[-1][0], began or position, piece.more
             yield piece

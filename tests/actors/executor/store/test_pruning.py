@@ -3,11 +3,12 @@
 import os
 import time
 
+import pytest
 from msgspec import Raw
 
 from tests.actors.executor.store.histories import History, writing_to
 from tests.kit import until
-from tests.promises.harness import Shop, all_so_far_is_purged, ending, restart_core
+from tests.promises.harness import STORE, Shop, all_so_far_is_purged, ending, journal_state, noise, restart_core
 from toolbus_actors.executor.retention import Retention
 from toolbus_actors.executor.store import clock
 from toolbus_actors.executor.store.clock import Clock
@@ -67,7 +68,7 @@ async def test_a_call_that_goes_on_while_it_is_copied_is_rebuilt_whole_from_any_
     history.commit_to(ledger)
     after, began, more = 0, 0, True
     while more:
-        piece, _ = next_piece(ledger, ledger.entry(position), after, began)
+        piece = next_piece(ledger, ledger.entry(position), after, began)
         after, began, more = piece.records[-1][0], began or history.start, piece.more
         history.records.append(piece)
         history.progress(call, after)
@@ -152,3 +153,20 @@ async def test_an_executor_goes_by_its_own_clock_again_if_that_stays_ahead(testb
     monkeypatch.setattr(clock, "_DOUBT_FOR", 0.1)
     monkeypatch.setattr(time, "time", lambda: real() + 30 * 86_400)
     assert (await bus.wait(parked.call_id)).error.code == "approval-expired"
+
+
+@pytest.mark.logs_error("too full to be pruned")
+async def test_copies_that_do_not_all_fit_are_not_begun(testbed, caplog):
+    testbed.configure(store_bytes=STORE, retention=SHORT)
+    async with writing_to(testbed) as history:
+        # One call, so that no cut can fall inside it.
+        call = history.begin(history.accept())
+        for _ in range(62):
+            history.progress(call, noise(100_000))
+        history.finish(call, "unknown")
+    before = (await journal_state(testbed))["bytes"]
+    bus = await testbed.start()
+    await until(lambda: caplog.text.count("too full to be pruned") > 1)
+    assert (await journal_state(testbed))["bytes"] < before + 50_000
+    await bus.resolve(call, state="succeeded", by="ops")
+    await all_so_far_is_purged(testbed)
