@@ -22,6 +22,7 @@ from toolbus_contracts.calls import (
     CallInput,
     CallRequest,
     CallResult,
+    Done,
     Pending,
     Progress,
     ReadInput,
@@ -36,7 +37,7 @@ from toolbus_contracts.wire import Decoder, Message, encode
 
 T = TypeVar("T")
 
-Answer = CallResult | Pending | Progress | Retry | Rejected
+Answer = CallResult | Pending | Progress | Retry | Rejected | Done
 _decode_answer: Decoder[Answer] = Decoder(Answer)
 _decode_input: Decoder[CallInput] = Decoder(CallInput | Rejected)
 _decode_result: Decoder[CallResult] = Decoder(CallResult | Rejected | Retry)
@@ -79,6 +80,12 @@ class Caller:
         return msgspec.json.decode(answer.input, type=dict[str, Any])
 
     async def call(self, request: CallRequest, on_progress: OnProgress | None) -> Result:
+        result = await self.call_if_made(request, on_progress)
+        assert result is not None
+        return result
+
+    async def call_if_made(self, request: CallRequest, on_progress: OnProgress | None) -> Result | None:
+        """None if the request has `if_new="ask"`, and the bus made no call of it."""
         if self.app is None:
             raise Forbidden(f"The credentials of {self.link.credentials.user!r} are not an app's.")
         began = time.monotonic()
@@ -89,6 +96,8 @@ class Caller:
                     first = await self._offer(self.app, exchange, request, began, on_progress)
                 finally:
                     self._window.leave()
+                if isinstance(first, Done):
+                    return None
                 if isinstance(first, CallResult):
                     return Result.of(first)
                 wait = Wait(call_id=first.result.call_id, until=request.until, progress=request.progress)
@@ -107,7 +116,7 @@ class Caller:
 
     async def _offer(
         self, app: Peer, exchange: Exchange, request: CallRequest, began: float, on_progress: OnProgress | None
-    ) -> CallResult | Pending:
+    ) -> CallResult | Pending | Done:
         # Time spent in the window counts only if the bus was silent for it.
         give_up = max(began, self._heard_at) + self.patience
         data, throttle, session = encode(request), self._throttle, (request.principal, request.session)
@@ -130,13 +139,13 @@ class Caller:
 
     async def _first_answer(
         self, exchange: Exchange, request: CallRequest, left: float, on_progress: OnProgress | None
-    ) -> CallResult | Pending | None:
+    ) -> CallResult | Pending | Done | None:
         """None when it is time to send again."""
         while answer := await self._next(exchange, min(RESEND_AFTER * (1 + (request.send > 3)), left), on_progress):
             if isinstance(answer, Retry):
                 await anyio.sleep(min(0.005 * request.send, 0.2))
                 break
-            if isinstance(answer, Pending) or (
+            if isinstance(answer, Pending | Done) or (
                 isinstance(answer, CallResult) and not (answer.provisional and request.send > 1)
             ):
                 return answer

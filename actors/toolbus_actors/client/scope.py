@@ -13,16 +13,17 @@ from urllib.parse import quote
 import anyio
 import msgspec
 
+from toolbus_actors.client.arguments import ArgumentChecks
 from toolbus_actors.client.caller import ProgressUpdate
 from toolbus_actors.client.requests import CallOptions, Input, checked_text
 from toolbus_actors.client.result import CallFailed, Result
 from toolbus_actors.client.session import Session
+from toolbus_actors.runtime.checks import Unfinished
 from toolbus_actors.runtime.tasks import task_group
 from toolbus_contracts.calls import Component, Provenance, Until
 from toolbus_contracts.errors import AlreadyDecided, ToolbusError
 from toolbus_contracts.inputs import InputProblem, parse_json, to_json, whole_json_text
 from toolbus_contracts.policy import Deny
-from toolbus_contracts.schema.checking import Schema
 from toolbus_contracts.settings import KIB
 from toolbus_contracts.tools import ToolSpec
 
@@ -113,6 +114,7 @@ class ToolScope:
         self.session = session.narrowed(route.tool for route in self.routes.values())
         self._options = options
         self._definitions: dict[str, ToolSpec] = {}
+        self._checks = ArgumentChecks(session.settings.check_timeout)
         self._missing: list[str] = []
         # Calls that are sent at the same moment can overtake each other, so one is accepted before the next is sent.
         self._order = anyio.Lock(fast_acquire=True)
@@ -165,11 +167,22 @@ class ToolScope:
 
     async def submit(self, call: ToolCall, *, step: int | str, position: int, invalid: str | None = None) -> Result:
         """Return once the call is accepted or refused. Nothing cancels it after that."""
-        return await self._send(call, await self._prepare(call, step, position) | {"invalid": invalid})
+        return await self._send(call, await self._prepare(call, step, position, invalid))
 
     async def look_up(self, call: ToolCall, *, step: int | str, position: int, invalid: str | None = None) -> Result:
         """What `submit` made of this call. If it made nothing, the call is recorded as cancelled, and never runs."""
-        return await self._find(call, await self._prepare(call, step, position) | {"invalid": invalid})
+        return await self._find(call, await self._prepare(call, step, position, invalid))
+
+    async def park(self, call: ToolCall, *, step: int | str, position: int) -> bool:
+        """Make the call only if it then waits for the end user's approval, and say whether it does. Nothing starts."""
+        session, tool = self._target(call)
+        async with self._order:
+            return await session.park(tool, call.input, **await self._prepare(call, step, position))
+
+    async def decide(self, call_id: str, approved: UserAnswer) -> None:
+        """Carry the end user's answer to a call, such as a flow's, if it still waits for one."""
+        if call_id in parked_for_the_user(found := await self.session.wait(call_id, 0)):
+            await self._decide(found, approved)
 
     async def resume(self, call: ToolCall, *, step: int | str, position: int, approved: UserAnswer) -> Result:
         """Carry the end user's answer to a call that was parked. One that never was is cancelled, not run.
@@ -199,12 +212,20 @@ class ToolScope:
         value = self.for_model(call, result)
         return value if isinstance(value, str) and value.strip() else to_json(value).decode()
 
-    async def _prepare(self, call: ToolCall, step: int | str, position: int) -> CallOptions:
+    async def _prepare(self, call: ToolCall, step: int | str, position: int, invalid: str | None = None) -> CallOptions:
         own, route = self._options, self.routes.get(call.name)
         key = await self._consult(own["key"], call, None) if "key" in own and call.key is None else call.key
-        asks = await self._consult(own["needs_approval"], call, True) if "needs_approval" in own else False
+        asks: bool | Unfinished = False
+        if "needs_approval" in own and not isinstance(key, Unfinished):
+            asks = await self._consult(own["needs_approval"], call, True)
+        if isinstance(stopped := key if isinstance(key, Unfinished) else asks, Unfinished):
+            # A faster machine might find it valid, and run it without its business id or its approval.
+            invalid = f"The check of the input {stopped.why}."
+        if key is None or isinstance(key, Unfinished):
+            key = default_key(self.turn, step, position, call.id)
         return CallOptions(
-            key=default_key(self.turn, step, position, call.id) if key is None else checked_text("A key", key),
+            key=checked_text("A key", key),
+            invalid=invalid,
             needs_approval=bool(asks or (route and route.needs_approval)),
             component=route.component if route else None,
             provenance=Provenance(provider=_fit(call.provider), model=_fit(call.model), tool_call_id=_fit(call.id)),
@@ -214,19 +235,22 @@ class ToolScope:
             on_progress=partial(own["on_progress"], call) if "on_progress" in own else None,
         )
 
-    async def _consult(self, function: OfCall[T], call: ToolCall, otherwise: T) -> T:
+    async def _consult(self, function: OfCall[T], call: ToolCall, otherwise: T) -> T | Unfinished:
         """Ask one of the user's functions. It need not cope with a call that the bus is going to refuse."""
         if call.name in self.routes and call.name not in self._definitions:
             await self.definitions()
         spec, arguments = self._definitions.get(call.name), parsed_input(call.input)
         if spec is None or arguments is None:
             return otherwise
-        schema = Schema(spec.input_schema)
-        valid = not schema.problem(arguments)
+        if isinstance(filled := await self._checks.with_defaults(spec, arguments), Unfinished):
+            return filled
         try:
-            answer = function(spec, schema.with_defaults(arguments) if valid else arguments)
+            answer = function(spec, filled)
             return await answer if inspect.isawaitable(answer) else answer
         except Exception:
+            # Parsed again, since the function may have changed what it got.
+            if isinstance(valid := await self._checks.are_valid(spec, parsed_input(call.input) or {}), Unfinished):
+                return valid
             if valid:
                 raise
             return otherwise
@@ -275,7 +299,7 @@ class ToolScope:
             if result.state == "awaiting-approval" and result.approver == "principal" and "approve" in self._options:
                 async with self._asking:
                     approved = await self._consult(self._options["approve"], call, None)
-                if approved is not None:
+                if approved is not None and not isinstance(approved, Unfinished):
                     result = await self._decide(result, approved)
             while "approve" in self._options and not result.finished and result.state != "awaiting-approval":
                 result = await wait(until="parked")
@@ -333,6 +357,13 @@ class ToolScope:
         if self._options.get("errors") == "raise" and result.error and result.finished and not self._cancelled:
             raise CallFailed(result)
         return result
+
+
+def parked_for_the_user(result: Result) -> list[str]:
+    """The ids of the calls that the end user may approve: this one, or those that this flow waits for."""
+    if result.state == "awaiting-approval":
+        return [result.call_id] if result.approver == "principal" else []
+    return [each.call_id for each in result.waiting_for if each.kind == "approval" and each.approver == "principal"]
 
 
 def _made_elsewhere(result: Result) -> bool:

@@ -22,6 +22,7 @@ from toolbus_contracts.calls import (
 )
 from toolbus_contracts.inputs import parse_json, to_json
 from toolbus_contracts.queries import ListTools, ToolInfo, ToolPage
+from toolbus_contracts.settings import Settings
 from toolbus_contracts.subjects import NAME, NAME_RULE
 from toolbus_contracts.tools import ToolSpec
 from toolbus_contracts.wire import Decoder
@@ -61,6 +62,11 @@ class Session:
         if len(encoded) > MAX_CLAIMS_BYTES:
             raise ValueError(f"The claims are over {MAX_CLAIMS_BYTES:,} bytes.")
         self.claims: dict[str, Any] = parse_json(encoded, 32)
+
+    @property
+    def settings(self) -> Settings:
+        """The settings of its connection."""
+        return self._caller.settings
 
     @property
     def artifacts(self) -> Artifacts:
@@ -109,6 +115,15 @@ class Session:
         """
         request = replace(self._request(tool, input, "accepted", options), if_new="cancel")
         return await traced_call(request, partial(self._caller.call, on_progress=None))
+
+    async def park(self, tool: str, input: Input = None, **options: Unpack[CallOptions]) -> bool:
+        """Make the call only if it then waits for this principal's approval, and say whether it does.
+
+        It never starts a tool. It is for frameworks that want to know before a call whether to ask the user.
+        """
+        request = replace(self._request(tool, input, "accepted", options), if_new="ask")
+        result = await self._caller.call_if_made(request, None)
+        return result is not None and result.state == "awaiting-approval" and result.approver == "principal"
 
     async def leave(self, call_id: str) -> Result:
         """Go away from a call made with `submit`, as cancelling a task that awaits `call` does."""

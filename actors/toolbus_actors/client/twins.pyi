@@ -28,6 +28,7 @@ from toolbus_contracts.queries import Period
 from toolbus_contracts.queries import Status
 from toolbus_contracts.queries import Tally
 from toolbus_contracts.queries import ToolInfo
+from toolbus_contracts.settings import Settings
 from toolbus_contracts.tools import ToolSpec
 from typing import Any
 from typing import Literal
@@ -160,6 +161,10 @@ class SyncSession(Blocking):
     claims: Any
 
     @property
+    def settings(self) -> Settings:
+        """The settings of its connection."""
+
+    @property
     def artifacts(self) -> SyncArtifacts:
         """This principal's artifacts. They are not tied to the session."""
 
@@ -191,6 +196,12 @@ class SyncSession(Blocking):
         """The call that has this key or business id. If there is none, the key is recorded as cancelled.
 
         It never starts a tool, so it is safe for a call from a transcript that cannot be trusted.
+        """
+
+    def park(self, tool: str, input: Input=None, **options: Unpack[CallOptions]) -> bool:
+        """Make the call only if it then waits for this principal's approval, and say whether it does.
+
+        It never starts a tool. It is for frameworks that want to know before a call whether to ask the user.
         """
 
     def leave(self, call_id: str) -> Result:

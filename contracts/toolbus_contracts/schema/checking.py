@@ -69,6 +69,11 @@ class Schema:
         """The types that it gives the parts of a value."""
         return Shape(self._graph, [self._graph.root], {})
 
+    @property
+    def changes_input(self) -> bool:
+        """Whether `with_defaults` can give anything but the input itself."""
+        return bool(self._filler.steps)
+
     def problem(self, value: Any) -> str | None:
         """The path and the rule that a value from `parse_json` breaks, or None if it is valid."""
         spend(per_value=self._costs[1])
@@ -100,7 +105,7 @@ class Schema:
         Defaults are filled in, decimal strings become numbers and UUIDs lower case. Raises InputProblem if the
         defaults would fit no message.
         """
-        if not self._filler.steps:
+        if not self.changes_input:
             return value
         filled: dict[str, Any] = self._filler.filled(value)
         if filled is not value and not self._validator.is_valid(filled):

@@ -1,0 +1,51 @@
+"""A model's input as an app's own functions get it, without letting its check stall the app's event loop."""
+
+from functools import partial
+from typing import Any
+
+import anyio
+import msgspec
+
+from toolbus_actors.runtime.checks import Unfinished, check_alone
+from toolbus_contracts.effort import reading
+from toolbus_contracts.inputs import InputProblem, to_json
+from toolbus_contracts.schema.checking import Schema
+from toolbus_contracts.tools import ToolSpec
+
+
+class ArgumentChecks:
+    """Checks inputs against their tools' schemas, one at a time, each within `seconds` of processor time."""
+
+    def __init__(self, seconds: float) -> None:
+        self._seconds = seconds
+        self._schemas: dict[str, Schema] = {}
+        self._turn = anyio.Lock(fast_acquire=True)
+
+    async def with_defaults(self, spec: ToolSpec, arguments: dict[str, Any]) -> dict[str, Any] | Unfinished:
+        """The input as the tool will get it. An invalid one comes back as it is."""
+        if not self._schema(spec).changes_input:
+            return arguments
+        checked = await self._check(spec, arguments)
+        return arguments if checked is None else checked
+
+    async def are_valid(self, spec: ToolSpec, arguments: dict[str, Any]) -> bool | Unfinished:
+        checked = await self._check(spec, arguments)
+        return checked if isinstance(checked, Unfinished) else checked is not None
+
+    def _schema(self, spec: ToolSpec) -> Schema:
+        if spec.name not in self._schemas:
+            self._schemas[spec.name] = Schema(spec.input_schema, lazy=True)
+        return self._schemas[spec.name]
+
+    async def _check(self, spec: ToolSpec, arguments: dict[str, Any]) -> dict[str, Any] | Unfinished | None:
+        async with self._turn:
+            return await check_alone(partial(_filled_if_valid, self._schema(spec), to_json(arguments)), self._seconds)
+
+
+def _filled_if_valid(schema: Schema, data: bytes) -> dict[str, Any] | None:
+    reading(data)
+    value = msgspec.json.decode(data)
+    try:
+        return None if schema.problem(value) else schema.with_defaults(value)
+    except InputProblem:
+        return None
