@@ -4,12 +4,15 @@ import re
 from collections.abc import Container, Mapping
 from typing import Any, NamedTuple, Unpack
 
+from toolbus_actors.client.requests import Input
 from toolbus_actors.client.result import Result
 from toolbus_actors.client.scope import ScopeOptions, ToolCall, ToolScope
 from toolbus_actors.client.session import Session
 from toolbus_contracts.inputs import to_json
 from toolbus_contracts.models.conversations import CUT_OFF as CUT_OFF
 
+# Holds what a model wrote, where a framework takes only an object.
+UNPARSED = "<not a JSON object>"
 # Providers refuse a whole request if one tool has any of these at its schema's root.
 NOT_AT_THE_ROOT = ("allOf", "anyOf", "oneOf", "not", "enum", "const")
 # OpenAI refuses a request with a pattern that Python cannot read: a Unicode class, or a group named as in JavaScript.
@@ -36,9 +39,20 @@ class ProviderTools:
         ours = [call for call in calls if call.name not in leave]
         results = self.results = await self.scope.run(calls, step=step, leave=leave)
         return [
-            Answer(call.id or "", self.scope.text_for_model(call, result), result.error is not None)
+            Answer(call.id or "", self.scope.text_for_model(call, result), has_failed(result))
             for call, result in zip(ours, results, strict=True)
         ]
+
+
+def has_failed(result: Result) -> bool:
+    """A paused flow has an error too, but a model that is told of a failure may try again."""
+    return result.finished and result.error is not None
+
+
+def input_of(tool_args: dict[str, Any]) -> Input:
+    """What the model wrote: an object, or the text that is none."""
+    input: Input = tool_args.get(UNPARSED, tool_args)
+    return input
 
 
 def as_data(value: Any) -> Any:

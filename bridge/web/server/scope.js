@@ -109,7 +109,7 @@ class Turn {
         throw error instanceof BusUnavailable ? new Error(NO_ANSWER, { cause: error }) : error;
       });
     onResult?.(result, id);
-    if (errors === "throw" && result.error) throw new CallFailed(result);
+    if (errors === "throw" && result.error && result.finished) throw new CallFailed(result);
     return result.forModel();
   }
 

@@ -50,11 +50,20 @@ async function direct({ session: id, tools, steps }) {
   return told;
 }
 
+/** Answers what a flow waits for. */
+async function ship({ session: id, tools, shipTo }) {
+  const session = bus.session(id, { principal: "ann", tools });
+  const { state, callId, waitingFor } = await session.call("ship");
+  await session.signal(waitingFor[0].call_id, waitingFor[0].name, shipTo);
+  return [state, (await session.wait(callId)).output];
+}
+
 for await (const line of createInterface({ input: process.stdin })) {
   const order = JSON.parse(line);
   if (order === "abort") stop.abort();
   else if (order.keys) console.log(JSON.stringify(order.keys.map((parts) => defaultKey(...parts))));
   else if (order.steps) console.log(JSON.stringify(await direct(order)));
+  else if (order.shipTo) console.log(JSON.stringify(await ship(order)));
   else turn(order).then((outcome) => console.log(JSON.stringify(outcome)));
 }
 await bus.close();

@@ -1,3 +1,4 @@
+import os
 import shutil
 import uuid
 from pathlib import Path
@@ -7,6 +8,9 @@ import pytest
 
 import toolbus
 from toolbus.testing import open_testbed
+
+# Neither framework may send traces anywhere, also from the processes that the tests start.
+os.environ |= {"OPENAI_AGENTS_DISABLE_TRACING": "1", "LANGSMITH_TRACING": "false", "LANGSMITH_TRACING_V2": "false"}
 
 
 class Shop:
@@ -70,6 +74,28 @@ class Shop:
         @worker.tool(effect="read")
         async def awkward(anything: list, pair: tuple[int, str] | None) -> None:
             """Its schema has forms that OpenAI refuses."""
+
+        @worker.flow(effect="write", tools=[])
+        async def ship(flow: toolbus.Flow) -> str:
+            """Wait for an address."""
+            return f"to {await flow.wait('address', str, prompt='Where to?')}"
+
+        @worker.flow(effect="write", tools=["refund"])
+        async def stumble(flow: toolbus.Flow) -> str:
+            """Fail after a write, which pauses a flow."""
+            await flow.call("refund", {"order_id": "A", "cents": 1})
+            raise RuntimeError("password=hunter2")
+
+        @worker.flow(effect="write", tools=["delete_order"])
+        async def delete_both(flow: toolbus.Flow) -> str:
+            """Make two calls that ask for approval, one after the other."""
+            for order in "AB":
+                await flow.call("delete_order", {"order_id": order})
+            return "both"
+
+        slow = {"texts": {"items": {"pattern": "(?=.*c)a|$"}}, "most": {"type": "integer", "default": 5}}
+        search = {"type": "object", "properties": slow}
+        worker.add_tool(lambda *_: 1, name="search", description="Slow to check.", effect="read", input_schema=search)
 
         word = {"type": "string", "pattern": r"^\p{L}+$"}
         old_pair = {"type": ["array", "null"], "items": [word, {"type": "array"}]}

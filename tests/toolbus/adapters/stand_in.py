@@ -48,10 +48,15 @@ def refunding(path, request):
         return JSONResponse(
             anthropic_message([{"type": "tool_use", "id": id, "name": "refund_order", "input": REFUND}])
         )
+    item = {"type": "function_call", "call_id": id, "name": "refund_order", "arguments": json.dumps(REFUND)}
+    if not request.get("stream"):
+        if "output" in last:
+            text = {"type": "output_text", "text": last["output"], "annotations": []}
+            item = {"type": "message", "id": id, "role": "assistant", "status": "completed", "content": [text]}
+        return JSONResponse({"id": id, "status": "completed", "model": "stand-in", "output": [item]})
     if "output" in last:
         done = {"type": "response.completed", "response": {"output": []}}
         return events({"type": "response.output_text.delta", "delta": last["output"]}, done)
-    item = {"type": "function_call", "call_id": id, "name": "refund_order", "arguments": json.dumps(REFUND)}
     return events(
         {"type": "response.output_item.done", "output_index": 0, "item": item},
         {"type": "response.completed", "response": {"model": "stand-in", "output": [item]}},

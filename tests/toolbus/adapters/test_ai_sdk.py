@@ -232,3 +232,13 @@ def test_the_source_type_checks_and_its_declarations_are_current(tmp_path, node_
     example = shutil.copy(ROOT / "examples/agents/with_ai_sdk.mjs", node_project / "example.mts")
     options = ["--noEmit", "--strict", "--skipLibCheck", "--module", "nodenext", "--types", "node"]
     subprocess.run([TSC, *options, example], check=True, cwd=node_project)
+
+
+async def test_a_flow_that_waits_or_is_paused_is_reported_and_a_signal_lets_it_go_on(shop, node):
+    session, calls = shop.session("ship", "stumble"), [("ship", {}, "a"), ("stumble", {}, "b")]
+    told = (await node.turn(session, calls, options={"errors": "throw"}))["told"]
+    results = await ToolScope(session, turn="t").run([ToolCall(*call) for call in calls], step=0)
+    assert [result.state for result in results] == ["waiting", "paused"]
+    assert told == [result.for_model() for result in results]
+    assert (await node.turn(session, calls[1:], options={"waitForApproval": True}))["told"] == told[1:]
+    assert await node.ask({"session": session.id, "tools": session.tools, "shipTo": "Rome"}) == ["waiting", "to Rome"]

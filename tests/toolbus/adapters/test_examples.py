@@ -20,6 +20,8 @@ EXAMPLES = Path(__file__).parents[3] / "examples" / "agents"
         "with_openai_responses.py",
         "with_anthropic.py",
         "with_pydantic_ai.py",
+        "with_langchain.py",
+        "with_openai_agents.py",
         "with_mcp_client.py",
         "with_ai_sdk.mjs",
     ],
@@ -28,7 +30,8 @@ async def test_an_example_agent_makes_its_refund(testbed, tmp_path, monkeypatch,
     monkeypatch.setenv("SHOP_DB", str(tmp_path / "shop.db"))
     shop = runpy.run_path(str(EXAMPLES / "shop.py"))
     await testbed.start(shop["worker"])
-    command = [sys.executable, EXAMPLES / name, "openai-chat:stand-in"]
+    model = {"with_langchain.py": "openai:stand-in", "with_openai_agents.py": "stand-in"}.get(name)
+    command = [sys.executable, EXAMPLES / name, model or "openai-chat:stand-in"]
     if name.endswith(".mjs"):
         project = request.getfixturevalue("node_project")
         command = ["node", "--import", project / "stand_in.mjs", shutil.copy(EXAMPLES / name, project), "stand-in"]

@@ -240,3 +240,22 @@ async def test_a_tool_that_no_worker_has_registered_is_named_once(shop, caplog):
     scope = ToolScope(shop.session("refund", "refnud"), turn="t")
     assert len(await scope.definitions()) == len(await scope.definitions()) == 1
     assert caplog.text.count("No worker has registered refnud") == 1
+
+
+async def test_an_input_whose_check_is_endless_is_refused_and_holds_up_no_other_task(shop):
+    session, asked = shop.session("search", "get_order"), []
+    scope = ToolScope(session, turn="t", key=lambda tool, input: asked.append(input))
+    endless = ToolCall("search", {"texts": ["ab" * 12_000] * 10})
+    await scope.definitions()
+
+    async def search():
+        [result] = await scope.run([endless], step=0)
+        assert result.error.code == "invalid-input" and "took more than" in result.error.message
+        asked.append("refused")
+
+    async with anyio.create_task_group() as group:
+        group.start_soon(search)
+        await anyio.lowlevel.checkpoint()
+        asked.append((await session.call("get_order", {"order_id": "A"})).state)
+    await scope.run([ToolCall("search", {"texts": ["c"]})], step=1)
+    assert asked == ["succeeded", "refused", {"texts": ["c"], "most": 5}]

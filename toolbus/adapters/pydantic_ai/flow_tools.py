@@ -7,7 +7,8 @@ from pydantic_ai import RunContext, ToolFailed
 from pydantic_ai.messages import ModelResponse
 from pydantic_ai.toolsets import AbstractToolset, ToolsetTool
 
-from toolbus.adapters.pydantic_ai.tools import bus_tool, input_of
+from toolbus.adapters.provider import input_of
+from toolbus.adapters.pydantic_ai.tools import bus_tool
 from toolbus_actors.worker.flows.agent import TEXT, output_budget
 from toolbus_actors.worker.flows.flow import Flow
 from toolbus_contracts.calls import Provenance

@@ -8,7 +8,7 @@ from pydantic_ai.messages import ModelMessage, ModelResponse, ToolReturnPart
 from pydantic_ai.tools import ToolAnnotations
 from pydantic_ai.toolsets import AbstractToolset, ToolsetTool
 
-from toolbus.adapters.provider import offered_schema
+from toolbus.adapters.provider import UNPARSED, has_failed, input_of, offered_schema
 from toolbus_actors.client.requests import Input
 from toolbus_actors.client.scope import Approve, ScopeOptions, ToolCall, ToolScope, parsed_input
 from toolbus_actors.client.session import Session
@@ -19,7 +19,6 @@ from toolbus_contracts.tools import ToolSpec
 _STEP = "toolbus_step"
 _PARKED_WITH = "toolbus_parked_with"
 _ORIGIN = "toolbus_tool"
-_UNPARSED = "<not a JSON object>"
 
 
 class _LeaveItToTheBus:
@@ -28,7 +27,7 @@ class _LeaveItToTheBus:
     def validate_json(self, input: str | bytes | bytearray, **_: Any) -> dict[str, Any]:
         text = input if isinstance(input, str) else input.decode(errors="replace")
         arguments = parsed_input(text)
-        return {_UNPARSED: text} if arguments is None else arguments
+        return {UNPARSED: text} if arguments is None else arguments
 
     def validate_python(self, input: Any, **_: Any) -> Any:
         return input
@@ -71,7 +70,7 @@ class ToolbusToolset(AbstractToolset[Any]):
             if not ctx.tool_call_approved:
                 _note_parked(ctx, call)
             raise ApprovalRequired(metadata={"call_id": result.call_id})
-        if result.error:
+        if has_failed(result):
             raise ToolFailed(self.scope.text_for_model(call, result))
         return self.scope.for_model(call, result)
 
@@ -148,12 +147,6 @@ def _response_of(ctx: RunContext[Any]) -> ModelResponse:
 
 def _last_response(messages: list[ModelMessage]) -> int | None:
     return next((index for index in reversed(range(len(messages))) if isinstance(messages[index], ModelResponse)), None)
-
-
-def input_of(tool_args: dict[str, Any]) -> Input:
-    """What the model wrote: an object, or the text that is none."""
-    input: Input = tool_args.get(_UNPARSED, tool_args)
-    return input
 
 
 def bus_tool(
