@@ -17,7 +17,9 @@ from toolbus_actors.authorizer.policy import PolicySource
 from toolbus_actors.client.bus import Bus, connect
 from toolbus_actors.runtime.credentials import Credentials
 from toolbus_actors.runtime.settings import load_settings
+from toolbus_actors.worker.models.model import Model, ModelReply, ModelRequest
 from toolbus_actors.worker.worker import Worker
+from toolbus_contracts.inputs import to_json
 from toolbus_contracts.settings import Settings
 
 # What each open testbed wants in the environment, oldest first, after what was there before them.
@@ -142,3 +144,15 @@ async def open_testbed(folder: Path) -> AsyncIterator[Testbed]:
         server = await anyio.to_thread.run_sync(lambda: stack.enter_context(LocalServer(folder)))
         stack.enter_context(_default_bus(server.folder))
         yield Testbed(server, stack)
+
+
+def scripted_model(tool: str, input: dict[str, Any]) -> Model:
+    """A stand-in for a language model. It answers any question by calling `tool`, and then says what the tool said."""
+
+    async def reply(request: ModelRequest) -> ModelReply:
+        if (last := request.messages[-1])["role"] == "tool":
+            return ModelReply(text=last["content"], finish_reason="stop")
+        return ModelReply(tool_calls=[{"id": "call_0", "name": tool, "arguments": to_json(input).decode()}])
+
+    takes = ["system", "messages", "tools"]
+    return Model(reply, provider="toolbus", model="scripted", capabilities=["text-generation"], parameters=takes)
