@@ -1,7 +1,11 @@
 """The loads that every system is put under."""
 
 import asyncio
+import inspect
 import itertools
+import json
+import random
+import re
 import statistics
 import time
 from collections.abc import Awaitable, Callable
@@ -11,12 +15,51 @@ Call = Callable[[int], Awaitable[object]]
 
 CALLERS = 64
 NOTE = "n" * 200
+ARGUMENTS: dict[str, object] = {"a": 1, "b": 2, "note": NOTE}
+FLOW_STEPS = 5
 WARM_UP, SECONDS = 1.0, 5.0
+_WORDS = re.findall(r"[a-z]+", inspect.getdoc(statistics) or "")
 
 
 def expect_sum(result: object) -> None:
     if result != 3:
         raise SystemExit(f"A call gave {result!r}, so this run measures nothing.")
+
+
+def document(size: int, seed: int) -> dict[str, object]:
+    """About `size` bytes of JSON as a shop's API gives it: small objects with ids, words, numbers and dates."""
+    chance, orders = random.Random(seed), list[object]()
+    while len(json.dumps(orders, separators=",:")) < size:
+        orders.append(
+            {
+                "id": f"ord_{chance.getrandbits(64):016x}",
+                "placed_at": time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(chance.uniform(1.7e9, 1.8e9))),
+                "paid": chance.random() < 0.9,
+                "coupon": chance.choice([None, None, "SPRING"]),
+                "note": " ".join(chance.choices(_WORDS, k=chance.randint(3, 14))),
+                "lines": [
+                    {
+                        "sku": chance.randint(1000, 99_999),
+                        "count": chance.randint(1, 5),
+                        "price": chance.randint(99, 9999) / 100,
+                    }
+                    for _ in range(chance.randint(1, 4))
+                ],
+            }
+        )
+    return {"orders": orders}
+
+
+def echoing(send: Callable[[dict[str, object]], Awaitable[object]]) -> Call:
+    """Calls that send 32 KiB and must get it back. The documents differ, so that none compresses against the last."""
+    documents = itertools.cycle([document(32 * 1024, seed) for seed in range(2 * CALLERS)])
+
+    async def call(_caller: int) -> None:
+        sent = next(documents)
+        if (result := await send({"a": 1, "document": sent})) != sent:
+            raise SystemExit(f"A call gave {str(result)[:300]}, so this run measures nothing.")
+
+    return call
 
 
 async def median_ms(call: Call, seconds: float = 3) -> float:

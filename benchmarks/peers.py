@@ -12,16 +12,17 @@ import time
 import uuid
 from collections.abc import Awaitable, Callable
 from datetime import timedelta
+from functools import partial
 from typing import Any
 
 import uvloop
 
 from benchmarks import load
+from benchmarks.load import ARGUMENTS
 from benchmarks.stage import Stage, free_port
 
 Figures = dict[str, float]
 HOST = "127.0.0.1"
-ARGUMENTS = {"a": 1, "b": 2, "note": load.NOTE}
 # No one set-up of these is best for both figures, so each is run, and a figure is the best that any gave.
 SET_UPS = {"Taskiq": ("1", "16", "64"), "Celery": ("solo", "prefork")}
 SET_UP = os.environ.get("BENCH_SET_UP", "")
@@ -38,8 +39,21 @@ async def _measure(call: Callable[[], Awaitable[object]]) -> Figures:
     return {"ms": await load.median_ms(checked), "rate": await load.calls_per_second(checked)}
 
 
+async def _rate(call: Callable[[], Awaitable[object]]) -> float:
+    async def checked(_caller: int) -> None:
+        load.expect_sum(await call())
+
+    return await load.calls_per_second(checked)
+
+
 def _best(tries: list[Figures]) -> Figures:
-    return {"ms": min(each["ms"] for each in tries), "rate": max(each["rate"] for each in tries)}
+    return {what: (min if what == "ms" else max)(each[what] for each in tries) for what in tries[0]}
+
+
+async def _restate(_serving: bool, ingress: int, _admin: int) -> Figures:
+    from benchmarks import restate_peer
+
+    return await restate_peer.measure(ingress)
 
 
 async def _faststream(serving: bool, nats: int, _other: int) -> Figures:
@@ -117,27 +131,52 @@ async def _dbos(_serving: bool, postgres: int, _other: int) -> Figures:
     url = f"postgresql://bench@{HOST}:{postgres}/bench"
     DBOS(config={"name": "bench", "system_database_url": url, "log_level": "ERROR"})
     workflow = DBOS.workflow()(add)
+
+    @DBOS.step()
+    async def step(a: int, b: int, note: str) -> int:
+        return a + b
+
+    @DBOS.workflow()
+    async def five_steps(a: int, b: int, note: str) -> int:
+        return int([await step(a, b, note) for _ in range(load.FLOW_STEPS)][-1])
+
     DBOS.launch()
 
-    async def call() -> object:
+    async def call(workflow: Callable[..., Awaitable[object]]) -> object:
         with SetWorkflowID(str(uuid.uuid4())):
             return await workflow(**ARGUMENTS)
 
-    return await _measure(call)
+    return await _measure(partial(call, workflow)) | {"5 steps rate": await _rate(partial(call, five_steps))}
 
 
 async def _temporal(serving: bool, port: int, _other: int) -> Figures:
     from temporalio import activity
     from temporalio.client import Client
-    from temporalio.worker import Worker
+    from temporalio.worker import UnsandboxedWorkflowRunner, Worker
+
+    from benchmarks.temporal_workflows import FiveCalls, FiveSteps
 
     client, defined = await Client.connect(f"{HOST}:{port}"), activity.defn(add)
     if serving:
-        await Worker(client, task_queue="bench", activities=[defined], max_concurrent_activity_task_polls=32).run()
+        await Worker(
+            client,
+            task_queue="bench",
+            activities=[defined],
+            workflows=[FiveSteps, FiveCalls],
+            workflow_runner=UnsandboxedWorkflowRunner(),
+            max_concurrent_activity_task_polls=32,
+            max_concurrent_workflow_task_polls=16,
+        ).run()
     options: dict[str, Any] = {"task_queue": "bench", "start_to_close_timeout": timedelta(minutes=1)}
-    return await _measure(
-        lambda: client.execute_activity(defined, args=list(ARGUMENTS.values()), id=str(uuid.uuid4()), **options)
-    )
+    args = list(ARGUMENTS.values())
+
+    def run(workflow: str) -> Awaitable[object]:
+        return client.execute_workflow(workflow, args=args, id=str(uuid.uuid4()), task_queue="bench")
+
+    return await _measure(lambda: client.execute_activity(defined, args=args, id=str(uuid.uuid4()), **options)) | {
+        "5 steps rate": await _rate(partial(run, "FiveSteps")),
+        "5 calls rate": await _rate(partial(run, "FiveCalls")),
+    }
 
 
 async def _mcp(serving: bool, port: int, _other: int) -> Figures:
@@ -158,6 +197,7 @@ async def _mcp(serving: bool, port: int, _other: int) -> Figures:
 
 
 PEERS = {
+    "Restate": _restate,
     "Taskiq": _taskiq,
     "Celery": _celery,
     "DBOS": _dbos,
@@ -166,6 +206,7 @@ PEERS = {
     "FastStream": _faststream,
 }
 KEEPS = {
+    "Restate": "flushes each call",
     "Taskiq": "no flush",
     "Celery": "no flush",
     "DBOS": "flushes each call",
@@ -196,6 +237,10 @@ def _start_servers(name: str, stage: Stage, first: int, second: int) -> None:
         stage.start_server(first, find_server().path, "-a", HOST, "-p", first, "-js", "-sd", stage.folder)
     if name in ("Taskiq", "Celery"):
         stage.start_server(second, "redis-server", "--bind", HOST, "--port", second, "--save", "")
+    if name == "Restate":
+        from benchmarks import restate_peer
+
+        restate_peer.start(stage, first, second)
     if name == "DBOS":
         _start_postgres(stage, first)
     if name == "Temporal":
@@ -227,8 +272,8 @@ def _measure_set_up(name: str, set_up: str) -> Figures:
         _start_servers(name, stage, *ports)
         # None of them says when it is ready.
         time.sleep(2)
-        # DBOS is fastest with the workflow in its caller's process.
-        if name != "DBOS":
+        # DBOS is fastest with the workflow in its caller's process, and Restate's service is up already.
+        if name not in ("DBOS", "Restate"):
             stage.start(*process, "worker", *ports)
             time.sleep(4)
         caller = stage.start(*process, "caller", *ports, stdout=subprocess.PIPE)

@@ -16,7 +16,15 @@ Rounds = dict[str, list[float]]
 # Each is taken within a round, so that a change in the machine's speed cancels out. (above, below, factor)
 RATIOS = [
     *(("toolbus rate", f"{peer} rate", 1) for peer in peers.PEERS),
-    *(("toolbus ms", f"{peer} ms", 1) for peer in ("DBOS", "MCP")),
+    *(("toolbus ms", f"{peer} ms", 1) for peer in ("Restate", "DBOS", "MCP")),
+    *(("write rate", f"{peer} rate", 1) for peer in ("Restate", "Taskiq")),
+    *(
+        (f"toolbus {what} rate", f"{peer} {what} rate", 1)
+        for what in ("5 calls", "5 steps", "32 KiB JSON")
+        for peer in peers.PEERS
+    ),
+    ("open-loop p99 ms", "toolbus ms", 1),
+    ("step 5,000 ms", "step 5 ms", 1),
     ("write rate", "toolbus rate", 1),
     ("lane rate", "write rate", 1),
     ("replay ms", "toolbus ms", 1),

@@ -20,6 +20,7 @@ import psutil
 import toolbus
 from benchmarks import load
 from benchmarks.artifacts import artifact_memory, artifacts
+from benchmarks.flows import flows, long_flows, sleeping_flows
 from benchmarks.limits import limit_memory, limits
 from benchmarks.progress import progress
 from benchmarks.slow_checks import slow_checks
@@ -180,5 +181,8 @@ SCENARIOS = {
         disk,
         stored,
         idle,
+        flows,
+        long_flows,
+        sleeping_flows,
     )
 } | {each.__name__: each for each in (limits, limit_memory, slow_checks, stalls)}
