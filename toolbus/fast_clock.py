@@ -7,6 +7,7 @@ import anyio
 import time_machine
 
 from toolbus_actors.client.bus import Bus
+from toolbus_actors.executor.store.clock import Clock
 from toolbus_contracts.queries import Status
 
 # A test may hold a tool on purpose, or leave a call in its queue. After these seconds, time goes on without it.
@@ -15,18 +16,19 @@ _RUNNING_PATIENCE, _QUEUED_PATIENCE = 3.0, 0.5
 _TICK = 0.05
 
 
-class Clock:
+class FastClock:
     def __init__(self, bus: Bus, stack: AsyncExitStack) -> None:
         self._bus = bus
         self._traveller = stack.enter_context(time_machine.travel(time.time()))
+        stack.callback(setattr, Clock, "skipped", Clock.skipped)
 
     async def advance(self, seconds: float) -> None:
         status = await self._at_rest()
         end = time.time() + seconds
         while (left := end - time.time()) > 0:
-            self._traveller.shift(
-                left if status.next_timer is None else min(left, max(status.next_timer - time.time(), 0))
-            )
+            step = left if status.next_timer is None else min(left, max(status.next_timer - time.time(), 0))
+            self._traveller.shift(step)
+            Clock.skipped += step
             status = await self._at_rest()
 
     async def _at_rest(self) -> Status:

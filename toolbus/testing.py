@@ -12,7 +12,7 @@ from msgspec import structs
 
 from toolbus.core import ACTORS, Core
 from toolbus.deploy.local import LocalServer
-from toolbus.fast_clock import Clock
+from toolbus.fast_clock import FastClock
 from toolbus_actors.authorizer.policy import PolicySource
 from toolbus_actors.client.bus import Bus, connect
 from toolbus_actors.runtime.credentials import Credentials
@@ -76,7 +76,7 @@ class Testbed:
         self.settings: Settings = load_settings()
         self.core: Part | None = None
         self._stack = stack
-        self._clock: Clock | None = None
+        self._clock: FastClock | None = None
 
     @property
     def env(self) -> dict[str, str]:
@@ -128,7 +128,7 @@ class Testbed:
         if not seconds >= 0:
             raise ValueError("Time can only be moved forward.")
         if self._clock is None:
-            self._clock = Clock(await self.connect(), self._stack)
+            self._clock = FastClock(await self.connect(), self._stack)
         await self._clock.advance(seconds)
 
     def _part(self) -> Part:

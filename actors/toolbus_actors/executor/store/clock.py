@@ -15,6 +15,9 @@ _DOUBT_FOR = 600.0
 
 
 class Clock:
+    # The seconds by which a testbed has moved this process on. NATS knows nothing of them.
+    skipped = 0.0
+
     def __init__(self) -> None:
         # What to add to the monotonic clock to get NATS's time.
         self._offset: float | None = None
@@ -25,7 +28,7 @@ class Clock:
         self._offset = datetime.fromisoformat(timestamp).timestamp() - time.monotonic()
 
     def now(self) -> float:
-        own, ticks = time.time(), time.monotonic()
+        own, ticks = time.time(), time.monotonic() + Clock.skipped
         if self._offset is None or own < ticks + self._offset + _FAR:
             self._ahead_since = None
             return own
