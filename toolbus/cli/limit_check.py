@@ -3,15 +3,15 @@
 from decimal import Decimal
 
 from toolbus.cli.tables import print_table
-from toolbus_actors.authorizer.limits import Limit, Limits
-from toolbus_actors.authorizer.rules import Explanation, Step
+from toolbus_actors.authorizer.limits import Limit, LimitRules
+from toolbus_actors.authorizer.rules import Explanation, RuleTried
 from toolbus_actors.client.bus import Bus
 from toolbus_contracts.limits import EXACT, ZERO, Share, Terms, format_amount
 from toolbus_contracts.models.capabilities import CAPABILITIES
 from toolbus_contracts.policy import Question, Verdict
 
 
-def print_limits(limits: Limits) -> None:
+def print_limits(limits: LimitRules) -> None:
     """How the file was understood."""
     rows = [
         [
@@ -38,7 +38,9 @@ async def read_used(bus: Bus, app: str, verdict: Verdict) -> dict[str, Decimal]:
     return used
 
 
-def explain_limits(limits: Limits, question: Question, explained: Explanation, used: dict[str, Decimal]) -> Explanation:
+def explain_limits(
+    limits: LimitRules, question: Question, explained: Explanation, used: dict[str, Decimal]
+) -> Explanation:
     """Add a step for each limit of the call's tool, and decide as the executor would with these counts."""
     steps, verdict = list(explained.steps), explained.verdict
     if explained.verdict.decision in ("deny", "error"):
@@ -47,15 +49,15 @@ def explain_limits(limits: Limits, question: Question, explained: Explanation, u
         limit = next(each for each in limits.limits if each.label == verdict.unmeasured)
         if _needs_a_router(limit, question):
             why = "its amount is an estimate, which only a router makes; no limit was judged"
-            return Explanation([*steps, Step(limit.label, True, why)], verdict)
+            return Explanation([*steps, RuleTried(limit.label, True, why)], verdict)
         error = Verdict(decision="error", rule=limit.label, detail=verdict.detail)
-        return Explanation([*steps, Step(limit.label, False, verdict.detail or "")], error)
+        return Explanation([*steps, RuleTried(limit.label, False, verdict.detail or "")], error)
     shares = {share.limit: share for share in verdict.shares}
     for limit in limits.limits:
         terms = limit.terms
         if share := shares.get(terms.name):
             fits = terms.max is None or EXACT.add(used.get(terms.name, ZERO), share.amount) <= terms.max
-            steps.append(Step(limit.label, True, _taking(terms, share, used.get(terms.name), fits=fits)))
+            steps.append(RuleTried(limit.label, True, _taking(terms, share, used.get(terms.name), fits=fits)))
             if fits or verdict.decision == "deny":
                 continue
             if terms.over == "deny" or (terms.over == "wait" and share.amount > (terms.max or ZERO)):
@@ -63,7 +65,7 @@ def explain_limits(limits: Limits, question: Question, explained: Explanation, u
             elif terms.over == "ask" and verdict.decision == "allow":
                 verdict = Verdict(decision="ask", rule=limit.label)
         elif limit.when and limit.pattern.match(question.tool):
-            steps.append(Step(limit.label, False, f"`{limit.when.source}` is false"))
+            steps.append(RuleTried(limit.label, False, f"`{limit.when.source}` is false"))
     return Explanation(steps, verdict)
 
 

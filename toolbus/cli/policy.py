@@ -19,7 +19,7 @@ from toolbus.cli.tables import cell, print_table
 from toolbus.cli.terminal import as_json, block, one_line
 from toolbus_actors.authorizer.function_policy import FunctionPolicy
 from toolbus_actors.authorizer.policy import Explanation, FilePolicy, Policy, load_policy
-from toolbus_actors.authorizer.rules import Catalog
+from toolbus_actors.authorizer.rules import ToolKnowledge
 from toolbus_actors.client.bus import Bus
 from toolbus_actors.runtime.settings import load_settings
 from toolbus_contracts.calls import Provenance
@@ -122,10 +122,10 @@ def _explained(loaded: Policy, question: Question, tools: dict[str, ToolSpec] | 
         return Explanation([], run_async(partial(loaded.decide, question)))
     if not isinstance(loaded, FilePolicy):
         return loaded.explain(question)
-    catalog = Catalog()
+    catalog = ToolKnowledge()
     if tools is not None and question.tool in tools:
         unknown = frozenset(name for _, name in loaded.unmatched(tools))
-        catalog = Catalog(Schema(tools[question.tool].input_schema), unknown)
+        catalog = ToolKnowledge(Schema(tools[question.tool].input_schema), unknown)
     if loaded.rules.function:
         return Explanation([], run_async(partial(loaded.decide, question, catalog)))
     return loaded.explain(question, catalog)

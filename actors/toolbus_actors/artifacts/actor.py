@@ -9,9 +9,9 @@ import anyio
 from anyio.abc import TaskGroup, TaskStatus
 
 from toolbus_actors.artifacts.bucket import Bucket
-from toolbus_actors.artifacts.catalog import Catalog
 from toolbus_actors.artifacts.erasure import ArtifactEraser
-from toolbus_actors.artifacts.handlers import Handlers, Request
+from toolbus_actors.artifacts.inventory import Inventory
+from toolbus_actors.artifacts.requests import ArtifactRequest, ArtifactRequests
 from toolbus_actors.artifacts.space import reserve_space
 from toolbus_actors.artifacts.sweeper import Sweeper
 from toolbus_actors.artifacts.uploads import Uploads
@@ -27,7 +27,7 @@ from toolbus_contracts.wire import BadMessage, Decoder, Message
 
 log = logging.getLogger("toolbus.artifacts")
 
-_decode: Decoder[Request] = Decoder(Request)
+_decode: Decoder[ArtifactRequest] = Decoder(ArtifactRequest)
 
 _ROLES: tuple[Role, ...] = ("app", "operator", "worker")
 _MAX_HELD_BYTES = 48 * 1024 * 1024
@@ -50,23 +50,25 @@ class ArtifactStore:
             bulk = await stack.enter_async_context(open_link(link.credentials, "artifact-chunks"))
             tasks = await stack.enter_async_context(task_group())
             bucket = Bucket(bulk)
-            catalog = Catalog(bucket, settings)
-            uploads = Uploads(bucket, catalog, settings)
-            handlers = Handlers(link, settings, bucket, catalog, uploads)
+            inventory = Inventory(bucket, settings)
+            uploads = Uploads(bucket, inventory, settings)
+            handlers = ArtifactRequests(link, settings, bucket, inventory, uploads)
             door = from_peers(link, partial(self._on_request, tasks, handlers))
             for peer in (Peer(role, "*") for role in _ROLES):
                 await stack.enter_async_context(bulk.listen(subject(peer, link.id), door))
             await bulk.settle()
             for peer in (Peer(role, "*") for role in _ROLES):
                 await stack.enter_async_context(link.listen(subject(peer), door, queue="artifacts"))
-            erase = from_core(ArtifactEraser(link, bucket, catalog, tasks).on_request)
+            erase = from_core(ArtifactEraser(link, bucket, inventory, tasks).on_request)
             await stack.enter_async_context(link.listen(ERASE_ARTIFACTS, erase, queue="artifacts"))
             await stack.enter_async_context(answering_pings(link, "artifacts"))
             await link.settle()
             task_status.started()
-            await Sweeper(link, settings, bucket, catalog, uploads).run()
+            await Sweeper(link, settings, bucket, inventory, uploads).run()
 
-    def _on_request(self, tasks: TaskGroup, handlers: Handlers, peer: Peer, _: str, reply: str, data: bytes) -> None:
+    def _on_request(
+        self, tasks: TaskGroup, handlers: ArtifactRequests, peer: Peer, _: str, reply: str, data: bytes
+    ) -> None:
         if not reply:
             return
         head, _newline, body = data.partition(b"\n")
@@ -83,7 +85,9 @@ class ArtifactStore:
         self._held_bytes += len(body)
         tasks.start_soon(self._serve, handlers, peer, reply, request, body)
 
-    async def _serve(self, handlers: Handlers, peer: Peer, reply: str, request: Request, body: bytes) -> None:
+    async def _serve(
+        self, handlers: ArtifactRequests, peer: Peer, reply: str, request: ArtifactRequest, body: bytes
+    ) -> None:
         answer: Message | None
         try:
             answer = await handlers.handle(peer, reply, request, body)

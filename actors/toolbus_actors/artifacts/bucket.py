@@ -50,7 +50,7 @@ class _Overtaken(TryAgain):
     """Another write came first."""
 
 
-class Extent(NamedTuple):
+class BucketState(NamedTuple):
     created: str
     last: int
     limit: int
@@ -69,11 +69,11 @@ class Bucket:
         # The sequence of the latest chunk, if nothing came between it and its upload's chunk before.
         self._unbroken_to: int | None = None
 
-    async def extent(self) -> Extent | None:
+    async def extent(self) -> BucketState | None:
         """None if there is no bucket."""
         if (info := await self._jetstream.info(STREAM)) is None:
             return None
-        return Extent(info["created"], info["state"]["last_seq"], info["config"]["max_bytes"])
+        return BucketState(info["created"], info["state"]["last_seq"], info["config"]["max_bytes"])
 
     async def record(self, id: str) -> Record | None:
         found = await self._jetstream.get(STREAM, last_by_subj=record_subject(id))
@@ -113,7 +113,7 @@ class Bucket:
         """With `owner`, the record of the removal names that one."""
         gone = {"stage": "removed", "size": 0, "media_type": "", "sha256": "", "chunks": "", "request_id": request_id}
         changes = gone | {"owner": owner or record.owner}
-        # A record from the catalog does not say where its chunks are.
+        # A record from the inventory does not say where its chunks are.
         whole = record if record.chunks or record.stage != "stored" else await self.record(record.id) or record
         try:
             removed = await self.rewrite(record, **changes)

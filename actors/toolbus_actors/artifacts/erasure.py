@@ -5,7 +5,7 @@ import time
 from anyio.abc import TaskGroup
 
 from toolbus_actors.artifacts.bucket import Bucket
-from toolbus_actors.artifacts.catalog import Catalog
+from toolbus_actors.artifacts.inventory import Inventory
 from toolbus_actors.artifacts.record import Owner
 from toolbus_actors.runtime.link import Link
 from toolbus_contracts.calls import Done, Retry
@@ -20,8 +20,8 @@ _ANSWER_WITHIN = 0.5
 
 
 class ArtifactEraser:
-    def __init__(self, link: Link, bucket: Bucket, catalog: Catalog, tasks: TaskGroup) -> None:
-        self._link, self._bucket, self._catalog, self._tasks = link, bucket, catalog, tasks
+    def __init__(self, link: Link, bucket: Bucket, inventory: Inventory, tasks: TaskGroup) -> None:
+        self._link, self._bucket, self._inventory, self._tasks = link, bucket, inventory, tasks
         self._serving: set[str] = set()
 
     def on_request(self, reply: str, data: bytes) -> None:
@@ -46,9 +46,9 @@ class ArtifactEraser:
         owner, ids = Owner(request.app, request.principal), None if request.ids is None else set(request.ids)
         count, more = 0, False
         try:
-            await self._catalog.catch_up()
+            await self._inventory.catch_up()
             give_up = time.monotonic() + _ANSWER_WITHIN
-            for record in [each for each in self._catalog.newest_first() if each.owner == owner]:
+            for record in [each for each in self._inventory.newest_first() if each.owner == owner]:
                 if ids is None or record.id in ids:
                     if more := time.monotonic() > give_up:
                         break

@@ -9,7 +9,7 @@ import anyio
 
 from toolbus_actors.artifacts.access import MAX_ASKED, named_by_calls
 from toolbus_actors.artifacts.bucket import Bucket
-from toolbus_actors.artifacts.catalog import REMOVALS_KEPT, Catalog
+from toolbus_actors.artifacts.inventory import REMOVALS_KEPT, Inventory
 from toolbus_actors.artifacts.record import Record
 from toolbus_actors.artifacts.space import reserve_space
 from toolbus_actors.artifacts.uploads import RENEW_SHARE, Uploads
@@ -25,11 +25,11 @@ _LONGEST_REPRIEVE = 3600.0
 
 
 class Sweeper:
-    def __init__(self, link: Link, settings: Settings, bucket: Bucket, catalog: Catalog, uploads: Uploads) -> None:
+    def __init__(self, link: Link, settings: Settings, bucket: Bucket, inventory: Inventory, uploads: Uploads) -> None:
         self._link = link
         self._settings = settings
         self._bucket = bucket
-        self._catalog = catalog
+        self._inventory = inventory
         self._uploads = uploads
         # Expired artifacts that a call named, and when to ask again.
         self._reprieves: dict[str, float] = {}
@@ -42,8 +42,8 @@ class Sweeper:
         while True:
             self._uploads.forget_silent()
             try:
-                await self._catalog.catch_up()
-                if not self._catalog.limit:
+                await self._inventory.catch_up()
+                if not self._inventory.limit:
                     await reserve_space(self._link, settings)
                 await self._clear_away()
                 await self._expire()
@@ -54,7 +54,7 @@ class Sweeper:
     async def _clear_away(self) -> None:
         now = time.time()
         silent_since = now - self._settings.upload_timeout * (1 + RENEW_SHARE)
-        for record in reversed([record for record in self._catalog.newest_first() if record.stage != "stored"]):
+        for record in reversed([record for record in self._inventory.newest_first() if record.stage != "stored"]):
             if record.unfinished:
                 if record.at < silent_since:
                     await self._remove(record)
@@ -62,7 +62,7 @@ class Sweeper:
                 # Once more, for a chunk that was on its way when its upload was removed.
                 await self._bucket.purge_chunks(record)
                 await self._bucket.purge_record(record)
-                self._catalog.forget(record)
+                self._inventory.forget(record)
             elif record.sequence > self._emptied:
                 # The copy that removed it may have died half-way.
                 await self._bucket.purge_chunks(record)
@@ -74,7 +74,7 @@ class Sweeper:
         self._reprieves = {id: until for id, until in self._reprieves.items() if until > now}
         expired = [
             record
-            for record in self._catalog.newest_first()
+            for record in self._inventory.newest_first()
             if record.stage == "stored" and record.at < now - retention and record.id not in self._reprieves
         ]
         for start in range(0, len(expired), MAX_ASKED):

@@ -10,7 +10,7 @@ import anyio
 from msgspec.structs import replace
 
 from toolbus_actors.artifacts.bucket import Bucket
-from toolbus_actors.artifacts.catalog import Catalog
+from toolbus_actors.artifacts.inventory import Inventory
 from toolbus_actors.artifacts.record import Owner, Record, to_ranges
 from toolbus_actors.runtime.jetstream import TryAgain
 from toolbus_contracts.artifacts import (
@@ -58,9 +58,9 @@ class _Upload:
 
 
 class Uploads:
-    def __init__(self, bucket: Bucket, catalog: Catalog, settings: Settings) -> None:
+    def __init__(self, bucket: Bucket, inventory: Inventory, settings: Settings) -> None:
         self._bucket = bucket
-        self._catalog = catalog
+        self._inventory = inventory
         self._settings = settings
         # The one used last is last.
         self._open: OrderedDict[tuple[Peer, str], _Upload] = OrderedDict()
@@ -190,16 +190,16 @@ class Uploads:
 
     async def _reserve(self, upload: _Upload, size: int) -> None:
         """Write first and check after, so that copies that reserve at the same time see each other."""
-        catalog, record = self._catalog, upload.record
+        inventory, record = self._inventory, upload.record
         if size != record.size or not record.sequence:
             wanted = replace(record, size=size, sequence=0)
-            if catalog.refusal(wanted):
-                await catalog.catch_up()
-                if refusal := catalog.refusal(wanted):
+            if inventory.refusal(wanted):
+                await inventory.catch_up()
+                if refusal := inventory.refusal(wanted):
                     raise refusal
             stage = "uploading" if record.sequence else "opened"
             record = await self._bucket.rewrite(record, stage=stage, size=size)
-        await catalog.catch_up()
+        await inventory.catch_up()
         upload.record = record
-        if refusal := catalog.refusal(record):
+        if refusal := inventory.refusal(record):
             raise refusal

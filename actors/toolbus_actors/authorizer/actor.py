@@ -12,9 +12,9 @@ from msgspec.structs import replace
 
 from toolbus_actors.authorizer.catalogs import Catalogs
 from toolbus_actors.authorizer.policy import DefaultPolicy, FilePolicy, Policy
-from toolbus_actors.authorizer.rules import Catalog, Rules, error_verdict, with_limits
+from toolbus_actors.authorizer.rules import Rules, ToolKnowledge, error_verdict, with_limits
 from toolbus_actors.runtime.actor import answering_pings, from_core
-from toolbus_actors.runtime.checks import Checks, Origin, Unfinished
+from toolbus_actors.runtime.checks import Checks, Requester, Unfinished
 from toolbus_actors.runtime.link import Link
 from toolbus_actors.runtime.tasks import Signal, task_group
 from toolbus_contracts import subjects
@@ -123,7 +123,7 @@ class Authorizer:
             self._held.popleft()
             self._judge(rules, catalog, asked)
 
-    def _judge(self, rules: Rules, catalog: Catalog, asked: _Asked) -> None:
+    def _judge(self, rules: Rules, catalog: ToolKnowledge, asked: _Asked) -> None:
         def deliver(verdict: Verdict | Unfinished) -> None:
             if isinstance(verdict, Unfinished):
                 verdict = error_verdict(rules.file_name, f"The check of its conditions {verdict.why}.")
@@ -134,7 +134,7 @@ class Authorizer:
 
         question = asked.question
         self._checks.make(
-            Origin(question.app, question.principal, question.session),
+            Requester(question.app, question.principal, question.session),
             # A client may use an address again, so the key holds all that the verdict depends on.
             lambda: (asked.reply, sha256(encode(question)).digest(), asked.version, rules.digest, catalog.unknown),
             partial(rules.judge, question, catalog),

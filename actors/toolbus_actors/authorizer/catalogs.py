@@ -2,7 +2,7 @@
 
 import time
 
-from toolbus_actors.authorizer.rules import Catalog, Rules
+from toolbus_actors.authorizer.rules import Rules, ToolKnowledge
 from toolbus_actors.runtime.link import Link
 from toolbus_contracts import subjects
 from toolbus_contracts.policy import PolicyFacts, PolicyLookup
@@ -28,7 +28,7 @@ class Catalogs:
         # By name or pattern: whether it fits a tool, and until when that is believed.
         self._fits: dict[str, tuple[bool, float]] = {}
 
-    def known(self, rules: Rules, tool: str, version: str | None) -> Catalog | None:
+    def known(self, rules: Rules, tool: str, version: str | None) -> ToolKnowledge | None:
         """None if it has to be looked up. So it is for a call that names no version, which gets the newest."""
         schema, unknown = None, _NO_NAMES
         if rules.reads_input:
@@ -40,9 +40,9 @@ class Catalogs:
             if until < time.monotonic():
                 return None
             unknown = unknown if fits else unknown | {name}
-        return Catalog(schema, unknown)
+        return ToolKnowledge(schema, unknown)
 
-    async def look_up(self, rules: Rules, tool: str, version: str | None) -> Catalog:
+    async def look_up(self, rules: Rules, tool: str, version: str | None) -> ToolKnowledge:
         """Raises BusUnavailable if no executor leads."""
         names = _lookalikes(rules, tool)
         lookup = PolicyLookup(tool=tool, version=version, names=names)
@@ -56,7 +56,7 @@ class Catalogs:
         for name in names:
             fits = name not in facts.unknown
             self._fits[name] = fits, time.monotonic() + (_FITS_SECONDS if fits else _FITS_NONE_SECONDS)
-        return Catalog(schema, frozenset(facts.unknown))
+        return ToolKnowledge(schema, frozenset(facts.unknown))
 
 
 def _lookalikes(rules: Rules, tool: str) -> list[str]:

@@ -9,7 +9,7 @@ from difflib import get_close_matches
 from typing import Any, TypeVar, get_args
 
 from toolbus_actors.authorizer.conditions import CallExpression, Condition
-from toolbus_actors.authorizer.limits import Limit, Limits, Measure
+from toolbus_actors.authorizer.limits import Limit, LimitRules, Measure
 from toolbus_contracts.errors import MAX_MESSAGE_CHARS, ConfigError
 from toolbus_contracts.expressions.expression import Expression
 from toolbus_contracts.limits import SETTLE_VARIABLES, Over, Terms, to_amount
@@ -42,7 +42,7 @@ _SECONDS = {
 }
 
 
-def parse_limits(document: dict[str, Any], text: str, file_name: str) -> Limits:
+def parse_limits(document: dict[str, Any], text: str, file_name: str) -> LimitRules:
     """`document` is `text`, parsed. Raises ConfigError."""
     lines = _Lines(text, file_name)
     tables = document.get("limit", [])
@@ -59,7 +59,7 @@ def parse_limits(document: dict[str, Any], text: str, file_name: str) -> Limits:
                 raise ValueError("is that of an earlier limit too; counts go by name, so each needs its own")
     if len(encode([limit.terms for limit in limits.values()])) > _MAX_TERMS_BYTES:
         raise ConfigError(f"{file_name}: the limits' names, tools and messages are over {_MAX_TERMS_BYTES:,} bytes.")
-    return Limits(list(limits.values()), _Table(document, lines, None).read("fair_by", _per))
+    return LimitRules(list(limits.values()), _Table(document, lines, None).read("fair_by", _per))
 
 
 class _Lines:

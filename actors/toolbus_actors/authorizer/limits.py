@@ -71,7 +71,7 @@ class Limit:
         return Share(limit=terms.name, per=per, amount=amount, waits=waits, needs_place=terms.concurrent is not None)
 
 
-class Limits:
+class LimitRules:
     """A policy file's limits, and its `fair_by`."""
 
     def __init__(self, limits: list[Limit], fair_by: Measure | None) -> None:

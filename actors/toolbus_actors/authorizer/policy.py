@@ -12,12 +12,12 @@ import anyio
 from msgspec.structs import replace
 
 from toolbus_actors.authorizer.function_policy import Ask, FunctionPolicy, PolicyRequest, import_function
-from toolbus_actors.authorizer.rules import Catalog, Explanation, Rules, Step, default_verdict, with_limits
+from toolbus_actors.authorizer.rules import Explanation, Rules, RuleTried, ToolKnowledge, default_verdict, with_limits
 from toolbus_contracts.errors import ConfigError
 from toolbus_contracts.policy import NO_POLICY, Question, Verdict
 from toolbus_contracts.settings import Settings
 
-__all__ = ["Ask", "Explanation", "FilePolicy", "Policy", "PolicyRequest", "PolicySource", "Step", "load_policy"]
+__all__ = ["Ask", "Explanation", "FilePolicy", "Policy", "PolicyRequest", "PolicySource", "RuleTried", "load_policy"]
 
 log = logging.getLogger("toolbus.policy")
 
@@ -61,7 +61,7 @@ class DefaultPolicy:
         """There is no file."""
 
     def explain(self, question: Question) -> Explanation:
-        step = Step("default", True, "with no policy, read and write are allowed and destructive asks")
+        step = RuleTried("default", True, "with no policy, read and write are allowed and destructive asks")
         return Explanation([step], self.judge(question))
 
     def judge(self, question: Question) -> Verdict:
@@ -85,16 +85,16 @@ class FilePolicy:
     def label(self) -> str:
         return f"a file with the digest {self.rules.digest}"
 
-    async def decide(self, question: Question, catalog: Catalog | None = None) -> Verdict:
+    async def decide(self, question: Question, catalog: ToolKnowledge | None = None) -> Verdict:
         rules = self.rules
-        verdict = rules.judge(question, catalog or Catalog())
+        verdict = rules.judge(question, catalog or ToolKnowledge())
         return (
             with_limits(await self.functions[rules.function].decide(question), verdict) if rules.function else verdict
         )
 
-    def explain(self, question: Question, catalog: Catalog | None = None) -> Explanation:
-        steps: list[Step] = []
-        return Explanation(steps, self.rules.judge(question, catalog or Catalog(), steps))
+    def explain(self, question: Question, catalog: ToolKnowledge | None = None) -> Explanation:
+        steps: list[RuleTried] = []
+        return Explanation(steps, self.rules.judge(question, catalog or ToolKnowledge(), steps))
 
     def unmatched(self, tools: Collection[str]) -> list[tuple[str, str]]:
         """Each name or pattern that fits none of these tools, after its rule's label."""

@@ -27,7 +27,7 @@ _KEYS = ("tools", "when", "decision", "approver", "message")
 _TOOL_PATTERN = re.compile(r"[A-Za-z0-9_*?!\[\]-]+")
 
 
-class Step(NamedTuple):
+class RuleTried(NamedTuple):
     """One rule that was tried, and why it did or did not match."""
 
     rule: str
@@ -38,11 +38,11 @@ class Step(NamedTuple):
 class Explanation(NamedTuple):
     """The rules that were tried, and the verdict."""
 
-    steps: list[Step]
+    steps: list[RuleTried]
     verdict: Verdict
 
 
-class Catalog(NamedTuple):
+class ToolKnowledge(NamedTuple):
     """What the bus knows that bears on one call. A policy that is tried with no bus has none of it."""
 
     # The input schema of the call's tool.
@@ -142,7 +142,7 @@ class Rules:
             } | self.limits.lookalikes(tool)
         return self._lookalikes[tool]
 
-    def judge(self, question: Question, catalog: Catalog, steps: list[Step] | None = None) -> Verdict:
+    def judge(self, question: Question, catalog: ToolKnowledge, steps: list[RuleTried] | None = None) -> Verdict:
         """The first rule that matches decides, and the limits measure the call. `steps` gets each rule that is tried.
 
         For a file that names a function, the verdict is an `allow`, which `with_limits` joins to that function's.
@@ -158,7 +158,9 @@ class Rules:
                 return replace(verdict, unmeasured=label, detail=why)
         return self.limits.measure(verdict, question, variables)
 
-    def _decide(self, question: Question, variables: Variables, catalog: Catalog, steps: list[Step] | None) -> Verdict:
+    def _decide(
+        self, question: Question, variables: Variables, catalog: ToolKnowledge, steps: list[RuleTried] | None
+    ) -> Verdict:
         if not self.rules:
             return Verdict(decision="allow", rule=self.function) if self.function else default_verdict(question)
         lookalikes = self.lookalikes(question.tool)
@@ -178,7 +180,7 @@ class Rules:
                     why = f"`{rule.when.source}` failed: {error}"
                     verdict = error_verdict(rule.label, why)
             if steps is not None:
-                steps.append(Step(rule.label, verdict is not None and verdict.decision != "error", why))
+                steps.append(RuleTried(rule.label, verdict is not None and verdict.decision != "error", why))
             if verdict:
                 return verdict
         return Verdict(decision="deny", rule="no rule matched")

@@ -14,7 +14,7 @@ from toolbus_actors.client.artifacts.store import Artifacts
 from toolbus_actors.client.caller import Caller, OnProgress, peers_of
 from toolbus_actors.client.erasure import erase
 from toolbus_actors.client.event import Event
-from toolbus_actors.client.feed import Feed
+from toolbus_actors.client.feed import EventReader
 from toolbus_actors.client.requests import Input, answer, signal_request
 from toolbus_actors.client.result import Result
 from toolbus_actors.client.session import Session, list_tools
@@ -76,7 +76,7 @@ class Bus:
 
     def __init__(self, caller: Caller) -> None:
         self._caller = caller
-        self._feed = Feed(caller)
+        self._feed = EventReader(caller)
 
     @property
     def artifacts(self) -> Artifacts:

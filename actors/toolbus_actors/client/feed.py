@@ -23,7 +23,7 @@ _CHECK_EVERY = 2.0
 _UNDER_WAY = 0.25
 
 
-class Feed:
+class EventReader:
     def __init__(self, caller: Caller) -> None:
         self._caller = caller
         # The readers that wait without polling, and since when. The executor counts them under the token.

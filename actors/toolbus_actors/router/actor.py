@@ -9,11 +9,11 @@ import msgspec
 from anyio.abc import TaskStatus
 from msgspec.structs import replace
 
-from toolbus_actors.router.checks import Known, KnownTool, output_problem, route, too_costly
+from toolbus_actors.router.checks import CachedTool, Known, output_problem, route, too_costly
 from toolbus_actors.router.forwarding import Forwarding
 from toolbus_actors.router.models import KnownCapability
 from toolbus_actors.runtime.actor import answering_pings, from_core, from_peers, rejected
-from toolbus_actors.runtime.checks import Checks, Origin, Unfinished
+from toolbus_actors.runtime.checks import Checks, Requester, Unfinished
 from toolbus_actors.runtime.link import Link
 from toolbus_actors.runtime.tasks import Signal, task_group
 from toolbus_contracts import calls, subjects
@@ -107,7 +107,7 @@ class Router:
     def _pass_on(self, app: str, reply: str, request: CallRequest, stopped: str | None = None) -> None:
         tool = self._tools.get(request.tool) if request.tool in request.scope else None
         self._checks.make(
-            Origin(app, request.principal, request.session),
+            Requester(app, request.principal, request.session),
             lambda: (
                 reply,
                 request.request_id,
@@ -151,7 +151,7 @@ class Router:
                 del self._tools[next(iter(self._tools))]
             name = request.tool
             self._tools[name] = (
-                KnownCapability(name, entry, self._settings) if name in CAPABILITIES else KnownTool(entry)
+                KnownCapability(name, entry, self._settings) if name in CAPABILITIES else CachedTool(entry)
             )
 
     def _on_request(self, peer: Peer, _subject: str, reply: str, data: bytes) -> None:
@@ -168,7 +168,10 @@ class Router:
                 raise BadMessage(f"The signal's value has {len(value):,} bytes; the limit is {most:,}.")
             check = partial(output_problem, bytes(value), self._settings)
             self._checks.make(
-                Origin(peer.name, ""), lambda: (reply, hash(data)), check, partial(self._on_value_read, command, what)
+                Requester(peer.name, ""),
+                lambda: (reply, hash(data)),
+                check,
+                partial(self._on_value_read, command, what),
             )
         else:
             self._link.send(subjects.COMMAND, command)

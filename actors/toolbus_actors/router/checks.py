@@ -46,7 +46,7 @@ class ToolVersion:
         return replace(self._route, lane=lane, once=once), filled
 
 
-class KnownTool:
+class CachedTool:
     def __init__(self, entry: CatalogEntry) -> None:
         self.revision = entry.revision
         self.versions = [ToolVersion(spec) for spec in entry.versions]
@@ -65,7 +65,7 @@ class KnownTool:
         raise problems[0]
 
 
-Known = KnownTool | KnownCapability
+Known = CachedTool | KnownCapability
 
 
 def route(

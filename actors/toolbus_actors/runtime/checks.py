@@ -43,7 +43,7 @@ _REMEMBER_SECONDS = 120
 _MAX_REMEMBERED_BYTES = 32 * _MIB
 
 
-class Origin(NamedTuple):
+class Requester(NamedTuple):
     """Whose check it is. Checks with the same `line`, such as a session, end in the order in which they came."""
 
     app: str
@@ -60,7 +60,7 @@ class Unfinished:
 
 @dataclass(eq=False)
 class _Job:
-    origin: Origin
+    origin: Requester
     key: Hashable
     check: bytes
     then: Callable[[Any], None]
@@ -92,7 +92,7 @@ class Checks:
 
     def make(
         self,
-        origin: Origin,
+        origin: Requester,
         name: Callable[[], Hashable],
         check: Callable[[], T],
         then: Callable[[T | Unfinished], None],

@@ -34,7 +34,7 @@ _MODEL_SETTINGS = {
 _OUTPUT_TYPES = {"text-to-image": "image", "text-to-speech": "speech"}
 
 
-class Answer(Protocol):
+class TracedResult(Protocol):
     @property
     def call_id(self) -> str: ...
     @property
@@ -45,7 +45,7 @@ class Answer(Protocol):
     def replayed(self) -> bool: ...
 
 
-A = TypeVar("A", bound=Answer)
+A = TypeVar("A", bound=TracedResult)
 
 
 def tracer() -> "Tracer | None":

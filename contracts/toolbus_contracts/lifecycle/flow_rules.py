@@ -24,6 +24,7 @@ from toolbus_contracts.lifecycle.records import (
     StepEnded,
     Suspended,
 )
+from toolbus_contracts.lifecycle.results import result_of
 from toolbus_contracts.lifecycle.state import Call
 from toolbus_contracts.settings import KIB, Settings
 from toolbus_contracts.steps import describe
@@ -100,7 +101,7 @@ def advance(call: Call, flow: FlowState, now: float) -> Records:
 def end_child(call: Call, flow: FlowState, step: StepBegun, child: Call, now: float) -> StepEnded:
     """The child has its final outcome, or it is not the flow's own and the flow no longer waits for it."""
     own = child.accepted.parent == call.id
-    result = child.result(replayed=not own)
+    result = result_of(child, replayed=not own)
     return StepEnded(
         call_id=call.id,
         at=now,

@@ -1,14 +1,12 @@
 """A call's state, as a function of its records. transitions.py explains `state`, `runnable` and `held`."""
 
 import math
-from itertools import accumulate
 
 import msgspec
 from msgspec.structs import replace
 
-from toolbus_contracts.calls import Approver, CallResult, WaitingFor
+from toolbus_contracts.calls import Approver
 from toolbus_contracts.errors import Failure, State
-from toolbus_contracts.keys import position_of
 from toolbus_contracts.lifecycle.flow_state import FlowState
 from toolbus_contracts.lifecycle.records import (
     Accepted,
@@ -28,7 +26,6 @@ from toolbus_contracts.lifecycle.records import (
     Produced,
     Progressed,
     Rechecked,
-    Refused,
     Released,
     Requeued,
     Resumed,
@@ -42,12 +39,9 @@ from toolbus_contracts.lifecycle.transitions import Stage, check
 from toolbus_contracts.limits import Share
 from toolbus_contracts.models.specs import ModelAttempt, offer_id
 from toolbus_contracts.tools import SESSION
-from toolbus_contracts.wire import NULL, encode
 
 # What a progress record counts for beyond its data, so that tiny ones are bounded too.
 _PROGRESS_OVERHEAD = 100
-_MAX_WAITING_FOR = 100
-_WAITING_FOR_BYTES = 160 * 1024
 
 
 class Call(msgspec.Struct, eq=False):
@@ -132,14 +126,6 @@ class Call(msgspec.Struct, eq=False):
     def waits_long(self) -> bool:
         """It is a flow that waits only for things that may take long."""
         return self.flow is not None and self.state == "waiting" and self.flow.waits_long
-
-    def waiting_for(self) -> list[WaitingFor]:
-        """As many as can go along with a result."""
-        if self.flow is None or self.state != "waiting":
-            return []
-        found = self.flow.waiting_for()[:_MAX_WAITING_FOR]
-        sizes = accumulate(len(encode(each)) for each in found)
-        return [each for each, size in zip(found, sizes, strict=True) if size <= _WAITING_FOR_BYTES]
 
     @property
     def stage(self) -> Stage:
@@ -389,48 +375,3 @@ class Call(msgspec.Struct, eq=False):
 
     def _end_attempt(self, code: str) -> None:
         self.tried = (*self.tried[:-1], replace(self.tried[-1], code=code))
-
-    def result(self, *, replayed: bool = False, alias: Aliased | None = None) -> CallResult:
-        """Whoever met the call through an `alias` gets their own key and session back, and not those of its maker."""
-        accepted, outcome = self.accepted, self.outcome
-        error = self.over_all_runs(outcome.error, declined=outcome.declined) if outcome and outcome.error else None
-        return CallResult(
-            call_id=accepted.call_id,
-            order=position_of(accepted.call_id) or 0,
-            tool=accepted.tool,
-            key=(alias or accepted).key,
-            state=self.state,
-            output=outcome.output if outcome else NULL,
-            projected=outcome.projected if outcome else False,
-            model_output=outcome.model_output if outcome else NULL,
-            error=self.flow.pause.error if self.flow and self.flow.pause else error,
-            waiting_for=self.waiting_for(),
-            replayed=replayed,
-            repeatable=accepted.repeatable,
-            effect_possible=error is not None and accepted.effect != "read" and not self.changed_nothing,
-            edited_input=NULL if self.edited_input is None else self.edited_input,
-            attempts=self.attempts,
-            approver=self.approver,
-            approval_message=self.approval_message if self.approver else "",
-            parked_by=self.parked_by if self.approver else (),
-            tried=list(self.tried),
-            session=(alias or accepted).session,
-            component=None if alias else accepted.component,
-            provenance=None if alias else accepted.provenance,
-        )
-
-
-def refusal_result(refused: Refused, *, provisional: bool = False) -> CallResult:
-    return CallResult(
-        call_id=refused.call_id,
-        order=position_of(refused.call_id) or 0,
-        tool=refused.tool,
-        key=refused.key,
-        state=refused.state,
-        error=refused.error,
-        effect_possible=refused.error.ran != "no",
-        session=refused.session,
-        component=refused.component,
-        provenance=refused.provenance,
-        provisional=provisional,
-    )

@@ -74,16 +74,16 @@ Stage = Literal[
     "settled",
 ]
 # A type of record. `Finished` goes by the state that it gives the call.
-Step = type[CallRecord] | State
+Move = type[CallRecord] | State
 
 # A call that waits can be cancelled or run out of time. After a restore, nobody knows whether it has run since.
-_WHILE_WAITING: set[Step] = {Aliased, Joined, CancelRequested, "cancelled", "failed", "unknown"}
-_WHILE_RUNNING: set[Step] = {Aliased, Joined, CancelRequested, Progressed, Produced}
+_WHILE_WAITING: set[Move] = {Aliased, Joined, CancelRequested, "cancelled", "failed", "unknown"}
+_WHILE_RUNNING: set[Move] = {Aliased, Joined, CancelRequested, Progressed, Produced}
 # The worker may be heard from after the outcome.
-_AFTER_OUTCOME: set[Step] = {Aliased, Produced, Released}
+_AFTER_OUTCOME: set[Move] = {Aliased, Produced, Released}
 
 # Stored histories are checked too, so take nothing out that a released version could write.
-TRANSITIONS: dict[Stage, set[Step]] = {
+TRANSITIONS: dict[Stage, set[Move]] = {
     "new": {Accepted},
     "awaiting-approval": _WHILE_WAITING | {Decided, "denied"},
     "rechecking": _WHILE_WAITING | {Rechecked, "denied"},
@@ -97,9 +97,9 @@ TRANSITIONS: dict[Stage, set[Step]] = {
 }
 
 # Timers run out, children end and signals come, wherever a flow is.
-_ANY_TIME: set[Step] = {Signalled, StepEnded, Interrupted, Paused, Ending}
+_ANY_TIME: set[Move] = {Signalled, StepEnded, Interrupted, Paused, Ending}
 # What a flow may have besides.
-FLOW_TRANSITIONS: dict[Stage, set[Step]] = {
+FLOW_TRANSITIONS: dict[Stage, set[Move]] = {
     "awaiting-approval": {Signalled},
     "rechecking": {Signalled},
     "runnable": _ANY_TIME,

@@ -10,9 +10,9 @@ import pytest
 
 from tests.actors.runtime.sample_checks import endless, greedy, lengthy, noting, waiting_for, where
 from tests.kit import until
-from toolbus_actors.runtime.checks import Checks, Origin, Unfinished
+from toolbus_actors.runtime.checks import Checks, Requester, Unfinished
 
-ANN, BOB = Origin("shop", "ann", "chat"), Origin("shop", "bob", "chat")
+ANN, BOB = Requester("shop", "ann", "chat"), Requester("shop", "bob", "chat")
 
 
 class Desk:

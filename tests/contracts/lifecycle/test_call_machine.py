@@ -27,6 +27,7 @@ from toolbus_contracts.lifecycle.records import (
     Requeued,
     Started,
 )
+from toolbus_contracts.lifecycle.results import result_of
 from toolbus_contracts.lifecycle.state import Call
 from toolbus_contracts.policy import Verdict
 from toolbus_contracts.settings import Settings
@@ -159,7 +160,7 @@ class CallMachine(RuleBasedStateMachine):
                 assert call.attempts < RETRY.attempts and call.active and not call.held
                 assert record.until >= record.at + (RETRY_AFTER if record.declined else 0)
             assert not isinstance(record, Requeued) or record.at >= call.last_backoff.until
-            assert SECRET.encode() not in encode([note_of(record), call.result()])
+            assert SECRET.encode() not in encode([note_of(record), result_of(call)])
         return records
 
     @rule(seconds=st.sampled_from([1, 9, 11, 31, 60]))
@@ -340,7 +341,7 @@ class CallMachine(RuleBasedStateMachine):
 
     @invariant()
     def nothing_invites_a_second_effect(self):
-        call, result = self.call, self.call.result()
+        call, result = self.call, result_of(self.call)
         if self.effects and not self.vouched:
             assert not (call.frees_key or call.frees_business_id or call.changed_nothing)
             assert result.error is None or (result.effect_possible and not result.error.retryable)
@@ -352,7 +353,7 @@ class CallMachine(RuleBasedStateMachine):
             assert not (call.frees_key or call.frees_business_id)
         elif not self.runs and not self.restored:
             assert call.frees_business_id
-        if (error := call.result().error) and error.retryable:
+        if (error := result_of(call).error) and error.retryable:
             assert call.frees_business_id, "A new call would only replay this failure."
 
     @invariant()
@@ -367,7 +368,7 @@ class CallMachine(RuleBasedStateMachine):
         if outcome.error is None:
             assert (call.state, self.runs[-1].ended, outcome.output) == ("succeeded", "returned", OUTPUT)
             return
-        assert call.result().error == outcome.error
+        assert result_of(call).error == outcome.error
         assert {"no": not self.real_runs, "yes": self.real_runs, "maybe": True}[outcome.error.ran]
         if not call.accepted.repeatable:
             assert (outcome.error.ran == "maybe") == (call.state == "unknown")

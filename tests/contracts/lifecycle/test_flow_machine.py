@@ -17,6 +17,7 @@ from toolbus_contracts.errors import WrongState
 from toolbus_contracts.events import EVENT_TYPES
 from toolbus_contracts.lifecycle import flow_rules, resolutions, rules
 from toolbus_contracts.lifecycle.records import Accepted, AnyCallRecord, LogRecord, Started, StepBegun, StepEnded
+from toolbus_contracts.lifecycle.results import result_of
 from toolbus_contracts.lifecycle.state import Call
 from toolbus_contracts.settings import Settings
 from toolbus_contracts.steps import call_name
@@ -204,7 +205,7 @@ class FlowMachine(RuleBasedStateMachine):
         assert self.call.state != "unknown" and not self.call.held
         if self.call.outcome:
             assert all(child.settled for child in self.children.values())
-        if self.call.outcome and self.effects and (error := self.call.result().error):
+        if self.call.outcome and self.effects and (error := result_of(self.call).error):
             assert not (error.retryable or error.ran == "no" or self.call.frees_business_id)
 
     @invariant()
@@ -222,7 +223,7 @@ class FlowMachine(RuleBasedStateMachine):
             again = Call(self.call.accepted, 1)
             for position, record in enumerate(self.records, 1):
                 again.apply(position, decode_record(encode(record)))
-            assert encode(again.result()) == encode(self.call.result())
+            assert encode(result_of(again)) == encode(result_of(self.call))
 
 
 TestFlowMachine = FlowMachine.TestCase

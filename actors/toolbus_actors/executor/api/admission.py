@@ -18,7 +18,7 @@ from toolbus_contracts.core import CatalogChanged, Route, Routed
 from toolbus_contracts.errors import CODES, Failure, failure
 from toolbus_contracts.lifecycle import rules
 from toolbus_contracts.lifecycle.records import Accepted, Aliased, Joined, Refused, Withdrawn
-from toolbus_contracts.lifecycle.state import refusal_result
+from toolbus_contracts.lifecycle.results import refusal_result, result_of
 from toolbus_contracts.models.capabilities import CAPABILITIES
 from toolbus_contracts.policy import NO_POLICY, POLICY_MISSING, Question, Verdict
 from toolbus_contracts.wire import encode
@@ -42,7 +42,7 @@ class Admission:
         self._link, self._ledger, self._writer, self._budget = term.link, term.ledger, term.writer, term.budget
         self._tasks, self._settings = term.tasks, term.settings
         self._schedule, self._waiters, self._roster = calls.schedule, calls.waiters, roster
-        self._limits, self._room = calls.limits, calls.room
+        self._limits, self._holdings = calls.limits, calls.holdings
         self._children = children
         # The reply addresses of replays that policy is being asked about.
         self._judging: set[str] = set()
@@ -115,7 +115,9 @@ class Admission:
         verdict = replace(verdict, shares=()) if cancelled else self._limits.judge(routed.app, verdict)
         if verdict.decision in ("deny", "error"):
             self._refuse(replace(routed, verdict=verdict), rules.refusal_of(verdict))
-        elif not self._room.admits(request.tool, routed.app, verdict.group or request.principal, len(request.input)):
+        elif not self._holdings.admits(
+            request.tool, routed.app, verdict.group or request.principal, len(request.input)
+        ):
             self._refuse(routed, failure("overloaded"))
         else:
             self._accept(routed, route, verdict)
@@ -224,7 +226,7 @@ class Admission:
         stored_and_final = earlier.done_at is not None and earlier.last <= self._ledger.stored_position
         if stored_and_final and not new_key and not request.origin:
             # Even a leader that has been deposed is right about it.
-            self._link.send(routed.reply, earlier.result(replayed=True, alias=alias))
+            self._link.send(routed.reply, result_of(earlier, replayed=True, alias=alias))
             return
         if alias and new_key and len(earlier.aliases) < _MAX_ALIASES and self._may_note(alias):
             self._writer.add(alias)

@@ -12,7 +12,7 @@ from toolbus_actors.executor.flows import signals
 from toolbus_actors.executor.store.ledger import LedgerCall
 from toolbus_actors.executor.term import Term
 from toolbus_actors.executor.workers import Workers
-from toolbus_actors.runtime.checks import Origin, Unfinished
+from toolbus_actors.runtime.checks import Requester, Unfinished
 from toolbus_contracts.calls import (
     Abandon,
     AboutCall,
@@ -31,7 +31,7 @@ from toolbus_contracts.calls import (
 from toolbus_contracts.errors import CallNotFound, Forbidden, RequestRejected
 from toolbus_contracts.lifecycle import decisions, flow_rules, resolutions, rules
 from toolbus_contracts.lifecycle.records import Accepted, Opening
-from toolbus_contracts.lifecycle.state import refusal_result
+from toolbus_contracts.lifecycle.results import refusal_result
 from toolbus_contracts.subjects import Peer
 from toolbus_contracts.work import RunResult
 
@@ -97,7 +97,7 @@ class Commands:
                 self._replies.later(peer, reply, partial(self._approve_with_input, peer, request, call.accepted, reply))
                 return
         if isinstance(request, Signal) and (check := signals.check_of(call, request)):
-            whose = Origin(call.accepted.app, call.accepted.principal)
+            whose = Requester(call.accepted.app, call.accepted.principal)
             self._term.checks.make(
                 whose, lambda: (reply, request.key), check, partial(self._signal, peer, request, reply)
             )

@@ -13,7 +13,7 @@ from toolbus_actors.executor.calls import Calls
 from toolbus_actors.executor.erasure import Erasing
 from toolbus_actors.executor.events import Events
 from toolbus_actors.executor.flows import Flows
-from toolbus_actors.executor.limits.usage import Usage
+from toolbus_actors.executor.limits.usage import LimitUsage
 from toolbus_actors.executor.term import Term
 from toolbus_actors.executor.workers import Workers
 from toolbus_actors.runtime.actor import from_core
@@ -50,7 +50,7 @@ class CoreRequests:
         self._admission = Admission(term, calls, workers.roster, flows.children)
         self._commands = Commands(term, calls, workers, self._admission)
         self._overview = Overview(term, calls.schedule, workers, events.feed)
-        self._usage = Usage(term, calls.limits)
+        self._usage = LimitUsage(term, calls.limits)
         self._retirement = Retirement(term, calls.schedule, workers.roster, events.subscriptions)
         self._subscriptions = events.subscriptions
         self._erasure = erasure

@@ -14,7 +14,7 @@ from toolbus_contracts import subjects
 from toolbus_contracts.calls import CallInput, Done
 from toolbus_contracts.errors import CallNotFound
 from toolbus_contracts.flows import FlowReport, ListFlowTools
-from toolbus_contracts.lifecycle.state import refusal_result
+from toolbus_contracts.lifecycle.results import refusal_result, result_of
 from toolbus_contracts.models.conversations import ReadTurns
 from toolbus_contracts.subjects import Peer
 from toolbus_contracts.wire import Decoder
@@ -127,7 +127,7 @@ class WorkerRequests:
             return
         call = self._ledger.find(message.call_id)
         refused = None if call else self._ledger.find_refusal(message.call_id)
-        result = call.result() if call else refusal_result(refused) if refused else None
+        result = result_of(call) if call else refusal_result(refused) if refused else None
         if result is None or tool not in (result.tool, subjects.ALL_TOOLS):
             self._replies.reject(reply, CallNotFound(f"No call has the id {message.call_id!r}."))
         elif isinstance(message, FetchResult):

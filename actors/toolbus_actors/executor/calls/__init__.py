@@ -1,7 +1,7 @@
 """Unfinished calls: their queues, lanes and timers, and the callers who wait for them."""
 
+from toolbus_actors.executor.calls.holdings import Holdings
 from toolbus_actors.executor.calls.rechecks import Rechecks
-from toolbus_actors.executor.calls.room import Room
 from toolbus_actors.executor.calls.schedule import Schedule
 from toolbus_actors.executor.calls.waiters import Waiters
 from toolbus_actors.executor.limits import Limits
@@ -12,10 +12,10 @@ class Calls:
     def __init__(self, term: Term) -> None:
         self.schedule = Schedule(term.settings)
         self.waiters = Waiters(term.writer)
-        self.room = Room(term)
+        self.holdings = Holdings(term)
         self.limits = Limits(term, self.schedule.waiting.reopen)
         self.schedule.waiting.full_count = self.limits.full_count
-        term.writer.observers += [self.limits.update, self.room.update]
+        term.writer.observers += [self.limits.update, self.holdings.update]
         term.writer.last_in_commit = self.limits.save
         term.writer.observers += [
             self.schedule.update,

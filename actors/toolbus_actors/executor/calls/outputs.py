@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from toolbus_actors.executor.store.facts import Facts
 from toolbus_actors.executor.term import Term
-from toolbus_actors.runtime.checks import Origin, Unfinished
+from toolbus_actors.runtime.checks import Requester, Unfinished
 from toolbus_contracts.effort import reading
 from toolbus_contracts.inputs import InputProblem, canonical, parse_json
 from toolbus_contracts.lifecycle.state import Call
@@ -38,7 +38,7 @@ def check_output(term: Term, result: RunResult, call: Call, then: Callable[[RunR
         then(result if problem is None else replace(result, ended="invalid-output", detail=problem))
 
     term.checks.make(
-        Origin(accepted.app, accepted.principal),
+        Requester(accepted.app, accepted.principal),
         lambda: (result.run, *map(hash, values)),
         partial(_problem, values, _schema_of(call, term.ledger.facts), term.settings.max_depth),
         on_checked,

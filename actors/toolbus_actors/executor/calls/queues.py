@@ -13,19 +13,28 @@ from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from toolbus_actors.executor.calls.turns import Entry, Turns
+import msgspec
+
+from toolbus_actors.executor.calls.fair_queue import FairQueue, Joining
 from toolbus_actors.executor.store.ledger import LedgerCall
 from toolbus_contracts.limits import CountKey
 
-# A tool and the versions of it that cannot take the calls in this queue, or a capability and the models that can.
-QueueKey = tuple[str, frozenset[str]]
+
+class QueueKey(msgspec.Struct, frozen=True, cache_hash=True, gc=False):
+    """Calls share a queue if the same workers can take them, so the first never holds up one that could start."""
+
+    tool: str
+    # For a tool: its versions that cannot take these calls.
+    misfits: frozenset[str] = frozenset()
+    # For a capability: the models that may take them.
+    offers: frozenset[str] = frozenset()
 
 
 @dataclass(slots=True)
 class _Line:
     key: QueueKey
     gates: tuple[CountKey, ...]
-    calls: Turns
+    calls: FairQueue
     head: LedgerCall | None = None
     # The gate at which the head stands, or the one that has just let it back into the queue.
     stopped_at: CountKey | None = None
@@ -37,31 +46,31 @@ class Queues:
 
     def __init__(self) -> None:
         # Never holds an empty queue.
-        self.ready: OrderedDict[QueueKey, Turns] = OrderedDict()
+        self.ready: OrderedDict[QueueKey, FairQueue] = OrderedDict()
         # The count that has no room for a call now, if any. Whoever sets this calls `reopen` when it may have room.
         self.full_count: Callable[[LedgerCall], CountKey | None] = lambda _: None
         self._lines: dict[tuple[QueueKey, tuple[CountKey, ...]], _Line] = {}
         self._line_of: dict[LedgerCall, _Line] = {}
-        self._stopped: dict[CountKey, dict[QueueKey, Turns]] = {}
+        self._stopped: dict[CountKey, dict[QueueKey, FairQueue]] = {}
         # Gates that have let a head into a queue, and wait to see how it fares.
         self._trying: set[tuple[CountKey, QueueKey]] = set()
 
-    def add(self, call: LedgerCall, key: QueueKey, entry: Entry) -> None:
+    def add(self, call: LedgerCall, key: QueueKey, joining: Joining) -> None:
         app = call.accepted.app
         gates = tuple(each.count_key(app) for each in call.shares if each.waits or each.needs_place)
         if not gates:
-            self._enter(call, key, entry)
+            self._enter(call, key, joining)
             return
         line = self._lines.get((key, gates))
         if line is None:
-            line = self._lines[key, gates] = _Line(key, gates, Turns())
+            line = self._lines[key, gates] = _Line(key, gates, FairQueue())
         self._line_of[call] = line
-        line.calls.add(call, entry)
-        if entry == "next" and line.head:
+        line.calls.add(call, joining)
+        if joining == "next" and line.head:
             self._withdraw_head(line, had_turn=False)
         if line.head is None:
             line.head = call
-            self._enter(call, key, entry)
+            self._enter(call, key, joining)
 
     def remove(self, call: LedgerCall, key: QueueKey, *, had_turn: bool) -> None:
         line = self._line_of.pop(call, None)
@@ -111,7 +120,7 @@ class Queues:
         self._leave(head, key, had_turn=False)
         queues = self._stopped.setdefault(gate, {})
         # To the end, so that tools which share a count take turns at it.
-        queues[key] = queues.pop(key) if key in queues else Turns()
+        queues[key] = queues.pop(key) if key in queues else FairQueue()
         queues[key].add(head, "next" if gate == tried else "last")
         line.stopped_at, line.let_in_by = gate, None
         if tried:
@@ -150,11 +159,11 @@ class Queues:
         if not queues:
             del self._stopped[gate]
 
-    def _enter(self, call: LedgerCall, key: QueueKey, entry: Entry) -> None:
+    def _enter(self, call: LedgerCall, key: QueueKey, joining: Joining) -> None:
         queue = self.ready.get(key)
         if queue is None:
-            queue = self.ready[key] = Turns()
-        queue.add(call, entry)
+            queue = self.ready[key] = FairQueue()
+        queue.add(call, joining)
 
     def _leave(self, call: LedgerCall, key: QueueKey, *, had_turn: bool) -> None:
         queue = self.ready[key]

@@ -5,8 +5,8 @@ import math
 from collections import Counter, OrderedDict
 from dataclasses import dataclass
 
+from toolbus_actors.executor.calls.fair_queue import Joining
 from toolbus_actors.executor.calls.queues import QueueKey, Queues
-from toolbus_actors.executor.calls.turns import Entry
 from toolbus_actors.executor.store.ledger import LedgerCall
 from toolbus_contracts.lifecycle import rules
 from toolbus_contracts.settings import Settings
@@ -18,7 +18,7 @@ _NO_VERSIONS: frozenset[str] = frozenset()
 
 
 @dataclass(slots=True)
-class _Place:
+class _Where:
     state: str = ""
     tick: int | None = None
     lane: tuple[str, ...] | None = None
@@ -33,7 +33,7 @@ class Schedule:
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
-        self._places: dict[LedgerCall, _Place] = {}
+        self._where: dict[LedgerCall, _Where] = {}
         self._lanes: dict[tuple[str, ...], OrderedDict[LedgerCall, None]] = {}
         self._timers: dict[int, set[LedgerCall]] = {}
         self._ticks: list[int] = []
@@ -45,49 +45,49 @@ class Schedule:
         self.by_tool: dict[str, OrderedDict[LedgerCall, None]] = {}
 
     def __len__(self) -> int:
-        return len(self._places)
+        return len(self._where)
 
     def update(self, call: LedgerCall) -> None:
         tool = call.accepted.tool
-        place = self._places.get(call)
-        if place is None:
+        where = self._where.get(call)
+        if where is None:
             if not call.active:
                 return
-            place = self._places[call] = _Place()
+            where = self._where[call] = _Where()
             self.by_tool.setdefault(tool, OrderedDict())[call] = None
         else:
-            self.counts[tool, place.state] -= 1
-        self._set_timer(call, place)
+            self.counts[tool, where.state] -= 1
+        self._set_timer(call, where)
         if call.state != "queued":
-            place.offered = False
-            self._dequeue(call, place, had_turn=call.state == "running")
+            where.offered = False
+            self._dequeue(call, where, had_turn=call.state == "running")
         if not call.active:
-            del self._places[call], self.by_tool[tool][call]
-            self._leave_lane(call, place)
+            del self._where[call], self.by_tool[tool][call]
+            self._leave_lane(call, where)
             return
-        place.state = call.state
+        where.state = call.state
         self.counts[tool, call.state] += 1
-        if call.runnable and place.lane is None and (lane := call.lane):
-            place.lane = lane
+        if call.runnable and where.lane is None and (lane := call.lane):
+            where.lane = lane
             self._lanes.setdefault(lane, OrderedDict())[call] = None
-        self._enqueue(call, place, "first" if call.runs else "last")
+        self._enqueue(call, where, "first" if call.runs else "last")
 
     def offer(self, call: LedgerCall) -> None:
         """Take the call out of its queue until `put_back`, while a worker is asked whether it is there."""
-        place = self._places[call]
-        self._dequeue(call, place, had_turn=True)
-        place.offered = True
+        where = self._where[call]
+        self._dequeue(call, where, had_turn=True)
+        where.offered = True
 
     def put_back(self, call: LedgerCall) -> None:
-        if (place := self._places.get(call)) and place.offered:
-            place.offered = False
-            self._enqueue(call, place, "next")
+        if (where := self._where.get(call)) and where.offered:
+            where.offered = False
+            self._enqueue(call, where, "next")
 
     def mark_misfit(self, call: LedgerCall, version: str) -> None:
-        place = self._places[call]
-        self._dequeue(call, place)
-        place.misfits |= {version}
-        self._enqueue(call, place, "last")
+        where = self._where[call]
+        self._dequeue(call, where)
+        where.misfits |= {version}
+        self._enqueue(call, where, "last")
 
     def next_timer(self) -> float | None:
         while self._ticks and not self._timers[self._ticks[0]]:
@@ -99,17 +99,17 @@ class Schedule:
         while self._ticks and self._ticks[0] <= now * TICKS_PER_SECOND:
             if calls := self._timers.pop(heapq.heappop(self._ticks)):
                 for call in calls:
-                    self._places[call].tick = None
+                    self._where[call].tick = None
                 return calls
         return set()
 
-    def _set_timer(self, call: LedgerCall, place: _Place) -> None:
+    def _set_timer(self, call: LedgerCall, where: _Where) -> None:
         moment = rules.due(call, self._settings)
         tick = None if moment is None else math.floor(moment * TICKS_PER_SECOND) + 1
-        if tick == place.tick:
+        if tick == where.tick:
             return
-        if place.tick is not None:
-            calls = self._timers[place.tick]
+        if where.tick is not None:
+            calls = self._timers[where.tick]
             calls.remove(call)
             if not calls:
                 # An emptied set keeps its table.
@@ -119,31 +119,32 @@ class Schedule:
                 self._timers[tick] = set()
                 heapq.heappush(self._ticks, tick)
             self._timers[tick].add(call)
-        place.tick = tick
-        if len(self._ticks) > 2 * len(self._places) + 10_000:
+        where.tick = tick
+        if len(self._ticks) > 2 * len(self._where) + 10_000:
             self._timers = {tick: calls for tick, calls in self._timers.items() if calls}
             self._ticks = sorted(self._timers)
 
-    def _enqueue(self, call: LedgerCall, place: _Place, entry: Entry) -> None:
-        if call.stage != "runnable" or place.queue or place.offered:
+    def _enqueue(self, call: LedgerCall, where: _Where, joining: Joining) -> None:
+        if call.stage != "runnable" or where.queue or where.offered:
             return
-        if place.lane is not None and next(iter(self._lanes[place.lane])) is not call:
+        if where.lane is not None and next(iter(self._lanes[where.lane])) is not call:
             return
-        place.queue = (call.accepted.tool, call.offers_left if call.accepted.models else place.misfits)
-        self.waiting.add(call, place.queue, entry)
+        tool = call.accepted.tool
+        where.queue = QueueKey(tool, offers=call.offers_left) if call.accepted.models else QueueKey(tool, where.misfits)
+        self.waiting.add(call, where.queue, joining)
 
-    def _dequeue(self, call: LedgerCall, place: _Place, *, had_turn: bool = False) -> None:
-        if place.queue is not None:
-            self.waiting.remove(call, place.queue, had_turn=had_turn)
-            place.queue = None
+    def _dequeue(self, call: LedgerCall, where: _Where, *, had_turn: bool = False) -> None:
+        if where.queue is not None:
+            self.waiting.remove(call, where.queue, had_turn=had_turn)
+            where.queue = None
 
-    def _leave_lane(self, call: LedgerCall, place: _Place) -> None:
-        if place.lane is None:
+    def _leave_lane(self, call: LedgerCall, where: _Where) -> None:
+        if where.lane is None:
             return
-        lane = self._lanes[place.lane]
+        lane = self._lanes[where.lane]
         del lane[call]
         if lane:
             successor = next(iter(lane))
-            self._enqueue(successor, self._places[successor], "last")
+            self._enqueue(successor, self._where[successor], "last")
         else:
-            del self._lanes[place.lane]
+            del self._lanes[where.lane]

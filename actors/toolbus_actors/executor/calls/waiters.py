@@ -12,6 +12,7 @@ from toolbus_actors.executor.store.ledger import LedgerCall
 from toolbus_actors.executor.store.writer import Writer
 from toolbus_contracts.calls import CallResult, Pending, Progress, Until
 from toolbus_contracts.lifecycle.records import Aliased
+from toolbus_contracts.lifecycle.results import result_of
 from toolbus_contracts.wire import NULL
 
 _FORGET_AFTER = 10.0
@@ -31,7 +32,7 @@ class _Waiter:
     since: float
 
     def result(self, call: LedgerCall) -> CallResult:
-        result = call.result(replayed=self.replayed, alias=self.alias)
+        result = result_of(call, replayed=self.replayed, alias=self.alias)
         return result if self.outputs else replace(result, output=NULL, model_output=NULL)
 
     def satisfied_by(self, call: LedgerCall) -> bool:

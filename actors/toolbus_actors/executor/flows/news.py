@@ -13,6 +13,7 @@ from toolbus_contracts.calls import Progress
 from toolbus_contracts.flows import ChildProgress, FlowNews, LogPage
 from toolbus_contracts.lifecycle.flow_state import FlowState
 from toolbus_contracts.lifecycle.records import LogRecord, StepEnded
+from toolbus_contracts.lifecycle.results import result_of
 from toolbus_contracts.steps import step_of
 from toolbus_contracts.wire import in_batches
 
@@ -65,5 +66,5 @@ class News:
 
     def _with_result(self, record: LogRecord) -> LogRecord:
         if isinstance(record, StepEnded) and record.child and (child := self._ledger.find(record.child)):
-            return replace(record, result=child.result())
+            return replace(record, result=result_of(child))
         return record

@@ -9,6 +9,7 @@ from toolbus_contracts.calls import WaitingFor
 from toolbus_contracts.lifecycle import flow_rules, rules
 from toolbus_contracts.lifecycle.flow_state import FlowState
 from toolbus_contracts.lifecycle.records import StepBegun
+from toolbus_contracts.lifecycle.results import waiting_for
 from toolbus_contracts.steps import step_of
 
 
@@ -21,7 +22,7 @@ def _holds_up(child: LedgerCall) -> list[WaitingFor] | None:
         ]
     if child.state == "unknown" or child.state == "paused":
         return [WaitingFor(kind=child.state, name=tool, call_id=child.id)]
-    return child.waiting_for() if child.waits_long else None
+    return waiting_for(child) if child.waits_long else None
 
 
 class Progression:

@@ -11,7 +11,7 @@ import msgspec
 from toolbus_actors.executor.store.ledger import LedgerCall
 from toolbus_actors.executor.store.limit_books import Books
 from toolbus_actors.executor.term import Term
-from toolbus_actors.runtime.checks import Origin, Unfinished
+from toolbus_actors.runtime.checks import Requester, Unfinished
 from toolbus_contracts.expressions.expression import Expression, ExpressionFailed
 from toolbus_contracts.limits import SETTLE_VARIABLES, CountKey, Share, to_amount
 
@@ -53,7 +53,7 @@ class Settling:
         for share in call.shares:
             if (terms := self._books.terms.get(share.limit)) and terms.settle:
                 self._checks.make(
-                    Origin(call.accepted.app, call.accepted.principal),
+                    Requester(call.accepted.app, call.accepted.principal),
                     partial(tuple, (call.id, share.limit)),
                     partial(_amount, terms.settle, bytes(call.outcome.output)),
                     partial(self._replace, call, share, terms.settle),

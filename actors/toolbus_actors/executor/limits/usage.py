@@ -35,7 +35,7 @@ class _Ranking:
     done: anyio.Event = field(default_factory=anyio.Event)
 
 
-class Usage:
+class LimitUsage:
     def __init__(self, term: Term, limits: Limits) -> None:
         self._ledger, self._queries, self._writer, self._limits = term.ledger, term.queries, term.writer, limits
         self._tasks = term.tasks

@@ -49,10 +49,10 @@ _STEPS: dict[Period, tuple[int, int]] = {"15m": (10, 90), "1h": (60, 60), "24h":
 OUTCOMES = frozenset(f"call.{name}" for name in ("succeeded", "failed", "denied", "cancelled", "unknown", "refused"))
 
 # The start of its ten seconds, the tool, the outcome, the code and the band; and the latency.
-Ending = tuple[tuple[int, str, str, str, int], float]
+CountedOutcome = tuple[tuple[int, str, str, str, int], float]
 
 
-def ending_of(entry: Entry, at: float, event: str, facts: Facts) -> Ending:
+def ending_of(entry: Entry, at: float, event: str, facts: Facts) -> CountedOutcome:
     """Tools and codes must stay few, but a model can make up a tool's name, and a tool its codes."""
     first, call, tool = entry.first, entry.call, entry.first.tool
     if isinstance(first, Refused):
@@ -68,7 +68,7 @@ def ending_of(entry: Entry, at: float, event: str, facts: Facts) -> Ending:
     return (int(at) // 10 * 10, tool, event.removeprefix("call."), code, band), seconds
 
 
-def count(db: sqlite3.Connection, endings: Sequence[Ending]) -> None:
+def count(db: sqlite3.Connection, endings: Sequence[CountedOutcome]) -> None:
     if not endings:
         return
     sums: dict[tuple[object, ...], list[float]] = {}

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from toolbus_actors.executor.store.activity import Ending
+from toolbus_actors.executor.store.activity import CountedOutcome
 from toolbus_actors.executor.store.entries import Entry
 from toolbus_actors.executor.store.tables import DeliveryRow, FactRow, Mark, MemoRow, Standing
 
@@ -13,7 +13,7 @@ class Changes:
 
     # With each standing, how many of the entry's records it covers.
     calls: dict[Entry, tuple[Standing, int]] = field(default_factory=dict)
-    endings: list[Ending] = field(default_factory=list)
+    endings: list[CountedOutcome] = field(default_factory=list)
     deliveries: list[DeliveryRow] = field(default_factory=list)
     facts: list[FactRow] = field(default_factory=list)
     memos: list[MemoRow] = field(default_factory=list)

@@ -9,8 +9,8 @@ from msgspec.structs import astuple
 from toolbus_actors.executor.store.tables import (
     AliasRow,
     Identity,
-    Pending,
     Standing,
+    UnindexedRecord,
     key_hash,
     name_hash,
     pack,
@@ -53,7 +53,7 @@ class Entry(msgspec.Struct, eq=False):
     touched: int = 0
     # How many records the index has been given since the entry was loaded, and those that follow.
     indexed: int = 0
-    pending: list[Pending] = []
+    pending: list[UnindexedRecord] = []
     # When it first joined the queue. None once its latency has been counted.
     queued_at: float | None = 0
 
@@ -160,7 +160,7 @@ class CallRows:
         self.aliases: list[AliasRow] = []
         self.named: list[tuple[str, int]] = []
 
-    def add(self, entry: Entry, standing: Standing, pending: list[Pending]) -> None:
+    def add(self, entry: Entry, standing: Standing, pending: list[UnindexedRecord]) -> None:
         self.calls.append(astuple(entry.identity()) + astuple(standing))
         for part in split_into_parts(pending):
             row, plain = pack(entry.position, part)

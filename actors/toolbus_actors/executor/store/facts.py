@@ -34,7 +34,7 @@ class Version:
 
 
 @dataclass
-class KnownTool:
+class RegisteredTool:
     worker: str
     # Oldest first.
     versions: dict[str, Version] = field(default_factory=dict)
@@ -50,7 +50,7 @@ def withdrawn_name(app: str, request_id: str) -> str:
 
 class Facts:
     def __init__(self) -> None:
-        self.tools: dict[str, KnownTool] = {}
+        self.tools: dict[str, RegisteredTool] = {}
         self.handlers: dict[tuple[str, str], Subscribed] = {}
         # The journal has been cut before this position.
         self.cut = 0
@@ -71,7 +71,7 @@ class Facts:
     def _apply(self, fact: Fact) -> str:
         match fact:
             case Registered():
-                tool = self.tools.setdefault(fact.spec.name, KnownTool(fact.worker))
+                tool = self.tools.setdefault(fact.spec.name, RegisteredTool(fact.worker))
                 version = Version(fact.spec)
                 tool.worker = fact.worker
                 tool.versions[version.id] = tool.versions.pop(version.id, version)

@@ -32,7 +32,7 @@ _UPDATE_STANDING = ", ".join(
 )
 
 
-class Place(NamedTuple):
+class Whereabouts(NamedTuple):
     """What the index knows about a call that its records do not say."""
 
     carried: int
@@ -132,9 +132,9 @@ class Index:
         """Later look-ups see what has been written by now."""
         self._reading.commit()
 
-    def place(self, call: int) -> Place | None:
+    def place(self, call: int) -> Whereabouts | None:
         row = self._lookups().execute("SELECT carried, done FROM calls WHERE position = ?", (call,)).fetchone()
-        return row and Place(*row)
+        return row and Whereabouts(*row)
 
     def records(self, call: int, after: int = 0) -> Iterator[tuple[int, str, AnyCallRecord]]:
         return read_records(self._lookups(), call, after)

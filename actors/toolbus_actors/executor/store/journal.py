@@ -49,7 +49,7 @@ class Bookmark(NamedTuple):
     digest: bytes = b""
 
 
-class Extent(NamedTuple):
+class StreamState(NamedTuple):
     first: int
     last: int
 
@@ -129,7 +129,7 @@ class Journal:
             "num_replicas": self._settings.replicas or self._jetstream.default_replicas,
         }
 
-    async def extent(self) -> Extent:
+    async def extent(self) -> StreamState:
         if (info := await self._jetstream.persistently(partial(self._jetstream.info, STREAM))) is None:
             raise Diverged
         state, config = info["state"], info["config"]
@@ -137,7 +137,7 @@ class Journal:
         self.replicated = config["num_replicas"] > 1
         self.labels = Labels.of(config.get("metadata"))
         self.clock.hear(info["ts"])
-        return Extent(max(state["first_seq"], 1), state["last_seq"])
+        return StreamState(max(state["first_seq"], 1), state["last_seq"])
 
     async def relabel(self, labels: Labels) -> None:
         """Replace the labels that were last read. If somebody else has changed them since, theirs stay."""

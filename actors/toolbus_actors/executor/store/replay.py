@@ -11,7 +11,7 @@ import anyio
 import msgspec
 
 from toolbus_actors.executor.store.index import open_index
-from toolbus_actors.executor.store.journal import Extent, Journal
+from toolbus_actors.executor.store.journal import Journal, StreamState
 from toolbus_actors.executor.store.ledger import Ledger
 from toolbus_actors.runtime.tasks import task_group
 from toolbus_contracts.lifecycle.records import AnyRecord, Commit
@@ -23,7 +23,7 @@ log = logging.getLogger("toolbus.executor")
 _BACKLOG = 1024
 
 
-async def replay(journal: Journal, ledger: Ledger, extent: Extent) -> None:
+async def replay(journal: Journal, ledger: Ledger, extent: StreamState) -> None:
     """Go on from where the ledger ends. One batch is read while a thread writes the one before it to the index."""
     first = ledger.bookmark.sequence + 1 if ledger.bookmark.digest else extent.first
     if extent.last - first > 10_000:

@@ -175,7 +175,7 @@ class Mark(NamedTuple):
 
 
 # A record that is not in the index yet: its position, the types of its events, itself, and itself as JSON.
-Pending = tuple[int, tuple[str, ...], AnyCallRecord, msgspec.Raw]
+UnindexedRecord = tuple[int, tuple[str, ...], AnyCallRecord, msgspec.Raw]
 
 _decode_part = msgspec.json.Decoder(list[tuple[int, str, AnyCallRecord]]).decode
 
@@ -190,9 +190,9 @@ def key_hash(key: bytes) -> int:
     return int.from_bytes(key[:6], signed=True) or 1
 
 
-def split_into_parts(pending: list[Pending]) -> list[list[Pending]]:
+def split_into_parts(pending: list[UnindexedRecord]) -> list[list[UnindexedRecord]]:
     """An alias is a part of its own, because it is erased with its own principal."""
-    parts: list[list[Pending]] = []
+    parts: list[list[UnindexedRecord]] = []
     room = reach = -1
     for each in pending:
         alone = type(each[2]) is Aliased
@@ -204,7 +204,7 @@ def split_into_parts(pending: list[Pending]) -> list[list[Pending]]:
     return parts
 
 
-def pack(call: int, part: Sequence[Pending]) -> tuple[PartRow, bytes]:
+def pack(call: int, part: Sequence[UnindexedRecord]) -> tuple[PartRow, bytes]:
     """The row, and its JSON before compression. What `calls` holds of the first record is left out."""
     start, events, first, _ = part[0]
     items: list[object] = [(position - start, " ".join(events), body) for position, events, _, body in part]

@@ -15,7 +15,7 @@ from toolbus_actors.executor.calls.schedule import QueueKey, Schedule
 from toolbus_actors.executor.store.ledger import LedgerCall
 from toolbus_actors.executor.term import Term
 from toolbus_actors.executor.workers.models import Models, options_for
-from toolbus_actors.executor.workers.placement import Place, ToolPlacement
+from toolbus_actors.executor.workers.placement import Placement, ToolPlacement
 from toolbus_actors.executor.workers.roster import Roster
 from toolbus_actors.executor.workers.worker_copy import WorkerCopy
 from toolbus_contracts import subjects
@@ -87,7 +87,7 @@ class Dispatch:
                 and not self._schedule.waiting.full_count(call)
                 and self._may_start(call)
             ):
-                self._start(call, Place(copy, copy.versions[tool]))
+                self._start(call, Placement(copy, copy.versions[tool]))
         for call in reversed(offered):
             self._schedule.put_back(call)
 
@@ -101,7 +101,7 @@ class Dispatch:
         """Returns whether the queue has moved."""
         if (call := self._schedule.waiting.next_in(key)) is None:
             return False
-        place = self._models.place(call) if call.accepted.models else self._tools.place(call, key[1])
+        place = self._models.place(call) if call.accepted.models else self._tools.place(call, key.misfits)
         if place is None:
             return self._schedule.waiting.next_in(key) is not call
         if not self._may_start(call):
@@ -117,7 +117,7 @@ class Dispatch:
             copy.offer(call)
         return True
 
-    def _start(self, call: LedgerCall, place: Place) -> None:
+    def _start(self, call: LedgerCall, place: Placement) -> None:
         accepted, (copy, version, model) = call.accepted, place
         self._writer.add(
             Started(call_id=call.id, at=time.time(), worker=copy.worker, instance=copy.id, version=version, model=model)

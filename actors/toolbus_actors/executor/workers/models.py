@@ -10,7 +10,7 @@ import msgspec
 from toolbus_actors.executor.calls.schedule import Schedule
 from toolbus_actors.executor.store.ledger import LedgerCall
 from toolbus_actors.executor.term import Term
-from toolbus_actors.executor.workers.placement import Place
+from toolbus_actors.executor.workers.placement import Placement
 from toolbus_actors.executor.workers.roster import Roster
 from toolbus_actors.executor.workers.worker_copy import WorkerCopy
 from toolbus_contracts.errors import ModelSpecUnsupported, RequestRejected
@@ -78,7 +78,7 @@ class Models:
             self._heard_from.add(offer.id)
         self._roster.review_tool(capability)
 
-    def place(self, call: LedgerCall) -> Place | None:
+    def place(self, call: LedgerCall) -> Placement | None:
         """None if the call has to wait: for a slot with a healthy model, or for a Retry-After to pass."""
         # The first worker to find a new leader need not have the best model.
         if not self._roster.complete:
@@ -90,7 +90,7 @@ class Models:
         if not (free := [pair for pair in healthy or allowed if pair[0].free_slots > 0]):
             return None
         copy, offer = min(free, key=self._preference)
-        return Place(copy, call.accepted.version, ModelName(provider=offer.spec.provider, model=offer.spec.model))
+        return Placement(copy, call.accepted.version, ModelName(provider=offer.spec.provider, model=offer.spec.model))
 
     def _preference(self, pair: tuple[WorkerCopy, ModelOffer]) -> tuple[float, ...]:
         copy, offer = pair
@@ -117,8 +117,8 @@ class Models:
         if call.offer:
             health = self._health.setdefault(call.offer, _Health())
             health.barred_until = max(health.barred_until, time.monotonic() + min(seconds, LONGEST_RETRY_AFTER))
-            for (tool, wanted), queue in self._schedule.queues.items():
-                if tool in CAPABILITIES and call.offer in wanted:
+            for key, queue in self._schedule.queues.items():
+                if call.offer in key.offers:
                     self._maybe_barred.update(queue)
 
     def update(self, call: LedgerCall) -> None:
@@ -166,8 +166,8 @@ class Models:
         if not self._placing:
             self._placing = True
             self._writer.wake()
-        for (tool, wanted), queue in list(self._schedule.queues.items()):
-            if tool in CAPABILITIES and not self._within_reach(tool, wanted):
+        for key, queue in list(self._schedule.queues.items()):
+            if key.tool in CAPABILITIES and not self._within_reach(key.tool, key.offers):
                 for call in list(queue):
                     self._writer.add_all(rules.strand(call, time.time()))
         calls, self._maybe_barred = self._maybe_barred, set()

@@ -11,7 +11,7 @@ from toolbus_actors.executor.store.ledger import LedgerCall
 from toolbus_actors.executor.term import Term
 from toolbus_actors.executor.workers.roster import Roster
 from toolbus_actors.executor.workers.worker_copy import WorkerCopy
-from toolbus_actors.runtime.checks import Origin, Unfinished
+from toolbus_actors.runtime.checks import Requester, Unfinished
 from toolbus_contracts.effort import reading
 from toolbus_contracts.inputs import InputProblem
 from toolbus_contracts.models.specs import ModelName
@@ -19,7 +19,7 @@ from toolbus_contracts.schema.checking import Schema
 from toolbus_contracts.tools import Sender, ToolSpec, lane_and_business_id
 
 
-class Place(NamedTuple):
+class Placement(NamedTuple):
     copy: WorkerCopy
     version: str
     model: ModelName | None = None
@@ -39,7 +39,7 @@ class ToolPlacement:
         self._ledger, self._writer, self._schedule, self._roster = term.ledger, term.writer, schedule, roster
         self._checks = term.checks
 
-    def place(self, call: LedgerCall, misfits: frozenset[str]) -> Place | None:
+    def place(self, call: LedgerCall, misfits: frozenset[str]) -> Placement | None:
         """The least busy copy whose version can take the call. None if the call has to wait."""
         tool = call.accepted.tool
         able = [
@@ -53,7 +53,7 @@ class ToolPlacement:
         version = copy.versions[tool]
         fits = version == call.accepted.version or self._fits(call, self._ledger.facts.tools[tool].versions[version])
         if fits:
-            return Place(copy, version)
+            return Placement(copy, version)
         if fits is not None:
             self._schedule.mark_misfit(call, version)
             self._writer.wake()
@@ -84,7 +84,7 @@ class ToolPlacement:
         sender = Sender(accepted.principal, accepted.session, accepted.claims)
         data = bytes(self._ledger.input_of(call))
         check = partial(_lane_and_business_id, spec, version.input, data, sender)
-        origin = Origin(accepted.app, accepted.principal)
+        origin = Requester(accepted.app, accepted.principal)
         if waits := self._checks.make(origin, lambda: (call.id, version.id, hash(data)), check, on_checked):
             self._schedule.offer(call)
         return fits

@@ -5,7 +5,7 @@ from functools import partial
 
 from toolbus_actors.executor.term import Term
 from toolbus_actors.executor.workers.roster import Roster
-from toolbus_actors.runtime.checks import Origin, Unfinished
+from toolbus_actors.runtime.checks import Requester, Unfinished
 from toolbus_contracts import subjects
 from toolbus_contracts.calls import Done, Rejected, Retry
 from toolbus_contracts.errors import ConfigError, RequestRejected
@@ -48,7 +48,7 @@ class Registration:
         else:
             check = partial(_problem, request.spec, self._settings)
             # No app has this name, so all workers together take one turn.
-            origin = Origin("@workers", worker)
+            origin = Requester("@workers", worker)
             self._checks.make(
                 origin, lambda: (reply, version), check, partial(self._on_checked, worker, request, reply)
             )

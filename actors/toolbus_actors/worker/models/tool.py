@@ -15,7 +15,7 @@ from toolbus_actors.worker.models.assets import Assets, call_either
 from toolbus_actors.worker.models.conversation import continued, tool_calls_of
 from toolbus_actors.worker.models.model import Model, ModelError, ModelReply, ModelRequest
 from toolbus_actors.worker.models.texts import TextStream, adapter_input, checked_json, subtitles
-from toolbus_actors.worker.models.turns import Turns
+from toolbus_actors.worker.models.turns import TurnCache
 from toolbus_actors.worker.tools.definition import Tool
 from toolbus_contracts.inputs import InputProblem, to_json
 from toolbus_contracts.models.capabilities import CAPABILITIES, FINISH_REASONS, MAX_IMAGES
@@ -58,7 +58,7 @@ class _Served:
     assets: Assets
     # The end of the provider's Retry-After. The executor keeps to it too, but a new executor has not heard of it.
     barred_until: float = 0
-    turns: Turns = field(default_factory=Turns)
+    turns: TurnCache = field(default_factory=TurnCache)
 
     async def call(self, data: bytes, ctx: Context) -> Json:
         input, control = msgspec.json.decode(data), control_of(ctx)

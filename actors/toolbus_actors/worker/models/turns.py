@@ -38,7 +38,7 @@ class _Link(msgspec.Struct):
     after: str | None = None
 
 
-class Turns:
+class TurnCache:
     """The turns that one model has read lately. With them, a step fetches only the step before it."""
 
     def __init__(self) -> None:

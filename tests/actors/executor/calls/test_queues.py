@@ -7,7 +7,7 @@ from collections import Counter
 import pytest
 from msgspec import Raw
 
-from toolbus_actors.executor.calls.queues import Queues
+from toolbus_actors.executor.calls.queues import QueueKey, Queues
 from toolbus_actors.executor.store.ledger import LedgerCall
 from toolbus_contracts.lifecycle.records import Accepted
 from toolbus_contracts.limits import Share
@@ -35,7 +35,7 @@ class Bench:
         return [share.count_key(call.accepted.app) for share in call.shares]
 
     def key(self, call):
-        return call.accepted.tool, frozenset()
+        return QueueKey(call.accepted.tool)
 
     def add(self, principal, *shares, app="shop", tool="pay", group=None):
         texts = dict.fromkeys(["call_id", "session", "key", "request_id", "fingerprint", "version"], "")
@@ -48,7 +48,7 @@ class Bench:
 
     def start(self, tools=None):
         for key in list(self.queues.ready):
-            if (tools is None or key[0] in tools) and (call := self.queues.next_in(key)):
+            if (tools is None or key.tool in tools) and (call := self.queues.next_in(key)):
                 self.running.update(self.keys(call))
                 self.queues.remove(call, key, had_turn=True)
                 return call

@@ -9,7 +9,7 @@ from msgspec import structs
 
 from toolbus_actors.artifacts.access import Reach, named_by_calls, reach_of
 from toolbus_actors.artifacts.bucket import Bucket
-from toolbus_actors.artifacts.catalog import Catalog
+from toolbus_actors.artifacts.inventory import Inventory
 from toolbus_actors.artifacts.record import Record, from_ranges
 from toolbus_actors.artifacts.space import reserve_space
 from toolbus_actors.artifacts.uploads import Uploads
@@ -39,7 +39,7 @@ from toolbus_contracts.settings import Settings
 from toolbus_contracts.subjects import Peer
 from toolbus_contracts.wire import Message, in_batches
 
-Request = (
+ArtifactRequest = (
     OpenUpload | PutChunk | FinishUpload | AbortUpload | DescribeArtifact | ReadChunk | ListArtifacts | DeleteArtifact
 )
 
@@ -55,16 +55,16 @@ class _Reading(NamedTuple):
     until: float
 
 
-class Handlers:
-    def __init__(self, link: Link, settings: Settings, bucket: Bucket, catalog: Catalog, uploads: Uploads) -> None:
+class ArtifactRequests:
+    def __init__(self, link: Link, settings: Settings, bucket: Bucket, inventory: Inventory, uploads: Uploads) -> None:
         self._link = link
         self._settings = settings
         self._bucket = bucket
-        self._catalog = catalog
+        self._inventory = inventory
         self._uploads = uploads
         self._readers: dict[tuple[Peer, str | None, str | None, str], _Reading] = {}
 
-    async def handle(self, peer: Peer, reply: str, request: Request, body: bytes) -> Message | None:
+    async def handle(self, peer: Peer, reply: str, request: ArtifactRequest, body: bytes) -> Message | None:
         """The answer, or None if NATS itself sends it."""
         if isinstance(request, PutChunk):
             await self._uploads.add_chunk(peer, request.upload, request.index, body)
@@ -88,7 +88,7 @@ class Handlers:
                 return await self._delete(peer, reach, request)
 
     async def _open(self, peer: Peer, reach: Reach, request: OpenUpload) -> UploadOpened:
-        if not self._catalog.limit:
+        if not self._inventory.limit:
             # The bucket may have had to wait for the journal.
             await reserve_space(self._link, self._settings)
         await self._uploads.open(peer, reach.owner, request)
@@ -119,7 +119,7 @@ class Handlers:
         self._bucket.send_chunk(request.id, reading.positions[request.index], reply)
 
     async def _list(self, reach: Reach, request: ListArtifacts) -> ArtifactPage:
-        await self._catalog.catch_up()
+        await self._inventory.catch_up()
         before = int(request.before) if request.before else float("inf")
         matching = (
             ArtifactEntry(
@@ -129,7 +129,7 @@ class Handlers:
                 created_at=record.at,
                 cursor=str(record.sequence),
             )
-            for record in self._catalog.newest_first()
+            for record in self._inventory.newest_first()
             if record.stage == "stored"
             and record.sequence < before
             and reach.covers(record.owner)

@@ -25,7 +25,7 @@ _READERS = 16
 _LONG_STRETCH = 8192
 
 
-class Usage:
+class QuotaUsage:
     """What is taken of each principal's quota, each app's and the store's."""
 
     def __init__(self) -> None:
@@ -44,13 +44,13 @@ class Usage:
                 del self.principals[record.owner]
 
 
-class Catalog:
+class Inventory:
     def __init__(self, bucket: Bucket, settings: Settings) -> None:
         self._bucket = bucket
         self._settings = settings
         # In the order in which they were written.
         self._records: dict[str, Record] = {}
-        self._usage = Usage()
+        self._usage = QuotaUsage()
         self._lock = anyio.Lock()
         self._created = ""
         self._position = 0
@@ -67,7 +67,7 @@ class Catalog:
 
     def refusal(self, record: Record) -> ArtifactQuotaExceeded | None:
         """Why there is no room for this record, written or not. Of uploads that open at once, the first ones win."""
-        change = Usage()
+        change = QuotaUsage()
         change.add(record)
         if known := self._records.get(record.id):
             change.add(known, -1)
@@ -95,7 +95,7 @@ class Catalog:
             # The wall clock, because it goes on while a machine sleeps.
             missed_removals = time.time() - self._read_at > REMOVALS_KEPT / 2
             if missed_removals or created != self._created or last < self._position:
-                self._records, self._usage, self._created, self._position = {}, Usage(), created, 0
+                self._records, self._usage, self._created, self._position = {}, QuotaUsage(), created, 0
                 self._read_at = time.time()
             while last - self._position > _READERS:
                 await self._read_in_parallel(min(last, self._position + _LONG_STRETCH))

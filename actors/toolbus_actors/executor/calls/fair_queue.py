@@ -7,10 +7,10 @@ from typing import Literal
 from toolbus_actors.executor.store.ledger import LedgerCall
 
 # Behind its group's other calls; ahead of them; or ahead of everyone, to give back a turn that it could not use.
-Entry = Literal["last", "first", "next"]
+Joining = Literal["last", "first", "next"]
 
 
-class Turns:
+class FairQueue:
     """Each group's calls keep their order. Every operation but iterating takes constant time."""
 
     __slots__ = ("_apps",)
@@ -33,7 +33,7 @@ class Turns:
         groups = next(iter(self._apps.values()))
         return next(iter(next(iter(groups.values()))))
 
-    def add(self, call: LedgerCall, entry: Entry = "last") -> None:
+    def add(self, call: LedgerCall, joining: Joining = "last") -> None:
         app, group = call.accepted.app, call.accepted.group or call.accepted.principal
         groups = self._apps.get(app)
         if groups is None:
@@ -42,9 +42,9 @@ class Turns:
         if calls is None:
             calls = groups[group] = OrderedDict()
         calls[call] = None
-        if entry != "last":
+        if joining != "last":
             calls.move_to_end(call, last=False)
-        if entry == "next":
+        if joining == "next":
             groups.move_to_end(group, last=False)
             self._apps.move_to_end(app, last=False)
 

@@ -37,7 +37,7 @@ def _hashed(holder: Holder) -> str:
     return keys.business_id(*holder)[:8].hex()
 
 
-class Room:
+class Holdings:
     """Counts what each app and principal holds, and says whether one more call of theirs is taken."""
 
     def __init__(self, term: Term) -> None:
