@@ -16,6 +16,8 @@ from toolbus_bridge.messages import (
     ModelTool,
     Returned,
     Threw,
+    TurnState,
+    Waiting,
 )
 from toolbus_bridge.server import serve_http
 from toolbus_bridge.tokens import Tokens
@@ -41,6 +43,8 @@ __all__ = [
     "Threw",
     "Tokens",
     "Turn",
+    "TurnState",
     "Update",
+    "Waiting",
     "serve_http",
 ]

@@ -4,12 +4,11 @@ import re
 import time
 from collections.abc import AsyncIterator, Iterable, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
-import anyio
 from starlette.applications import Starlette
 from starlette.middleware import Middleware
 from starlette.middleware.cors import CORSMiddleware
@@ -22,20 +21,23 @@ from toolbus_actors.client.bus import connect
 from toolbus_actors.runtime.credentials import Credentials, load_credentials
 from toolbus_actors.runtime.link import Link, open_link
 from toolbus_actors.runtime.tasks import running
+from toolbus_actors.worker.context import Context
 from toolbus_actors.worker.worker import Worker
 from toolbus_bridge import http, openapi
-from toolbus_bridge.api import OPERATIONS, ChatEndpoint, Operation, Visit
+from toolbus_bridge.api import OPERATIONS, Operation, Visit
 from toolbus_bridge.catalog import Catalog
 from toolbus_bridge.chat import Chat, Services
+from toolbus_bridge.endpoint import ChatEndpoint
 from toolbus_bridge.errors import BridgeError, Incident, Incidents, OnError, log
 from toolbus_bridge.host import when_uvicorn_stops
 from toolbus_bridge.limits import Limits, OpenStreams, Rate
 from toolbus_bridge.messages import ChatRequest, Health
-from toolbus_bridge.streams import TURN_HEADER, EventStream
+from toolbus_bridge.streams import KEEP_ALIVE_HEADER, RUN_HEADER, TURN_HEADER, EventStream
 from toolbus_bridge.tabs import Tabs
 from toolbus_bridge.tokens import Grant, Tokens
-from toolbus_contracts.errors import BusUnavailable, ConfigError
+from toolbus_contracts.errors import BusUnavailable, ConfigError, ToolError
 from toolbus_contracts.settings import Settings
+from toolbus_contracts.work import MAX_CONCURRENCY
 
 CredentialsSource = Credentials | str | Path | None
 
@@ -47,7 +49,6 @@ class _Serving:
     services: Services
     link: Link
     tabs: Tabs
-    closing: anyio.Event = field(default_factory=anyio.Event)
 
 
 class Bridge:
@@ -113,11 +114,12 @@ class Bridge:
             bus = await stack.enter_async_context(connect(url, as_app, settings=settings))
             link = await stack.enter_async_context(open_link(as_worker, f"bridge {name}", []))
             tabs = await stack.enter_async_context(Tabs(link, name, self.limits, self._incidents).listening())
-            if (worker := self._worker(name, tabs)).tools:
+            services = Services(bus, self.catalog, self.tokens, self.limits, self._incidents, name)
+            if (worker := self._worker(services, as_app.app, tabs)).tools:
                 serving = worker.serve(url, as_worker, settings=settings, drain=self.limits.tab_lease)
                 await stack.enter_async_context(serving)
             await stack.enter_async_context(running(when_uvicorn_stops, self.end_streams))
-            self._serving = _Serving(Services(bus, self.catalog, self.tokens, self.limits, self._incidents), link, tabs)
+            self._serving = _Serving(services, link, tabs)
             try:
                 yield
             finally:
@@ -128,15 +130,24 @@ class Bridge:
     def end_streams(self) -> None:
         """End the event streams, so that a server that is stopping need not wait for them. Pages resume elsewhere."""
         if self._serving:
-            self._serving.closing.set()
+            self._serving.services.closing.set()
 
     def chat(self, id: str, *, principal: str, claims: Mapping[str, Any] | None = None) -> Chat:
         """A chat, for a backend that runs its own model loop."""
         return Chat(self._running().services, Grant(principal, id, dict(claims or {}), True, time.time()))
 
-    def _worker(self, name: str, tabs: Tabs) -> Worker:
-        worker = Worker(name, concurrency=self.limits.browser_calls)
+    def _worker(self, services: Services, app: str | None, tabs: Tabs) -> Worker:
+        def chat_of(context: Context) -> Chat:
+            # A turn makes its calls with this bridge's credentials, which no other app may borrow.
+            if context.app != app:
+                raise ToolError("Only the bridge's own app may call this tool.", code="forbidden")
+            return Chat(services, Grant(context.principal, context.session, context.claims, True, time.time()))
+
+        places = self.limits.browser_calls + (self.limits.running_turns if self._endpoint else 0)
+        worker = Worker(services.name, concurrency=min(places, MAX_CONCURRENCY))
         worker.tools.update(self.catalog.own.tools)
+        if self._endpoint:
+            self._endpoint.add_tools(worker, chat_of)
         for entry in self.catalog.entries.values():
             if entry.runs == "browser":
                 worker.add_tool(
@@ -166,14 +177,15 @@ class Bridge:
                 self._turns.spend(grant.principal)
             serving = self._running()
             chat = Chat(serving.services, grant)
-            visit = Visit(request, chat, serving.tabs, self._endpoint, serving.closing)
+            visit = Visit(request, chat, serving.tabs, self._endpoint)
             if operation.answer is EventStream:
                 with self._streams.hold(grant.principal):
-                    stream = await self._handle(operation, visit)
-                    streaming = True
-                    await stream.serve(receive, send)
-                return
-            response = http.answer(await self._handle(operation, visit))
+                    if stream := await self._handle(operation, visit):
+                        streaming = True
+                        await stream.serve(receive, send, self.limits.keep_alive)
+                response = Response(status_code=204, headers={"cache-control": "no-store"})
+            else:
+                response = http.answer(await self._handle(operation, visit))
         except ClientDisconnect:
             return
         except Exception as error:
@@ -185,7 +197,7 @@ class Bridge:
         if operation.body is None:
             return await operation.handler(visit)
         limits = self.limits
-        max_bytes = limits.chat_body_bytes if operation.body is ChatRequest else limits.body_bytes
+        max_bytes = limits.chat_body_bytes if operation.body in http.TRANSCRIPTS else limits.body_bytes
         body = await http.read_body(visit.request, operation.body, max_bytes, limits.body_wait)
         return await operation.handler(visit, body)
 
@@ -229,7 +241,7 @@ def _cors(origins: Iterable[str]) -> list[Middleware]:
         allow_origins=allowed,
         allow_methods=["GET", "POST"],
         allow_headers=headers,
-        expose_headers=[TURN_HEADER],
+        expose_headers=[TURN_HEADER, RUN_HEADER, KEEP_ALIVE_HEADER],
     )
     return [cors] if allowed else []
 

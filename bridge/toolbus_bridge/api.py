@@ -1,24 +1,27 @@
 """The routes that touch a chat. One table serves them and describes them in the OpenAPI file."""
 
-import re
 import time
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import anyio
+import msgspec
 from starlette.requests import Request
 
 from toolbus_actors.client.scope import ToolCall
 from toolbus_actors.runtime.tasks import task_group
 from toolbus_bridge.chat import Chat
+from toolbus_bridge.endpoint import ChatEndpoint
 from toolbus_bridge.errors import BridgeError
 from toolbus_bridge.messages import (
     Answer,
+    Approval,
     Call,
     ChatRequest,
     Claim,
     Declined,
+    Denial,
     Ending,
     Heartbeat,
     Job,
@@ -26,20 +29,20 @@ from toolbus_bridge.messages import (
     Manifest,
     NewCall,
     Orders,
+    Received,
+    Reply,
     Returned,
     Stop,
     Stopped,
     ToolList,
+    TurnList,
 )
 from toolbus_bridge.streams import Emit, EventStream
 from toolbus_bridge.tabs import FromTab, Tabs
 from toolbus_bridge.turn import Turn
+from toolbus_contracts.events import Cursor
 from toolbus_contracts.inputs import canonical
 
-# Checks a request, and raises BridgeError or returns the stream that answers it.
-ChatEndpoint = Callable[[Chat, ChatRequest], Awaitable[EventStream]]
-
-_CURSOR = re.compile(r"[0-9]{1,18}")
 _HOLDER_PATIENCE = 2.0
 _LONGEST_WAIT = 25
 
@@ -52,7 +55,18 @@ class Visit:
     chat: Chat
     tabs: Tabs
     endpoint: ChatEndpoint | None
-    closing: anyio.Event
+
+    @property
+    def turns(self) -> ChatEndpoint:
+        if self.endpoint is None:
+            raise BridgeError("not-found", "This bridge has no chat endpoint.")
+        return self.endpoint
+
+    async def answered(self, call: Call) -> Call:
+        """Let a turn that waits for this call go on."""
+        if self.endpoint:
+            await self.endpoint.wake(self.chat)
+        return call
 
     @property
     def call_id(self) -> str:
@@ -86,23 +100,33 @@ async def get_call(visit: Visit) -> Call:
     return await visit.chat.get(visit.call_id)
 
 
-async def approve_call(visit: Visit) -> Call:
-    """Approve a parked call as the end user, where policy lets the end user approve."""
-    return await visit.chat.decide(visit.call_id, approve=True)
+async def approve_call(visit: Visit, approval: Approval) -> Call:
+    """Approve a parked call as the end user, where policy lets the end user approve.
+
+    For an id from a flow's `waiting_for`, the answer is that flow.
+    """
+    return await visit.answered(await visit.chat.decide(visit.call_id, approve=True, input=approval.input))
 
 
-async def deny_call(visit: Visit) -> Call:
+async def deny_call(visit: Visit, denial: Denial) -> Call:
     """Deny a parked call as the end user."""
-    return await visit.chat.decide(visit.call_id, approve=False)
+    return await visit.answered(await visit.chat.decide(visit.call_id, approve=False, message=denial.message))
+
+
+async def reply_to_question(visit: Visit, reply: Reply) -> Call:
+    """Answer a flow's question, by its id in the flow's `waiting_for`. Only the first answer counts."""
+    return await visit.chat.reply(visit.call_id, reply.value)
 
 
 async def cancel_call(visit: Visit) -> Call:
     """Cancel a call, as far as that is safe."""
-    return await visit.chat.cancel(visit.call_id)
+    return await visit.answered(await visit.chat.cancel(visit.call_id))
 
 
 async def stop_turn(visit: Visit, stop: Stop) -> Stopped:
-    """Cancel a turn's unfinished calls, as far as that is safe. Close its stream first, which stops its model."""
+    """End a turn, and cancel its unfinished calls as far as that is safe."""
+    if visit.endpoint:
+        await visit.endpoint.stop(visit.chat, stop.turn)
     return Stopped(calls=await visit.chat.stop(stop.turn))
 
 
@@ -183,15 +207,25 @@ async def stream_events(visit: Visit) -> EventStream:
     Each `call` event holds a Call as it stands when it is sent. Without `Last-Event-ID` the stream starts with the
     unfinished calls and the latest of each address. A `ready` event follows. The server ends the stream after some
     seconds; open it again with the last event id.
+
+    With the parameter `turns`, it also follows the chat's turns: `runs` lists their runs, oldest first, `turn` holds a
+    TurnState, and `words` adds to a draft. The parameter is empty, or has the newest run that the page knows and then
+    those that are not final, with commas between.
     """
     chat, after = visit.chat, visit.request.headers.get("last-event-id", "")
-    if after and not _CURSOR.fullmatch(after):
-        raise BridgeError("bad-request", "Last-Event-ID is not the id of an event.")
-    cursor = after or await chat.services.bus.cursor()
+    try:
+        msgspec.convert(after or None, Cursor | None)
+    except msgspec.ValidationError:
+        raise BridgeError("bad-request", "Last-Event-ID is not the id of an event.") from None
+    known = visit.request.query_params.get("turns")
+    turns = None if known is None else visit.turns.feed(chat, known.split(","))
+    # Also for a stream that resumes, since `ready` tells the page that the bus is there.
+    now = await chat.services.bus.cursor()
+    cursor = after or now
     current = [] if after else await chat.current()
 
     async def follow(emit: Emit) -> None:
-        async for position, call in chat.changes(cursor):
+        async for position, call in chat.changes(cursor, turns.hear) if turns else chat.changes(cursor):
             if call:
                 await emit(call, event="call", id=position)
 
@@ -201,18 +235,39 @@ async def stream_events(visit: Visit) -> EventStream:
         await emit({}, event="ready", id=cursor)
         async with task_group() as tasks:
             tasks.start_soon(follow, emit)
+            if turns:
+                tasks.start_soon(turns.run, emit)
             with anyio.move_on_after(min(chat.services.limits.stream_lifetime, chat.grant.expires_at - time.time())):
-                await visit.closing.wait()
+                await chat.services.closing.wait()
             tasks.cancel_scope.cancel()
 
     return EventStream(produce)
 
 
 async def chat_turn(visit: Visit, request: ChatRequest) -> EventStream:
-    """Run a turn for the AI SDK's `useChat`. The answer is a UI message stream."""
-    if visit.endpoint is None:
-        raise BridgeError("not-found", "This bridge has no chat endpoint.")
-    return await visit.endpoint(visit.chat, request)
+    """Start a turn for the AI SDK's `useChat`, or follow one that has been started. The answer is a UI message stream.
+
+    The turn runs to its end, whether or not the stream is read.
+    """
+    return await visit.turns.post(visit.chat, request)
+
+
+async def resume_turn(visit: Visit) -> EventStream | None:
+    """Stream the latest turn's reply from its start, for `useChat({ resume: true })`.
+
+    The token names the chat, whatever `id` says. A chat with no turn answers 204.
+    """
+    return await visit.turns.resume(visit.chat)
+
+
+async def rest_of_turn(visit: Visit, received: Received) -> EventStream:
+    """Get the rest of a UI message stream that broke off."""
+    return await visit.turns.rest(visit.chat, received)
+
+
+async def list_turns(visit: Visit) -> TurnList:
+    """Read the chat's latest turns."""
+    return TurnList(turns=await visit.turns.turns(visit.chat))
 
 
 class Operation(NamedTuple):
@@ -226,17 +281,22 @@ class Operation(NamedTuple):
 
 
 _OF_A_MANIFEST = ("invalid-manifest", "tool-unavailable")
+_OF_A_TURN = ("not-found", "forbidden", "call-not-found")
 _OF_A_DECISION = ("call-not-found", "forbidden", "adapter-failed")
 
 OPERATIONS = (
-    Operation("POST", "/v1/chat", chat_turn, ChatRequest, EventStream, (*_OF_A_MANIFEST, "not-found")),
+    Operation("POST", "/v1/chat", chat_turn, ChatRequest, EventStream, (*_OF_A_MANIFEST, *_OF_A_TURN)),
+    Operation("GET", "/v1/chat/{id}/stream", resume_turn, None, EventStream, ("not-found",)),
+    Operation("POST", "/v1/chat/rest", rest_of_turn, Received, EventStream, ("not-found", "call-not-found")),
+    Operation("GET", "/v1/turns", list_turns, None, TurnList, ("not-found",)),
     Operation("POST", "/v1/stop", stop_turn, Stop, Stopped),
     Operation("GET", "/v1/events", stream_events, None, EventStream, ("bad-request",)),
     Operation("POST", "/v1/tools", list_tools, Manifest, ToolList, _OF_A_MANIFEST),
     Operation("POST", "/v1/calls", make_call, NewCall, Call, (*_OF_A_MANIFEST, "forbidden")),
     Operation("GET", "/v1/calls/{call_id}", get_call, None, Call, ("call-not-found",)),
-    Operation("POST", "/v1/calls/{call_id}/approve", approve_call, None, Call, _OF_A_DECISION),
-    Operation("POST", "/v1/calls/{call_id}/deny", deny_call, None, Call, _OF_A_DECISION),
+    Operation("POST", "/v1/calls/{call_id}/approve", approve_call, Approval, Call, (*_OF_A_DECISION, "invalid-input")),
+    Operation("POST", "/v1/calls/{call_id}/deny", deny_call, Denial, Call, _OF_A_DECISION),
+    Operation("POST", "/v1/calls/{call_id}/reply", reply_to_question, Reply, Call, (*_OF_A_DECISION, "invalid-input")),
     Operation("POST", "/v1/calls/{call_id}/cancel", cancel_call, None, Call, ("call-not-found",)),
     Operation("POST", "/v1/calls/{call_id}/claim", claim_call, Claim, Job, ("call-not-found", "not-offered")),
     Operation(

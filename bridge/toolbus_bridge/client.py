@@ -12,8 +12,10 @@ import msgspec
 from toolbus_bridge.errors import BridgeError
 from toolbus_bridge.messages import (
     Answer,
+    Approval,
     Call,
     Claim,
+    Denial,
     Ending,
     Heartbeat,
     Job,
@@ -22,9 +24,12 @@ from toolbus_bridge.messages import (
     NewCall,
     Orders,
     Problem,
+    Reply,
     Stop,
     Stopped,
     ToolList,
+    TurnList,
+    TurnState,
 )
 from toolbus_contracts.inputs import to_json
 
@@ -57,6 +62,7 @@ class BridgeClient:
         await self._http.aclose()
 
     async def tools(self, manifest: ManifestLike) -> list[ModelTool]:
+        """The tools that a manifest gives a model."""
         return (await self._ask("POST", "v1/tools", ToolList, manifest)).tools
 
     async def call(
@@ -75,19 +81,31 @@ class BridgeClient:
         return await self._ask("POST", "v1/calls", Call, msgspec.structs.asdict(new) | {"manifest": manifest})
 
     async def get(self, call_id: str) -> Call:
+        """Where a call stands."""
         return await self._ask("GET", _path(call_id), Call)
 
-    async def approve(self, call_id: str) -> Call:
-        return await self._ask("POST", f"{_path(call_id)}/approve", Call)
+    async def approve(self, call_id: str, *, input: dict[str, Any] | None = None) -> Call:
+        """Approve as the end user, perhaps with a changed input. The id may be one from a flow's `waiting_for`."""
+        return await self._ask("POST", f"{_path(call_id)}/approve", Call, Approval(input=input))
 
-    async def deny(self, call_id: str) -> Call:
-        return await self._ask("POST", f"{_path(call_id)}/deny", Call)
+    async def deny(self, call_id: str, *, message: str = "") -> Call:
+        """Deny as the end user. The model is told `message`."""
+        return await self._ask("POST", f"{_path(call_id)}/deny", Call, Denial(message=message))
+
+    async def reply(self, question_id: str, value: Any) -> Call:
+        """Answer a question in a flow's `waiting_for`. Returns the flow."""
+        return await self._ask("POST", f"{_path(question_id)}/reply", Call, Reply(value=value))
 
     async def cancel(self, call_id: str) -> Call:
+        """Cancel a call, as far as that is safe."""
         return await self._ask("POST", f"{_path(call_id)}/cancel", Call)
 
+    async def turns(self) -> list[TurnState]:
+        """The latest turns of the chat endpoint, oldest first."""
+        return (await self._ask("GET", "v1/turns", TurnList)).turns
+
     async def stop(self, turn: str) -> list[Call]:
-        """Cancel a turn's unfinished calls. Returns them as they now stand."""
+        """End a turn. Returns the calls that were still unfinished, as they now stand."""
         return (await self._ask("POST", "v1/stop", Stopped, Stop(turn=turn))).calls
 
     async def claim(self, call_id: str, claim: str) -> Job:
@@ -99,6 +117,7 @@ class BridgeClient:
         return (await self._ask("POST", "v1/heartbeat", Orders, Heartbeat(claims=claims))).stop
 
     async def answer(self, call_id: str, claim: str, ending: Ending) -> Call:
+        """Say how a claimed call ended."""
         return await self._ask("POST", f"{_path(call_id)}/answer", Call, Answer(claim=claim, ending=ending))
 
     async def events(self, after: str | None = None) -> AsyncIterator[Update]:

@@ -29,10 +29,12 @@ CODES = {
     "claim-lost": Meaning(409, "This tab no longer holds the call."),
     "too-large": Meaning(413, "The request is too large."),
     "invalid-manifest": Meaning(422, "The manifest is not valid."),
+    "invalid-input": Meaning(422, "That value cannot be used."),
     "rate-limited": Meaning(429, "Too many requests. Try again in a moment."),
     "internal-error": Meaning(500, "The server failed unexpectedly."),
     "model-failed": Meaning(502, "The model did not answer."),
     "tool-unavailable": Meaning(503, "A tool of this page is not available."),
+    "interrupted": Meaning(503, "The stream broke off, and the turn goes on. Resume it."),
     "bus-unavailable": Meaning(503, "The server cannot reach its bus. Try again in a moment."),
 }
 

@@ -9,8 +9,11 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from toolbus_bridge.errors import BridgeError
-from toolbus_bridge.messages import ChatRequest, Manifest, Problem
+from toolbus_bridge.messages import Approval, ChatRequest, Denial, Manifest, Problem, Received
 from toolbus_contracts.inputs import InputProblem, canonical, parse_json, to_json
+
+OPTIONAL_BODIES = (Approval, Denial)
+TRANSCRIPTS = (ChatRequest, Received)
 
 # An input of the deepest nesting that a bus takes, inside a transcript.
 _MAX_DEPTH = 110
@@ -38,9 +41,9 @@ async def read_body(request: Request, shape: type, max_bytes: int, patience: flo
     if reading.cancelled_caught:
         raise BridgeError("request-timeout")
     try:
-        value = parse_json(bytes(data), _MAX_DEPTH)
+        value = {} if not data and shape in OPTIONAL_BODIES else parse_json(bytes(data), _MAX_DEPTH)
         # No message can carry half a surrogate pair. Refusing one in a transcript would end that chat for good.
-        if shape is ChatRequest:
+        if shape in TRANSCRIPTS:
             value = json.loads(json.dumps(value, ensure_ascii=False).encode(errors="replace"))
         else:
             canonical(value)

@@ -28,8 +28,12 @@ class Limits:
     # For all principals together.
     all_open_streams: int = 4096
     browser_calls: int = 1024
+    # Turns that are at work. More wait for a place; one that waits for the user takes none.
+    running_turns: int = 2048
     # An event stream ends after this long and the page resumes it, so no proxy or shutdown waits on an idle one.
     stream_lifetime: float = 25
+    # A stream is never silent for longer. A page gives up on one after two and a half times this, and opens another.
+    keep_alive: float = 4
     # How long a call may wait for a worker, or for a tab to claim it.
     start_within: float = 30
     # How long a tab may be silent before the call that it holds is lost.

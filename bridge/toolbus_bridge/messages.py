@@ -15,6 +15,7 @@ MAX_TOOLS = 256
 MAX_ID_CHARS = 200
 
 Id = Annotated[str, Meta(min_length=1, max_length=MAX_ID_CHARS)]
+UNFINISHED = ("awaiting-approval", "queued", "running", "waiting", "paused")
 Runs = Literal["worker", "browser"]
 
 
@@ -67,6 +68,19 @@ class NewCall(Part, frozen=True, kw_only=True):
     tool_call_id: Annotated[str, Meta(max_length=512)] = ""
 
 
+class Waiting(Part, frozen=True, kw_only=True):
+    """One thing that a flow waits for. If the end user can answer it, `id` is for the approve, deny or reply route."""
+
+    kind: Literal["approval", "question", "signal", "timer", "operator", "call"]
+    id: str | None = None
+    name: Annotated[str, Meta(description="The tool of the parked call, or the question's name.")] = ""
+    approver: Approver | None = None
+    input: Annotated[dict[str, Any] | None, Meta(description="Of a parked call that the user may approve.")] = None
+    prompt: Annotated[str, Meta(description="The question, or the message of the policy rule that asks.")] = ""
+    schema: Annotated[dict[str, Any] | None, Meta(description="The JSON Schema of a question's answer.")] = None
+    until: Annotated[float | None, Meta(description="When the wait ends, as Unix time.")] = None
+
+
 class Call(Part, frozen=True, kw_only=True):
     """Where a call stands. Only `for_model` may enter a transcript; `output` is for the component at `address`."""
 
@@ -81,11 +95,43 @@ class Call(Part, frozen=True, kw_only=True):
     error: Failure | None = None
     approver: Approver | None = None
     input: Annotated[dict[str, Any] | None, Meta(description="Only while the call awaits approval.")] = None
+    approval_message: Annotated[str, Meta(description="The message of the policy rule that asks.")] = ""
+    edited_input: Annotated[dict[str, Any] | None, Meta(description="If an approver changed the input.")] = None
+    waiting_for: Annotated[list[Waiting], Meta(description="While a flow is `waiting`.")] = []
     replayed: bool = False
 
     @property
     def finished(self) -> bool:
-        return self.state not in ("awaiting-approval", "queued", "running", "waiting", "paused")
+        """It has an outcome, which may be `unknown`."""
+        return self.state not in UNFINISHED
+
+    @property
+    def final(self) -> bool:
+        """It has an outcome that cannot change any more."""
+        return self.finished and self.state != "unknown"
+
+    @property
+    def asks_the_user(self) -> bool:
+        """It is parked until the end user approves or denies it."""
+        return self.state == "awaiting-approval" and self.approver == "principal"
+
+
+class Approval(Part, frozen=True, kw_only=True):
+    """With `input`, the tool gets that whole input instead. It is checked and judged as a new one would be."""
+
+    input: dict[str, Any] | None = None
+
+
+class Denial(Part, frozen=True, kw_only=True):
+    """The model is told `message`."""
+
+    message: Annotated[str, Meta(max_length=1000)] = ""
+
+
+class Reply(Part, frozen=True, kw_only=True):
+    """The answer to a flow's question."""
+
+    value: Any = None
 
 
 class Stop(Part, frozen=True, kw_only=True):
@@ -172,7 +218,16 @@ class ChatRequest(msgspec.Struct, frozen=True, kw_only=True, rename="camel"):
 
     messages: Annotated[list[UIMessage], Meta(min_length=1)]
     message_id: str | None = None
+    trigger: str | None = None
     manifest: Manifest | None = None
+
+
+class Received(msgspec.Struct, frozen=True, kw_only=True):
+    """What a page has of a stream that broke off: its `x-toolbus-run`, the reply that it continued, and its chunks."""
+
+    run: Text
+    reply: UIMessage | None = None
+    chunks: list[dict[str, Any]] = []
 
 
 class Problem(Part, frozen=True, kw_only=True):
@@ -180,6 +235,26 @@ class Problem(Part, frozen=True, kw_only=True):
 
     code: str
     message: str
+
+
+class TurnState(Part, frozen=True, kw_only=True):
+    """A question and its reply so far, as messages of the AI SDK. Regenerating makes another run of the same turn."""
+
+    run: str
+    turn: str
+    state: Literal["running", "awaiting-approval", "finished", "stopped", "failed"]
+    question: dict[str, Any]
+    reply: dict[str, Any]
+    calls: Annotated[list[Call], Meta(description="Those of the reply's tool parts, without their outputs.")]
+    error: Problem | None = None
+    draft: Annotated[str, Meta(description="Names the response that the model is writing, if it is.")] = ""
+    final: Annotated[bool, Meta(description="Nothing in it can change any more.")] = False
+
+
+class TurnList(Part, frozen=True, kw_only=True):
+    """The chat's latest turns, oldest first."""
+
+    turns: list[TurnState]
 
 
 class Health(Part, frozen=True, kw_only=True):

@@ -2,6 +2,7 @@
 
 import inspect
 import json
+import re
 from collections import defaultdict
 from typing import Any
 
@@ -9,6 +10,7 @@ import msgspec
 
 from toolbus_bridge.api import OPERATIONS, Operation, stream_events
 from toolbus_bridge.errors import CODES
+from toolbus_bridge.http import OPTIONAL_BODIES
 from toolbus_bridge.messages import Health, Problem
 from toolbus_bridge.streams import EventStream
 from toolbus_bridge.tokens import AUDIENCE
@@ -78,10 +80,13 @@ def _describe(operation: Operation) -> dict[str, Any]:
     described: dict[str, Any] = {"operationId": operation.handler.__name__, "summary": summary}
     if details:
         described["description"] = " ".join(details.split())
-    if "{call_id}" in operation.path:
-        described["parameters"] = [{"name": "call_id", "in": "path", "required": True, "schema": _TEXT}]
+    for name in re.findall(r"{(\w+)}", operation.path):
+        described["parameters"] = [{"name": name, "in": "path", "required": True, "schema": _TEXT}]
     if operation.handler is stream_events:
-        described["parameters"] = [{"name": "Last-Event-ID", "in": "header", "schema": _TEXT}]
+        described["parameters"] = [
+            {"name": "Last-Event-ID", "in": "header", "schema": _TEXT},
+            {"name": "turns", "in": "query", "schema": _TEXT},
+        ]
     if operation.body:
-        described["requestBody"] = {"required": True, "content": _json(operation.body)}
+        described["requestBody"] = {"required": operation.body not in OPTIONAL_BODIES, "content": _json(operation.body)}
     return described | {"security": [{"token": []}], "responses": _responses(content, codes)}

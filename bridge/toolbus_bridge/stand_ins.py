@@ -1,32 +1,54 @@
-"""Ids for calls that a chat met through a tool's `once=`.
+"""Sealed ids, for calls that a chat may reach though they are not its own.
 
-Such a call was made at another time, perhaps in another chat, and its replay leaves no event. So this chat knows it by
-a sealed id, which says what was asked for and when, and which lets only this chat read it.
+Each says what the chat may do with which call, and holds only in that chat. So no copy of the bridge keeps a list.
 """
 
+import base64
 import hmac
-import re
 from collections.abc import Callable
-from typing import NamedTuple, Self
+from typing import Self
+
+import msgspec
 
 Seal = Callable[[bytes], str]
 
-_ID = re.compile(r"([0-9a-f]+)\.([0-9]{1,18})\.([A-Za-z0-9_-]+)\.[0-9a-f]+")
+
+class Sealed(msgspec.Struct, frozen=True, array_like=True):
+    def id(self, seal: Seal) -> str:
+        text = base64.urlsafe_b64encode(msgspec.json.encode(self)).rstrip(b"=")
+        return f"{text.decode()}.{seal(type(self).__name__.encode() + b'.' + text)}"
+
+    @classmethod
+    def read(cls, id: str, seal: Seal) -> Self | None:
+        text, dot, given = id.encode(errors="replace").partition(b".")
+        if not dot or not hmac.compare_digest(given, seal(cls.__name__.encode() + dot + text).encode()):
+            return None
+        return msgspec.json.decode(base64.urlsafe_b64decode(text + b"=="), type=cls)
 
 
-class StandIn(NamedTuple):
+class StandIn(Sealed, frozen=True):
+    """A call that the chat met through a tool's `once=`, and may only read.
+
+    It was made at another time, perhaps in another chat, and its replay leaves no event.
+    """
+
     call_id: str
     order: int
     # The tool, as the model knows it.
     name: str
 
-    def id(self, seal: Seal) -> str:
-        text = f"{self.call_id}.{self.order}.{self.name}"
-        return f"{text}.{seal(b'stand-in' + text.encode())}"
 
-    @classmethod
-    def read(cls, id: str, seal: Seal) -> Self | None:
-        if (parts := _ID.fullmatch(id)) is None:
-            return None
-        found = cls(parts[1], int(parts[2]), parts[3])
-        return found if hmac.compare_digest(found.id(seal), id) else None
+class ParkedChild(Sealed, frozen=True):
+    """A call that one of the chat's flows made, and that the user may approve or deny."""
+
+    flow: str
+    call_id: str
+
+
+class OpenQuestion(Sealed, frozen=True):
+    """A wait with a prompt, in one of the chat's flows or in a flow below that."""
+
+    flow: str
+    call_id: str
+    name: str
+    wait_id: str

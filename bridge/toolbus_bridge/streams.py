@@ -11,6 +11,8 @@ from toolbus_actors.runtime.tasks import task_group
 from toolbus_contracts.inputs import to_json
 
 TURN_HEADER = "x-toolbus-turn"
+RUN_HEADER = "x-toolbus-run"
+KEEP_ALIVE_HEADER = "x-toolbus-keep-alive"
 
 _HEADERS = {
     "content-type": "text/event-stream; charset=utf-8",
@@ -19,7 +21,6 @@ _HEADERS = {
     # Keeps nginx from holding events back.
     "x-accel-buffering": "no",
 }
-_KEEP_ALIVE = 15
 _SLOWEST_READER = 30
 
 
@@ -36,8 +37,9 @@ class EventStream:
     produce: Callable[[Emit], Awaitable[None]]
     headers: Mapping[str, str] = field(default_factory=dict)
 
-    async def serve(self, receive: Receive, send: Send) -> None:
-        headers = [(name.encode(), value.encode()) for name, value in {**_HEADERS, **self.headers}.items()]
+    async def serve(self, receive: Receive, send: Send, longest_silence: float) -> None:
+        named = {**_HEADERS, **self.headers, KEEP_ALIVE_HEADER: f"{longest_silence:g}"}
+        headers = [(name.encode(), value.encode()) for name, value in named.items()]
         await send({"type": "http.response.start", "status": 200, "headers": headers})
 
         async def write(body: bytes) -> None:
@@ -57,7 +59,7 @@ class EventStream:
 
         async def keep_alive() -> None:
             while True:
-                await anyio.sleep(_KEEP_ALIVE)
+                await anyio.sleep(longest_silence)
                 await write(b":\n\n")
 
         try:

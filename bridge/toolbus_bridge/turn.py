@@ -2,8 +2,6 @@
 
 import dataclasses
 import os
-import re
-from collections import defaultdict
 from typing import Any, Self
 
 import anyio
@@ -21,7 +19,6 @@ from toolbus_contracts.tools import ToolSpec
 
 # The most that any bus can be set to take. Its own limits still apply.
 _MAX_BYTES = 768 * KIB
-_PLACED = re.compile(r"[^/]+/(\d+)/\d+/")
 
 
 class Turn:
@@ -52,11 +49,16 @@ class Turn:
         return turn
 
     async def call(self, call: ToolCall, *, step: int, position: int = 0) -> Call:
-        """Run a model's call until it has an outcome or is parked. Give the model the answer's `for_model`."""
+        """Run a model's call until it has an outcome or may take long. Give the model the answer's `for_model`."""
         return await self._chat.settled(await self.submit(call, step=step, position=position))
 
-    async def submit(self, call: ToolCall, *, step: int, position: int = 0, by_place: bool = False) -> Call:
-        """Return once the call is accepted or refused. `by_place` leaves the provider's id out of its key."""
+    async def submit(
+        self, call: ToolCall, *, step: int, position: int = 0, by_place: bool = False, start: bool = True
+    ) -> Call:
+        """Return once the call is accepted or refused. `by_place` leaves the provider's id out of its key.
+
+        Without `start`, a call that has not been made yet is recorded as cancelled.
+        """
         entry, invalid = self.routes.get(call.name), None
         # The router knows only the worker's schema, and the catalog's may be narrower.
         if entry and entry.runs == "worker" and entry.input_check and (sent := parsed_input(call.input)) is not None:
@@ -68,7 +70,8 @@ class Turn:
         key = call.key or default_key(self.id, step, position, None if by_place else call.id)
         # Leaving midway would cancel the call, and a page that reloads must find it running.
         with anyio.CancelScope(shield=True):
-            result = await self._scope(call.name).submit(
+            scope = self._scope(call.name)
+            result = await (scope.submit if start else scope.look_up)(
                 dataclasses.replace(call, key=key), step=step, position=position, invalid=invalid
             )
         # A scope always sends a provenance, and a replay through a business id comes without.
@@ -82,15 +85,6 @@ class Turn:
     def bus_tool(self, name: str) -> str:
         """The name on the bus of what the model calls `name`."""
         return self.routes[name].bus_tool if name in self.routes else name
-
-    async def made(self, step: int | None = None) -> dict[int, list[Call]]:
-        """By step, the calls that this turn has already made with `by_place`, in any tab or copy of the bridge."""
-        steps: dict[int, list[Call]] = defaultdict(list)
-        for summary in reversed(await self._chat.of_turn(self.id)):
-            found = _PLACED.fullmatch(summary.key)
-            if found and step in (None, int(found[1])) and (call := await self._chat.find(summary.call_id)):
-                steps[int(found[1])].append(call)
-        return dict(sorted(steps.items()))
 
     def _scope(self, name: str) -> ToolScope:
         """A scope for each name, since a component's output may be larger than what a model gets."""

@@ -37,7 +37,8 @@ def named(address):
     return model_name(Address(component=component, tool=tool)) if tool else address
 
 
-def make_catalog():
+def worker_tools():
+    """A catalog for a bridge of any name: no tool in it is the bridge's own."""
     catalog = Catalog(version="1", default_tools=["payments"])
     catalog.add("chart", "show", server_tool="series")
     catalog.add("twin", "show", server_tool="series")
@@ -49,6 +50,11 @@ def make_catalog():
     catalog.add("form", "pay", server_tool="pay", approval="always")
     catalog.add("form", "pay-large", server_tool="pay", approval=lambda input: input["cents"] > 100)
     catalog.add("form", "pay-once", server_tool="pay_once")
+    return catalog
+
+
+def make_catalog():
+    catalog = worker_tools()
     catalog.add("note", "display", description="Show a number.", effect="read", input_schema=NUMBER)
     catalog.add("note", "append", description="Add.", effect="write", input_schema=NUMBER, output_schema=ANYTHING)
     catalog.add("note", "brief", description="Add at once.", effect="write", input_schema=NUMBER, timeout=2)
@@ -188,10 +194,12 @@ class Page(BridgeClient):
         return await eventually(lambda: self.get(call.id), lambda now: now.state in states)
 
 
-async def eventually(read, holds=bool):
-    with anyio.fail_after(30):
+async def eventually(read, holds=bool, seconds=30):
+    value = None
+    with anyio.move_on_after(seconds) as waiting:
         while not holds(value := await read()):
             await anyio.sleep(0.02)
+    assert not waiting.cancelled_caught, f"It stayed at {value!r}"
     return value
 
 

@@ -26,7 +26,7 @@ async def start(service):
         catalog.add("probe", effect, description="Waits for the test.", effect=effect, input_schema={"type": "object"})
     bridge = Bridge(catalog, chat=VercelChat(Model()), limits=Limits(tab_lease=4, turns_per_minute=999))
     await service.enter(bridge.serve())
-    return await service.enter(serve_http(bridge, port=int(sys.argv[1]), app=shop_app(bridge, None, "tests")))
+    return await service.enter(serve_http(bridge, port=int(sys.argv[1]), app=shop_app(bridge, None)))
 
 
 run_service(start)

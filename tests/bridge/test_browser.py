@@ -19,6 +19,7 @@ from toolbus.demo.shop import CARRIER_PASSWORD, Shop
 from toolbus.demo.web.storefront import stock, storefront_worker
 from toolbus.testing import open_testbed
 
+LAPTOP, PHONE = {"width": 1280, "height": 800}, {"width": 390, "height": 844}
 HOSTILE = '<img src=x onerror="window.attacked = 1"></td><script>window.attacked = 1</script>'
 # A browser tool that counts its runs across reloads and tabs, and waits until the test lets it end.
 PROBE = """async () => {
@@ -92,9 +93,9 @@ def chat():
 
 
 @asynccontextmanager
-async def tabs_at(browser, url):
+async def tabs_at(browser, url, viewport=LAPTOP):
     errors = []
-    async with await browser.new_context(viewport={"width": 1280, "height": 800}) as context:
+    async with await browser.new_context(viewport=viewport) as context:
         context.on("weberror", lambda error: errors.append(error.error))
 
         async def open_tab(prepare=None):
@@ -133,7 +134,7 @@ async def click(tab, button):
     await tab.get_by_role("button", name=button, exact=True).click()
 
 
-async def test_one_question_updates_two_components_and_a_reload_shows_them_again(open_tab, chat):
+async def test_one_question_updates_two_components_and_a_reload_shows_them_again(open_tab):
     tab = await open_tab()
     await ask(tab, "Show sales by customer and Grace's orders")
     for _ in range(2):
@@ -142,7 +143,8 @@ async def test_one_question_updates_two_components_and_a_reload_shows_them_again
         await expect(tab.locator("tbody td:first-child")).to_have_text(["B-1", "B-2", "B-3"])
         await shows(tab, "refund-card", "idle")
         await tab.reload()
-    transcript = await tab.evaluate(f"caches.match('transcripts/tests%2F{chat}').then((found) => found.text())")
+    await answered(tab, "The table has 3 orders.")
+    transcript = str(await tab.evaluate("import('./shop.js').then((it) => it.controller.chat.getSnapshot())"))
     assert "applied" in transcript and "Pour-over" not in transcript
     await ask(tab, "Nobody's orders")
     await shows(tab, "orders-table", "empty")
@@ -169,6 +171,73 @@ async def test_a_denied_refund_never_runs(site, open_tab):
     await answered(tab, "The approver denied this call.")
     await shows(tab, "refund-card", "failure")
     assert site.shop.count_refunds("B-2") == 0
+
+
+async def test_another_browser_gets_the_chat_and_its_prompt_and_may_change_the_amount(site, browser, open_tab, chat):
+    first = await open_tab()
+    await ask(first, "Refund $9 of A-1")
+    await expect(first.get_by_role("group", name="Approval")).to_be_visible()
+    async with tabs_at(browser, f"{site.url}/?chat={chat}") as open_other:
+        other = await open_other()
+        await expect(other.locator(".bubble.user")).to_have_text("Refund $9 of A-1")
+        await other.get_by_text("Change the amount").click()
+        await other.get_by_label("Amount in dollars").fill("4.10")
+        await expect(other.get_by_role("group", name="Approval")).to_contain_text("Refund $4.10 of order A-1?")
+        await click(other, "Approve")
+        await answered(first, "I have refunded $4.10")
+    await expect(first.get_by_role("group", name="Approval")).to_have_count(0)
+    assert site.shop.rows("SELECT amount_cents FROM refunds WHERE order_id = 'A-1'") == [(410,)]
+
+
+async def test_the_script_refunds_the_amount_that_was_written_or_asks(open_tab):
+    tab = await open_tab()
+    for written, amount in {"$1,200": "$1,200.00", "$.50": "$0.50", "12,50": "$12.50"}.items():
+        await ask(tab, f"Refund {written} of A-2")
+        await expect(tab.get_by_role("group", name="Approval")).to_contain_text(f"Refund {amount} of order A-2?")
+        await click(tab, "Stop")
+    for count, written in enumerate(["-5", "", "1.200", "5 or 6", "10%"], 1):
+        await ask(tab, f"Refund {written} of A-2")
+        await expect(tab.locator(".bubble.assistant").filter(has_text="How much")).to_have_count(count)
+    await ask(tab, "update the chart")
+    await answered(tab, "The chart shows")
+    await expect(tab.locator(".bubble.assistant").last).to_have_text("The chart shows sales by item.")
+
+
+async def test_on_a_phone_a_double_click_asks_once_amounts_are_whole_and_a_denial_has_no_receipt(site, browser, chat):
+    async with tabs_at(browser, f"{site.url}/?chat={chat}", PHONE) as open_tab:
+        tab = await open_tab()
+        await tab.get_by_role("button", name="Refund $12 of A-1").dblclick()
+        await click(tab, "Approve")
+        await answered(tab, "The table has 11 orders.")
+        await expect(tab.locator(".bubble.user")).to_have_count(1)
+        await expect(tab.locator("#refund-card .amount")).to_have_text("$12.00")
+        await expect(tab.locator("tbody tr")).to_have_count(11)
+        too_wide = (
+            "[...document.querySelectorAll('html, .card')].filter((it) => it.scrollWidth > it.clientWidth).length"
+        )
+        assert await tab.evaluate(too_wide) == 0
+        await ask(tab, "Refund $5 of A-1")
+        await tab.get_by_text("Change the amount").click()
+        await tab.get_by_label("Why not").fill("Offer a voucher.")
+        await click(tab, "Deny")
+        await answered(tab, "That did not go through. Offer a voucher.")
+        await expect(tab.locator("#refund-card .body")).to_have_text("Offer a voucher.")
+
+
+async def test_a_flow_asks_its_question_and_for_its_childs_approval_in_the_chat(site, open_tab):
+    tab = await open_tab()
+    await click(tab, "Return C-2")
+    await answered(tab, "goes on by itself")
+    await expect(tab.locator("#refund-card .status")).to_have_text("waiting")
+    await expect(tab.locator(".call")).to_contain_text("waiting for your answer")
+    await tab.get_by_label("be picked up?").fill("1 Main Street")
+    await click(tab, "Answer")
+    await expect(tab.get_by_role("group", name="Approval")).to_contain_text("Refund $56.00 of order C-2?")
+    await tab.reload()
+    await click(tab, "Approve")
+    await expect(tab.locator("#refund-card .amount")).to_have_text("$56.00")
+    await expect(tab.locator(".call.done")).to_have_count(1)
+    assert site.shop.count_refunds("C-2") == 1
 
 
 async def test_a_reload_in_mid_call_shows_it_loading_and_then_its_one_result(site, open_tab, chat):
@@ -246,11 +315,11 @@ async def test_a_secret_in_a_tools_exception_is_in_no_response(site, open_tab, c
     tab = await open_tab(record)
     await ask(tab, "Where is parcel A-2?")
     await answered(tab, "The tool failed unexpectedly.")
-    (call,) = await site.bus.calls(session=chat)
+    (call,) = await site.bus.calls(session=chat, tool="track_parcel")
     assert CARRIER_PASSWORD in repr(await site.bus.history(call.call_id))
 
     async def both_streams_told():
-        return all(sign in "".join(received) for sign in ("tool-output-error", '"state":"failed"'))
+        return all(sign in "".join(received) for sign in ("output-error", '"state":"failed"'))
 
     await eventually(both_streams_told)
     everything = "".join(received) + await tab.content()

@@ -199,7 +199,7 @@ async def test_a_stream_resumes_after_its_cursor_on_another_copy(page, open_page
 async def test_the_client_follows_a_chat_across_the_ends_of_its_streams(rig, page, open_page):
     catalog = Catalog()
     catalog.add("chart", "show", server_tool="series")
-    watcher = open_page(page.chat, await rig.add_copy(catalog, stream_lifetime=0.05))
+    watcher = open_page(page.chat, await rig.add_copy(catalog, name="brief", stream_lifetime=0.05))
     made = [await page.run("chart.show", {"n": 0})]
     with anyio.fail_after(30):
         async with aclosing(watcher.events()) as events:

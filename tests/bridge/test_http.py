@@ -89,7 +89,7 @@ async def test_a_pages_token_cannot_make_calls_of_its_own(rig, open_page):
 
 
 async def test_other_origins_are_shut_out_unless_they_are_named(rig, http):
-    named_one = await rig.add_copy(Catalog(), origins=["https://shop.example"])
+    named_one = await rig.add_copy(Catalog(), name="origins", origins=["https://shop.example"])
 
     async def allowed(url, origin):
         asks = {"access-control-request-method": "GET", "access-control-request-headers": "authorization,last-event-id"}
@@ -132,7 +132,7 @@ async def test_a_malformed_body_gets_a_typed_refusal(http, page, body):
 
 async def test_sizes_rates_and_streams_are_limited_for_each_principal(rig, http, open_page):
     limits = {"body_bytes": 100, "requests_per_minute": 8, "open_streams": 1, "turns_per_minute": 1}
-    copy = await rig.add_copy(Catalog(), **limits)
+    copy = await rig.add_copy(Catalog(), name="limited", **limits)
     page, empty = open_page(copy=copy), {"version": "1", "components": []}
 
     async def without_a_length():
@@ -156,7 +156,7 @@ async def test_sizes_rates_and_streams_are_limited_for_each_principal(rig, http,
 async def test_a_catalog_that_disagrees_with_the_workers_gives_no_tools(rig, open_page, entry):
     catalog = Catalog()
     catalog.add("a", "b", **entry)
-    page = open_page(copy=await rig.add_copy(catalog))
+    page = open_page(copy=await rig.add_copy(catalog, name="disagreeing"))
     with pytest.raises(BridgeError, match="tool-unavailable") as refused:
         await page.tools({"version": "1", "components": [{"id": "a", "tools": ["b"]}]})
     assert entry["server_tool"] not in refused.value.message

@@ -72,7 +72,7 @@ async def test_a_turn_updates_components_runs_a_browser_tool_once_and_waits_for_
 async def test_a_reload_in_mid_call_goes_on_with_its_one_run(rig, tab, chat):
     await ask(tab, [["chart.show", {"n": 1, "gated": True}]])
     await running(rig, chat)
-    async with tab.expect_response("**/v1/chat"):
+    async with tab.expect_response("**/v1/chat/*/stream"):
         await tab.reload()
     await expect(tab.locator("#chart")).to_have_text("loading")
     rig.gates[chat].set()

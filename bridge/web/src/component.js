@@ -1,20 +1,22 @@
 import { redact } from "./failure.js";
+import { canonical } from "./memory.js";
 import { present } from "./tool.js";
 
 /** @import { Failure } from "./failure.js" */
 /** @import { ComponentTool } from "./tool.js" */
 
-/** @typedef {{ approver: "principal" | "operator", input: unknown }} Approval */
+/** @typedef {{ approver: "principal" | "operator", input: unknown, message?: string }} Approval */
+/** @typedef {{ state: "waiting" | "paused", waitingFor: import("./calls.js").Waiting[] }} HeldUp */
 
 /**
  * What a component shows. While it is loading or has failed, `props` are still those of the last success.
  * @template [Props=any]
  * @typedef {Readonly<
- *   | { status: "idle", props?: undefined, callId?: undefined, error?: undefined, approval?: undefined }
- *   | { status: "loading", props?: Props, callId: string, error?: undefined, approval?: Approval }
- *   | { status: "success", props: Props, callId: string, error?: undefined, approval?: undefined }
- *   | { status: "empty", props: Props, callId: string, error?: undefined, approval?: undefined }
- *   | { status: "failure", props?: Props, callId: string, error: Failure, approval?: undefined }
+ *   | { status: "idle", props?: undefined, callId?: undefined, error?: undefined, approval?: undefined, flow?: undefined }
+ *   | { status: "loading", props?: Props, callId: string, error?: undefined, approval?: Approval, flow?: HeldUp }
+ *   | { status: "success", props: Props, callId: string, error?: undefined, approval?: undefined, flow?: undefined }
+ *   | { status: "empty", props: Props, callId: string, error?: undefined, approval?: undefined, flow?: undefined }
+ *   | { status: "failure", props?: Props, callId: string, error: Failure, approval?: undefined, flow?: undefined }
  * >} Snapshot
  */
 
@@ -32,6 +34,7 @@ import { present } from "./tool.js";
  * @property {number} rank
  * @property {string} tool
  * @property {Approval} [approval]
+ * @property {HeldUp} [flow]
  * @property {Failure} [error]
  * @property {{ output: unknown }} [done]
  * @property {{ props: unknown, empty: boolean }} [shown] The output as props, if that is known already.
@@ -87,6 +90,14 @@ export class Component {
     return this.#latest?.callId === callId && this.#latest.rank < Rank.unknown;
   }
 
+  /**
+   * Whether this call is the newest, and known only from a transcript.
+   * @param {string} callId
+   */
+  hasOnlyHint(callId) {
+    return this.#latest?.callId === callId && isHint(this.#latest);
+  }
+
   /** @param {Update} update */
   apply(update) {
     const latest = this.#latest;
@@ -129,11 +140,11 @@ export class Component {
     if (!latest || latest === this.#published || !this.tool(latest.tool)) return;
     if (latest.done && mapped?.of !== latest) return;
     this.#published = latest;
-    const { callId, approval } = latest;
+    const { callId, approval, flow } = latest;
     const [props, error] = [mapped?.props, latest.done ? mapped?.error : latest.error];
     if (error) this.#snapshot = Object.freeze({ status: "failure", callId, props, error });
     else if (latest.done) this.#snapshot = Object.freeze({ status: mapped?.empty ? "empty" : "success", callId, props });
-    else this.#snapshot = Object.freeze({ status: "loading", callId, props, approval });
+    else this.#snapshot = Object.freeze({ status: "loading", callId, props, approval, ...(flow && { flow }) });
     for (const listener of [...this.#listeners]) {
       try {
         listener();
@@ -154,6 +165,8 @@ function isHint({ rank }) {
  * @param {Update} latest
  */
 function advances(update, latest) {
+  // Replays through a business id can share an order. They come in the order of the transcript.
+  if (update.callId !== latest.callId) return isHint(update);
   if (update.rank !== latest.rank) return update.rank > latest.rank;
-  return update.rank <= Rank.underWay && update.approval?.approver !== latest.approval?.approver;
+  return update.rank <= Rank.underWay && canonical([update.approval, update.flow]) !== canonical([latest.approval, latest.flow]);
 }

@@ -1,13 +1,16 @@
+import { isFinished } from "./calls.js";
+import { Chat } from "./chat.js";
 import { Component, Rank } from "./component.js";
-import { Connection, mayPass } from "./connection.js";
+import { Connection, mayPass, Refusal } from "./connection.js";
 import { known, redact, ToolError } from "./failure.js";
 import { LocalTools } from "./local.js";
 import { hintOf, PartLedger } from "./parts.js";
 import { Runner } from "./runner.js";
 import { runTool } from "./tool.js";
 import { newest } from "./transcript.js";
+import { reach, unbroken } from "./turns.js";
 
-/** @import { Call } from "./connection.js" */
+/** @import { Call } from "./calls.js" */
 /** @import { Failure } from "./failure.js" */
 /** @import { ToolPart } from "./parts.js" */
 
@@ -26,7 +29,8 @@ import { newest } from "./transcript.js";
 const MAX_COMPONENTS = 64;
 const MAX_TOOLS = 256;
 const MAX_ID_CHARS = 200;
-const MAX_STOP_TRIES = 5;
+// About a minute and a half without a network. Then the prompt comes back.
+const MAX_ANSWER_TRIES = 40;
 
 /** The components of one page in one chat. Making one has no side effects, so it may be made while rendering. */
 export class Controller {
@@ -40,6 +44,23 @@ export class Controller {
   #runner;
   /** @type {Promise<unknown> | undefined} */
   #stopping;
+  #resumes = 0;
+
+  /** The chat's messages as the server has them, for a page without `useChat`, or to keep that one's up to date. */
+  chat = new Chat({
+    follow: () => this.#bridge().reopen(),
+    post: async (messages, trigger, signal) => {
+      const body = JSON.stringify({ messages: newest(messages), trigger, manifest: this.manifest() });
+      const init = { method: "POST", headers: { "content-type": "application/json" }, body, signal };
+      // The event stream brings the reply.
+      const { response, close } = await this.#openTurn(this.#bridge().url("chat"), init, messages);
+      close();
+      return response.headers.get("x-toolbus-run") ?? undefined;
+    },
+    stop: (turn) => this.#stop(turn),
+    apply: (part) => this.applyToolPart(part),
+    report: (error) => this.#report(error),
+  });
 
   /** @param {ControllerOptions} options */
   constructor(options) {
@@ -109,11 +130,17 @@ export class Controller {
     /** @type {boolean | undefined} */
     let online;
     const mark = (/** @type {boolean} */ now) => {
-      if (online !== now) this.#tell(this.#options.onConnection, (online = now));
+      if (online === now) return;
+      this.chat.feed.mark(now);
+      this.#tell(this.#options.onConnection, (online = now));
     };
     connection.follow(life.signal, {
-      call: (call) => runner.notice(this.#hear(call)),
-      ready: () => mark(true),
+      turns: this.chat.feed.known,
+      event: (name, data) => {
+        if (name === "call") runner.notice(this.#hear(data));
+        else this.chat.feed.hear(name, data);
+        if (name === "ready") mark(true);
+      },
       dropped: (error) => {
         // A missing token may pass, as when the host restarts, but is more often a mistake in the page.
         const noToken = error instanceof ToolError && error.code === "no-token";
@@ -123,19 +150,24 @@ export class Controller {
     });
     return () => {
       life.abort();
-      if (this.#runner === runner) this.#runner = undefined;
+      if (this.#runner !== runner) return;
+      this.#runner = undefined;
+      this.chat.feed.mark(false);
     };
   }
 
-  /** For `new DefaultChatTransport(controller.transportOptions())`. It adds the token and the manifest, and carries `stop()` to the bus. */
+  /**
+   * For `new DefaultChatTransport(controller.transportOptions())`. It adds the token and the manifest, sends a request
+   * until it arrives, picks up a stream that breaks or falls silent, and carries `stop()` to the server.
+   */
   transportOptions() {
     const connection = this.#bridge();
     return {
       api: connection.url("chat"),
-      fetch: /** @type {typeof fetch} */ ((url, init) => this.#postTurn(url, init)),
-      /** @param {{ messages: unknown[], messageId?: string }} request */
-      prepareSendMessagesRequest: ({ messages, messageId }) => ({
-        body: { messages: newest(messages), messageId, manifest: this.manifest() },
+      fetch: /** @type {typeof fetch} */ ((url, init) => this.#fetchTurn(url, init)),
+      /** @param {{ messages: unknown[], messageId?: string, trigger?: string }} request */
+      prepareSendMessagesRequest: ({ messages, messageId, trigger }) => ({
+        body: { messages: newest(messages), messageId, trigger, manifest: this.manifest() },
       }),
     };
   }
@@ -180,49 +212,109 @@ export class Controller {
     return this.#local.tools(addresses, turn);
   }
 
-  /** @param {string} callId Approve as the end user. Rejects with a `ToolError`. */
-  approve = (callId) => this.#act(callId, "approve");
-
-  /** @param {string} callId */
-  deny = (callId) => this.#act(callId, "deny");
-
-  /** @param {string} callId */
-  cancel = (callId) => this.#act(callId, "cancel");
+  /**
+   * Approve as the end user. Like the three below, it is sent again until it arrives, and rejects with a `ToolError`.
+   * @param {string} id That of a call, or of an approval that a flow waits for.
+   * @param {{ input?: unknown }} [options] With `input`, the tool gets that whole input instead.
+   */
+  approve = (id, { input } = {}) => this.#act(id, "approve", { input });
 
   /**
-   * @param {string} callId
-   * @param {string} action
+   * @param {string} id
+   * @param {{ message?: string }} [options] The model is told `message`.
    */
-  async #act(callId, action) {
-    return this.#hearOutcome(await this.#bridge().ask("POST", `calls/${encodeURIComponent(callId)}/${action}`));
+  deny = (id, { message } = {}) => this.#act(id, "deny", { message });
+
+  /**
+   * Answer a question that a flow waits for.
+   * @param {string} id
+   * @param {unknown} value
+   */
+  reply = (id, value) => this.#act(id, "reply", { value });
+
+  /** @param {string} callId */
+  cancel = (callId) => this.#act(callId, "cancel", {});
+
+  /**
+   * @param {string} id
+   * @param {string} action
+   * @param {object} body
+   */
+  async #act(id, action, body) {
+    const sent = this.#bridge().insist(`calls/${encodeURIComponent(id)}/${action}`, body, MAX_ANSWER_TRIES, {});
+    return this.#hearOutcome(await this.chat.feed.answer(id, sent));
   }
 
   /** @param {Call} call */
   #hearOutcome(call) {
     // The stream may be further on by now, and tells the steps on the way in their order.
-    return call.error || call.state === "succeeded" ? this.#hear(call) : call;
+    return isFinished(call) ? this.#hear(call) : call;
   }
 
   /**
    * @param {RequestInfo | URL} url
    * @param {RequestInit} [init]
    */
-  async #postTurn(url, init) {
-    // The same turn may be posted again, and its new calls are not to be cancelled.
+  async #fetchTurn(url, init = {}) {
+    const posted = typeof init.body === "string" ? (JSON.parse(init.body).messages ?? []) : [];
+    try {
+      const stream = await this.#openTurn(url, init, posted);
+      if (stream.response.status !== 204) return unbroken(this.#bridge(), stream, posted, init.signal ?? undefined);
+      stream.close();
+      return new Response(null, { status: 204 });
+    } catch (error) {
+      if (error instanceof Refusal) return new Response(error.body, { status: error.status });
+      throw error;
+    }
+  }
+
+  /**
+   * Start or resume a turn. From then on, `init.signal` stops it.
+   * @param {RequestInfo | URL} url
+   * @param {RequestInit} init
+   * @param {{ id?: string, role?: string }[]} posted
+   */
+  async #openTurn(url, { signal, ...init }, posted) {
+    const resumes = posted.length ? undefined : ++this.#resumes;
+    // The same turn may be posted again, and its new run is not to be stopped.
     await this.#stopping;
-    const runner = this.#runner;
-    const response = await this.#bridge().fetch(url, init);
-    const turn = response.headers.get("x-toolbus-turn");
-    // `useChat` also stops when it unmounts. If the controller disconnects with it, the user has only left, as in a reload.
-    const stop = () => queueMicrotask(() => void (turn && (!runner || runner === this.#runner) && this.#stop(turn)));
-    init?.signal?.addEventListener("abort", stop, { once: true });
-    return response;
+    signal?.throwIfAborted();
+    const [runner, opening] = [this.#runner, reach(this.#bridge(), url, init, signal ?? undefined)];
+    const stop = async () => {
+      await new Promise((resolve) => setTimeout(resolve));
+      // `useChat` also aborts when it unmounts or resumes anew. If the controller disconnects too, the user has only left.
+      const meant = (!runner || runner === this.#runner) && (!resumes || resumes === this.#resumes);
+      const stream = await opening.catch(() => undefined);
+      stream?.close();
+      const turn = meant && (stream ? stream.response.headers.get("x-toolbus-turn") : await this.#turnOf(posted));
+      if (turn) await this.#stop(turn);
+    };
+    const aborted = new Promise((_, reject) => {
+      signal?.addEventListener("abort", () => {
+        this.#stopping = stop().catch(this.#report);
+        reject(signal.reason);
+      });
+    });
+    return /** @type {Promise<import("./connection.js").Stream>} */ (Promise.race([opening, aborted]));
+  }
+
+  /**
+   * A request whose answer was lost may have started a turn all the same.
+   * @param {{ id?: string, role?: string }[]} posted
+   * @returns {Promise<string | undefined>}
+   */
+  async #turnOf(posted) {
+    const asked = posted.findLast(({ role }) => role === "user");
+    if (!asked) return undefined;
+    /** @type {{ turns: import("./chat.js").Turn[] }} */
+    const { turns } = await this.#bridge().insist("turns", undefined, MAX_ANSWER_TRIES, {});
+    return turns.findLast(({ question }) => question.id === asked.id)?.turn;
   }
 
   /** @param {string} turn */
-  #stop(turn) {
-    const asked = this.#bridge().insist("stop", { turn }, MAX_STOP_TRIES, { keepalive: true });
-    this.#stopping = asked.then(({ calls }) => calls.forEach((/** @type {Call} */ call) => this.#hearOutcome(call)), this.#report);
+  async #stop(turn) {
+    const { calls } = await this.#bridge().insist("stop", { turn }, MAX_ANSWER_TRIES, { keepalive: true });
+    calls.forEach((/** @type {Call} */ call) => this.#hearOutcome(call));
   }
 
   /**
@@ -234,15 +326,17 @@ export class Controller {
     try {
       /** @type {Call} */
       const found = await this.#bridge().ask("GET", `calls/${encodeURIComponent(call.callId)}`);
-      if (component.awaits(call.callId)) this.#hear(found);
+      if (isFinished(found) ? component.awaits(call.callId) : component.hasOnlyHint(call.callId)) this.#hear(found);
     } catch (error) {
-      component.apply({ ...call, rank: Rank.hintedFailure, error: redact(error) });
+      if (component.hasOnlyHint(call.callId)) component.apply({ ...call, rank: Rank.hintedFailure, error: redact(error) });
     }
   }
 
   /** @param {Call} call */
   #hear(call) {
-    const { id: callId, order, address, state, error, approver } = call;
+    const { id: callId, order, address, state, approver } = call;
+    // A paused flow has an error too, and has not failed.
+    const error = isFinished(call) ? call.error : undefined;
     if (address) {
       const done = state === "succeeded" ? { output: call.output ?? null } : undefined;
       this.#component(address.component).apply({
@@ -252,7 +346,8 @@ export class Controller {
         rank: state === "unknown" ? Rank.unknown : done || error ? Rank.final : Rank.underWay,
         done,
         error: error && Object.freeze({ code: error.code, message: error.message }),
-        approval: state === "awaiting-approval" && approver ? { approver, input: call.input } : undefined,
+        approval: state === "awaiting-approval" && approver ? { approver, input: call.input, message: call.approval_message } : undefined,
+        flow: state === "waiting" || state === "paused" ? { state, waitingFor: call.waiting_for ?? [] } : undefined,
       });
     }
     this.#tell(this.#options.onCall, call);

@@ -13,6 +13,7 @@ const MESSAGES = {
   "out-of-scope": "This tool is not available in this turn.",
   "policy-denied": "The page does not allow this call.",
   "policy-error": "The page could not decide, so the call was not run.",
+  "too-large": "The request is too large.",
   "tool-failed": "The tool failed unexpectedly.",
   unreachable: "The server cannot be reached.",
 };

@@ -3,7 +3,8 @@ import { ToolError } from "./failure.js";
 import { Recent } from "./memory.js";
 import { randomId } from "./names.js";
 
-/** @import { Call, Connection } from "./connection.js" */
+/** @import { Call } from "./calls.js" */
+/** @import { Connection } from "./connection.js" */
 
 /**
  * @typedef {{ type: "returned", output: unknown } | { type: "declined", code: string, message: string }

@@ -2,7 +2,9 @@
  * Lets a model drive the components of a page. Nothing here touches the DOM: props are data, for your own rendering.
  *
  * @typedef {import("./failure.js").Failure} Failure
- * @typedef {import("./connection.js").Call} Call
+ * @typedef {import("./calls.js").Call} Call
+ * @typedef {import("./calls.js").Waiting} Waiting
+ * @typedef {import("./chat.js").ChatSnapshot} ChatSnapshot
  * @typedef {import("./connection.js").BridgeOptions} BridgeOptions
  * @typedef {import("./controller.js").ControllerOptions} ControllerOptions
  * @typedef {import("./controller.js").Manifest} Manifest

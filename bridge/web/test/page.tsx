@@ -1,6 +1,6 @@
 // A whole React page with `useChat`. tests/bridge/test_react.py bundles it and runs it in Chromium.
 import { useChat } from "@ai-sdk/react";
-import { DefaultChatTransport, isToolUIPart, lastAssistantMessageIsCompleteWithApprovalResponses, type UIMessage } from "ai";
+import { DefaultChatTransport, isToolUIPart, lastAssistantMessageIsCompleteWithApprovalResponses } from "ai";
 import { StrictMode, useEffect, useState, useSyncExternalStore } from "react";
 import { createRoot } from "react-dom/client";
 import { type ComponentTool, Controller } from "toolbus";
@@ -10,7 +10,6 @@ const controller = new Controller({
   bridge: { url: "/agent", token: async () => (await fetch("/token", { method: "POST" })).text() },
 });
 const transport = new DefaultChatTransport(controller.transportOptions());
-const restored: UIMessage[] = JSON.parse(sessionStorage.messages ?? "[]");
 
 const show: ComponentTool<string[], unknown, { points: string[] }> = {
   output: z.object({ points: z.array(z.string()) }),
@@ -37,9 +36,9 @@ function Note() {
 }
 
 function Chat() {
-  const { messages, status, sendMessage, stop, addToolApprovalResponse } = useChat({
+  const { messages, setMessages, status, sendMessage, stop, addToolApprovalResponse } = useChat({
     transport,
-    messages: restored,
+    resume: true,
     onToolCall: controller.handleToolCall,
     sendAutomaticallyWhen: lastAssistantMessageIsCompleteWithApprovalResponses,
   });
@@ -47,15 +46,15 @@ function Chat() {
   useEffect(() => controller.connect(), []);
   useEffect(() => parts.forEach(controller.applyToolPart), [messages]);
 
-  // A turn that a reload cut off is posted again, and goes on from its calls.
-  const [cutOff] = useState(sessionStorage.status && sessionStorage.status !== "ready");
-  useEffect(() => void (cutOff && sendMessage()), []);
-  useEffect(() => void Object.assign(sessionStorage, { status, messages: JSON.stringify(messages) }), [status, messages]);
+  // The server's transcript: what was said before this page loaded, and what happens in other tabs.
+  const stored = useSyncExternalStore(controller.chat.subscribe, controller.chat.getSnapshot);
+  const streaming = status === "submitted" || status === "streaming";
+  useEffect(() => void (streaming || setMessages(controller.chat.merge)), [stored, streaming]);
 
   return (
-    <form id="chat" data-status={status} action={(form) => void sendMessage({ text: String(form.get("text")) })}>
+    <form id="chat" data-status={status} data-live={stored.live} action={(form) => void sendMessage({ text: String(form.get("text")) })}>
       {parts.map((part, index) => {
-        if (part.type === "text") return <blockquote key={index}>{part.text}</blockquote>;
+        if (part.type === "text" && !part.providerMetadata?.toolbus?.withdrawn) return <blockquote key={index}>{part.text}</blockquote>;
         if (!isToolUIPart(part) || part.state !== "approval-requested") return null;
         return [true, false].map((approved) => (
           <button type="button" key={`${approved}`} onClick={() => addToolApprovalResponse({ id: part.approval.id, approved })}>

@@ -3,6 +3,11 @@ import type { ComponentTool } from "./tool.js";
 export type Approval = {
     approver: "principal" | "operator";
     input: unknown;
+    message?: string;
+};
+export type HeldUp = {
+    state: "waiting" | "paused";
+    waitingFor: import("./calls.js").Waiting[];
 };
 export type Snapshot<Props = any> = Readonly<{
     status: "idle";
@@ -10,30 +15,35 @@ export type Snapshot<Props = any> = Readonly<{
     callId?: undefined;
     error?: undefined;
     approval?: undefined;
+    flow?: undefined;
 } | {
     status: "loading";
     props?: Props;
     callId: string;
     error?: undefined;
     approval?: Approval;
+    flow?: HeldUp;
 } | {
     status: "success";
     props: Props;
     callId: string;
     error?: undefined;
     approval?: undefined;
+    flow?: undefined;
 } | {
     status: "empty";
     props: Props;
     callId: string;
     error?: undefined;
     approval?: undefined;
+    flow?: undefined;
 } | {
     status: "failure";
     props?: Props;
     callId: string;
     error: Failure;
     approval?: undefined;
+    flow?: undefined;
 }>;
 export type Store<Props = any> = {
     subscribe: (listener: () => void) => () => void;
@@ -45,6 +55,7 @@ export type Update = {
     rank: number;
     tool: string;
     approval?: Approval;
+    flow?: HeldUp;
     error?: Failure;
     done?: {
         output: unknown;
@@ -59,16 +70,17 @@ export type Update = {
 };
 /** @import { Failure } from "./failure.js" */
 /** @import { ComponentTool } from "./tool.js" */
-/** @typedef {{ approver: "principal" | "operator", input: unknown }} Approval */
+/** @typedef {{ approver: "principal" | "operator", input: unknown, message?: string }} Approval */
+/** @typedef {{ state: "waiting" | "paused", waitingFor: import("./calls.js").Waiting[] }} HeldUp */
 /**
  * What a component shows. While it is loading or has failed, `props` are still those of the last success.
  * @template [Props=any]
  * @typedef {Readonly<
- *   | { status: "idle", props?: undefined, callId?: undefined, error?: undefined, approval?: undefined }
- *   | { status: "loading", props?: Props, callId: string, error?: undefined, approval?: Approval }
- *   | { status: "success", props: Props, callId: string, error?: undefined, approval?: undefined }
- *   | { status: "empty", props: Props, callId: string, error?: undefined, approval?: undefined }
- *   | { status: "failure", props?: Props, callId: string, error: Failure, approval?: undefined }
+ *   | { status: "idle", props?: undefined, callId?: undefined, error?: undefined, approval?: undefined, flow?: undefined }
+ *   | { status: "loading", props?: Props, callId: string, error?: undefined, approval?: Approval, flow?: HeldUp }
+ *   | { status: "success", props: Props, callId: string, error?: undefined, approval?: undefined, flow?: undefined }
+ *   | { status: "empty", props: Props, callId: string, error?: undefined, approval?: undefined, flow?: undefined }
+ *   | { status: "failure", props?: Props, callId: string, error: Failure, approval?: undefined, flow?: undefined }
  * >} Snapshot
  */
 /**
@@ -84,6 +96,7 @@ export type Update = {
  * @property {number} rank
  * @property {string} tool
  * @property {Approval} [approval]
+ * @property {HeldUp} [flow]
  * @property {Failure} [error]
  * @property {{ output: unknown }} [done]
  * @property {{ props: unknown, empty: boolean }} [shown] The output as props, if that is known already.
@@ -112,6 +125,11 @@ export declare class Component {
      * @param {string} callId
      */
     awaits(callId: string): boolean;
+    /**
+     * Whether this call is the newest, and known only from a transcript.
+     * @param {string} callId
+     */
+    hasOnlyHint(callId: string): boolean;
     /** @param {Update} update */
     apply(update: Update): Promise<void>;
     /** Resolves once the snapshot is up to date. An update with no output to check is published at once. */

@@ -1,15 +1,13 @@
-export type Call = {
-    id: string;
-    name: string;
-    order: number;
-    state: "awaiting-approval" | "queued" | "running" | "waiting" | "paused" | "succeeded" | "failed" | "denied" | "cancelled" | "unknown";
-    for_model: unknown;
-    address?: import("./names.js").Address;
-    runs?: "worker" | "browser";
-    output?: unknown;
-    error?: import("./failure.js").Failure;
-    approver?: "principal" | "operator";
-    input?: unknown;
+import { ToolError } from "./failure.js";
+export type ServerEvent = {
+    event?: string;
+    id?: string;
+    data: string;
+};
+export type Stream = {
+    response: Response;
+    events: AsyncGenerator<ServerEvent>;
+    close: () => void;
 };
 export type BridgeOptions = {
     /**
@@ -22,6 +20,19 @@ export type BridgeOptions = {
     token: string | (() => string | Promise<string>);
     fetch?: typeof fetch;
 };
+/** The bridge's own no. `body` is its JSON text. */
+export declare class Refusal extends ToolError {
+    status: number;
+    body: string;
+    /**
+     * @param {{ code: string, message: string }} problem
+     * @param {number} status
+     */
+    constructor({ code, message }: {
+        code: string;
+        message: string;
+    }, status: number);
+}
 /** @param {unknown} error */
 export declare function mayPass(error: unknown): boolean;
 /**
@@ -48,11 +59,12 @@ export declare class Connection {
      * @param {string} path
      * @param {unknown} [body]
      * @param {RequestInit} [init]
+     * @param {number} [patience] In milliseconds.
      * @returns {Promise<any>}
      */
-    ask(method: "GET" | "POST", path: string, body?: unknown, init?: RequestInit): Promise<any>;
+    ask(method: "GET" | "POST", path: string, body?: unknown, init?: RequestInit, patience?: number): Promise<any>;
     /**
-     * Post what is safe to send twice, and again after a failure that may pass.
+     * Send what is safe to send twice, and again after a silence or a failure that may pass. Without a body it is a GET.
      * @param {string} path
      * @param {unknown} body
      * @param {number} maxTries
@@ -63,24 +75,30 @@ export declare class Connection {
         until?: AbortSignal;
     }): Promise<any>;
     /**
-     * Follow the chat's calls until `signal` aborts, and resume after every drop.
+     * Open an event stream, which fails when it falls silent or the browser goes offline. Close it when done.
+     * @param {RequestInfo | URL} url
+     * @param {RequestInit} init
+     * @param {number} tries How many have failed before this one.
+     * @returns {Promise<Stream>}
+     */
+    stream(url: RequestInfo | URL, init: RequestInit, tries: number): Promise<Stream>;
+    /**
+     * Follow the chat's events until `signal` aborts, and resume after every drop.
      * @param {AbortSignal} signal
-     * @param {{ call: (call: Call) => void, ready: () => void, dropped: (error: unknown) => void }} on
+     * @param {{ turns: () => string | undefined, event: (name: string, data: any) => void, dropped: (error: unknown) => void }} on
      */
     follow(signal: AbortSignal, on: {
-        call: (call: Call) => void;
-        ready: () => void;
+        turns: () => string | undefined;
+        event: (name: string, data: any) => void;
         dropped: (error: unknown) => void;
     }): Promise<void>;
+    /** Have `follow` open its stream anew. */
+    reopen(): void;
 }
 /**
  * The server-sent events of a bridge's response.
  * @param {Response} response
  * @param {() => void} [heard] Called for everything that arrives.
- * @returns {AsyncGenerator<{ event?: string, id?: string, data: string }>}
+ * @returns {AsyncGenerator<ServerEvent>}
  */
-export declare function readEvents(response: Response, heard?: () => void): AsyncGenerator<{
-    event?: string;
-    id?: string;
-    data: string;
-}>;
+export declare function readEvents(response: Response, heard?: () => void): AsyncGenerator<ServerEvent>;

@@ -1,4 +1,5 @@
-import type { Call } from "./connection.js";
+import { Chat } from "./chat.js";
+import type { Call } from "./calls.js";
 import type { Failure } from "./failure.js";
 export type Manifest = {
     version: string;
@@ -36,6 +37,8 @@ export type ControllerOptions = {
 /** The components of one page in one chat. Making one has no side effects, so it may be made while rendering. */
 export declare class Controller {
     #private;
+    /** The chat's messages as the server has them, for a page without `useChat`, or to keep that one's up to date. */
+    chat: Chat;
     /** @param {ControllerOptions} options */
     constructor(options: ControllerOptions);
     /**
@@ -59,18 +62,23 @@ export declare class Controller {
      * @returns {() => void} Disconnects.
      */
     connect(): () => void;
-    /** For `new DefaultChatTransport(controller.transportOptions())`. It adds the token and the manifest, and carries `stop()` to the bus. */
+    /**
+     * For `new DefaultChatTransport(controller.transportOptions())`. It adds the token and the manifest, sends a request
+     * until it arrives, picks up a stream that breaks or falls silent, and carries `stop()` to the server.
+     */
     transportOptions(): {
         api: string;
         fetch: typeof fetch;
-        /** @param {{ messages: unknown[], messageId?: string }} request */
-        prepareSendMessagesRequest: ({ messages, messageId }: {
+        /** @param {{ messages: unknown[], messageId?: string, trigger?: string }} request */
+        prepareSendMessagesRequest: ({ messages, messageId, trigger }: {
             messages: unknown[];
             messageId?: string;
+            trigger?: string;
         }) => {
             body: {
                 messages: unknown[];
                 messageId: string | undefined;
+                trigger: string | undefined;
                 manifest: Manifest;
             };
         };
@@ -100,10 +108,27 @@ export declare class Controller {
     tools({ turn }?: {
         turn?: string;
     }): Record<string, import("./local.js").SdkTool>;
-    /** @param {string} callId Approve as the end user. Rejects with a `ToolError`. */
-    approve: (callId: string) => Promise<Call>;
-    /** @param {string} callId */
-    deny: (callId: string) => Promise<Call>;
+    /**
+     * Approve as the end user. Like the three below, it is sent again until it arrives, and rejects with a `ToolError`.
+     * @param {string} id That of a call, or of an approval that a flow waits for.
+     * @param {{ input?: unknown }} [options] With `input`, the tool gets that whole input instead.
+     */
+    approve: (id: string, { input }?: {
+        input?: unknown;
+    }) => Promise<Call>;
+    /**
+     * @param {string} id
+     * @param {{ message?: string }} [options] The model is told `message`.
+     */
+    deny: (id: string, { message }?: {
+        message?: string;
+    }) => Promise<Call>;
+    /**
+     * Answer a question that a flow waits for.
+     * @param {string} id
+     * @param {unknown} value
+     */
+    reply: (id: string, value: unknown) => Promise<Call>;
     /** @param {string} callId */
     cancel: (callId: string) => Promise<Call>;
 }

@@ -16,6 +16,7 @@ declare const MESSAGES: {
     "out-of-scope": string;
     "policy-denied": string;
     "policy-error": string;
+    "too-large": string;
     "tool-failed": string;
     unreachable: string;
 };

@@ -1,4 +1,5 @@
-import type { Call, Connection } from "./connection.js";
+import type { Call } from "./calls.js";
+import type { Connection } from "./connection.js";
 export type Ending = {
     type: "returned";
     output: unknown;

@@ -2,7 +2,9 @@
  * Lets a model drive the components of a page. Nothing here touches the DOM: props are data, for your own rendering.
  *
  * @typedef {import("./failure.js").Failure} Failure
- * @typedef {import("./connection.js").Call} Call
+ * @typedef {import("./calls.js").Call} Call
+ * @typedef {import("./calls.js").Waiting} Waiting
+ * @typedef {import("./chat.js").ChatSnapshot} ChatSnapshot
  * @typedef {import("./connection.js").BridgeOptions} BridgeOptions
  * @typedef {import("./controller.js").ControllerOptions} ControllerOptions
  * @typedef {import("./controller.js").Manifest} Manifest
@@ -10,7 +12,9 @@
  * @typedef {import("./tool.js").ToolContext} ToolContext
  */
 export type Failure = import("./failure.js").Failure;
-export type Call = import("./connection.js").Call;
+export type Call = import("./calls.js").Call;
+export type Waiting = import("./calls.js").Waiting;
+export type ChatSnapshot = import("./chat.js").ChatSnapshot;
 export type BridgeOptions = import("./connection.js").BridgeOptions;
 export type ControllerOptions = import("./controller.js").ControllerOptions;
 export type Manifest = import("./controller.js").Manifest;

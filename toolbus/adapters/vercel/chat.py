@@ -1,37 +1,58 @@
 """A chat endpoint for the Vercel AI SDK's `useChat`: `Bridge(catalog, chat=VercelChat(model))`.
 
-The browser posts the transcript, and the bus knows the turn's calls. So a turn that is posted again, after a reload,
-an approval or a restart, goes on from the calls that it has made, and the model is not asked to make them again.
+A request only starts a turn, or answers its approvals, and then follows it. `running.py` runs the turn on the bus,
+`reading.py` reads it from there, and `stream.py` and `feed.py` tell pages.
 """
 
 import hashlib
-from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any, cast
 
-from toolbus.adapters.vercel.history import OpenPart, PostedReply, Reader, Tracked, same_json
-from toolbus.adapters.vercel.model import Asked, ChatModel, Exchange, Prompt, Question, Response, Say, Step, Words
+import msgspec
+from msgspec.structs import replace
+
+from toolbus.adapters.vercel.feed import TurnFeed, state_of
+from toolbus.adapters.vercel.history import OpenPart, PostedReply, Reader, question_of, same_json
+from toolbus.adapters.vercel.model import Asked, ChatModel, Exchange, Prompt, Question, Response, Say, Words
+from toolbus.adapters.vercel.reading import Follower, RunReader, list_runs, wake
+from toolbus.adapters.vercel.running import TurnRunner, refusal_of
+from toolbus.adapters.vercel.stored import TurnInput, session_of, store
 from toolbus.adapters.vercel.stream import HEADERS, Writer
-from toolbus_actors.client.scope import ToolCall, parsed_input
 from toolbus_actors.runtime.tasks import task_group
-from toolbus_bridge.chat import Chat
+from toolbus_actors.worker.context import Context
+from toolbus_actors.worker.worker import Worker
+from toolbus_bridge.chat import EVENTS, Chat
 from toolbus_bridge.errors import BridgeError
-from toolbus_bridge.messages import Call, ChatRequest, UIMessage
-from toolbus_bridge.streams import TURN_HEADER, Emit, EventStream
+from toolbus_bridge.messages import ChatRequest, Received, TurnState, UIMessage
+from toolbus_bridge.streams import RUN_HEADER, TURN_HEADER, Emit, EventStream
 from toolbus_bridge.turn import Turn
+from toolbus_contracts.artifacts import ArtifactQuotaExceeded
 from toolbus_contracts.errors import BusUnavailable, ConfigError
 from toolbus_contracts.inputs import to_json
+from toolbus_contracts.subjects import chat_tools
 
 if TYPE_CHECKING:
     from pydantic_ai.models import Model
 
 __all__ = ["Asked", "ChatModel", "Exchange", "Prompt", "Question", "Response", "Say", "VercelChat", "Words"]
 
-_MAX_CALLS_PER_STEP = 128
+# A turn that is posted again is looked for among this many.
+_RECENT_RUNS = 1000
+_STOP_PATIENCE = 5
 
 
 class VercelChat:
-    """`model` is a pydantic-ai model, its name, or a ChatModel. It sees a chat's last `max_messages` messages."""
+    """Runs a bridge's chats, and answers `useChat`.
+
+    Args:
+        model: A pydantic-ai model, its name, or a ChatModel.
+        instructions: The system text, or a function of the chat that gives it.
+        model_settings: For a pydantic-ai model.
+        max_steps: The most responses of the model in one turn.
+        max_messages: The model sees this many of a chat's last messages.
+        step_timeout: Seconds for one response of the model.
+    """
 
     def __init__(
         self,
@@ -41,36 +62,103 @@ class VercelChat:
         model_settings: Mapping[str, Any] | None = None,
         max_steps: int = 20,
         max_messages: int = 200,
+        step_timeout: float = 600,
     ) -> None:
-        if min(max_steps, max_messages) < 1:
-            raise ValueError("max_steps and max_messages must be at least 1.")
+        if min(max_steps, max_messages) < 1 or not step_timeout > 0:
+            raise ValueError("max_steps and max_messages must be at least 1, and step_timeout above 0.")
         self.model = model if isinstance(model, ChatModel) else _through_pydantic_ai(model, model_settings)
         self.instructions = instructions
         self.max_steps = max_steps
         self.max_messages = max_messages
+        self.step_timeout = step_timeout
 
-    async def __call__(self, chat: Chat, request: ChatRequest) -> EventStream:
+    def add_tools(self, worker: Worker, chat_of: Callable[[Context], Chat]) -> None:
+        """For the bridge: put the tools that run turns on its worker."""
+        TurnRunner(self, worker, chat_of)
+
+    async def post(self, chat: Chat, request: ChatRequest) -> EventStream:
+        """For the bridge: start the turn of the last question, unless it has been started, and stream its reply."""
         earlier, reply = _split(request)
         # An edited question is a new turn, though it keeps its id. Without an id, its place tells it from others.
         question = [earlier[-1].id or len(earlier), [part.get("text") for part in earlier[-1].parts]]
-        turn = await Turn.open(chat, hashlib.sha256(to_json(question)).hexdigest()[:24], request.manifest)
+        turn = (await Turn.open(chat, hashlib.sha256(to_json(question)).hexdigest()[:24], request.manifest)).id
+        reader = Reader(chat)
+        posted = await reader.reply(reply) if reply else PostedReply()
+        answers = [part for part in posted.open if part.approval is not None]
+        mismatched = [part.id for part in answers if not await _answer(chat, part)]
+        runs = await list_runs(chat, turn, _RECENT_RUNS)
+        regenerates = request.trigger == "regenerate-message"
+        if runs and not (runs[0].state == "failed" or (regenerates and runs[0].finished_at)):
+            run = runs[0].call_id
+            if answers:
+                await wake(chat, run)
+        else:
+            input = await self._input(chat, reader, turn, earlier, PostedReply() if runs else posted)
+            input = replace(input, manifest=request.manifest)
+            run = await _start(chat, await _taking_over(chat, input, runs[0].call_id) if runs else input, len(runs))
+        return _stream(chat, turn, run, reply, mismatched=mismatched)
 
-        async def produce(emit: Emit) -> None:
-            writer = Writer(emit, chat)
-            await writer.start(reply.id if reply and reply.id else f"reply-{turn.id}")
-            try:
-                reason = await _Reply(self, chat, turn, writer).write(earlier[-self.max_messages :], reply)
-            except BridgeError as error:
-                await chat.report(error.code, error.__cause__ or error)
-                await writer.fail(error)
-            except Exception as error:
-                safe = BridgeError("bus-unavailable" if isinstance(error, BusUnavailable) else "internal-error")
-                await chat.report(safe.code, error)
-                await writer.fail(safe)
-            else:
-                await writer.finish(reason)
+    async def _input(
+        self, chat: Chat, reader: Reader, turn: str, earlier: list[UIMessage], posted: PostedReply
+    ) -> TurnInput:
+        """`posted` is a reply whose turn the bus does not have. The new run goes on after its steps."""
+        for part in posted.open:
+            if part.tracked:
+                part.tracked.update(await chat.settled(part.tracked.call))
+        history = [*await reader.history(earlier[-self.max_messages :]), *filter(None, posted.steps)]
+        # A last step without calls is an answer that was cut off.
+        while not isinstance(last := history[-1], Question) and all(isinstance(part, Words) for part in last):
+            history.pop()
+        asked = question_of(earlier[-1])
+        parts = [part for part in earlier[-1].parts if part.get("type") == "text" or part.get("url") in asked.files]
+        question = {"id": earlier[-1].id or f"question-{turn}", "role": "user", "parts": parts}
+        try:
+            stored = await store(chat, question), await store(chat, history)
+        except ArtifactQuotaExceeded as error:
+            raise BridgeError("too-large", "There is no room to store this chat.") from error
+        return TurnInput(turn=turn, question=stored[0], history=stored[1], first=len(posted.steps))
 
-        return EventStream(produce, HEADERS | {TURN_HEADER: turn.id})
+    async def resume(self, chat: Chat) -> EventStream | None:
+        """For the bridge: stream the latest turn's reply from its start."""
+        runs = await list_runs(chat)
+        return _stream(chat, runs[0].key.partition("/")[0], runs[0].call_id, None) if runs else None
+
+    async def rest(self, chat: Chat, received: Received) -> EventStream:
+        """For the bridge: go on with a stream that broke off."""
+        view = await RunReader(chat, received.run).read()
+        return _stream(chat, view.input.turn, received.run, received.reply, received=received.chunks)
+
+    async def stop(self, chat: Chat, turn: str) -> None:
+        """For the bridge: end a turn. Its flow cancels its calls."""
+        session = session_of(chat)
+        for run in await list_runs(chat, turn, _RECENT_RUNS):
+            if run.finished_at is None:
+                await session.cancel(run.call_id)
+                await session.wait(run.call_id, _STOP_PATIENCE)
+
+    async def wake(self, chat: Chat) -> None:
+        """For the bridge: have the chat's turns look at their parked calls."""
+        for run in await list_runs(chat):
+            if run.finished_at is None:
+                await wake(chat, run.call_id)
+
+    async def turns(self, chat: Chat) -> list[TurnState]:
+        """For the bridge: the latest turns, oldest first."""
+        states: dict[str, TurnState] = {}
+
+        async def read(reader: RunReader) -> None:
+            with suppress(BridgeError):
+                states[reader.run] = await state_of(reader, await reader.read())
+
+        runs = [run.call_id for run in reversed(await list_runs(chat))]
+        async with task_group() as tasks:
+            for run in runs:
+                tasks.start_soon(read, RunReader(chat, run))
+        return [states[run] for run in runs if run in states]
+
+    def feed(self, chat: Chat, known: Sequence[str]) -> TurnFeed:
+        """For the bridge: follow the chat's turns."""
+        return TurnFeed(chat, known)
 
 
 def _through_pydantic_ai(model: "Model | str", settings: Mapping[str, Any] | None) -> ChatModel:
@@ -100,137 +188,84 @@ def _split(request: ChatRequest) -> tuple[list[UIMessage], UIMessage | None]:
     return messages, reply
 
 
-def _asks_the_user(call: Call) -> bool:
-    return call.state == "awaiting-approval" and call.approver == "principal"
-
-
-class _Reply:
-    """The answer to one request."""
-
-    def __init__(self, options: VercelChat, chat: Chat, turn: Turn, writer: Writer) -> None:
-        self._options = options
-        self._chat = chat
-        self._turn = turn
-        self._writer = writer
-        self._reader = Reader(chat)
-        self._parked = False
-
-    async def write(self, earlier: list[UIMessage], reply: UIMessage | None) -> str:
-        """Returns the reason for finishing."""
-        posted = await self._reader.reply(reply) if reply else PostedReply()
-        await self._take_up(posted.open)
-        first_step = await self._recover(posted)
-        if self._parked:
-            return "tool-calls"
-        history = [*await self._reader.history(earlier), *filter(None, posted.steps)]
-        # A last step without calls is an answer that was cut off, or is asked for again.
-        while not isinstance(last := history[-1], Question) and all(isinstance(part, Words) for part in last):
-            history.pop()
-        for number in range(first_step, self._options.max_steps):
-            await self._writer.start_step()
-            response = await self._ask_model(history)
-            step, calls = await self._submit(response, number)
-            await self._follow(calls)
-            await self._writer.finish_step()
-            if self._parked or not calls:
-                return "tool-calls" if calls else response.finish_reason
-            history.append(step)
-        return "length"
-
-    async def _take_up(self, parts: list[OpenPart]) -> None:
-        """Act on the user's answers in the posted reply, and finish its open calls."""
-        to_follow = []
-        for part in parts:
-            if part.tracked is None:
-                await self._writer.reject(part.id, BridgeError("call-not-found"))
-            elif part.approval is not None and not await self._answer(part.tracked, part.input, part.approval):
-                await self._writer.reject(part.id, BridgeError("adapter-failed"))
-            else:
-                to_follow.append(part.tracked)
-        await self._follow(to_follow)
-
-    async def _answer(self, tracked: Tracked, input: Any, approval: dict[str, Any]) -> bool:
-        """False if the answer is not about the call that the server asked about. That call then never runs."""
-        call, approved = tracked.call, approval.get("approved") is True
-        if approval.get("id") != call.id or not same_json(input, tracked.exchange.input):
-            if _asks_the_user(call):
-                tracked.update(await self._chat.cancel(call.id))
-            return False
-        try:
-            tracked.update(await self._chat.decide(call.id, approve=approved))
-        except BridgeError:
-            # Another answer came first, or this one is not the user's to give. The stream tells what stands.
-            tracked.update(await self._chat.get(call.id))
-        tracked.denied_by_user = not approved
+async def _answer(chat: Chat, part: OpenPart) -> bool:
+    """False if the answer is not about the call that the server asked about. That call then never runs."""
+    if part.tracked is None or part.approval is None:
         return True
+    call, approved = part.tracked.call, part.approval.get("approved") is True
+    if not call.asks_the_user:
+        # Another answer came first, or this one is not the user's to give. The stream tells what stands.
+        return True
+    if part.approval.get("id") != call.id or not same_json(part.input, part.tracked.exchange.input):
+        part.tracked.update(await chat.cancel(call.id))
+        return False
+    message = "" if approved else str(part.approval.get("reason") or "")[:1000]
+    with suppress(BridgeError):
+        part.tracked.update(await chat.decide(call.id, approve=approved, message=message))
+    return True
 
-    async def _recover(self, posted: PostedReply) -> int:
-        """Add the calls that the turn has on the bus and the page does not know of. Returns the next step's number."""
-        made, posted_steps = await self._turn.made(), len(posted.steps)
-        for calls in made.values():
-            if posted.call_ids.isdisjoint(call.id for call in calls):
-                await self._writer.start_step()
-            missing = await self._adopt([call for call in calls if call.id not in posted.call_ids])
-            await self._follow(missing)
-            posted.steps.append([tracked.exchange for tracked in missing])
-        return max(posted_steps, max(made, default=-1) + 1)
 
-    async def _adopt(self, calls: list[Call]) -> list[Tracked]:
-        adopted = [Tracked.of(call, await self._chat.input(call)) for call in calls]
-        for tracked in adopted:
-            await self._writer.announce(tracked)
-        return adopted
+async def _taking_over(chat: Chat, input: TurnInput, run: str) -> TurnInput:
+    """A new run keeps the steps that made calls, so that none is made twice, and asks the model only for the rest."""
+    before = await RunReader(chat, run).read()
+    kept = [step.stored for step in before.steps if step.stored.calls]
+    history = before.input.history if before.input.first else input.history
+    return replace(input, kept=kept, first=before.input.first, history=history)
 
-    async def _ask_model(self, history: list[Question | Step]) -> Response:
-        given = self._options.instructions
-        prompt = Prompt(list(history), self._turn.tools, given(self._chat) if callable(given) else given)
+
+async def _start(chat: Chat, input: TurnInput, number: int) -> str:
+    tool = chat_tools(chat.services.name)[0]
+    session = session_of(chat, tool)
+    result = await session.submit(tool, {"request": msgspec.to_builtins(input)}, key=f"{input.turn}/{number}")
+    if result.state == "awaiting-approval":
+        await session.cancel(result.call_id)
+    elif result.error is None or result.attempts or result.replayed:
+        return result.call_id
+    elif result.error.code == "key-conflict" and (runs := await list_runs(chat, input.turn)):
+        # Another tab has posted this turn at the same moment.
+        return runs[0].call_id
+    raise refusal_of(chat, result)
+
+
+def _stream(
+    chat: Chat,
+    turn: str,
+    run: str,
+    reply: UIMessage | None,
+    *,
+    received: Iterable[dict[str, Any]] = (),
+    mismatched: Iterable[str] = (),
+) -> EventStream:
+    async def produce(emit: Emit) -> None:
+        writer = Writer(emit, chat, reply, received)
+        await writer.start(turn)
+        for part_id in mismatched:
+            await writer.reject(part_id, BridgeError("adapter-failed"))
         try:
-            response = await self._options.model.respond(prompt, self._writer.say)
-            if (count := sum(isinstance(part, Asked) for part in response.parts)) > _MAX_CALLS_PER_STEP:
-                raise ValueError(f"The model made {count:,} calls in one response.")
+            await _follow(chat, run, writer)
+        except BridgeError as error:
+            await writer.fail(error)
         except Exception as error:
-            raise BridgeError("model-failed") from error
-        await self._writer.end_words([part for part in response.parts if isinstance(part, Words)])
-        return response
+            safe = BridgeError("interrupted" if isinstance(error, BusUnavailable) else "internal-error")
+            await chat.report(safe.code, error)
+            await writer.fail(safe)
 
-    async def _submit(self, response: Response, number: int) -> tuple[Step, list[Tracked]]:
-        asks = any(isinstance(part, Asked) for part in response.parts)
-        if asks and (made := (await self._turn.made(number)).get(number)):
-            # Another tab has posted this turn too, and its model was quicker. A step is taken once.
-            adopted = await self._adopt(made)
-            return [tracked.exchange for tracked in adopted], adopted
-        step: Step = []
-        calls: list[Tracked] = []
-        places: Counter[str] = Counter()
-        for part in response.parts:
-            if isinstance(part, Words):
-                step.append(part)
-                continue
-            # If both get this far, their models may give the same call another id, and another place among other tools.
-            tool = self._turn.bus_tool(part.call.name)
-            call = await self._turn.submit(part.call, step=number, position=places[tool], by_place=True)
-            places[tool] += 1
-            accepted = await self._chat.input(call)
-            calls.append(
-                tracked := Tracked.of(call, _as_sent(part.call) if accepted is None else accepted, part.provider)
-            )
-            step.append(tracked.exchange)
-            await self._writer.announce(tracked)
-        return step, calls
-
-    async def _follow(self, calls: list[Tracked]) -> None:
-        async def follow(tracked: Tracked) -> None:
-            tracked.update(await self._chat.settled(tracked.call))
-            if _asks_the_user(tracked.call):
-                self._parked = True
-                await self._writer.ask(tracked.call)
-            else:
-                await self._writer.conclude(tracked)
-
-        async with task_group() as tasks:
-            for tracked in calls:
-                tasks.start_soon(follow, tracked)
+    return EventStream(produce, HEADERS | {TURN_HEADER: turn, RUN_HEADER: run})
 
 
-def _as_sent(call: ToolCall) -> dict[str, object]:
-    return parsed_input(call.input) or {}
+async def _follow(chat: Chat, run: str, writer: Writer) -> None:
+    bus, follower = chat.services.bus, Follower(RunReader(chat, run))
+
+    async def listen(cursor: str) -> None:
+        async for _ in bus.events(after=cursor, principal=chat.principal, session=chat.id, types=EVENTS):
+            follower.look_again()
+
+    async def until_closing() -> None:
+        await chat.services.closing.wait()
+        raise BridgeError("interrupted")
+
+    async with task_group() as tasks:
+        tasks.start_soon(listen, await bus.cursor())
+        tasks.start_soon(until_closing)
+        await follower.follow(writer.show)
+        tasks.cancel_scope.cancel()

@@ -50,7 +50,6 @@ class Tracked:
 
     exchange: Exchange
     call: Call
-    denied_by_user: bool = False
 
     @classmethod
     def of(cls, call: Call, input: dict[str, Any] | None, provider: dict[str, Any] | None = None) -> Self:
@@ -76,7 +75,6 @@ class OpenPart:
 @dataclass
 class PostedReply:
     steps: list[Step] = field(default_factory=list)
-    call_ids: set[str] = field(default_factory=set)
     open: list[OpenPart] = field(default_factory=list)
 
 
@@ -84,7 +82,7 @@ def _table(value: object) -> dict[str, Any]:
     return value if isinstance(value, dict) else {}
 
 
-def _ours(part: dict[str, Any], metadata: str) -> dict[str, Any]:
+def ours(part: dict[str, Any], metadata: str) -> dict[str, Any]:
     return _table(_table(part.get(metadata)).get("toolbus"))
 
 
@@ -98,7 +96,7 @@ class Reader:
         # Newest first, so that it is the oldest calls that go without when the lookups are used up.
         for message in reversed(messages):
             if message.role == "user":
-                history.append(_question(message))
+                history.append(question_of(message))
             else:
                 history += filter(None, reversed((await self.reply(message)).steps))
         while not isinstance(history[-1], Question):
@@ -112,21 +110,20 @@ class Reader:
             if kind == "step-start" or not reply.steps:
                 reply.steps.append([])
             read: Words | Exchange | None = None
-            if kind in ("text", "reasoning"):
+            if kind in ("text", "reasoning") and not ours(part, "providerMetadata").get("withdrawn"):
                 read = self._words(part, "text" if kind == "text" else "reasoning")
             elif (kind == "dynamic-tool" or kind.startswith("tool-")) and isinstance(id, str):
-                reply.call_ids.add(id)
                 read = await self._exchange(id, part, reply)
             if read:
                 reply.steps[-1].append(read)
         return reply
 
     def _words(self, part: dict[str, Any], kind: Kind) -> Words | None:
-        text, provider = part.get("text"), _unwrap(self._chat, kind, _ours(part, "providerMetadata").get("provider"))
+        text, provider = part.get("text"), _unwrap(self._chat, kind, ours(part, "providerMetadata").get("provider"))
         return Words(text, kind, provider) if isinstance(text, str) and (text if kind == "text" else provider) else None
 
     async def _exchange(self, id: str, part: dict[str, Any], reply: PostedReply) -> Exchange | None:
-        provider = _unwrap(self._chat, "call", _ours(part, "callProviderMetadata").get("provider"))
+        provider = _unwrap(self._chat, "call", ours(part, "callProviderMetadata").get("provider"))
         state = part.get("state")
         if state not in _OPEN and (sealed := self._sealed(id, part)):
             sealed.provider = provider
@@ -140,7 +137,7 @@ class Reader:
         return tracked.exchange if tracked else None
 
     def _sealed(self, id: str, part: dict[str, Any]) -> Exchange | None:
-        name, input, seal = part.get("toolName"), part.get("input"), _ours(part, "resultProviderMetadata").get("seal")
+        name, input, seal = part.get("toolName"), part.get("input"), ours(part, "resultProviderMetadata").get("seal")
         try:
             failed = part.get("state") == "output-error"
             result = json.loads(str(part.get("errorText"))) if failed else part.get("output")
@@ -151,7 +148,7 @@ class Reader:
         return Exchange(str(name), _table(input), result) if genuine else None
 
 
-def _question(message: UIMessage) -> Question:
+def question_of(message: UIMessage) -> Question:
     texts = [str(part.get("text") or "") for part in message.parts if part.get("type") == "text"]
     urls = [str(part.get("url")) for part in message.parts if part.get("type") == "file"]
     # Any other address would have the server, or its provider, fetch what a browser names.

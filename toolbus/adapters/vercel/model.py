@@ -1,4 +1,4 @@
-"""What the chat endpoint asks of a model. `vercel_pydantic_ai` fits every pydantic-ai model to it."""
+"""What the chat endpoint asks of a model. `pydantic_ai.py` fits every pydantic-ai model to it."""
 
 from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol, runtime_checkable
@@ -59,6 +59,8 @@ class Prompt:
 
 @dataclass(frozen=True)
 class Response:
+    """One whole response of a model: its words and its calls, in order."""
+
     parts: list[Words | Asked]
     finish_reason: Literal["stop", "length", "content-filter"] = "stop"
 
@@ -71,5 +73,7 @@ class Say(Protocol):
 
 @runtime_checkable
 class ChatModel(Protocol):
+    """A model of your own for `VercelChat`. It may be asked again for a response that was never stored."""
+
     async def respond(self, prompt: Prompt, say: Say) -> Response:
         """Words that were not streamed through `say` are sent when this returns."""

@@ -34,11 +34,11 @@ _INSTRUCTIONS = (
 _PRINCIPAL = "shopkeeper"
 
 
-def shop_app(bridge: Bridge, model: str | None, run: str) -> Starlette:
-    """A page keeps its transcript under `run`, so that it does not outlive the bus that has the calls."""
+def shop_app(bridge: Bridge, model: str | None) -> Starlette:
+    """The page and its bridge. `model` is the name that the page shows."""
 
     async def about(_request: Request) -> Response:
-        return JSONResponse({"model": model, "run": run}, headers={"cache-control": "no-store"})
+        return JSONResponse({"model": model}, headers={"cache-control": "no-store"})
 
     async def token(request: Request) -> Response:
         chat = request.path_params["chat"][:100]
@@ -68,5 +68,5 @@ async def start_shop(service: "Service", port: int, model: str | None) -> str:
         decode((folder / "creds" / f"dev-{role}.json").read_bytes(), type=Credentials) for role in ("app", "worker")
     )
     await service.enter(bridge.serve(as_app.urls[0], as_app, worker_creds=as_worker, settings=settings))
-    address = await service.enter(serve_http(bridge, port=port, app=shop_app(bridge, model, home.name), grace=2))
+    address = await service.enter(serve_http(bridge, port=port, app=shop_app(bridge, model), grace=2))
     return f"the shop assistant is at {address}"

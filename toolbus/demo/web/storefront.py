@@ -6,7 +6,7 @@ from typing import Literal
 
 import toolbus
 from toolbus.bridge import Catalog
-from toolbus.demo.shop import Order, Shop, shop_worker
+from toolbus.demo.shop import Order, Refund, Shop, shop_worker
 
 _MORE_ORDERS = [
     ("B-1", "Grace", "Pour-over kettle", 7400),
@@ -60,6 +60,16 @@ def storefront_worker(shop: Shop) -> toolbus.Worker:
         query = f"SELECT id, customer, item, paid_cents, {_REFUNDED} FROM orders WHERE ?1 IS NULL OR customer = ?1"
         return [Order(*row) for row in shop.rows(f"{query} COLLATE NOCASE ORDER BY id", customer)]
 
+    @worker.flow(effect="write", tools=["lookup_order", "refund_order"])
+    async def return_order(order_id: str, flow: toolbus.Flow) -> Refund:
+        """Take an order back: ask where to pick it up, then refund what is left of it."""
+        order = Order(**(await flow.call("lookup_order", {"order_id": order_id})).unwrap())
+        if (left := order.paid_cents - order.refunded_cents) == 0:
+            raise toolbus.ToolError("That order has been refunded in full.")
+        await flow.wait("address", str, prompt=f"Where should {order.customer}'s {order.item.lower()} be picked up?")
+        refund = await flow.call("refund_order", {"order_id": order_id, "amount_cents": left}, needs_approval=True)
+        return Refund(**refund.unwrap())
+
     return worker
 
 
@@ -68,6 +78,7 @@ def shop_catalog() -> Catalog:
     catalog.add("sales-chart", "show", server_tool="sum_sales")
     catalog.add("orders-table", "show", server_tool="list_orders", projection=lambda orders: {"orders": len(orders)})
     catalog.add("refund-card", "refund", server_tool="refund_order", approval="always")
+    catalog.add("refund-card", "return", server_tool="return_order")
     catalog.add(
         "page",
         "set-theme",

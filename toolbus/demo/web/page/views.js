@@ -6,7 +6,7 @@ export function h(tag, properties, ...children) {
 }
 
 const dollars = new Intl.NumberFormat("en-US", { style: "currency", currency: "USD" });
-const money = (cents) => dollars.format(cents / 100);
+export const money = (cents) => dollars.format(cents / 100);
 
 export function chart({ by, bars }) {
   const most = Math.max(1, ...bars.map((bar) => bar.net_cents + bar.refunded_cents));
@@ -42,45 +42,4 @@ export function receipt(refund) {
     h("p", { className: "amount" }, money(refund.amount_cents)),
     h("p", { className: "muted" }, `Refund no. ${refund.refund_id}, of order ${refund.order_id}`),
   ];
-}
-
-const CALL_STATES = {
-  "input-available": "running",
-  "approval-responded": "running",
-  "output-available": "done",
-  "output-denied": "denied",
-  "output-error": "failed",
-};
-
-export function message({ role, parts }, answer) {
-  return parts.flatMap((part) => {
-    if (part.type === "text") return h("p", { className: `bubble ${role}` }, part.text);
-    if (part.type !== "dynamic-tool") return [];
-    return part.state === "approval-requested" ? approval(part, answer) : call(part);
-  });
-}
-
-function call(part) {
-  const address = part.callProviderMetadata.toolbus.address;
-  const state = CALL_STATES[part.state];
-  const detail = state === "failed" ? JSON.parse(part.errorText).error.code : state === "done" ? JSON.stringify(part.output) : state;
-  return h(
-    "p",
-    { className: `call ${state}`, title: "The call, and all that the model is told of it" },
-    h("b", {}, address ? `${address.component} · ${address.tool}` : part.toolName),
-    h("code", {}, detail),
-  );
-}
-
-function approval(part, answer) {
-  const { order_id, amount_cents } = part.input;
-  const button = (text, approved) =>
-    h("button", { type: "button", className: approved ? "primary" : "", onclick: () => answer(part, approved) }, text);
-  return h(
-    "div",
-    { className: "approval", role: "group", ariaLabel: "Approval" },
-    h("strong", {}, `Refund ${money(amount_cents)} of order ${order_id}?`),
-    h("p", { className: "muted" }, "The server holds this call. Nothing runs until you approve it."),
-    h("div", {}, button("Approve", true), button("Deny", false)),
-  );
 }

@@ -1,0 +1,199 @@
+"""Reading a turn from the bus, and following it. Any copy of the bridge can, whichever runs the turn."""
+
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+import anyio
+import msgspec
+
+from toolbus.adapters.vercel.drafts import Draft, Piece
+from toolbus.adapters.vercel.history import Tracked
+from toolbus.adapters.vercel.model import Asked, Step, Words
+from toolbus.adapters.vercel.stored import StoredCall, StoredResponse, StoredStep, TurnInput, load, session_of
+from toolbus_actors.client.result import Result
+from toolbus_actors.client.scope import parsed_input
+from toolbus_actors.runtime.tasks import Signal, task_group
+from toolbus_bridge.chat import Chat, failed
+from toolbus_bridge.errors import CODES, BridgeError
+from toolbus_bridge.messages import Call
+from toolbus_contracts.errors import CallNotFound, RequestRejected, failure
+from toolbus_contracts.queries import CallSummary
+from toolbus_contracts.subjects import chat_tools
+
+# The signal that has a turn look at its parked calls again.
+WAKE = "answered"
+_MAX_TURNS = 100
+_MAX_CHILDREN = 10_000
+
+
+@dataclass
+class StepView:
+    stored: StoredStep
+    response: StoredResponse
+    calls: list[Tracked] = field(default_factory=list)
+
+    @property
+    def words(self) -> list[Words]:
+        return self.response.words
+
+    def for_model(self) -> Step:
+        words, calls = iter(self.words), iter(self.calls)
+        return [next(calls).exchange if is_call else next(words) for is_call in self.response.order]
+
+
+@dataclass
+class TurnView:
+    """A run of a turn, as it stood at one moment. `steps` are the whole ones, from number `input.first` on."""
+
+    run: Result
+    input: TurnInput
+    steps: list[StepView]
+    # The call in which the model is writing the next step.
+    writing: str | None
+
+    @property
+    def calls(self) -> list[Call]:
+        return [tracked.call for step in self.steps for tracked in step.calls]
+
+    @property
+    def asks_the_user(self) -> bool:
+        """Nothing more happens until the user answers."""
+        calls = [tracked.call for step in self.steps[-1:] for tracked in step.calls]
+        at_work = any(call.state in ("queued", "running") for call in calls)
+        return not (self.run.finished or self.writing or at_work) and any(call.asks_the_user for call in calls)
+
+    @property
+    def final(self) -> bool:
+        return self.run.finished and all(call.final for call in self.calls)
+
+    @property
+    def error(self) -> BridgeError | None:
+        if self.run.error is None or self.run.state == "cancelled":
+            return None
+        if self.run.error.code == "rate-limited":
+            return BridgeError("rate-limited", self.run.error.message)
+        return BridgeError(self.run.error.code if self.run.error.code in CODES else "internal-error")
+
+
+async def list_runs(chat: Chat, turn: str | None = None, limit: int = _MAX_TURNS) -> list[CallSummary]:
+    """The latest runs of a chat's turns, or of one turn, newest first."""
+    tool = chat_tools(chat.services.name)[0]
+    found = await chat.services.bus.calls(principal=chat.principal, session=chat.id, tool=tool, limit=limit)
+    return [run for run in found if not run.refused and turn in (None, run.key.partition("/")[0])]
+
+
+async def wake(chat: Chat, run: str, key: str | None = None) -> None:
+    with suppress(RequestRejected):
+        await session_of(chat).signal(run, WAKE, key=key)
+
+
+class RunReader:
+    """Reads one run as often as asked. What cannot change is read once."""
+
+    def __init__(self, chat: Chat, run: str) -> None:
+        self.chat, self.run = chat, run
+        self._session = session_of(chat)
+        self._input: TurnInput | None = None
+        self._question: dict[str, Any] | None = None
+        self._outputs: dict[str, Any] = {}
+        self._final: dict[str, Call] = {}
+
+    async def read(self) -> TurnView:
+        """Raises BridgeError if the chat has no such run, as after an erasure."""
+        try:
+            return await self._read()
+        except CallNotFound:
+            raise BridgeError("call-not-found", "This chat has no such turn.") from None
+
+    async def question(self, view: TurnView) -> dict[str, Any]:
+        self._question = self._question or await load(self.chat, view.input.question)
+        return self._question
+
+    async def _read(self) -> TurnView:
+        turn_tool, step_tool, _ = chat_tools(self.chat.services.name)
+        # The run comes first, so that the steps and calls of one that has ended are read as they ended.
+        run = await self._session.wait(self.run, 0)
+        if (run.tool, run.session) != (turn_tool, self.chat.id):
+            raise CallNotFound("It is not a turn of this chat.")
+        self._input = self._input or msgspec.convert((await self._session.input(self.run))["request"], TurnInput)
+        stored, writing = list(self._input.kept), None
+        for child in reversed(await self.chat.services.bus.calls(parent=self.run, limit=_MAX_CHILDREN)):
+            if child.state != "succeeded":
+                writing = child.call_id if child.tool == step_tool and child.finished_at is None else None
+            elif child.tool == step_tool:
+                stored.append(StoredStep(child.call_id))
+            else:
+                stored[-1] = StoredStep(stored[-1].response, child.call_id)
+        return TurnView(run, self._input, [await self._step(each) for each in stored], writing)
+
+    async def _step(self, stored: StoredStep) -> StepView:
+        response = await self._output(stored.response, StoredResponse)
+        if stored.calls is None:
+            return StepView(stored, response)
+        made = await self._output(stored.calls, list[StoredCall])
+        return StepView(
+            stored, response, [await self._tracked(*pair) for pair in zip(response.asked, made, strict=True)]
+        )
+
+    async def _output(self, call_id: str, shape: Any) -> Any:
+        if call_id not in self._outputs:
+            self._outputs[call_id] = msgspec.convert((await self._session.wait(call_id, 0)).output, shape)
+        return self._outputs[call_id]
+
+    async def _tracked(self, asked: Asked, made: StoredCall) -> Tracked:
+        call = made.refusal or self._final.get(made.id) or await self.chat.find(made.id) or gone(made.id, asked)
+        if call.final:
+            self._final[made.id] = call
+        return Tracked.of(call, parsed_input(made.input or asked.call.input), asked.provider)
+
+
+def gone(call_id: str, asked: Asked) -> Call:
+    """A call that was pruned, or whose tool has left the catalog."""
+    unknown = Call(id=call_id, name=asked.call.name, order=0, state="failed", for_model=None)
+    return failed(unknown, failure("result-gone"))
+
+
+class Follower:
+    """Shows a run at each change. Its owner listens to the chat's events, and calls `look_again` for each."""
+
+    def __init__(self, reader: RunReader) -> None:
+        self._reader = reader
+        self._stale = True
+        self._changed = Signal()
+
+    def look_again(self) -> None:
+        self._stale = True
+        self._changed.set()
+
+    async def follow(self, show: Callable[[TurnView, Draft | None], Awaitable[bool]]) -> None:
+        """Until `show` returns true."""
+        draft: Draft | None = None
+        listening = anyio.CancelScope()
+        async with task_group() as tasks:
+            while True:
+                if self._stale:
+                    self._stale = False
+                    view = await self._reader.read()
+                    await self._wake_if_answered(view)
+                if view.writing != (draft and draft.call_id):
+                    listening.cancel()
+                    if draft := Draft(view.writing) if view.writing else None:
+                        tasks.start_soon(self._listen, draft, listening := anyio.CancelScope())
+                if await show(view, draft):
+                    tasks.cancel_scope.cancel()
+                    return
+                await self._changed.wait()
+
+    async def _listen(self, draft: Draft, scope: anyio.CancelScope) -> None:
+        with scope:
+            async for event in self._reader.chat.services.bus.events(call_id=draft.call_id, types=["call.progress"]):
+                draft.add(msgspec.convert(event.data, Piece))
+                self._changed.set()
+
+    async def _wake_if_answered(self, view: TurnView) -> None:
+        """The answer may have come from elsewhere, such as the console. The turn would only notice at its next look."""
+        for wait in view.run.waiting_for:
+            if wait.kind == "signal" and not any(call.asks_the_user for call in view.calls):
+                await wake(self._reader.chat, view.run.call_id, wait.wait_id)

@@ -1,0 +1,102 @@
+"""What the bus keeps of a turn: the inputs and outputs of its three tools, and an artifact for what is large.
+
+Nothing is kept anywhere else, so a turn is pruned and erased as any call is.
+"""
+
+from dataclasses import replace
+from typing import Any, Literal
+
+import msgspec
+
+from toolbus.adapters.vercel.model import Asked, Exchange, Question, Response, Step, Words
+from toolbus_actors.client.scope import ToolCall
+from toolbus_actors.client.session import Session
+from toolbus_bridge.chat import Chat
+from toolbus_bridge.messages import Call, Manifest
+from toolbus_contracts.inputs import to_json, whole_json_text
+
+# A page that loads reads the input of each turn, so inputs are kept small.
+_INLINE_BYTES = 8 * 1024
+
+
+class StoredStep(msgspec.Struct, frozen=True):
+    """The ids of the two calls that hold a step: the model's response, and what came of its tool calls."""
+
+    response: str
+    calls: str | None = None
+
+
+class TurnInput(msgspec.Struct, frozen=True, kw_only=True):
+    """`question` and `history` come from `store`."""
+
+    turn: str
+    question: str
+    history: str
+    manifest: Manifest | None = None
+    # How many of the reply's steps `history` holds, because the bus does not have them.
+    first: int = 0
+    # The steps that it takes over from the run before.
+    kept: list[StoredStep] = []
+
+
+class StoredResponse(msgspec.Struct, frozen=True):
+    words: list[Words]
+    # Each call's input is the JSON text that the model wrote.
+    calls: list[dict[str, Any]]
+    # For each part in the model's order, whether it is a call.
+    order: list[bool]
+    finish_reason: Literal["stop", "length", "content-filter"]
+
+    @classmethod
+    def of(cls, response: Response) -> "StoredResponse":
+        calls = [
+            {"call": replace(part.call, input=_as_text(part.call.input)), "provider": part.provider}
+            for part in response.parts
+            if isinstance(part, Asked)
+        ]
+        words = [part for part in response.parts if isinstance(part, Words)]
+        return cls(words, calls, [isinstance(part, Asked) for part in response.parts], response.finish_reason)
+
+    @property
+    def asked(self) -> list[Asked]:
+        return [Asked(ToolCall(**each["call"]), each["provider"]) for each in self.calls]
+
+
+class StoredCall(msgspec.Struct, frozen=True, omit_defaults=True):
+    id: str
+    # The JSON text of the input that was accepted, if that is not what the model sent.
+    input: str | None = None
+    # A refusal may have no record to read.
+    refusal: Call | None = None
+
+
+def _as_text(input: Any) -> str:
+    data = whole_json_text(input) if isinstance(input, str | bytes) else to_json(input or {})
+    return data.decode(errors="replace")
+
+
+def session_of(chat: Chat, *tools: str) -> Session:
+    return chat.services.bus.session(chat.id, principal=chat.principal, tools=tools, claims=chat.claims)
+
+
+async def store(chat: Chat, value: list[Any] | dict[str, Any]) -> str:
+    """The value's JSON text, or the id of an artifact that holds it."""
+    data = to_json(value)
+    if len(data) <= _INLINE_BYTES:
+        return data.decode()
+    return (await session_of(chat).artifacts.put(data, "application/json")).id
+
+
+async def load(chat: Chat, stored: str) -> Any:
+    return msgspec.json.decode(
+        stored if stored.startswith(("[", "{")) else await session_of(chat).artifacts.get(stored)
+    )
+
+
+async def load_history(chat: Chat, stored: str) -> list[Question | Step]:
+    return [
+        Question(**item)
+        if isinstance(item, dict)
+        else [Words(**part) if "text" in part else Exchange(**part) for part in item]
+        for item in await load(chat, stored)
+    ]
