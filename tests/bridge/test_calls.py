@@ -8,6 +8,7 @@ from toolbus import ToolCall
 from toolbus.bridge import Address, Bridge, BridgeError, Catalog, Manifest, ManifestComponent, Turn
 
 APPLIED = {"status": "applied"}
+from toolbus_bridge.stand_ins import StandIn
 
 
 async def updates_until(page, done, after=None):
@@ -77,7 +78,7 @@ async def test_the_id_of_a_call_met_through_a_business_id_only_reads_and_only_in
     other = open_page()
     first, met = await page.run("form.pay-once", bill), await other.run("form.pay-once", bill)
     assert (met.replayed, met.address, (await other.get(met.id)).output) == (True, first.address, first.output)
-    moved = met.id.replace(named("form.pay-once"), named("form.pay"))
+    moved = StandIn(first.id, met.order, named("form.pay")).id(lambda _: met.id.partition(".")[2])
     for act, id in [(page.get, met.id), (other.get, first.id), (other.get, moved), (other.cancel, met.id)]:
         with pytest.raises(BridgeError, match="call-not-found"):
             await act(id)

@@ -14,9 +14,7 @@ _HELP = (
 )
 _ORDER = re.compile(r"\b[a-z]-\d+\b")
 # Whatever may be part of an amount, and then the spellings that can mean only one.
-_NUMBER = re.compile(
-    r"[-\u2212]?\s*[$\u20ac\u00a3]?\s*[-\u2212]?[.,]?\d(?:[\d.,]*\d)?(?:\s*(?:%|(?:cents?|euros?|k)\b)|\w*)"
-)
+_NUMBER = re.compile(r"(?:[-\u2212$\u20ac\u00a3] ?){0,2}[.,]?\d(?:[\d.,]*\d)?(?: ?(?:%|(?:cents?|euros?|k)\b)|\w*)")
 _DOLLARS = re.compile(r"\$?\s*(?P<whole>\d{0,7}|[1-9]\d{0,2}(?:,\d{3}){1,2})(?:[.,](?P<fraction>\d\d?))?")
 _CENTS = re.compile(r"(\d{1,7})\s*cents?")
 
