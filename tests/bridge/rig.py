@@ -25,7 +25,7 @@ NUMBER = {"type": "object", "properties": {"n": {"type": "integer", "maximum": 9
 TOOLS = {
     "chart": ["show", "count", "narrow", "broken", "mistyped", "spoiled"],
     "twin": ["show"],
-    "form": ["pay", "pay-large", "pay-once"],
+    "form": ["pay", "pay-large", "pay-once", "order"],
     "note": ["display", "append", "brief"],
 }
 MANIFEST = {"version": "1", "components": [{"id": id, "tools": tools} for id, tools in TOOLS.items()]}
@@ -50,6 +50,7 @@ def worker_tools():
     catalog.add("form", "pay", server_tool="pay", approval="always")
     catalog.add("form", "pay-large", server_tool="pay", approval=lambda input: input["cents"] > 100)
     catalog.add("form", "pay-once", server_tool="pay_once")
+    catalog.add("form", "order", server_tool="order")
     return catalog
 
 
@@ -79,6 +80,8 @@ class Rig:
     gates: dict = field(default_factory=lambda: defaultdict(anyio.Event))
     questions: dict = field(default_factory=lambda: defaultdict(list))
     incidents: list = field(default_factory=list)
+    # By chat and cents: policy waits for this before it answers.
+    held: dict = field(default_factory=dict)
     banned: set = field(default_factory=set)
     prompts: list = field(default_factory=list)
 
@@ -108,8 +111,10 @@ class Rig:
         server = self.testbed.server
         return bridge.serve(server.url, server.credentials("app"), worker_creds=server.credentials("worker"))
 
-    def _policy(self, request):
+    async def _policy(self, request):
         self.questions[request.session].append(request)
+        if gate := self.held.get((request.session, request.input.get("cents"))):
+            await gate.wait()
         if request.session in self.banned:
             return "deny"
         return "ask" if request.input.get("cents", 0) > 9000 else "allow"
@@ -143,6 +148,17 @@ class Rig:
             if not bill.startswith("quick"):
                 await self.gates[ctx.session].wait()
             return {"receipt": bill}
+
+        @worker.flow(effect="write", tools=["pay"])
+        async def order(flow: toolbus.Flow, broken: bool = False) -> dict:
+            """Ask what to pay, pay it, and wait for the shipment."""
+            if broken:
+                await flow.call("pay", {"cents": 1})
+                raise RuntimeError(PLANTED)
+            cents = await flow.wait("cents", int, prompt="How much?")
+            paid = await flow.call("pay", {"cents": cents}, needs_approval=True)
+            await flow.wait("shipped")
+            return paid.unwrap()
 
         @worker.tool(effect="read")
         async def payments(ctx: toolbus.Context) -> list[int | str]:
@@ -182,7 +198,7 @@ class Page(BridgeClient):
     """A client for a chat of its own, unless it is given one."""
 
     def __init__(self, copy, chat=None, *, principal="ada", may_call=True):
-        self.url, self.chat = copy.url, chat or os.urandom(6).hex()
+        self.url, self.chat, self.principal = copy.url, chat or os.urandom(6).hex(), principal
         self.token = Tokens(SECRET).mint(principal=principal, chat=self.chat, claims={"plan": "pro"}, may_call=may_call)
         self.headers = {"authorization": f"Bearer {self.token}"}
         super().__init__(copy.url, self.token)

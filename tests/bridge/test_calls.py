@@ -6,9 +6,9 @@ import pytest
 from tests.bridge.rig import MANIFEST, NUMBER, PLANTED, SECRET, named
 from toolbus import ToolCall
 from toolbus.bridge import Address, Bridge, BridgeError, Catalog, Manifest, ManifestComponent, Turn
+from toolbus_bridge.stand_ins import StandIn
 
 APPLIED = {"status": "applied"}
-from toolbus_bridge.stand_ins import StandIn
 
 
 async def updates_until(page, done, after=None):

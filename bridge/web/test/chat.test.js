@@ -4,7 +4,7 @@ import { createHmac, randomUUID } from "node:crypto";
 import { describe, test } from "node:test";
 import { setTimeout as sleep } from "node:timers/promises";
 import { z } from "zod";
-import { Controller, ToolError } from "../src/toolbus.js";
+import { Controller, readEvents, ToolError } from "../src/toolbus.js";
 
 const { BRIDGE_URLS, BRIDGE_SECRET } = process.env;
 const URLS = BRIDGE_URLS.split(" ");
@@ -42,7 +42,7 @@ for (const name of ["ai6", "ai"]) {
       const note = { execute: (input, call) => (runs.push(input.n), execute ? execute(input, call) : input) };
       controller.mount("chart", { show: points, count: points, broken: points });
       controller.mount("twin", { show: points });
-      controller.mount("form", { pay: {}, "pay-large": {}, "pay-once": {} });
+      controller.mount("form", { pay: {}, "pay-large": {}, "pay-once": {}, order: {} });
       let unmount = controller.mount("note", { display: note, append: note });
       const render = (all) => {
         state.messages = all;
@@ -95,6 +95,78 @@ for (const name of ["ai6", "ai"]) {
       const headers = { authorization: `Bearer ${mint(id)}` };
       chat.transport = new sdk.DefaultChatTransport({ api: `${URLS[0]}/v1/chat`, headers, body: { manifest: controller.manifest() } });
       assert.deepEqual(await ask([["chart.count", { n: 2 }]]), [{ count: 2 }]);
+    });
+
+    test("a stock resume after a reload replaces the half of a reply with the whole", async (context) => {
+      const first = openTab(context);
+      await first.ask([["chart.count", { n: 2 }]]);
+      const whole = structuredClone(first.chat.messages);
+      const half = structuredClone(whole);
+      Object.assign(half[1].parts.at(-1), { text: "[", state: "streaming" });
+      const { chat } = openTab(context, { id: first.id, messages: half });
+      chat.transport = new sdk.DefaultChatTransport({ api: `${URLS[1]}/v1/chat`, headers: { authorization: `Bearer ${mint(first.id)}` } });
+      await chat.resumeStream();
+      assert.deepEqual(chat.messages, whole);
+    });
+
+    test("a stream that breaks after every chunk, and an approval that gets a 503, give the same reply", async (context) => {
+      let [breaks, refused] = [0, 0];
+      const oneChunk = async (url, init) => {
+        if (!url.includes("/chat")) return fetch(url, init);
+        if (url.endsWith("/chat") && init.body.includes("approval-responded") && !refused++) return new Response("busy", { status: 503 });
+        const response = await fetch(url, init);
+        for await (const { data } of readEvents(response)) return new Response(`data: ${data}\n\n`, (breaks++, response));
+      };
+      const replies = await Promise.all(
+        [fetch, oneChunk].map(async (send) => {
+          const tab = openTab(context, { fetch: send });
+          await tab.post([["form.pay", { cents: 5 }], ["chart.count", { n: 1 }]], [["payments", {}]]);
+          await tab.chat.addToolApprovalResponse({ id: tab.calls()[0].approval.id, approved: true });
+          assert.deepEqual(await tab.told(), [APPLIED, { count: 1 }, [5]]);
+          await sdk.validateUIMessages({ messages: tab.chat.messages });
+          return tab.chat.lastMessage.parts.map(({ type, state, text, output }) => [type, state, text, output]);
+        }),
+      );
+      assert.deepEqual(replies[1], replies[0]);
+      assert.ok(breaks > 20 && refused > 1);
+    });
+
+    test("stop() ends a turn whose answer never reached the page", async (context) => {
+      const deaf = async (url, init) => (url.endsWith("/chat") ? Promise.reject(await fetch(url, init)) : fetch(url, init));
+      const tab = openTab(context, { fetch: deaf });
+      const posted = tab.post([["chart.show", { n: 1, gated: true }]]);
+      await until(() => tab.of("chart").status === "loading");
+      await Promise.all([tab.chat.stop(), posted]);
+      await until(() => tab.of("chart").error?.code === "cancelled");
+    });
+
+    test("the stored chat brings another tab's messages and answers into useChat, and an edit takes them out", async (context) => {
+      const tab = openTab(context);
+      const { chat: stored, deny } = openTab(context, { id: tab.id }).controller;
+      stored.subscribe(() => {});
+      await tab.post([["form.pay", { cents: 5 }]]);
+      await until(() => stored.getSnapshot().status === "awaiting-approval");
+      await deny(tab.calls()[0].toolCallId, { message: "Too much." });
+      await until(() => stored.getSnapshot().status === "ready");
+      const older = { id: "older", role: "user", parts: [{ type: "text", text: "[]" }] };
+      const merged = stored.merge([older, ...tab.chat.messages]);
+      assert.deepEqual([merged.length, JSON.parse(merged[2].parts.at(-1).text)[0].error.message], [3, "Too much."]);
+      assert.equal(stored.merge(merged), merged);
+      await sdk.validateUIMessages({ messages: merged });
+      await tab.chat.sendMessage({ text: "[]", messageId: merged[1].id });
+      await until(() => stored.getSnapshot().messages[1]?.parts.at(-1).text === "[]");
+      assert.deepEqual(stored.merge(merged).map(({ parts }) => parts.at(-1).text), ["[]", "[]", "[]"]);
+    });
+
+    test("a component shows a flow as waiting or paused, and not as failed", async (context) => {
+      const tab = openTab(context);
+      await tab.ask([["form.order", {}]]);
+      await until(() => tab.of("form").flow?.waitingFor[0].kind === "question");
+      await tab.controller.reply(tab.of("form").flow.waitingFor[0].id, 7);
+      await until(() => tab.of("form").flow?.waitingFor[0]?.input?.cents === 7);
+      await tab.ask([["form.order", { broken: true }]]);
+      await until(() => tab.of("form").flow?.state === "paused");
+      assert.equal(tab.of("form").status, "loading");
     });
 
     test("call_1 in two turns runs twice, and each shows its own result after a reload", async (context) => {

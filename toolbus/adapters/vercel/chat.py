@@ -17,7 +17,7 @@ from toolbus.adapters.vercel.history import OpenPart, PostedReply, Reader, quest
 from toolbus.adapters.vercel.model import Asked, ChatModel, Exchange, Prompt, Question, Response, Say, Words
 from toolbus.adapters.vercel.reading import Follower, RunReader, list_runs, wake
 from toolbus.adapters.vercel.running import TurnRunner, refusal_of
-from toolbus.adapters.vercel.stored import TurnInput, session_of, store
+from toolbus.adapters.vercel.stored import TurnInput, discard, session_of, store
 from toolbus.adapters.vercel.stream import HEADERS, Writer
 from toolbus_actors.runtime.tasks import task_group
 from toolbus_actors.worker.context import Context
@@ -95,7 +95,13 @@ class VercelChat:
         else:
             input = await self._input(chat, reader, turn, earlier, PostedReply() if runs else posted)
             input = replace(input, manifest=request.manifest)
-            run = await _start(chat, await _taking_over(chat, input, runs[0].call_id) if runs else input, len(runs))
+            try:
+                run = await _start(chat, await _taking_over(chat, input, runs[0].call_id) if runs else input, len(runs))
+            except BridgeError:
+                # Not least for a turn that has been erased, and that an open tab has posted again.
+                await discard(chat, input.question)
+                await discard(chat, input.history)
+                raise
         return _stream(chat, turn, run, reply, mismatched=mismatched)
 
     async def _input(

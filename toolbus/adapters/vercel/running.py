@@ -142,7 +142,7 @@ def refusal_of(chat: Chat, result: Result) -> BridgeError:
         return BridgeError("rate-limited", error.message)
     if error and error.code == "result-gone":
         return BridgeError("call-not-found", "This turn has been erased.")
-    if error and error.retryable:
+    if error and error.code == "overloaded":
         return BridgeError("bus-unavailable")
     refused = BridgeError("forbidden", "The server's policy does not allow this chat.")
     tools = ", ".join(chat_tools(chat.services.name))

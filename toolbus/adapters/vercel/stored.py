@@ -87,10 +87,17 @@ async def store(chat: Chat, value: list[Any] | dict[str, Any]) -> str:
     return (await session_of(chat).artifacts.put(data, "application/json")).id
 
 
+async def discard(chat: Chat, stored: str) -> None:
+    if not _is_inline(stored):
+        await session_of(chat).artifacts.delete(stored)
+
+
+def _is_inline(stored: str) -> bool:
+    return stored.startswith(("[", "{"))
+
+
 async def load(chat: Chat, stored: str) -> Any:
-    return msgspec.json.decode(
-        stored if stored.startswith(("[", "{")) else await session_of(chat).artifacts.get(stored)
-    )
+    return msgspec.json.decode(stored if _is_inline(stored) else await session_of(chat).artifacts.get(stored))
 
 
 async def load_history(chat: Chat, stored: str) -> list[Question | Step]:
