@@ -82,6 +82,34 @@ async def basics() -> Figures:
         return figures | {"open-loop median ms": median, "open-loop p99 ms": p99}
 
 
+async def processor() -> Figures:
+    """The executor alone bounds what one bus can do on a larger machine, so here it has a process to itself."""
+    with Stage() as stage:
+        deployment = Deployment.create(stage.folder / "deployment")
+        deployment.add_worker("bench", ["*"])
+        app, core = deployment.add_app("bench-app"), ("--creds", deployment.credentials_path("core"))
+        (config,) = deployment.config_paths
+        server = stage.stack.enter_context(NatsProcess(find_server(), config, stage.folder / "nats.log"))
+        pids = {
+            "executor": stage.start_toolbus("serve", "executor", *core).pid,
+            "router and authorizer": stage.start_toolbus(
+                "serve", "router", "authorizer", "--policy", POLICY, *core
+            ).pid,
+            "worker": stage.start_toolbus("worker", WORKER, "--creds", deployment.credentials_path("bench")).pid,
+            "nats-server": server.pid,
+            "caller": os.getpid(),
+        }
+        async with toolbus.connect(creds=app) as bus:
+            call, count = Running(stage, bus, psutil.Process(pids["executor"])).caller(["write"]), 30_000
+            await load.repeat(call, 2000, load.CALLERS)
+            before = {name: sum(psutil.Process(pid).cpu_times()[:2]) for name, pid in pids.items()}
+            await load.repeat(call, count, load.CALLERS)
+            return {
+                f"{name} µs a call": (sum(psutil.Process(pid).cpu_times()[:2]) - before[name]) / count * 1e6
+                for name, pid in pids.items()
+            }
+
+
 async def sizes() -> Figures:
     figures = {}
     for kib in (1, 32, 500):
@@ -170,6 +198,7 @@ SCENARIOS = {
     each.__name__: each
     for each in (
         basics,
+        processor,
         sizes,
         scaling,
         tools,

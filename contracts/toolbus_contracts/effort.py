@@ -15,7 +15,7 @@ T = TypeVar("T")
 # A step is about 50 ns.
 QUICK_STEPS = 200_000
 # Parsing a value, copying it and walking it in Python, for each unit of its size.
-_STEPS_TO_READ = 40
+_STEPS_TO_READ = 16
 
 
 class Costly(BaseException):

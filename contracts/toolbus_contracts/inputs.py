@@ -60,13 +60,18 @@ def _check_decimal(number: Decimal | msgspec.Raw) -> None:
         raise ValueError(f"{number} is not a number")
 
 
-_parse = json.JSONDecoder(object_pairs_hook=_object, parse_float=_number, parse_constant=_constant).decode
+_decode = msgspec.json.Decoder(float_hook=_number).decode
+_parse_to_explain = json.JSONDecoder(object_pairs_hook=_object, parse_float=_number, parse_constant=_constant).decode
 _encode = msgspec.json.Encoder().encode
 _to_builtins = partial(msgspec.to_builtins, enc_hook=simplified, builtin_types=[Decimal, msgspec.Raw])
 # Escapes in JSON text: a whole surrogate pair, half of one, or anything else, such as a backslash before a `u`.
 _ESCAPE = re.compile(
     rb"\\u[dD][89abAB][0-9a-fA-F]{2}\\u[dD][c-fC-F][0-9a-fA-F]{2}|(\\u[dD][89a-fA-F][0-9a-fA-F]{2})|\\."
 )
+_BRACES_TO_BRACKETS = bytes.maketrans(b"{}", b"[]")
+_NO_MARKS = bytes(set(range(256)) - set(b'[]{}:"'))
+# How MessagePack begins a NaN or an infinity.
+_PACKED_NON_FINITE = re.compile(rb"\xcb[\x7f\xff][\xf0-\xff]")
 _encode_sorted = msgspec.json.Encoder(order="sorted").encode
 
 
@@ -75,44 +80,67 @@ def check_size(data: bytes | msgspec.Raw, max_bytes: int) -> None:
         raise InputProblem(f"The input has {len(data):,} bytes; the limit is {max_bytes:,}.", "input-too-large")
 
 
-def _deeper_than(value: Any, levels: int) -> bool:
-    containers = [value] if isinstance(value, dict | list) else []
-    for _ in range(levels):
-        containers = [
-            child
-            for parent in containers
-            for child in (parent.values() if isinstance(parent, dict) else parent)
-            if isinstance(child, dict | list)
-        ]
-    return bool(containers)
+def _outline(data: bytes) -> bytes:
+    """The brackets and colons of a JSON text that lie outside its strings. Braces become brackets."""
+    if b"\\" in data:
+        data = data.replace(b"\\\\", b"").replace(b'\\"', b"")
+    marks = data.translate(_BRACES_TO_BRACKETS, _NO_MARKS).replace(b'""', b"")
+    return b"".join(marks.split(b'"')[::2])
+
+
+def _deeper_than(outline: bytes, levels: int) -> bool:
+    brackets = outline.replace(b":", b"")
+    while len(brackets) > 2 * levels > 0:
+        # This takes away the innermost level, everywhere.
+        brackets, levels = brackets.replace(b"[]", b""), levels - 1
+    return len(brackets) > 2 * levels
 
 
 def check_claims(claims: dict[str, Any]) -> None:
     """Claims are decoded by every actor and with every record, where deep nesting would exhaust the stack."""
-    if _deeper_than(claims, MAX_CLAIMS_DEPTH):
+    if _deeper_than(_outline(data := _encode(claims)), MAX_CLAIMS_DEPTH):
         raise InputProblem(f"The claims are nested more than {MAX_CLAIMS_DEPTH} levels deep.", "input-too-large")
-    if len(_encode(claims)) > MAX_CLAIMS_BYTES:
+    if len(data) > MAX_CLAIMS_BYTES:
         raise InputProblem(f"The claims are over {MAX_CLAIMS_BYTES:,} bytes.", "input-too-large")
 
 
 def parse_json(data: bytes, max_depth: int) -> Any:
-    """Refuses what JSON readers disagree on: duplicate keys, NaN, infinities and deep nesting."""
+    """Refuses what JSON readers disagree on: duplicate keys, NaN, infinities, half a character and deep nesting."""
     try:
-        value = _parse(data.decode())
-        too_deep = data.count(b"[") + data.count(b"{") > max_depth and _deeper_than(value, max_depth)
-    except InputProblem:
-        raise
+        value = _decode(data)
     except RecursionError:
-        too_deep = True
+        raise _too_deep(max_depth) from None
+    except (ValueError, ArithmeticError):
+        raise _fault_in(data, max_depth) from None
+    if isinstance(value, dict | list):
+        # Of two equal keys the decoder keeps one, so the value then has fewer keys than the text.
+        again = _encode(value)
+        if again != data and _outline(again).count(b":") != _outline(data).count(b":"):
+            raise _fault_in(data, max_depth)
+        if len(data) > 2 * max_depth and _deeper_than(_outline(data), max_depth):
+            raise _too_deep(max_depth)
+    return value
+
+
+def _too_deep(max_depth: int) -> InputProblem:
+    return InputProblem(f"The JSON is nested more than {max_depth} levels deep.", "input-too-large")
+
+
+def _fault_in(data: bytes, max_depth: int) -> InputProblem:
+    """What is wrong with a text that was refused. The standard library's parser is slower, but can say."""
+    try:
+        canonical(_parse_to_explain(data.decode()))
+    except InputProblem as problem:
+        return problem
+    except RecursionError:
+        return _too_deep(max_depth)
     except json.JSONDecodeError as error:
         if data.startswith(codecs.BOM_UTF8):
-            raise InputProblem("Not valid JSON: it starts with a byte order mark.") from None
-        raise InputProblem(f"Not valid JSON: {error.msg} at line {error.lineno}, column {error.colno}.") from None
+            return InputProblem("Not valid JSON: it starts with a byte order mark.")
+        return InputProblem(f"Not valid JSON: {error.msg} at line {error.lineno}, column {error.colno}.")
     except (ValueError, ArithmeticError):
-        raise InputProblem("Not valid JSON: it is not UTF-8, or a number has too many digits.") from None
-    if too_deep:
-        raise InputProblem(f"The JSON is nested more than {max_depth} levels deep.", "input-too-large")
-    return value
+        pass
+    return InputProblem("Not valid JSON: it is not UTF-8, or a number has too many digits.")
 
 
 def parse_input(data: bytes, max_bytes: int, max_depth: int) -> dict[str, Any]:
@@ -168,6 +196,14 @@ def check_finite(plain: Any) -> None:
         raise ValueError("it holds a NaN or an infinity; use None for a missing number") from None
 
 
+def _may_hold_non_finite(value: Any) -> bool:
+    """MessagePack keeps every float as it is, and is written much faster than `check_finite` walks a value."""
+    try:
+        return _PACKED_NON_FINITE.search(msgspec.msgpack.encode(value)) is not None
+    except (TypeError, ValueError, OverflowError):
+        return True
+
+
 def to_json(value: Any) -> bytes:
     """Encode a Python value, or raise InputProblem. `values/forms.py` lists the types beyond msgspec's own."""
     plain = None
@@ -183,7 +219,7 @@ def to_json(value: Any) -> bytes:
                 data = _encode(_mended(plain))
             value = plain
         # msgspec writes NaN as null, or as a string if it is a Decimal. Only then is a second look needed.
-        if b"null" in data or b'NaN"' in data or b'Infinity"' in data:
+        if (b"null" in data and _may_hold_non_finite(value)) or b'NaN"' in data or b'Infinity"' in data:
             check_finite(_to_builtins(value) if plain is None else plain)
     except RecursionError:
         raise InputProblem("The value is nested too deeply.", "input-too-large") from None

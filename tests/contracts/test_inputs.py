@@ -11,7 +11,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from toolbus_contracts.inputs import InputProblem, canonical, fingerprint, parse_input, to_json
+from toolbus_contracts.inputs import InputProblem, canonical, fingerprint, parse_input, parse_json, to_json
 
 seeded = settings(derandomize=True, deadline=None, database=None)
 NAN = float("nan")
@@ -162,3 +162,21 @@ def test_what_is_not_json_is_a_problem():
 def test_a_number_is_refused_rather_than_made_whole(text):
     with pytest.raises(InputProblem, match="fraction"):
         parse_input(b'{"a":%b}' % text.encode(), 100, 1)
+
+
+@pytest.mark.parametrize(
+    ("text", "problem"),
+    [
+        (r'{"a": 1, "\u0061": "\u003a"}', "appears twice"),
+        (r'{"": ":", "": "\\"}', "appears twice"),
+        (r'{"a": "\"]]]]", "b": [[[1]]]}', "nested more than 3"),
+        (r'{"a": "[[[[\\", "b:": [[":"]], "c": "\u003a"}', None),
+        (r'["\ud800"]', "half of a Unicode"),
+    ],
+)
+def test_what_stands_in_a_string_neither_hides_nor_feigns_a_fault(text, problem):
+    if problem is None:
+        assert parse_json(text.encode(), 3) == json.loads(text)
+    else:
+        with pytest.raises(InputProblem, match=problem):
+            parse_json(text.encode(), 3)

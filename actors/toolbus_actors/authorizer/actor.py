@@ -79,7 +79,7 @@ class Authorizer:
             raise BadMessage("A call with no route cannot be judged.")
 
         def deliver(verdict: Verdict) -> None:
-            self._link.send(subjects.ACCEPT, replace(routed, verdict=verdict))
+            self._link.pass_on(subjects.ACCEPT, replace(routed, verdict=verdict))
 
         question = routed.question(routed.route.effect, routed.request.input)
         self._ask(_Asked(routed.reply, question, routed.route.version, deliver))

@@ -174,11 +174,11 @@ class Router:
                 partial(self._on_value_read, command, what),
             )
         else:
-            self._link.send(subjects.COMMAND, command)
+            self._link.pass_on(subjects.COMMAND, command)
 
     def _on_value_read(self, command: Command, what: str, problem: str | Unfinished | None) -> None:
         if problem is None:
-            self._link.send(subjects.COMMAND, command)
+            self._link.pass_on(subjects.COMMAND, command)
         else:
             cause = f"Its check {problem.why}." if isinstance(problem, Unfinished) else problem
             self._link.send(command.reply, rejected(BadMessage(f"The {what} cannot be used. {cause}")))

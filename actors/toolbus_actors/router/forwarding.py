@@ -45,4 +45,4 @@ class Forwarding:
             # No call: the executor wants to know whether an approver's input would do.
             self._link.send(routed.reply, routed)
         else:
-            self._link.send(subjects.ACCEPT if routed.refusal else subjects.AUTHORIZE, routed)
+            self._link.pass_on(subjects.ACCEPT if routed.refusal else subjects.AUTHORIZE, routed)

@@ -157,6 +157,7 @@ class Link:
         self._numbers = itertools.count()
         # It goes on from one reconnection to the next, so the node that has just failed is the last to be tried.
         self._urls: Iterator[str] = itertools.cycle(random.sample(credentials.urls, len(credentials.urls)))
+        self._own_handlers: dict[str, Handler] = {}
         self._listeners: dict[_Listener, str | None] = {
             _Listener(f"{peer.inbox}.{self.id}.*", "", self._on_answer): None for peer in peers
         }
@@ -173,6 +174,13 @@ class Link:
     def send(self, subject: str, message: Message) -> None:
         """Publish a message that gets no answer. It is dropped while the link is not connected."""
         self.connection.post(subject, encode(message))
+
+    def pass_on(self, subject: str, message: Message) -> None:
+        """Send to any one listener. If there is one on this link, that saves the way to NATS and back."""
+        if handler := self._own_handlers.get(subject):
+            handler(subject, "", encode(message))
+        else:
+            self.send(subject, message)
 
     def exchange(self, peer: Peer = CORE) -> Exchange:
         """A new reply address of one of the link's peers."""
@@ -214,9 +222,12 @@ class Link:
         """Subscribe for the length of the block. Of the listeners with one `queue`, only one gets each message."""
         listener = _Listener(subject, queue, handler)
         self._listeners[listener] = self.connection.route(*listener)
+        self._own_handlers[subject] = handler
         try:
             yield
         finally:
+            if self._own_handlers.get(subject) is handler:
+                del self._own_handlers[subject]
             if (route := self._listeners.pop(listener)) is not None:
                 self.connection.unroute(route)
 

@@ -9,7 +9,7 @@ from toolbus_actors.executor.store.facts import Facts
 from toolbus_actors.executor.term import Term
 from toolbus_actors.runtime.checks import Requester, Unfinished
 from toolbus_contracts.effort import reading
-from toolbus_contracts.inputs import InputProblem, canonical, parse_json
+from toolbus_contracts.inputs import InputProblem, parse_json
 from toolbus_contracts.lifecycle.state import Call
 from toolbus_contracts.models.capabilities import CAPABILITIES
 from toolbus_contracts.models.conversations import state_fits
@@ -50,7 +50,7 @@ def _problem(values: list[bytes], schema: Schema | None, max_depth: int) -> str 
     try:
         for data in reversed(values):
             reading(data)
-            canonical(value := parse_json(data, max_depth))
+            value = parse_json(data, max_depth)
     except InputProblem as error:
         return str(error)
     return schema.problem(value) if schema else None

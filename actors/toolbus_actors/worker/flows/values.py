@@ -15,7 +15,7 @@ import msgspec
 
 from toolbus_actors.worker.tools import signatures
 from toolbus_actors.worker.tools.annotations import Decode, SchemaBuilder, decoder_of
-from toolbus_contracts.inputs import InputProblem, canonical, parse_json, to_json
+from toolbus_contracts.inputs import InputProblem, parse_json, to_json
 from toolbus_contracts.settings import Settings
 
 # What `uuid.uuid4`, `datetime.now` and their like return, with no annotation to say so.
@@ -56,7 +56,7 @@ def to_record(name: str, fn: Callable[..., Any], value: Any, settings: Settings)
             raise InputProblem(
                 f"It has {len(data):,} bytes, and the limit is {settings.max_output_bytes:,}. Store it as an artifact."
             )
-        canonical(parse_json(data, settings.max_depth))
+        parse_json(data, settings.max_depth)
         from_record(fn, msgspec.Raw(data), value_type)
     except InputProblem as problem:
         raise ValueError(f"The value of the step {name!r} cannot be recorded. {problem}") from None
