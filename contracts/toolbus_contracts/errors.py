@@ -168,21 +168,31 @@ class ToolError(Exception):
         code: Up to 64 characters, for programs to tell errors apart.
         retryable: Trying again may help. The bus does so itself if the tool has `retry=`.
         retry_after: The least seconds to wait before that. It implies `retryable`.
+        may_have_acted: Something may have changed after all. The call then keeps its business id and its share of
+            each limit, and is not retried.
     """
 
     # A subclass may set its own.
     code = "tool-error"
     retryable = False
     retry_after: float | None = None
+    may_have_acted = False
 
     def __init__(
-        self, message: str, *, code: str | None = None, retryable: bool | None = None, retry_after: float | None = None
+        self,
+        message: str,
+        *,
+        code: str | None = None,
+        retryable: bool | None = None,
+        retry_after: float | None = None,
+        may_have_acted: bool | None = None,
     ) -> None:
         super().__init__(message)
         self.message = message
         self.code = self.code if code is None else code
         self.retry_after = self.retry_after if retry_after is None else max(float(retry_after), 0)
         self.retryable = (self.retryable or self.retry_after is not None) if retryable is None else retryable
+        self.may_have_acted = self.may_have_acted if may_have_acted is None else may_have_acted
         if not isinstance(self.code, str) or not 1 <= len(self.code) <= 64:
             raise ValueError("An error code is a text of 1 to 64 characters.")
         if not math.isfinite(self.retry_after or 0):

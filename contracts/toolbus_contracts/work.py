@@ -132,6 +132,8 @@ class RunResult(Part, frozen=True, kw_only=True):
     code: Code = "tool-error"
     message: Annotated[str, Meta(max_length=MAX_MESSAGE_CHARS)] = ""
     retryable: bool = False
+    # With `error`: the tool does not vouch that nothing changed.
+    may_have_acted: bool = False
     detail: Detail | None = None
     # Files that the run stored; each gets an event. With `too-large`, `kept` is the one that holds the output.
     produced: Annotated[list[ArtifactId], Meta(max_length=MAX_PRODUCED)] = []
@@ -203,6 +205,7 @@ class Inquiries(Answer, frozen=True, kw_only=True):
     """For the tool's `reconcile` function. The tool itself must not be run. Send `Reconciled` for each."""
 
     jobs: list[Job]
+    # On a clock of the executor's. Send it back as it is.
     asked_at: float
 
 

@@ -1,5 +1,7 @@
 """`retry=` runs a call again only where that is safe, and `reconcile=` settles one that nobody saw end."""
 
+import time
+
 import anyio
 import pytest
 
@@ -34,6 +36,8 @@ class Bank:
                 raise toolbus.ToolError("Busy.", code="busy", retryable=True)
             case "no":
                 raise toolbus.ToolError("No.", code="no")
+            case "partly":
+                raise toolbus.ToolError("Half done.", code="partly", retryable=True, may_have_acted=True)
             case "bug":
                 raise RuntimeError("hunter2")
             case "unsure":
@@ -55,6 +59,7 @@ async def test_a_call_runs_again_only_where_that_is_safe(testbed):
         ("pay", "busy busy busy ok", 3, ("failed", "busy", "yes", True)),
         ("pay", "no ok", 1, ("failed", "no", "yes", False)),
         ("pay", "busy bug ok", 2, ("failed", "tool-failed", "yes", False)),
+        ("pay", "partly ok", 1, ("failed", "partly", "yes", False)),
         ("pay", "unsure ok", 1, ("unknown", "outcome-unknown", "maybe", False)),
         ("pay", "busy lost ok", 2, ("unknown", "outcome-unknown", "maybe", False)),
         ("upsert", "bug unsure ok", 3, None),
@@ -184,3 +189,39 @@ async def test_reconcile_is_not_asked_while_the_tool_runs_nor_believed_while_its
     assert ending(await reaches(bus, dropped, "failed")) == ("failed", "not-sent", "no", True)
     assert await record_types(bus, dropped) == ["Accepted", "Started", "Finished", "Finished"]
     assert (await session.call("transfer", {"order": "dropped"})).output == "sent"
+
+
+@pytest.mark.parametrize("days_at_start", [0, -30])
+async def test_a_clock_that_jumps_ahead_does_not_make_reconcile_believed_early(testbed, monkeypatch, days_at_start):
+    asked, real = [], time.time
+
+    async def run(order, ctx):
+        raise toolbus.OutcomeUnknown
+
+    async def reconcile(input, ctx):
+        asked.append(ctx.call_id)
+        raise toolbus.ToolError("The bank has no such transfer yet.")
+
+    bus = await testbed.start(lease=2)
+    monkeypatch.setattr(time, "time", lambda: real() + days_at_start * 86_400)
+    await testbed.add_worker(transfers(run, reconcile=reconcile))
+    call = await bus.session("chat", principal="ann", tools=["transfer"]).call("transfer", {"order": "1"})
+    monkeypatch.setattr(time, "time", lambda: real() + (days_at_start + 30) * 86_400)
+    asked.clear()
+
+    async def asked_twice_or_settled():
+        return len(asked) > 2 or (await bus.wait(call.call_id, 0)).state != "unknown"
+
+    await until(asked_twice_or_settled)
+    assert (await bus.wait(call.call_id, 0)).state == "unknown"
+
+
+async def test_a_pause_that_was_set_under_a_clock_a_month_ahead_lasts_only_its_length(testbed, monkeypatch):
+    bank, real = Bank(), time.time
+    bus = await testbed.start(bank.worker)
+    monkeypatch.setattr(time, "time", lambda: real() + 30 * 86_400)
+    call = await bank.session(bus).submit("pay", {"script": "0.5 ok"})
+    await until(lambda: bank.runs)
+    await reaches(bus, call, "queued")
+    monkeypatch.setattr(time, "time", real)
+    assert (await bus.wait(call.call_id, 20)).output == 2

@@ -122,6 +122,7 @@ class Leader:
             self._workers.models.end_stranded()
             self._flows.second_tries.check()
             self._calls.waiters.tell_slow()
+            self._calls.pauses.end_overdue()
             self._fire_timers(results_may_be_waiting=now - self._listening_since < settings.lease / 4)
 
     def _fire_timers(self, *, results_may_be_waiting: bool) -> None:

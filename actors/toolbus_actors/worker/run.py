@@ -63,6 +63,7 @@ def _declined(run: str, error: ToolError) -> RunResult:
         code=_sendable(error.code)[:64] or ToolError.code,
         message=_sendable(str(getattr(error, "message", error)))[:MAX_MESSAGE_CHARS],
         retryable=bool(error.retryable),
+        may_have_acted=bool(error.may_have_acted),
         retry_after=None if error.retry_after is None else max(float(error.retry_after), 0),
         detail=describe(error.__cause__) if error.__cause__ else None,
     )

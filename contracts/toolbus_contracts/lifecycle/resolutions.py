@@ -7,7 +7,6 @@ from toolbus_contracts.errors import AlreadyDecided, WrongState, failure
 from toolbus_contracts.lifecycle.records import Cleared, Finished, Inconclusive
 from toolbus_contracts.lifecycle.rules import Records, outcome_of, tool_error
 from toolbus_contracts.lifecycle.state import Call
-from toolbus_contracts.settings import Settings
 from toolbus_contracts.wire import NULL
 from toolbus_contracts.work import RunResult
 
@@ -67,23 +66,18 @@ def _what_happened(call: Call, outcome: Finished) -> str:
     return f"This call has already ended as {call.state}, with {outcome.error.code}, so there is nothing to resolve."
 
 
-def quiet_at(call: Call, settings: Settings) -> float:
-    """From when on no run of an `unknown` call can still have its effect, even on a worker that is out of reach."""
-    assert call.outcome is not None
-    # With no attempt on record it comes from a backup, and may have been started at any time before the restore.
-    deadline = call.deadline if call.attempts else call.outcome.at + call.accepted.timeout
-    return deadline + settings.overrun
+def reconcile(call: Call, now: float, finding: RunResult, via: str, *, quiet: bool) -> Records:
+    """`finding` is how the tool's `reconcile` function ended.
 
-
-def reconcile(call: Call, now: float, finding: RunResult, asked_at: float, via: str, settings: Settings) -> Records:
-    """`finding` is how the tool's `reconcile` function ended, which began no sooner than `asked_at`."""
+    `quiet` says that when it began, no run could still have its effect, even on a worker that is out of reach.
+    """
     if call.state != "unknown" or call.held:
         return []
     if finding.ended == "returned":
         return [replace(outcome_of(call, now, finding), by=RECONCILE, via=via)]
     # With `retry_after`, the outside system was only too busy to answer.
-    if finding.ended == "error" and finding.retry_after is None:
-        if asked_at < quiet_at(call, settings):
+    if finding.ended == "error" and finding.retry_after is None and not finding.may_have_acted:
+        if not quiet:
             return []
         error = replace(tool_error(finding), ran="no", retryable=True)
         return [

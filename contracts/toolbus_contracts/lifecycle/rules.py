@@ -274,7 +274,7 @@ def _report_in_time(call: Call, now: float, result: RunResult, settings: Setting
 
 def _retry_after_failure(call: Call, now: float, result: RunResult) -> BackingOff | None:
     """A tool that is not repeatable runs again only when it has itself said that nothing changed."""
-    if result.ended == "error" and result.retryable:
+    if result.ended == "error" and result.retryable and not result.may_have_acted:
         return _retry(call, now, tool_error(result), declined=True, detail=result.detail)
     if result.ended in ("raised", "unknown") and call.accepted.repeatable:
         error = outcome_of(call, now, result).error
@@ -302,6 +302,9 @@ def outcome_of(call: Call, now: float, result: RunResult) -> Finished:
                 model_output=result.model_output,
                 provider_state=result.provider_state,
             )
+        case "error" if result.may_have_acted:
+            error = call.over_all_runs(tool_error(result), declined=False)
+            return Finished(call_id=call.id, at=now, state="failed", error=error, detail=result.detail)
         case "error":
             return _decline(call, now, tool_error(result), result.detail)
         case "raised":

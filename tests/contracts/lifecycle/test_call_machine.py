@@ -41,7 +41,8 @@ OUTPUT = msgspec.Raw(b'"done"')
 MONTH = 30 * 86_400
 RETRY = RetrySpec(attempts=3, backoff=2, max_backoff=60)
 RETRY_AFTER = 5
-ACTED = ("returned", "raised", "unknown", "invalid-output", "too-large", "interrupted")
+# `partly` is a ToolError with `may_have_acted=True`.
+ACTED = ("returned", "partly", "raised", "unknown", "invalid-output", "too-large", "interrupted")
 # `error` and `busy` are a ToolError, the second with `retryable=True`.
 RAN = (*ACTED, "error", "busy")
 DID_NOT_RUN = ("unstarted", "bad-input")
@@ -84,6 +85,8 @@ class Run:
 
     @property
     def result(self):
+        if self.ended == "partly":
+            return RunResult(run=self.name, ended="error", retryable=True, may_have_acted=True, detail=SECRET)
         if self.ended == "busy":
             return RunResult(run=self.name, ended="error", retryable=True, retry_after=RETRY_AFTER, detail=SECRET)
         return RunResult(run=self.name, ended=self.ended, output=OUTPUT, detail=SECRET)
@@ -309,13 +312,14 @@ class CallMachine(RuleBasedStateMachine):
 
     @precondition(lambda self: self.call.state == "unknown")
     @rule(
-        found=st.sampled_from(["returned", "error", "busy", "raised", "invalid-output"]), took=st.sampled_from([0, 35])
+        found=st.sampled_from(["returned", "error", "busy", "partly", "raised", "invalid-output"]),
+        took=st.sampled_from([0, 35]),
     )
     def reconcile(self, found, took):
         call, asked_at = self.call, self.now
         self.now += took
         may_act_until = call.deadline + SETTINGS.overrun if call.attempts else call.outcome.at
-        self.store(resolutions.reconcile(call, self.now, Run("", found).result, asked_at, "", SETTINGS))
+        self.store(resolutions.reconcile(call, self.now, Run("", found).result, "", quiet=asked_at >= may_act_until))
         if call.state == "unknown":
             assert call.held or found != "returned"
             return

@@ -104,6 +104,14 @@ async def test_a_password_in_a_commands_arguments_goes_nowhere(shop, tmp_path, c
     assert PASSWORD not in caplog.text + await everything_kept(shop, session)
 
 
+async def test_a_write_whose_error_is_shown_may_still_have_acted(shop, tmp_path):
+    config = config_file(tmp_path, db=notes(tmp_path, effects={"query": "write"}, only=["query"], showErrors=True))
+    async with imported(shop, config) as (_, session):
+        failed = await session.call("db_query", {"fail": True})
+    assert (failed.error.code, failed._sent.effect_possible) == ("mcp-error", True)
+    assert "cannot reach" in failed.for_model()["error"]["message"]
+
+
 @pytest.mark.parametrize("kind", ["http", "sse"])
 @pytest.mark.logs_error("Error in post_writer")
 async def test_a_password_in_a_failing_servers_url_goes_nowhere(shop, tmp_path, caplog, monkeypatch, kind):

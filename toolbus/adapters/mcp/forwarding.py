@@ -29,7 +29,6 @@ _FIRST_PAUSE = 0.25
 _LONGEST_PAUSE = 10
 _LONGEST_RETRY_AFTER = 3600
 _URL_SAFE = str.maketrans("-_", "+/")
-_MAY_HAVE_ACTED = " Part of its effect may have happened."
 
 
 class McpToolFailed(Exception):
@@ -119,7 +118,7 @@ class Forwarder:
         if not rules.show_errors:
             return McpToolFailed(text)
         only_reads = effect_of(self._tool, rules)[0] == "read"
-        return ToolError(text[:1500] + ("" if only_reads else _MAY_HAVE_ACTED), code="mcp-error")
+        return ToolError(text[:1500], code="mcp-error", may_have_acted=not only_reads)
 
     async def _part(self, block: types.ContentBlock, ctx: Context) -> Any:
         """Messages carry no bytes, so images, sound and files become artifacts."""

@@ -4,6 +4,7 @@ Lists of calls are in listing.py, events in event_queries.py, and counts in acti
 """
 
 import itertools
+import math
 import sqlite3
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
@@ -11,7 +12,7 @@ from typing import Any, TypeVar
 import anyio.to_thread
 import msgspec
 
-from toolbus_actors.executor.store.ledger import Ledger
+from toolbus_actors.executor.store.ledger import MARK_EVERY, Ledger
 from toolbus_actors.executor.store.listing import summary_of
 from toolbus_actors.executor.store.tables import read_records
 from toolbus_contracts import keys
@@ -87,3 +88,11 @@ def memos(db: sqlite3.Connection, prefix: bytes, after: bytes, limit: int) -> li
         (max(prefix, after + b"\0"), prefix + b"\xff" * 64, limit),
     )
     return [Memo(key=key, until=until, value=msgspec.Raw(value)) for key, until, value in rows]
+
+
+def age_at(db: sqlite3.Connection, position: int) -> float:
+    """An age of the bus by which the record at this position had been written."""
+    # A commit that is not marked follows a mark closely. If that mark is pruned, the next one comes after it.
+    before = db.execute("SELECT age FROM marks WHERE position <= ? ORDER BY position DESC LIMIT 1", (position,))
+    row = before.fetchone() or db.execute("SELECT age FROM marks ORDER BY position LIMIT 1").fetchone()
+    return float(row[0]) + MARK_EVERY if row else math.inf

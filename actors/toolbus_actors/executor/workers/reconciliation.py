@@ -4,18 +4,20 @@ Workers ask for such calls, which are not kept in memory. So a `reconcile` funct
 it was deployed. Only the pacing is kept here, and a new leader starts that afresh.
 """
 
+import math
 import time
 from dataclasses import dataclass, field
 from functools import partial
 
 from toolbus_actors.executor.calls.outputs import check_output
-from toolbus_actors.executor.store import listing
+from toolbus_actors.executor.store import listing, queries
 from toolbus_actors.executor.store.ledger import LedgerCall
 from toolbus_actors.executor.term import Term
 from toolbus_actors.executor.workers.fleet import Fleet
 from toolbus_contracts.calls import Done
 from toolbus_contracts.errors import Forbidden
 from toolbus_contracts.lifecycle import resolutions
+from toolbus_contracts.lifecycle.records import Finished, Started
 from toolbus_contracts.queries import ListCalls
 from toolbus_contracts.wire import MAX_LIST_BYTES, encode
 from toolbus_contracts.work import Inquiries, Job, Reconciled, RunResult, TakeInquiries
@@ -29,6 +31,8 @@ class _Pace:
     # On the monotonic clock.
     next_at: float = 0
     tries: int = 0
+    # The age of the bus from which no run can still have its effect. A wall clock may jump, so it cannot tell.
+    quiet_at: float = math.inf
 
 
 @dataclass(slots=True)
@@ -53,6 +57,7 @@ class Reconciliation:
         wanted = ListCalls(tool=request.tool, state="unknown", before=sweep.before, limit=_PAGE)
         page, now, size = await term.queries.run(listing.list_calls, wanted), time.monotonic(), 0
         jobs: list[Job] = []
+        paces: list[_Pace] = []
         for summary in page.calls:
             pace = sweep.pace_of(summary.call_id)
             if pace.next_at <= now and (call := term.ledger.find(summary.call_id)) and self._is_open(call):
@@ -61,12 +66,23 @@ class Reconciliation:
                 if jobs and (len(jobs) == request.room or size > MAX_LIST_BYTES):
                     break
                 jobs.append(job)
+                paces.append(pace)
                 pace.next_at = now + job.timeout + term.settings.lease
             sweep.before = summary.cursor
         else:
             if not page.more:
                 sweep.before, sweep.earlier, sweep.met = None, sweep.met, {}
-        return Inquiries(jobs=jobs, asked_at=time.time())
+        for job, pace in zip(jobs, paces, strict=True):
+            if pace.quiet_at == math.inf and (call := term.ledger.find(job.call_id)):
+                longest_run = call.accepted.timeout + term.settings.overrun
+                pace.quiet_at = await term.queries.run(queries.age_at, self._started_by(call)) + longest_run
+        return Inquiries(jobs=jobs, asked_at=term.ledger.age)
+
+    def _started_by(self, call: LedgerCall) -> int:
+        """The position of a record after which the `unknown` call was not started."""
+        # After a restore, a first attempt or a retry may be missing from the records.
+        kind = Started if call.attempts and call.accepted.retry is None else Finished
+        return max(at for at, record in self._term.ledger.records_of(call.position) if isinstance(record, kind))
 
     def hear(self, worker: str, message: Reconciled, reply: str) -> None:
         finding = message.finding
@@ -87,14 +103,14 @@ class Reconciliation:
             # Unanswered, it comes again.
             return
         if call := term.ledger.find(call_id):
-            term.writer.add_all(resolutions.reconcile(call, now, finding, asked_at, via, term.settings))
+            term.writer.add_all(resolutions.reconcile(call, now, finding, via, quiet=asked_at >= pace.quiet_at))
         if call and call.state == "unknown":
             pause = min(term.settings.lease / 10 * 2**pace.tries, _LONGEST_PAUSE)
             if finding.retry_after is not None:
                 pause = min(max(pause, finding.retry_after), _LONGEST_PAUSE)
-            elif finding.ended == "error":
+            elif finding.ended == "error" and not finding.may_have_acted:
                 # It said so too early to be believed.
-                pause = min(pause, resolutions.quiet_at(call, term.settings) - now)
+                pause = min(pause, pace.quiet_at - term.ledger.age)
             pace.next_at, pace.tries = time.monotonic() + pause, min(pace.tries + 1, 20)
         term.writer.send(reply, Done())
 
