@@ -1,6 +1,7 @@
 """Unfinished calls: their queues, lanes and timers, and the callers who wait for them."""
 
 from toolbus_actors.executor.calls.holdings import Holdings
+from toolbus_actors.executor.calls.pauses import Pauses
 from toolbus_actors.executor.calls.rechecks import Rechecks
 from toolbus_actors.executor.calls.schedule import Schedule
 from toolbus_actors.executor.calls.waiters import Waiters
@@ -12,6 +13,7 @@ class Calls:
     def __init__(self, term: Term) -> None:
         self.schedule = Schedule(term.settings)
         self.waiters = Waiters(term.writer)
+        self.pauses = Pauses(term.writer)
         self.holdings = Holdings(term)
         self.limits = Limits(term, self.schedule.waiting.reopen)
         self.schedule.waiting.full_count = self.limits.full_count
@@ -21,5 +23,6 @@ class Calls:
             self.schedule.update,
             term.budget.update,
             self.waiters.update,
+            self.pauses.update,
             Rechecks(term, self.limits).update,
         ]
