@@ -69,7 +69,7 @@ services:
         toolbus init --dir /deployment --server-dir /nats \
           --nodes nats1,nats2,nats3 --listen 0.0.0.0 --tls --monitor-port 8222 \
           --app backend --operator operator --bridge bridge@backend \
-          --worker shop=lookup_order,refund_order,track_parcel,delete_order
+          --worker shop=lookup_order,refund_order,track_parcel,delete_order,charge,ship,place_order
         cp /deployment/node1/* /nats/node1/
         cp /deployment/node2/* /nats/node2/
         cp /deployment/node3/* /nats/node3/
