@@ -45,6 +45,10 @@ async def find_actors(link: Link, actors: Iterable[str]) -> dict[str, Presence]:
             while data := await exchange.receive(_OTHER_ANSWERS_SECONDS if copies else _FIRST_ANSWER_SECONDS):
                 alive = _decode_alive(data)
                 copies.append(Copy(alive, skew(alive.at, asked_at, time.time())))
+            if not copies and not exchange.unheard:
+                # The ping may have gone to a copy that was just stopping. NATS now says whether it is still there.
+                exchange.send(subjects.ping(actor), b"")
+                await exchange.receive(_OTHER_ANSWERS_SECONDS)
             found[actor] = Presence(copies, not exchange.unheard)
 
     async with anyio.create_task_group() as tasks:
