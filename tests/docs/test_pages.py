@@ -19,6 +19,7 @@ import anyio
 import pytest
 
 from tests.docs.pages import Page
+from tests.kit import PATIENCE
 from toolbus.testing import open_testbed
 
 ROOT = Path(__file__).parents[2]
@@ -53,7 +54,9 @@ async def run_page(page: Page, folder: Path) -> None:
 
     async def run(*arguments: str | Path, input: str = "\n") -> None:
         command = [sys.executable, *arguments]
-        done = await anyio.run_process(command, input=input.encode(), cwd=folder, env=env, check=False)
+        # Sooner than pytest's own limit, which would leave the process running.
+        with anyio.fail_after(PATIENCE):
+            done = await anyio.run_process(command, input=input.encode(), cwd=folder, env=env, check=False)
         assert done.returncode == 0, f"{done.stdout.decode()}\n{done.stderr.decode()}"
 
     policies = [folder / name for arguments in page.commands("dev") for name in saved(arguments)]

@@ -131,7 +131,9 @@ async def fill(testbed):
     await until(lambda: bus.redeliver("other", "fails_once"))
     await holds(bus, report, "Delivered")
 
-    await bus.resolve((await call("refund", "cleared-crashes", {"order": 2})).call_id, state="failed", ran="no", by="ops")
+    await bus.resolve(
+        (await call("refund", "cleared-crashes", {"order": 2})).call_id, state="failed", ran="no", by="ops"
+    )
     edited = await call("erase", "edited")
     await bus.approve(edited.call_id, by="ops", input={"name": "granted"})
     await bus.wait(edited.call_id)
@@ -193,7 +195,10 @@ async def erase_a_principal(shop, bus):
         padded.set()
         await anyio.sleep_forever()
 
-    with mock.patch.multiple(scrubber, _FILE_BYTES=1, _PADDING_BYTES=64), mock.patch.object(Retention, "prune", stand_still):
+    with (
+        mock.patch.multiple(scrubber, _FILE_BYTES=1, _PADDING_BYTES=64),
+        mock.patch.object(Retention, "prune", stand_still),
+    ):
         async with anyio.create_task_group() as tasks:
             tasks.start_soon(lambda: bus.erase(principal="eve", by="privacy desk", wait=True))
             await padded.wait()
@@ -203,7 +208,9 @@ async def erase_a_principal(shop, bus):
 async def require_a_policy(testbed):
     """As `toolbus serve` does."""
     credentials, folder = testbed.server.credentials("core"), testbed.folder
-    async with Core(credentials, testbed.settings, folder, ["authorizer"], policy_in(folder), remember_policy=True).serve():
+    async with Core(
+        credentials, testbed.settings, folder, ["authorizer"], policy_in(folder), remember_policy=True
+    ).serve():
         pass
 
 

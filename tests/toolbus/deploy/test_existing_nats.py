@@ -55,6 +55,7 @@ async def make_a_refund(url, file, runs):
         assert await session.artifacts.get(receipt.id) == b"receipt"
 
 
+@pytest.mark.logs_error("Permissions Violation for Subscription")
 async def test_a_bus_runs_in_operator_mode_on_plain_creds_files(tmp_path, binary):
     config, url = company.operator_mode(tmp_path, json.loads(printed("--format", "json")))
     with NatsProcess(binary, config, tmp_path / "log") as server:
