@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import anyio
 
 import toolbus
+from tests.deployments import reload_server
 
 PASSWORD = "hunter2-swordfish"
 
@@ -16,7 +17,7 @@ class Refund:
     amount_cents: int
 
 
-class Shop:
+class CountingShop:
     """`runs` counts the starts of each tool. `slow_read` and `slow_write` end when their gate is opened."""
 
     def __init__(self, name="shop", concurrency=32):
@@ -86,5 +87,5 @@ def outcome(result):
 
 async def granted(testbed, credentials):
     """The credentials of a user who was just added, once the server takes them."""
-    await anyio.to_thread.run_sync(testbed.server.process.reload)
+    await anyio.to_thread.run_sync(reload_server, testbed.server.process)
     return credentials

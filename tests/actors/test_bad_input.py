@@ -7,7 +7,7 @@ from contextlib import asynccontextmanager
 
 import pytest
 
-from tests.actors.shop import Shop
+from tests.actors.shop import CountingShop
 from tests.kit import until
 from tests.toolbus.deploy.plain_nats import connect, settle
 from toolbus.testing import open_testbed
@@ -84,7 +84,7 @@ class Plain:
 @pytest.fixture(scope="module")
 async def shared(tmp_path_factory):
     async with open_testbed(tmp_path_factory.mktemp("bus")) as testbed:
-        shop, credentials = Shop(), testbed.server.credentials
+        shop, credentials = CountingShop(), testbed.server.credentials
         bus = await testbed.start(shop.worker)
         async with (
             connect(credentials("app")) as app,

@@ -7,15 +7,18 @@ import anyio
 import pytest
 
 import toolbus
-from tests.actors.shop import Shop, granted
-from tests.kit import together, until
+from tests.actors.shop import CountingShop, granted
+from tests.deployments import add_worker
+from tests.kit import PATIENCE, together, until
+from tests.toolbus.deploy.plain_nats import connect, settle
+from toolbus_contracts import subjects
 
 ORDER = {"order_id": "A-1"}
 
 
 @pytest.mark.parametrize("order", list(itertools.permutations(["router", "authorizer", "executor"])), ids="-".join)
 async def test_actors_start_alone_in_any_order_after_their_worker(testbed, order):
-    shop = Shop()
+    shop = CountingShop()
     async with anyio.create_task_group() as tasks:
         tasks.start_soon(testbed.add_worker, shop.worker)
         for actor in order:
@@ -25,22 +28,27 @@ async def test_actors_start_alone_in_any_order_after_their_worker(testbed, order
 
 @pytest.mark.parametrize("actor", ["router", "authorizer"])
 async def test_nothing_runs_while_an_actor_is_missing_and_the_call_goes_on_when_it_comes(testbed, actor):
-    shop = Shop()
+    shop = CountingShop()
     await testbed.add_core({"router", "authorizer", "executor"} - {actor})
     await testbed.add_worker(shop.worker)
     session = shop.session(await testbed.connect())
 
     async def start_late():
-        await anyio.sleep(0.3)
+        # The client sends again only when its first request has come to nothing.
+        await calls.next_msg(PATIENCE)
+        await calls.next_msg(PATIENCE)
         assert not shop.runs
         await testbed.add_core([actor])
 
-    result, _ = await together(session.call("refund", ORDER), start_late())
+    async with connect(testbed.server.credentials("core")) as watcher:
+        calls = await watcher.subscribe(subjects.call("*"))
+        await settle(watcher)
+        result, _ = await together(session.call("refund", ORDER), start_late())
     assert (result.ok, result.replayed, shop.runs) == (True, False, {"refund": 1})
 
 
 async def test_copies_of_every_actor_run_each_call_once_and_take_over_from_one_that_stops(testbed):
-    shop = Shop()
+    shop = CountingShop()
     actors = ["router", "authorizer", "executor"]
     first = [await testbed.add_core([actor]) for actor in actors]
     await together(*(testbed.add_core([actor]) for actor in actors * 2))
@@ -58,7 +66,7 @@ async def test_copies_of_every_actor_run_each_call_once_and_take_over_from_one_t
 
 
 async def test_copies_of_a_worker_share_the_load_and_none_takes_more_than_its_concurrency(testbed):
-    copies = [Shop(concurrency=2), Shop(concurrency=2)]
+    copies = [CountingShop(concurrency=2), CountingShop(concurrency=2)]
     bus = await testbed.start(*(copy.worker for copy in copies))
     pending = [await copies[0].session(bus).submit("slow_read", {"gate": "g"}) for _ in range(6)]
     await until(lambda: sum(copy.runs["g"] for copy in copies) >= 4)
@@ -70,7 +78,7 @@ async def test_copies_of_a_worker_share_the_load_and_none_takes_more_than_its_co
 
 
 async def test_calls_wait_while_no_worker_is_up_and_follow_a_tool_to_another_worker(testbed):
-    old, new = Shop("old"), Shop("new")
+    old, new = CountingShop("old"), CountingShop("new")
     bus = await testbed.start()
     part = await testbed.add_worker(old.worker)
     session = old.session(bus)
@@ -87,7 +95,7 @@ async def test_calls_wait_while_no_worker_is_up_and_follow_a_tool_to_another_wor
 
 
 async def test_a_new_version_of_a_tool_judges_new_calls_but_not_replays(testbed):
-    shop, changed = Shop(), toolbus.Worker("shop")
+    shop, changed = CountingShop(), toolbus.Worker("shop")
 
     @changed.tool(effect="write")
     async def refund(order_number: int) -> int:
@@ -118,7 +126,7 @@ async def test_plain_functions_run_side_by_side_in_threads(testbed):
 
 
 async def test_a_worker_that_stops_finishes_its_running_calls_first(testbed):
-    shop = Shop()
+    shop = CountingShop()
     bus = await testbed.start()
     part = await testbed.add_worker(shop.worker, drain=30)
     pending = await shop.session(bus).submit("slow_write", {"gate": "g"})
@@ -136,8 +144,8 @@ async def test_a_worker_that_stops_finishes_its_running_calls_first(testbed):
 
 async def test_a_worker_whose_credentials_lack_a_tool_or_its_name_is_told_what_to_change(testbed):
     await testbed.start()
-    credentials = await granted(testbed, testbed.server.deployment.add_worker("shop", ["lookup"]))
+    credentials = await granted(testbed, add_worker(testbed.server.deployment, "shop", ["lookup"]))
     with pytest.raises(toolbus.ConfigError, match=r"do not list the tool '\w+'. Add it with `toolbus init"):
-        await testbed.add_worker(Shop().worker, credentials)
+        await testbed.add_worker(CountingShop().worker, credentials)
     with pytest.raises(toolbus.ConfigError, match="not those of the worker 'other'"):
-        await testbed.add_worker(Shop("other").worker, credentials)
+        await testbed.add_worker(CountingShop("other").worker, credentials)

@@ -18,6 +18,7 @@ import toolbus
 from tests.chaos import clock, ledger
 from tests.chaos.disk import Disk
 from tests.chaos.proxy import Proxy
+from tests.deployments import add_app, add_operator, add_worker
 from tests.kit import until
 from toolbus.deploy.binary import find_server
 from toolbus.deploy.deployment import Deployment
@@ -155,9 +156,9 @@ class Cluster:
     def __init__(self, folder, stack, nodes, settings, flush):
         self.folder, self._stack = folder, stack
         self.deployment = deployment = Deployment.create(folder / "deployment", nodes=nodes, flush=flush)
-        deployment.add_app("store", approver=True)
-        deployment.add_operator("ops")
-        deployment.add_worker("shop", TOOLS)
+        add_app(deployment, "store", approver=True)
+        add_operator(deployment, "ops")
+        add_worker(deployment, "shop", TOOLS)
         binary = find_server()
         self.nodes = [Node(binary, path, folder) for path in deployment.config_paths]
         self.parts = []

@@ -9,6 +9,7 @@ import pytest
 from msgspec.structs import replace
 
 import toolbus
+from tests.deployments import reload_server
 from tests.kit import until
 from tests.promises.deployed import deploy
 from tests.promises.hand_worker import hand_worker, spec
@@ -79,7 +80,7 @@ def call_request(tool="write", name="forged", key="forged"):
 
 async def test_credentials_are_private_and_a_user_can_be_added_to_a_running_bus(site):
     site.init("--app", "late", "--worker", "extra=ping")
-    site.servers[0].reload()
+    reload_server(site.servers[0])
     files = {path.stem: stat.S_IMODE(path.stat().st_mode) for path in (site.folder / "creds").iterdir()}
     assert files.keys() >= {"web", "shop", "core", "gate", "ops", "late", "extra"}
     assert set(files.values()) == {0o600}

@@ -5,7 +5,7 @@ import re
 import signal
 import subprocess
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Self
 
@@ -67,18 +67,10 @@ class NatsProcess:
         try:
             with explained(f"start {self.binary.path} with its log in {self.log}"):
                 offset = self._spawn()
-            self._await_log(offset, _is_ready, timeout, "start")
+            self._await_ready(offset, timeout)
         except BaseException:
             self.kill()
             raise
-
-    def reload(self, timeout: float = 30) -> None:
-        """Returns once the server has put its config file in force. If that is broken, the old one stays."""
-        if not self.running:
-            raise ConfigError("nats-server is not running, so it cannot reload its config.")
-        offset = self.log.stat().st_size
-        os.kill(self.pid, signal.SIGHUP)
-        self._await_log(offset, _has_reloaded, timeout, "reload")
 
     def stop(self) -> None:
         """Let the server close its store, and kill it if it will not."""
@@ -126,7 +118,7 @@ class NatsProcess:
             )
         return offset
 
-    def _await_log(self, offset: int, is_done: Callable[[str], bool], timeout: float, verb: str) -> None:
+    def _await_ready(self, offset: int, timeout: float) -> None:
         """The log tells, not the port: whatever answers on the port may be another program."""
         deadline = time.monotonic() + timeout
         text = ""
@@ -138,11 +130,11 @@ class NatsProcess:
                 if not was_running:
                     cause = _cause(text)
                     kind = PortInUse if "address already in use" in cause else ConfigError
-                    raise kind(f"nats-server did not {verb}: {cause}. Its log is {self.log}.")
-                if is_done(text):
+                    raise kind(f"nats-server did not start: {cause}. Its log is {self.log}.")
+                if _is_ready(text):
                     return
                 if time.monotonic() > deadline:
-                    raise ConfigError(f"nats-server did not {verb} within {timeout:g} s. Its log is {self.log}.")
+                    raise ConfigError(f"nats-server did not start within {timeout:g} s. Its log is {self.log}.")
                 time.sleep(0.005)
 
 
@@ -150,12 +142,6 @@ def _is_ready(log: str) -> bool:
     # A node opens its cluster port last, and that can still fail.
     awaits_routes = "Starting JetStream cluster" in log and "Listening for route connections" not in log
     return "Listening for client connections" in log and "Server is ready" in log and not awaits_routes
-
-
-def _has_reloaded(log: str) -> bool:
-    if failure := re.search(r"Failed to reload server configuration: (.*)\n", log):
-        raise ConfigError(f"nats-server did not reload: {failure[1]}.")
-    return "Reloaded server configuration" in log
 
 
 def _cause(log: str) -> str:

@@ -3,14 +3,15 @@
 import pytest
 
 import toolbus
-from tests.actors.shop import Shop, granted, outcome
+from tests.actors.shop import CountingShop, granted, outcome
+from tests.deployments import add_app
 from tests.kit import together, until
 
 ORDER = {"order_id": "A-1"}
 
 
 async def test_a_destructive_call_is_parked_by_default_and_runs_once_however_often_it_is_approved(testbed):
-    shop = Shop()
+    shop = CountingShop()
     bus = await testbed.start(shop.worker)
     session = shop.session(bus)
     parked = await session.call("erase", ORDER, key="k")
@@ -31,7 +32,7 @@ async def test_a_destructive_call_is_parked_by_default_and_runs_once_however_oft
 
 
 async def test_a_denied_or_cancelled_call_cannot_be_approved_afterwards(testbed):
-    shop = Shop()
+    shop = CountingShop()
     bus = await testbed.start(shop.worker)
     denied, cancelled = [await shop.session(bus).call("erase", ORDER) for _ in range(2)]
     result = await bus.deny(denied.call_id, by="ops", reason="suspected fraud")
@@ -45,7 +46,7 @@ async def test_a_denied_or_cancelled_call_cannot_be_approved_afterwards(testbed)
 
 
 async def test_a_call_that_nobody_answers_expires(testbed):
-    shop = Shop()
+    shop = CountingShop()
     bus = await testbed.start(shop.worker, approval_wait=0.2)
     parked = await shop.session(bus).submit("erase", ORDER)
     assert outcome(await bus.wait(parked.call_id)) == ("denied", "approval-expired", "no", False)
@@ -56,7 +57,7 @@ async def test_a_call_that_nobody_answers_expires(testbed):
 
 async def test_policy_is_asked_again_after_an_approval(testbed):
     answer = "ask"
-    shop = Shop()
+    shop = CountingShop()
     bus = await testbed.start(shop.worker, policy=lambda _: answer)
     denied, erred = [await shop.session(bus).call("refund", ORDER) for _ in range(2)]
     answer = toolbus.Ask("principal")
@@ -74,9 +75,9 @@ async def test_policy_is_asked_again_after_an_approval(testbed):
 
 
 async def test_only_an_operator_or_an_app_with_that_right_answers_an_operators_ask(testbed):
-    shop, deployment = Shop(), testbed.server.deployment
-    deployment.add_app("office", approver=True)
-    app = await testbed.connect(await granted(testbed, deployment.add_app("web")))
+    shop, deployment = CountingShop(), testbed.server.deployment
+    add_app(deployment, "office", approver=True)
+    app = await testbed.connect(await granted(testbed, add_app(deployment, "web")))
     office = await testbed.connect(deployment.credentials("office"))
     operator = await testbed.start(shop.worker, policy=lambda _: "ask")
     parked = await shop.session(app).call("refund", ORDER, needs_approval=True)
@@ -96,7 +97,7 @@ async def test_only_an_operator_or_an_app_with_that_right_answers_an_operators_a
 
 
 async def test_an_edited_policy_file_governs_a_running_bus(testbed, tmp_path):
-    shop, file = Shop(), tmp_path / "policy.toml"
+    shop, file = CountingShop(), tmp_path / "policy.toml"
     file.write_text('[[rule]]\ntools = ["refund"]\nwhen = "input.amount_cents <= 100"\ndecision = "allow"\n')
     session = shop.session(await testbed.start(shop.worker, policy=file))
     assert (await session.call("refund", ORDER)).ok

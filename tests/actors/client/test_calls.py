@@ -9,7 +9,8 @@ import msgspec
 import pytest
 
 import toolbus
-from tests.actors.shop import Shop, events_until, granted, outcome
+from tests.actors.shop import CountingShop, events_until, granted, outcome
+from tests.deployments import add_app
 from tests.kit import together, until
 
 ORDER = {"order_id": "A-1"}
@@ -17,7 +18,7 @@ CONFLICT = ("failed", "key-conflict", "no", False)
 
 
 async def test_fifty_calls_at_once_with_one_key_run_once_on_two_executors_and_two_workers(testbed):
-    shop = Shop()
+    shop = CountingShop()
     buses = [await testbed.start(shop.worker, shop.worker), await testbed.connect()]
     await testbed.add_core()
     results = await together(*(shop.session(buses[n % 2]).call("refund", ORDER, key="k") for n in range(50)))
@@ -28,7 +29,7 @@ async def test_fifty_calls_at_once_with_one_key_run_once_on_two_executors_and_tw
 
 
 async def test_a_key_replays_the_same_input_however_spelled_and_refuses_any_other(testbed):
-    shop = Shop()
+    shop = CountingShop()
     session = shop.session(await testbed.start(shop.worker))
     first = await session.call("refund", {"order_id": "A", "amount_cents": 2**53}, key="k")
     again = await session.call("refund", f' {{"amount_cents": {2**53}.0,\r\n "order_id": "\\u0041"}}', key="k")
@@ -40,9 +41,9 @@ async def test_a_key_replays_the_same_input_however_spelled_and_refuses_any_othe
 
 
 async def test_calls_without_a_key_and_keys_of_other_apps_principals_and_sessions_are_all_new(testbed):
-    shop = Shop()
+    shop = CountingShop()
     bus = await testbed.start(shop.worker)
-    other = await testbed.connect(await granted(testbed, testbed.server.deployment.add_app("other")))
+    other = await testbed.connect(await granted(testbed, add_app(testbed.server.deployment, "other")))
     texts = ["a", "a.a", "*", ">", "a a", " a", "A", "а", "注文", "🧾", "a\r\nPUB x 0", '","', "\0", "x" * 512]  # noqa: RUF001
     triples = {(text, "a", "a") for text in texts} | {("a", text, "a") for text in texts}
     triples |= {("a", "a", text) for text in texts}
@@ -120,7 +121,7 @@ async def test_input_text_is_read_strictly_before_policy_sees_it(testbed):
 
 
 async def test_a_tool_name_that_a_model_made_up_is_out_of_scope(testbed):
-    shop = Shop()
+    shop = CountingShop()
     session = shop.session(await testbed.start(shop.worker))
     for name in ("", "*", ">", "a.b", "a b\r\nPUB x 0", "Lookup", "調べる", "\ud800", "x" * 10_000):
         assert (await session.call(name, ORDER)).error.code == "out-of-scope"
@@ -147,7 +148,7 @@ async def test_a_mistake_in_the_callers_own_code_raises(testbed):
 
 
 async def test_wait_gives_the_present_state_at_its_timeout_and_cancels_nothing(testbed):
-    shop = Shop()
+    shop = CountingShop()
     bus = await testbed.start(shop.worker)
     pending = await shop.session(bus).submit("slow_read", {"gate": "g"})
     await until(lambda: shop.runs["g"])
@@ -162,7 +163,7 @@ async def test_wait_gives_the_present_state_at_its_timeout_and_cancels_nothing(t
 
 
 async def test_cancelling_the_task_cancels_the_call_only_if_it_made_it(testbed):
-    shop = Shop()
+    shop = CountingShop()
     bus = await testbed.start(shop.worker)
     session = shop.session(bus)
     theirs = await session.submit("slow_read", {"gate": "theirs"}, key="k")
@@ -178,7 +179,7 @@ async def test_cancelling_the_task_cancels_the_call_only_if_it_made_it(testbed):
 
 
 async def test_a_tool_and_the_policy_are_told_who_calls_and_the_input_with_its_defaults(testbed):
-    shop, asked = Shop(), []
+    shop, asked = CountingShop(), []
     bus = await testbed.start(shop.worker, policy=lambda request: asked.append(request) or "allow")
     session = shop.session(bus, claims={"role": "clerk"})
     shop.gates["g"].set()
@@ -213,14 +214,14 @@ async def test_progress_reaches_the_caller_in_order_and_a_model_sees_only_the_pr
 
 
 async def test_a_session_describes_only_the_tools_in_its_scope(testbed):
-    bus = await testbed.start(Shop().worker)
+    bus = await testbed.start(CountingShop().worker)
     session = bus.session("chat", principal="ann", tools=["refund", "absent", "lookup"])
     assert [spec.name for spec in await session.definitions()] == ["refund", "lookup"]
     assert await session.narrowed(["erase"]).definitions() == []
 
 
 async def test_a_silent_bus_raises_with_the_key_to_send_again(testbed):
-    shop = Shop()
+    shop = CountingShop()
     await testbed.start(shop.worker)
     await testbed.core.stop()
     testbed.configure(unavailable_after=0.3)
@@ -232,7 +233,7 @@ async def test_a_silent_bus_raises_with_the_key_to_send_again(testbed):
 
 
 async def test_local_keeps_keys_in_a_folder_and_connect_finds_it(tmp_path, monkeypatch):
-    shop = Shop()
+    shop = CountingShop()
     monkeypatch.setenv("TOOLBUS_DIR", str(tmp_path / "bus"))
     with pytest.raises(toolbus.ConfigError, match="toolbus dev"):
         await toolbus.connect().__aenter__()

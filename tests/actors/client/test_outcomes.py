@@ -8,14 +8,14 @@ import msgspec
 import pytest
 
 import toolbus
-from tests.actors.shop import PASSWORD, Shop, events_until, outcome
+from tests.actors.shop import PASSWORD, CountingShop, events_until, outcome
 from tests.kit import until
 
 ORDER = {"order_id": "A-1"}
 
 
 async def test_a_tool_out_of_scope_is_refused_the_same_whether_or_not_it_exists(testbed):
-    shop = Shop()
+    shop = CountingShop()
     bus = await testbed.start(shop.worker)
     session = bus.session("chat", principal="ann", tools=["lookup", "never_registered"])
     real, made_up = await session.call("refund", ORDER), await session.call("no_such_tool", ORDER)
@@ -27,7 +27,7 @@ async def test_a_tool_out_of_scope_is_refused_the_same_whether_or_not_it_exists(
 
 
 async def test_a_refusal_names_the_path_and_rule_keeps_no_input_and_leaves_the_key_free(testbed):
-    shop = Shop()
+    shop = CountingShop()
     bus = await testbed.start(shop.worker)
     session = shop.session(bus)
     refused = await session.call("refund", {"order_id": "A-1", "amount_cents": PASSWORD}, key="k")
@@ -43,7 +43,7 @@ async def test_a_refusal_names_the_path_and_rule_keeps_no_input_and_leaves_the_k
 
 
 async def test_input_past_a_limit_is_refused(testbed):
-    shop = Shop()
+    shop = CountingShop()
     bus = await testbed.start(shop.worker)
     session = shop.session(bus)
     wide = bus.session("chat", principal="ann", tools=["lookup", *(f"t{n}" for n in range(256))])
@@ -59,7 +59,7 @@ async def test_input_past_a_limit_is_refused(testbed):
 
 
 async def test_a_full_queue_refuses_new_calls_and_still_answers_replays(testbed):
-    shop = Shop()
+    shop = CountingShop()
     bus = await testbed.start(max_waiting=2)
     await (await testbed.add_worker(shop.worker)).stop()
     session = shop.session(bus)
@@ -75,7 +75,7 @@ async def test_policy_refuses_by_saying_no_or_by_failing_and_its_error_is_for_op
             raise ConnectionError(f"ldap://admin:{PASSWORD}@directory")
         return "deny"
 
-    shop = Shop()
+    shop = CountingShop()
     bus = await testbed.start(shop.worker, policy=policy)
     denied, erred = [await shop.session(bus).call(tool, ORDER) for tool in ("refund", "lookup")]
     assert outcome(denied) == ("denied", "policy-denied", "no", False)
@@ -88,7 +88,7 @@ async def test_policy_refuses_by_saying_no_or_by_failing_and_its_error_is_for_op
 
 async def test_a_replay_that_scope_or_policy_no_longer_allows_is_never_said_not_to_have_run(testbed):
     answer = "allow"
-    shop = Shop()
+    shop = CountingShop()
     bus = await testbed.start(shop.worker, policy=lambda _: answer)
     session = shop.session(bus)
     assert (await session.call("refund", ORDER, key="k")).ok
@@ -102,7 +102,7 @@ async def test_a_replay_that_scope_or_policy_no_longer_allows_is_never_said_not_
 
 
 async def test_a_call_that_times_out_or_is_cancelled_before_its_start_never_starts(testbed):
-    shop = Shop()
+    shop = CountingShop()
     bus = await testbed.start()
     await (await testbed.add_worker(shop.worker)).stop()
     session = shop.session(bus)
@@ -117,7 +117,7 @@ async def test_a_call_that_times_out_or_is_cancelled_before_its_start_never_star
 
 
 async def test_a_tool_error_reaches_the_model_as_the_tool_wrote_it(testbed):
-    shop = Shop()
+    shop = CountingShop()
 
     @shop.worker.tool(effect="write")
     async def busy() -> None:
@@ -137,7 +137,7 @@ async def test_a_tool_error_reaches_the_model_as_the_tool_wrote_it(testbed):
 
 
 async def test_the_text_of_an_exception_reaches_operators_only(testbed, caplog):
-    shop = Shop()
+    shop = CountingShop()
     bus = await testbed.start(shop.worker)
     result = await shop.session(bus).call("crash")
     assert outcome(result) == ("failed", "tool-failed", "yes", False)
@@ -151,7 +151,7 @@ async def test_the_text_of_an_exception_reaches_operators_only(testbed, caplog):
 
 @pytest.mark.parametrize("error", [ValueError, SystemExit, TimeoutError, StopIteration, KeyboardInterrupt])
 async def test_whatever_a_repeatable_tool_raises_is_a_failure_that_its_worker_survives(testbed, error):
-    shop = Shop()
+    shop = CountingShop()
 
     @shop.worker.tool(effect="read")
     def plain() -> None:
@@ -194,7 +194,7 @@ async def test_an_output_that_is_not_json_or_breaks_its_schema_fails_and_never_b
 
 
 async def test_a_write_that_returns_three_mebibytes_runs_once_and_the_connection_survives(testbed):
-    shop = Shop()
+    shop = CountingShop()
 
     @shop.worker.tool(effect="write")
     async def export(size: int) -> str:
@@ -213,7 +213,7 @@ async def test_a_write_that_returns_three_mebibytes_runs_once_and_the_connection
 
 
 async def test_a_repeatable_call_is_interrupted_at_its_deadline_and_at_a_cancel(testbed):
-    shop = Shop()
+    shop = CountingShop()
     bus = await testbed.start(shop.worker)
     session = shop.session(bus)
     late = await session.call("slow_read", {"gate": "late"}, timeout=1, start_within=30)
@@ -225,7 +225,7 @@ async def test_a_repeatable_call_is_interrupted_at_its_deadline_and_at_a_cancel(
 
 
 async def test_a_write_past_its_deadline_is_unknown_until_its_real_outcome_settles_it(testbed):
-    shop = Shop()
+    shop = CountingShop()
     bus = await testbed.start(shop.worker)
     result = await shop.session(bus).call("slow_write", {"gate": "g"}, timeout=1, start_within=30)
     assert outcome(result) == ("unknown", "outcome-unknown", "maybe", False)
@@ -260,7 +260,7 @@ async def test_a_tool_that_cannot_tell_how_it_ended_is_unknown_until_an_operator
 
 
 async def test_a_cancel_only_signals_a_running_write(testbed):
-    shop = Shop()
+    shop = CountingShop()
     bus = await testbed.start(shop.worker)
     pending = await shop.session(bus).submit("slow_write", {"gate": "g"})
     await until(lambda: shop.runs["g"])

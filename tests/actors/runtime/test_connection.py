@@ -10,6 +10,7 @@ import anyio.abc
 import pytest
 from msgspec.structs import replace
 
+from tests.deployments import add_app
 from tests.kit import until
 from tests.toolbus.deploy import plain_nats
 from toolbus.deploy.binary import find_server
@@ -39,7 +40,7 @@ def deployments(tmp_path_factory):
     with ExitStack() as stack:
         made = {tls: Deployment.create(tmp_path_factory.mktemp("nats"), tls=tls) for tls in (False, True)}
         for deployment in made.values():
-            deployment.add_app("Web")
+            add_app(deployment, "Web")
             start(stack, deployment)
         yield made
 

@@ -7,7 +7,8 @@ import anyio
 import pytest
 
 import toolbus
-from tests.actors.shop import PASSWORD, Shop, events_until, granted
+from tests.actors.shop import PASSWORD, CountingShop, events_until, granted
+from tests.deployments import add_app, add_worker
 from tests.kit import together, until
 from tests.toolbus.deploy.plain_nats import connect, settle
 
@@ -25,9 +26,9 @@ def listener(seen, *types, tool="refund"):
 
 
 async def test_a_plain_client_sees_each_step_on_its_subject_with_no_input_output_or_replay(testbed):
-    shop = Shop()
+    shop = CountingShop()
     bus = await testbed.start(shop.worker)
-    other = await testbed.connect(await granted(testbed, testbed.server.deployment.add_app("other")))
+    other = await testbed.connect(await granted(testbed, add_app(testbed.server.deployment, "other")))
     async with connect(testbed.server.credentials("app")) as plain:
         subscription = await plain.subscribe("toolbus.events.default.>")
         await settle(plain)
@@ -54,7 +55,7 @@ async def test_a_plain_client_sees_each_step_on_its_subject_with_no_input_output
 
 
 async def test_events_resume_after_any_cursor_and_can_be_filtered(testbed):
-    shop = Shop()
+    shop = CountingShop()
     bus = await testbed.start(shop.worker)
     await shop.session(bus, "one").call("lookup", ORDER)
     start = await bus.cursor()
@@ -74,7 +75,7 @@ async def test_events_resume_after_any_cursor_and_can_be_filtered(testbed):
 
 
 async def test_a_handler_gets_the_events_that_came_while_it_and_the_executor_were_down(testbed):
-    shop, seen = Shop(), []
+    shop, seen = CountingShop(), []
     bus = await testbed.start(shop.worker)
     session = shop.session(bus)
     await session.call("refund", ORDER, key="before")
@@ -93,7 +94,7 @@ async def test_a_handler_gets_the_events_that_came_while_it_and_the_executor_wer
 
 
 async def test_a_deploy_that_adds_a_type_loses_no_event_and_gives_the_old_copy_none_of_the_new_type(testbed):
-    shop, old, new = Shop(), [], []
+    shop, old, new = CountingShop(), [], []
     session = shop.session(await testbed.start(shop.worker))
     wrong = ORDER | {"amount_cents": -1}
     await (await testbed.add_worker(listener(old, "call.succeeded"))).stop()
@@ -115,7 +116,7 @@ async def test_a_deploy_that_adds_a_type_loses_no_event_and_gives_the_old_copy_n
 
 
 async def test_copies_share_a_handlers_events_and_each_handler_gets_them_all(testbed):
-    shop, by_copy, outputs, gate = Shop(), [[], []], [], anyio.Event()
+    shop, by_copy, outputs, gate = CountingShop(), [[], []], [], anyio.Event()
 
     def copy(seen):
         worker = toolbus.Worker("mail")
@@ -142,7 +143,7 @@ async def test_copies_share_a_handlers_events_and_each_handler_gets_them_all(tes
 
 
 async def test_a_handler_that_keeps_failing_is_set_aside_visibly_and_blocks_nothing(testbed):
-    shop, tries = Shop(), Counter()
+    shop, tries = CountingShop(), Counter()
 
     @shop.worker.on("call.succeeded", tool="refund")
     def notify(event):
@@ -169,7 +170,7 @@ async def test_a_handler_that_keeps_failing_is_set_aside_visibly_and_blocks_noth
 
 
 async def test_an_event_whose_copy_stops_in_the_middle_goes_to_another(testbed):
-    shop, stuck, seen, began = Shop(), toolbus.Worker("audit"), [], anyio.Event()
+    shop, stuck, seen, began = CountingShop(), toolbus.Worker("audit"), [], anyio.Event()
 
     @stuck.on("call.succeeded", tool="refund")
     async def note(event):
@@ -186,7 +187,7 @@ async def test_an_event_whose_copy_stops_in_the_middle_goes_to_another(testbed):
 
 
 async def test_a_worker_sees_only_its_own_tools_events_unless_granted_more(testbed):
-    shop, deployment, seen, own = Shop(), testbed.server.deployment, [], toolbus.Worker("own")
+    shop, deployment, seen, own = CountingShop(), testbed.server.deployment, [], toolbus.Worker("own")
 
     @own.tool(effect="read")
     async def ping() -> None:
@@ -196,8 +197,8 @@ async def test_a_worker_sees_only_its_own_tools_events_unless_granted_more(testb
     async def note(event):
         seen.append((await event.result()).tool)
 
-    deployment.add_worker("own", ["ping"])
-    audit = await granted(testbed, deployment.add_worker("audit", events=["refund"]))
+    add_worker(deployment, "own", ["ping"])
+    audit = await granted(testbed, add_worker(deployment, "audit", events=["refund"]))
     bus = await testbed.start(shop.worker)
     for tool in ("lookup", "*", None):
         with pytest.raises(toolbus.ConfigError, match="do not grant the events of"):

@@ -13,7 +13,7 @@ from toolbus.testing import open_testbed
 os.environ |= {"OPENAI_AGENTS_DISABLE_TRACING": "1", "LANGSMITH_TRACING": "false", "LANGSMITH_TRACING_V2": "false"}
 
 
-class Shop:
+class SharedShop:
     """One bus and one worker for a whole module. What the tools did is kept by session."""
 
     def __init__(self):
@@ -138,7 +138,7 @@ class Shop:
 @pytest.fixture(scope="module")
 async def shop(tmp_path_factory):
     async with open_testbed(tmp_path_factory.mktemp("shop")) as testbed:
-        shop = Shop()
+        shop = SharedShop()
         shop.testbed = testbed
         shop.bus = await testbed.start(shop.worker)
         yield shop

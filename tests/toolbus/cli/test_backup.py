@@ -10,6 +10,7 @@ import pytest
 from anyio.to_thread import run_sync
 
 import toolbus
+from tests.deployments import add_app, add_worker
 from tests.servers import oldest_server
 from tests.toolbus.cli.processes import PATIENCE, Shell
 from toolbus.backups import restore as restoring
@@ -151,7 +152,7 @@ async def test_a_restore_that_is_cut_short_lets_no_executor_start_and_can_be_run
 
 async def test_a_backup_moves_to_three_smaller_nodes_and_outlasts_the_loss_of_one(old, tmp_path):
     deployment = Deployment.create(tmp_path / "cluster", nodes=3, max_file_store=1 << 30)
-    app, worker = deployment.add_app("default"), deployment.add_worker("bank", ["*"])
+    app, worker = add_app(deployment, "default"), add_worker(deployment, "bank", ["*"])
     shell, bank = Shell(tmp_path, TOOLBUS_CREDS=str(deployment.credentials_path("core"))), Bank()
     with ExitStack() as stack:
         nodes = [

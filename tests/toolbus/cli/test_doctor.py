@@ -4,6 +4,7 @@ import time
 
 import pytest
 
+from tests.deployments import add_app, add_operator, add_worker
 from tests.toolbus.cli.processes import Shell
 from toolbus.deploy.binary import find_server
 from toolbus.deploy.deployment import Deployment
@@ -16,9 +17,9 @@ from toolbus.presence import skew
 @pytest.fixture
 def deployment(tmp_path):
     deployment = Deployment.create(tmp_path / "deployment")
-    deployment.add_app("web")
-    deployment.add_operator("ops")
-    deployment.add_worker("shop", ["*"])
+    add_app(deployment, "web")
+    add_operator(deployment, "ops")
+    add_worker(deployment, "shop", ["*"])
     return deployment
 
 

@@ -10,6 +10,7 @@ import pytest
 from msgspec.structs import replace
 
 import toolbus
+from tests.deployments import add_app, add_bridge, add_operator, add_worker, reload_server
 from tests.kit import until
 from tests.servers import oldest_server
 from tests.toolbus.deploy.plain_nats import allowed, checked, connect, eventually, settle
@@ -44,7 +45,7 @@ def own_certificate(folder, host="127.0.0.1"):
 
 def test_only_the_owner_can_read_a_deployment(tmp_path):
     deployment = Deployment.create(tmp_path / "d", tls=True)
-    credentials = deployment.add_app("web")
+    credentials = add_app(deployment, "web")
     for path in (deployment.folder, *deployment.folder.rglob("*")):
         assert path.stat().st_mode & 0o777 == (0o700 if path.is_dir() else 0o600), path
     assert load_credentials("app", creds=deployment.credentials_path("web")) == credentials
@@ -101,15 +102,15 @@ async def test_one_old_node_among_current_ones_is_found(tmp_path, binary):
 
 async def test_a_reload_adds_extends_and_removes_users_and_keeps_the_rest_connected(tmp_path, run):
     deployment = Deployment.create(tmp_path)
-    shop, old = deployment.add_worker("shop", ["lookup"]), deployment.add_app("old")
+    shop, old = add_worker(deployment, "shop", ["lookup"]), add_app(deployment, "old")
     [server] = run(deployment)
     async with connect(shop) as worker, connect(old) as removed, connect(deployment.credentials("core")) as core:
         assert not await allowed(worker, "publish", "toolbus.worker.shop.register.refund")
         later = Deployment.open(tmp_path)
-        assert later.add_worker("shop", ["refund"]) == shop
-        new = later.add_app("new")
-        later.remove("old")
-        server.reload()
+        assert add_worker(later, "shop", ["refund"]) == shop
+        new = add_app(later, "new")
+        later.change_users(remove=["old"])
+        reload_server(server)
         assert await allowed(worker, "publish", "toolbus.worker.shop.register.refund")
         assert await allowed(worker, "publish", "toolbus.worker.shop.register.lookup")
         async with connect(new) as nc:
@@ -188,24 +189,24 @@ def test_an_authority_file_from_windows_that_also_holds_a_key_gives_only_its_cer
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        (lambda d: d.add_app("a.b"), "cannot be the name of an app"),
-        (lambda d: d.add_app("../x"), "cannot be the name of an app"),
-        (lambda d: d.add_worker("*", ["x"]), "cannot be the name of a worker"),
-        (lambda d: d.add_worker("w", [">"]), "cannot be the name of a tool"),
-        (lambda d: d.add_worker("w", "refund"), "as a list"),
-        (lambda d: d.add_operator("web"), "is taken by the app"),
-        (lambda d: d.add_app("WEB"), "is taken by the app"),
-        (lambda d: d.add_app("core"), "is taken by the core"),
-        (lambda d: d.add_bridge("gate", app="ops"), "an operator's name"),
-        (lambda d: d.remove("core"), "cannot be removed"),
-        (lambda d: d.remove("nobody"), "no user 'nobody'"),
+        (lambda d: add_app(d, "a.b"), "cannot be the name of an app"),
+        (lambda d: add_app(d, "../x"), "cannot be the name of an app"),
+        (lambda d: add_worker(d, "*", ["x"]), "cannot be the name of a worker"),
+        (lambda d: add_worker(d, "w", [">"]), "cannot be the name of a tool"),
+        (lambda d: add_worker(d, "w", "refund"), "as a list"),
+        (lambda d: add_operator(d, "web"), "is taken by the app"),
+        (lambda d: add_app(d, "WEB"), "is taken by the app"),
+        (lambda d: add_app(d, "core"), "is taken by the core"),
+        (lambda d: add_bridge(d, "gate", app="ops"), "an operator's name"),
+        (lambda d: d.change_users(remove=["core"]), "cannot be removed"),
+        (lambda d: d.change_users(remove=["nobody"]), "no user 'nobody'"),
         (lambda d: Deployment.create(d.folder), "already holds"),
     ],
 )
 def test_a_mistake_is_named_and_changes_nothing(tmp_path, change, cause):
     deployment = Deployment.create(tmp_path)
-    deployment.add_app("web")
-    deployment.add_operator("ops")
+    add_app(deployment, "web")
+    add_operator(deployment, "ops")
     before = deployment.plan
     with pytest.raises(ConfigError, match=cause):
         change(deployment)
@@ -216,7 +217,7 @@ def test_users_added_at_the_same_time_are_all_kept(tmp_path):
     Deployment.create(tmp_path)
     names = [f"app{number}" for number in range(6)]
     with ThreadPoolExecutor(6) as pool:
-        list(pool.map(lambda name: Deployment.open(tmp_path).add_app(name), names))
+        list(pool.map(lambda name: add_app(Deployment.open(tmp_path), name), names))
     assert set(Deployment.open(tmp_path).users) == {"core", "system", *names}
 
 

@@ -150,12 +150,9 @@ def test_a_port_in_use_is_named(tmp_path, run, port):
         run(deployment)
 
 
-def test_a_broken_config_is_named_at_reload_and_at_start(tmp_path):
+def test_a_broken_config_is_named_at_start(tmp_path):
     with LocalServer(tmp_path) as server:
         server.process.config.write_text("no_such_option: 1\n")
-        with pytest.raises(ConfigError, match=r"did not reload.*no_such_option"):
-            server.process.reload()
-        assert server.process.running
         server.process.stop()
         with pytest.raises(ConfigError, match=r"did not start.*no_such_option"):
             server.process.start()

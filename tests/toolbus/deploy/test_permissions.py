@@ -1,6 +1,7 @@
 import nats.errors
 import pytest
 
+from tests.deployments import add_app, add_bridge, add_operator, add_worker
 from tests.toolbus.deploy.plain_nats import allowed, checked, connect, settle
 from toolbus.deploy import users
 from toolbus.deploy.deployment import Deployment
@@ -89,15 +90,15 @@ SUBSCRIBE = {
 @pytest.fixture(scope="module")
 def deployment(binary, tmp_path_factory):
     deployment = Deployment.create(tmp_path_factory.mktemp("roles"))
-    deployment.add_app("web")
-    deployment.add_app("admin", approver=True)
+    add_app(deployment, "web")
+    add_app(deployment, "admin", approver=True)
     deployment.change_users(add=[users.approver("bot", "web")])
-    deployment.add_operator("ops")
-    deployment.add_worker("shop", tools=["refund"], events=["send_mail"], calls=["ship"])
-    deployment.add_worker("audit", events=["*"], calls=["*"])
-    deployment.add_worker("anything", tools=["*"])
-    deployment.add_worker("idle")
-    deployment.add_bridge("gate", tools=["show_map"], app="web")
+    add_operator(deployment, "ops")
+    add_worker(deployment, "shop", tools=["refund"], events=["send_mail"], calls=["ship"])
+    add_worker(deployment, "audit", events=["*"], calls=["*"])
+    add_worker(deployment, "anything", tools=["*"])
+    add_worker(deployment, "idle")
+    add_bridge(deployment, "gate", tools=["show_map"], app="web")
     with NatsProcess(binary, deployment.config_paths[0], deployment.folder / "log"):
         yield deployment
 

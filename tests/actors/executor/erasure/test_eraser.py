@@ -9,6 +9,7 @@ import pytest
 import toolbus
 from tests.actors.executor.store.histories import writing_to
 from tests.actors.shop import events_until, granted
+from tests.deployments import add_app, add_operator
 from tests.kit import until
 from tests.promises.harness import Shop, all_so_far_is_purged, ending, is_gone, reaches, restart_core
 from toolbus_contracts.lifecycle.records import Aliased
@@ -115,8 +116,8 @@ async def test_children_go_with_their_parent_and_an_alias_goes_from_anothers_cal
 async def test_an_app_erases_only_its_own_principals_and_an_operator_names_the_app(testbed):
     shop, deployment = Shop(), testbed.server.deployment
     bus = await testbed.start(shop.worker())
-    deployment.add_operator("ops")
-    other = await testbed.connect(await granted(testbed, deployment.add_app("other")))
+    add_operator(deployment, "ops")
+    other = await testbed.connect(await granted(testbed, add_app(deployment, "other")))
     ours, theirs = [await shop.session(each).call("write", {"name": "a"}) for each in (bus, other)]
     with pytest.raises(toolbus.Forbidden):
         await other.erase(principal="ann", by="them", app="default")

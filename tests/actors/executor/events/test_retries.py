@@ -9,6 +9,7 @@ from msgspec import Raw
 import toolbus
 from tests.actors.executor.store.histories import writing_to
 from tests.actors.shop import granted
+from tests.deployments import add_app, add_worker
 from tests.kit import until
 from tests.promises.harness import STORE, Shop, accepting, all_so_far_is_purged, noise, record_types, restart_core
 from toolbus_actors.executor.events import subscriptions
@@ -81,7 +82,7 @@ async def test_an_operator_has_set_aside_events_delivered_again(testbed):
     assert await set_aside(bus) == 0
     with pytest.raises(toolbus.RequestRejected, match="no handler 'sent'"):
         await bus.redeliver("mail", "sent")
-    app = await testbed.connect(await granted(testbed, testbed.server.deployment.add_app("other")))
+    app = await testbed.connect(await granted(testbed, add_app(testbed.server.deployment, "other")))
     with pytest.raises(toolbus.Forbidden):
         await app.redeliver("mail", "send")
 
@@ -127,7 +128,7 @@ async def test_a_worker_that_has_lost_a_grant_gets_no_more_of_those_events(testb
     await shop.session(bus).call("write", {"name": "a"}, key="fine")
     peer, decode = subjects.Peer("worker", "mail"), Decoder(EventBatch | Rejected)
     take = TakeEvents(instance="by-hand", handler="send", room=16)
-    without = await granted(testbed, deployment.add_worker("mail", events=["read"]))
+    without = await granted(testbed, add_worker(deployment, "mail", events=["read"]))
     async with open_link(without, "mail", [peer]) as link:
         with pytest.raises(toolbus.Forbidden):
             await link.ask(peer, subjects.listen("mail", "write"), take, decode, 60, 5)

@@ -8,6 +8,7 @@ import pytest
 
 import toolbus
 from tests.actors.executor.store.histories import History
+from tests.deployments import add_app, reload_server
 from toolbus.console.plots import percentile
 from toolbus_actors.executor.store.activity import read_activity, read_totals
 from toolbus_contracts.queries import ReadActivity, ReadTotals
@@ -80,8 +81,8 @@ async def test_latency_leaves_out_the_wait_for_an_approver(testbed):
 
 async def test_only_operators_read_the_activity(testbed):
     await testbed.start()
-    creds = testbed.server.deployment.add_app("backend")
-    await anyio.to_thread.run_sync(testbed.server.process.reload)
+    creds = add_app(testbed.server.deployment, "backend")
+    await anyio.to_thread.run_sync(reload_server, testbed.server.process)
     app = await testbed.connect(creds)
     for read in (app.activity, app.totals):
         with pytest.raises(toolbus.Forbidden):
