@@ -43,7 +43,7 @@ A call that fails gives a result whose `error` has a `code`, a safe `message`, a
 - `retryable`: a new call, with a new key, is safe and may help.
 
 The table has the usual values. Some depend on the tool and on how far the call got, so read them from the result;
-[the outcomes](../concepts/promises.md#outcomes) has each case.
+[the outcomes](outcomes.md) has each case.
 A tool that raises `ToolError` chooses its own code, which is
 `tool-error` by default.
 
