@@ -21,6 +21,7 @@ import toolbus
 from benchmarks import load
 from benchmarks.artifacts import artifact_memory, artifacts
 from benchmarks.flows import flows, long_flows, sleeping_flows
+from benchmarks.interfaces import interfaces
 from benchmarks.limits import limit_memory, limits
 from benchmarks.progress import progress
 from benchmarks.slow_checks import slow_checks
@@ -214,4 +215,4 @@ SCENARIOS = {
         long_flows,
         sleeping_flows,
     )
-} | {each.__name__: each for each in (limits, limit_memory, slow_checks, stalls)}
+} | {each.__name__: each for each in (interfaces, limits, limit_memory, slow_checks, stalls)}
