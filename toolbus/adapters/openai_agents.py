@@ -38,6 +38,8 @@ class ToolbusTools:
         self._asks_by_itself = "approve" in options
         # A call's id is unique in a run and is saved in its `RunState`, so a key needs no step and no position.
         self._ids: set[str] = set()
+        # The last response's arguments as the model wrote them. `needs_approval` gets them with numbers rounded.
+        self._written: dict[str, str] = {}
         # By the id of a rejected call: what the model must hear instead, if someone else had approved it.
         self._rejected: dict[str, str | None] = {}
 
@@ -64,7 +66,8 @@ class ToolbusTools:
 
     async def _needs_approval(self, name: str, _: Context, arguments: dict[str, Any], id: str) -> bool:
         # This starts nothing, because the SDK's guardrails have yet to see the call.
-        return await self.scope.park(ToolCall(name, input_of(arguments), id), step=0, position=0)
+        text = self._written.get(id) or to_json(arguments).decode()
+        return await self.scope.park(_call(name, text, id), step=0, position=0)
 
     async def _invoke(self, name: str, context: ToolContext[Any], arguments: str) -> str:
         call = _call(name, arguments, context.tool_call_id)
@@ -107,12 +110,12 @@ class ToolbusTools:
 
 
 def _call(name: str, arguments: str, id: str) -> ToolCall:
-    parsed = parsed_input(arguments)
+    parsed = parsed_input(arguments) if UNPARSED in arguments else None
     return ToolCall(name, arguments if parsed is None else input_of(parsed), id)
 
 
 class _Hooks(AgentHooks[Any]):
-    """Shows each model request to the tools, and passes every event on to the agent's own hooks."""
+    """Shows each model request and response to the tools, and passes every event on to the agent's own hooks."""
 
     def __init__(self, tools: ToolbusTools, own: AgentHooks[Any]) -> None:
         self._tools, self._own = tools, own
@@ -125,6 +128,11 @@ class _Hooks(AgentHooks[Any]):
     ) -> None:
         await self._tools._before_model(context, input_items)
         await self._own.on_llm_start(context, agent, system_prompt, input_items)
+
+    async def on_llm_end(self, context: Context, agent: Agent[Any], response: ModelResponse) -> None:
+        calls = [item for item in response.output if isinstance(item, ResponseFunctionToolCall)]
+        self._tools._written = {call.call_id: call.arguments for call in calls}
+        await self._own.on_llm_end(context, agent, response)
 
 
 def _mending(model: Model, mend: Callable[[Sequence[Any]], None]) -> Model:

@@ -13,7 +13,7 @@ from urllib.parse import quote
 import anyio
 import msgspec
 
-from toolbus_actors.client.arguments import ArgumentChecks
+from toolbus_actors.client.arguments import ArgumentChecks, Arguments
 from toolbus_actors.client.caller import ProgressUpdate
 from toolbus_actors.client.requests import CallOptions, Input, checked_text
 from toolbus_actors.client.result import CallFailed, Result
@@ -214,17 +214,16 @@ class ToolScope:
 
     async def _prepare(self, call: ToolCall, step: int | str, position: int, invalid: str | None = None) -> CallOptions:
         own, route = self._options, self.routes.get(call.name)
-        key = await self._consult(own["key"], call, None) if "key" in own and call.key is None else call.key
-        asks: bool | Unfinished = False
-        if "needs_approval" in own and not isinstance(key, Unfinished):
-            asks = await self._consult(own["needs_approval"], call, True)
-        if isinstance(stopped := key if isinstance(key, Unfinished) else asks, Unfinished):
-            # A faster machine might find it valid, and run it without its business id or its approval.
-            invalid = f"The check of the input {stopped.why}."
-        if key is None or isinstance(key, Unfinished):
-            key = default_key(self.turn, step, position, call.id)
+        key, asks = call.key, False
+        if "needs_approval" in own or ("key" in own and key is None):
+            if isinstance(given := await self._arguments_of(call), Unfinished):
+                # A faster machine might find it valid, and run it without its business id or its approval.
+                invalid = f"The check of the input {given.why}."
+            else:
+                key = await _consult(own["key"], given, None) if "key" in own and key is None else key
+                asks = await _consult(own["needs_approval"], given, True) if "needs_approval" in own else False
         return CallOptions(
-            key=checked_text("A key", key),
+            key=default_key(self.turn, step, position, call.id) if key is None else checked_text("A key", key),
             invalid=invalid,
             needs_approval=bool(asks or (route and route.needs_approval)),
             component=route.component if route else None,
@@ -235,25 +234,12 @@ class ToolScope:
             on_progress=partial(own["on_progress"], call) if "on_progress" in own else None,
         )
 
-    async def _consult(self, function: OfCall[T], call: ToolCall, otherwise: T) -> T | Unfinished:
-        """Ask one of the user's functions. It need not cope with a call that the bus is going to refuse."""
+    async def _arguments_of(self, call: ToolCall) -> Arguments | Unfinished | None:
+        """None if the call names no tool of the scope, or its input is no object."""
         if call.name in self.routes and call.name not in self._definitions:
             await self.definitions()
-        spec, arguments = self._definitions.get(call.name), parsed_input(call.input)
-        if spec is None or arguments is None:
-            return otherwise
-        if isinstance(filled := await self._checks.with_defaults(spec, arguments), Unfinished):
-            return filled
-        try:
-            answer = function(spec, filled)
-            return await answer if inspect.isawaitable(answer) else answer
-        except Exception:
-            # Parsed again, since the function may have changed what it got.
-            if isinstance(valid := await self._checks.are_valid(spec, parsed_input(call.input) or {}), Unfinished):
-                return valid
-            if valid:
-                raise
-            return otherwise
+        spec, input = self._definitions.get(call.name), parsed_input(call.input)
+        return None if spec is None or input is None else await self._checks.with_defaults(spec, input)
 
     async def _run(
         self, call: ToolCall, options: CallOptions, start: Callable[[ToolCall, CallOptions], Awaitable[Result]]
@@ -298,8 +284,11 @@ class ToolScope:
                 result = await wait(until="parked")
             if result.state == "awaiting-approval" and result.approver == "principal" and "approve" in self._options:
                 async with self._asking:
-                    approved = await self._consult(self._options["approve"], call, None)
-                if approved is not None and not isinstance(approved, Unfinished):
+                    given = await self._arguments_of(call)
+                    approved = (
+                        None if isinstance(given, Unfinished) else await _consult(self._options["approve"], given, None)
+                    )
+                if approved is not None:
                     result = await self._decide(result, approved)
             while "approve" in self._options and not result.finished and result.state != "awaiting-approval":
                 result = await wait(until="parked")
@@ -357,6 +346,19 @@ class ToolScope:
         if self._options.get("errors") == "raise" and result.error and result.finished and not self._cancelled:
             raise CallFailed(result)
         return result
+
+
+async def _consult(function: OfCall[T], given: Arguments | None, otherwise: T) -> T:
+    """Ask one of the user's functions. It need not cope with a call that the bus is going to refuse."""
+    if given is None:
+        return otherwise
+    try:
+        answer = function(given.spec, given.copy())
+        return await answer if inspect.isawaitable(answer) else answer
+    except Exception:
+        if await given.may_be_valid():
+            raise
+        return otherwise
 
 
 def parked_for_the_user(result: Result) -> list[str]:

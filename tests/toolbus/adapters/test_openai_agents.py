@@ -92,6 +92,15 @@ async def test_a_rejection_reaches_the_bus_and_the_model_hears_of_an_earlier_app
     assert denied.state == "denied" and "Keep it." in denied.error.message
 
 
+async def test_a_number_with_many_digits_is_approved_as_the_model_wrote_it(shop):
+    session = shop.session("foreign")
+    long = call("foreign", '{"amount": 0.12345678901234567890123}')
+    async with agent_of(session, [long], needs_approval=lambda *_: True) as agent:
+        state = (await Runner.run(agent, "Go.")).to_state()
+        state.approve(*state.get_interruptions())
+        assert await told(agent, state) == ["1"]
+
+
 async def test_always_approve_holds_for_later_calls(shop):
     session = shop.session("delete_order")
     async with agent_of(session, [delete("A")], [delete("B")]) as agent:

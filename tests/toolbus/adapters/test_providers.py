@@ -1,3 +1,4 @@
+import asyncio
 import copy
 import json
 import subprocess
@@ -257,3 +258,14 @@ def test_a_missing_extra_gives_one_clear_line(sdk):
     program = f"import sys; sys.modules['{sdk}'] = None; import toolbus.adapters.{sdk}"
     failed = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert f"This needs the '{sdk.replace('_', '-')}' extra of toolbus." in failed.stderr.splitlines()[-1]
+
+
+async def test_other_tasks_run_between_chunks_that_arrive_together():
+    heard, loop = [], asyncio.get_running_loop()
+
+    def hear(text):
+        heard.append(text)
+        loop.call_soon(heard.append, "sent")
+
+    await streamed(*(completion({"content": text}, "stop", "delta") for text in "ab"), on_text=hear)
+    assert heard == ["a", "sent", "b", "sent"]

@@ -3,7 +3,7 @@
 import base64
 from typing import Any
 
-from openai import AsyncOpenAI
+from openai import AsyncOpenAI, AsyncStream
 
 from toolbus.adapters.model_requests import free_options, picked, system_text
 from toolbus.adapters.openai.streams import add_up
@@ -28,7 +28,9 @@ async def chat(client: AsyncOpenAI, name: str, request: ModelRequest) -> ModelRe
     body = _body(client, name, request)
     sampling = picked(request.input, "top_k")
     extra = free_options(request, [*body, *sampling, "stream", "n", "n_cmpl", "tools", "functions"]) | sampling
-    async with await client.chat.completions.create(**body, stream=True, extra_body=extra) as stream:
+    response = await client.chat.completions.with_raw_response.create(**body, stream=True, extra_body=extra)
+    # As plain data: making the SDK's object of each token would cost more than all else that is done with it.
+    async with response.parse(to=AsyncStream[object]) as stream:
         completion = await add_up(stream, request.stream)
     choice = completion["choices"][0]
     message, usage = choice["message"], completion.get("usage") or {}

@@ -1,5 +1,6 @@
 """Putting a streamed response together, so that each of its tool calls is there once."""
 
+import asyncio
 import inspect
 from collections.abc import AsyncIterable, Callable
 from typing import Any
@@ -21,7 +22,7 @@ async def _tell(on_text: OnText | None, text: str) -> None:
         await told
 
 
-async def add_up(stream: AsyncIterable[ChatCompletionChunk], on_text: OnText | None) -> dict[str, Any]:
+async def add_up(stream: AsyncIterable[object], on_text: OnText | None) -> dict[str, Any]:
     """The completion as plain data. A choice that the stream broke off has no `finish_reason`."""
     head: dict[str, Any] = {}
     choices = {0: StreamedChoice()}
@@ -34,6 +35,8 @@ async def add_up(stream: AsyncIterable[ChatCompletionChunk], on_text: OnText | N
                 choices[index] = StreamedChoice()
             if (text := choices[index].add(choice)) and index == 0:
                 await _tell(on_text, text)
+                # Chunks that have arrived together are read without a pause, and the first would wait for the last.
+                await asyncio.sleep(0)
         head |= {name: value for name, value in data.items() if value}
     return head | {"object": "chat.completion", "choices": [choices[index].whole() for index in sorted(choices)]}
 
