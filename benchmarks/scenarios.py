@@ -28,6 +28,7 @@ from benchmarks.slow_checks import slow_checks
 from benchmarks.stage import ROOT, Stage
 from benchmarks.stalls import stalls
 from benchmarks.store import disk, stored
+from toolbus.deploy import users
 from toolbus.deploy.binary import find_server
 from toolbus.deploy.deployment import Deployment
 from toolbus.deploy.process import NatsProcess
@@ -87,8 +88,8 @@ async def processor() -> Figures:
     """The executor alone bounds what one bus can do on a larger machine, so here it has a process to itself."""
     with Stage() as stage:
         deployment = Deployment.create(stage.folder / "deployment")
-        deployment.add_worker("bench", ["*"])
-        app, core = deployment.add_app("bench-app"), ("--creds", deployment.credentials_path("core"))
+        deployment.change_users(add=[users.worker("bench", ["*"]), users.app("bench-app")])
+        app, core = deployment.credentials("bench-app"), ("--creds", deployment.credentials_path("core"))
         (config,) = deployment.config_paths
         server = stage.stack.enter_context(NatsProcess(find_server(), config, stage.folder / "nats.log"))
         pids = {
@@ -159,8 +160,8 @@ async def nodes() -> Figures:
     for count in (1, 3):
         with Stage() as stage:
             deployment = Deployment.create(stage.folder / "deployment", nodes=count)
-            deployment.add_worker("bench", ["*"])
-            app = deployment.add_app("bench-app")
+            deployment.change_users(add=[users.worker("bench", ["*"]), users.app("bench-app")])
+            app = deployment.credentials("bench-app")
             for number, config in enumerate(deployment.config_paths):
                 stage.stack.enter_context(NatsProcess(find_server(), config, stage.folder / f"nats{number}.log"))
             core = stage.start_toolbus("serve", "--policy", POLICY, "--creds", deployment.credentials_path("core"))

@@ -114,7 +114,7 @@ class ConfigError(ToolbusError):
 
 
 class ModelSpecUnsupported(ConfigError):
-    """A model's envelope has a version that this toolbus does not know."""
+    """A model's spec has a version that this toolbus does not know."""
 
     code = "model-spec-version-unsupported"
 

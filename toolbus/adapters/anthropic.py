@@ -16,6 +16,8 @@ _FINISHED = ("tool_use", "end_turn", "pause_turn")
 
 
 class MessagesTools(ProviderTools):
+    """A session's tools for one turn, in the shapes of Anthropic's Messages API."""
+
     async def definitions(self) -> "list[ToolParam]":
         """The value for `tools=`."""
         return [

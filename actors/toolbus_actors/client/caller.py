@@ -11,7 +11,7 @@ import msgspec
 from msgspec.structs import replace
 
 from toolbus_actors.client.result import Result
-from toolbus_actors.client.window import Window
+from toolbus_actors.client.window import SendWindow
 from toolbus_actors.runtime.credentials import Credentials
 from toolbus_actors.runtime.link import RESEND_AFTER, Exchange, Link, decode_done, rejection
 from toolbus_actors.runtime.throttle import Throttle
@@ -64,7 +64,7 @@ class Caller:
         self.patience = settings.unavailable_after
         # Calls are made as the app. Everything else is asked with the strongest right that the credentials have.
         self.app, self.peer = peers_of(credentials)
-        self._window = Window()
+        self._window = SendWindow()
         self._throttle = Throttle(link, self.app or self.peer)
         self._heard_at = 0.0
         self._abandoning: set[asyncio.Task[None]] = set()
@@ -117,7 +117,7 @@ class Caller:
     async def _offer(
         self, app: Peer, exchange: Exchange, request: CallRequest, began: float, on_progress: OnProgress | None
     ) -> CallResult | Pending | Done:
-        # Time spent in the window counts only if the bus was silent for it.
+        # Waiting for a place in the send window is no outage, unless the bus was silent all that time.
         give_up = max(began, self._heard_at) + self.patience
         data, throttle, session = encode(request), self._throttle, (request.principal, request.session)
         free_bytes = len(data) if throttle.take_free(len(data), session) else 0

@@ -67,6 +67,7 @@ class Result:
 
     @classmethod
     def of(cls, sent: CallResult, *, replayed: bool = False) -> Self:
+        """Make one from the bus's answer. Only a client of your own needs this."""
         output = msgspec.json.decode(sent.output)
         return cls(
             sent.call_id,

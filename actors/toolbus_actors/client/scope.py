@@ -76,22 +76,32 @@ OfCall = Callable[[ToolSpec, dict[str, Any]], T | Awaitable[T]]
 
 
 class ScopeOptions(TypedDict, total=False):
-    # Offer only these of the session's tools. A mapping gives them other names.
+    """The keyword arguments of a tool scope, and of the adapters that make one. The functions may be async."""
+
     tools: Iterable[str] | Mapping[str, str | ToolRoute]
-    # A business id to use as the key, or None for the default.
+    """Offer only these of the session's tools. A mapping gives them other names for the model."""
     key: OfCall[str | None]
-    # True parks the call, even if policy would allow it.
+    """`key(tool, input)` gives the key for a call, or None for the default one."""
     needs_approval: OfCall[bool]
-    # Asks the end user about a parked call that they may approve, also one that a flow has made.
-    # None leaves it parked. `Approve(input)` changes its input, and `Deny(message)` tells the model why not.
+    """`needs_approval(tool, input)` parks the call if it is true, even if policy would allow it."""
     approve: OfCall[UserAnswer | None]
-    # Wait for the outcome of a parked call or a waiting flow, instead of telling the model that it waits.
+    """`approve(tool, input)` asks the end user about a parked call that they may approve, also a flow's child.
+
+    It gives True, False, `Approve(input)` to change the input, `Deny(message)` to tell the model why not, or None to
+    leave the call parked.
+    """
     wait_for_approval: bool
+    """Wait for the outcome of a parked call or a waiting flow, instead of telling the model that it waits."""
     errors: Literal["return", "raise"]
+    """By default a failure is a result for the model. "raise" raises `CallFailed` once all calls have ended."""
     timeout: float | None
+    """Seconds from the start of an attempt. It can only shorten the tool's own."""
     start_within: float | None
+    """Seconds that each call may wait in queue and lane."""
     max_output_bytes: int
+    """The output budget of each call. A larger output gives `output-too-large`, never a cut one."""
     on_progress: Callable[[ToolCall, ProgressUpdate], object]
+    """`on_progress(call, update)` gets what a tool reports while it runs."""
 
 
 def default_key(turn: str, step: int | str, position: int, call_id: str | None) -> str:
@@ -209,6 +219,7 @@ class ToolScope:
         )
 
     def text_for_model(self, call: ToolCall, result: Result) -> str:
+        """`for_model` as text, for providers whose tool results must be strings."""
         value = self.for_model(call, result)
         return value if isinstance(value, str) and value.strip() else to_json(value).decode()
 

@@ -6,7 +6,7 @@ from collections import deque
 _CALLS = 512
 
 
-class Window:
+class SendWindow:
     """First come, first served, so that calls keep their order."""
 
     def __init__(self) -> None:

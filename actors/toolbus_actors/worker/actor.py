@@ -164,7 +164,7 @@ class WorkerActor:
     async def _register(self, tool: Tool, again: bool) -> None:
         worker, name = self._peer.name, tool.spec.name
         request = (
-            RegisterModel(instance=self._link.id, spec=msgspec.to_builtins(tool.envelope))
+            RegisterModel(instance=self._link.id, spec=msgspec.to_builtins(tool.model_spec))
             if isinstance(tool, ModelTool)
             else Register(instance=self._link.id, spec=tool.spec, again=again)
         )

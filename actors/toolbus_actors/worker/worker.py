@@ -118,14 +118,14 @@ class Worker:
         """
         if not isinstance(model, Model):
             raise ConfigError("add_model takes a toolbus.Model, such as those that toolbus.adapters makes.")
-        envelope, assets = model.envelope(), Assets(load_asset, mint_asset)
+        spec, assets = model.spec(), Assets(load_asset, mint_asset)
         tools = {
-            tool_key(capability, envelope.name): model_tool(model, envelope, capability, assets)
-            for capability in envelope.capabilities
+            tool_key(capability, spec.name): model_tool(model, spec, capability, assets)
+            for capability in spec.capabilities
         }
         if not tools.keys().isdisjoint(self.tools):
             raise ConfigError(
-                f"Worker {self.name!r} already has the model {envelope.name}. Give one another provider= or model=."
+                f"Worker {self.name!r} already has the model {spec.name}. Give one another provider= or model=."
             )
         self.tools |= tools
 

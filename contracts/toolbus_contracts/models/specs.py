@@ -39,7 +39,7 @@ FINAL_FAILURES = (
 
 
 class _BadPrice(ConfigError, ValueError):
-    """Also a ValueError, so that msgspec reports one in an envelope as a fault of that envelope."""
+    """Also a ValueError, so that msgspec reports one in a spec as a fault of that spec."""
 
 
 class Price(Part, frozen=True, kw_only=True):
@@ -62,7 +62,10 @@ class Price(Part, frozen=True, kw_only=True):
 
 
 class ModelSpec(Part, frozen=True, kw_only=True):
-    """A model's envelope. `parameters` holds each optional input that it honours, with its values or None for any."""
+    """What the bus knows of a model.
+
+    `parameters` holds each optional input that it honours, with its values or None for any.
+    """
 
     spec_version: int
     provider: Label
@@ -90,17 +93,18 @@ class ModelSpec(Part, frozen=True, kw_only=True):
 
     @property
     def name(self) -> str:
+        """As "provider/model"."""
         return f"{self.provider}/{self.model}"
 
 
-def read_spec(envelope: dict[str, Any]) -> ModelSpec:
+def read_spec(sent: dict[str, Any]) -> ModelSpec:
     """Raises ModelSpecUnsupported, or msgspec's ValidationError."""
-    if (version := envelope.get("spec_version")) != SPEC_VERSION:
+    if (version := sent.get("spec_version")) != SPEC_VERSION:
         raise ModelSpecUnsupported(
             f"{ModelSpecUnsupported.code}: the model's spec version is {str(version)[:40]}, and this toolbus knows "
             f"{SPEC_VERSION}. Upgrade toolbus or the model's adapter."
         )
-    return msgspec.convert(envelope, ModelSpec)
+    return msgspec.convert(sent, ModelSpec)
 
 
 class ModelOffer(Part, frozen=True, kw_only=True):

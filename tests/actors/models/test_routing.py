@@ -338,7 +338,7 @@ async def test_an_unknown_spec_version_is_refused_by_the_worker_and_by_the_bus(t
         toolbus.Worker("w").add_model(text_model("a", spec_version=2))
     await testbed.start()
     peer = subjects.Peer("worker", "w")
-    future = RegisterModel(instance="i", spec=to_builtins(text_model("a").envelope()) | {"spec_version": 2, "new": 1})
+    future = RegisterModel(instance="i", spec=to_builtins(text_model("a").spec()) | {"spec_version": 2, "new": 1})
     async with open_link(testbed.server.credentials("worker"), "test", [peer]) as link:
         with pytest.raises(toolbus.RequestRejected) as refusal:
             await link.ask(peer, subjects.register("w", TEXT), future, Decoder(Done | Rejected), 10)

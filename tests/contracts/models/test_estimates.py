@@ -17,7 +17,7 @@ def spec(price, capability=TEXT, **options):
     model = Model(
         print, provider="a", model="m", capabilities=[capability], parameters=parameters, **options, price=price
     )
-    return model.envelope()
+    return model.spec()
 
 
 def estimated(input, *specs, earlier=None):
@@ -52,7 +52,7 @@ def test_media_is_estimated_by_its_characters_or_its_number():
     assert estimated({"prompt": "p", "n": 3}, spec(Price(per_asset=0.25), "text-to-image")).cost == 0.75
 
 
-def test_a_negative_price_is_refused_in_code_and_in_an_envelope():
+def test_a_negative_price_is_refused_in_code_and_in_a_spec():
     with pytest.raises(ConfigError, match="at least 0"):
         Price(per_asset=-1)
     with pytest.raises(msgspec.ValidationError, match="at least 0"):

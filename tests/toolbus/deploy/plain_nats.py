@@ -56,7 +56,7 @@ async def allowed(nc, action, subject):
     return not nc.errors
 
 
-async def eventually(attempt, *errors):
+async def retrying(attempt, *errors):
     with anyio.fail_after(90):
         while True:
             try:

@@ -13,7 +13,7 @@ import toolbus
 from tests.deployments import add_app, add_bridge, add_operator, add_worker, reload_server
 from tests.kit import until
 from tests.servers import oldest_server
-from tests.toolbus.deploy.plain_nats import allowed, checked, connect, eventually, settle
+from tests.toolbus.deploy.plain_nats import allowed, checked, connect, retrying, settle
 from toolbus.core import Core
 from toolbus.deploy.checks import server_problem
 from toolbus.deploy.deployment import Deployment
@@ -129,17 +129,17 @@ async def test_three_nodes_with_tls_keep_a_stream_through_the_loss_of_one(tmp_pa
     core = deployment.credentials("core")
     async with connect(replace(core, urls=core.urls[1:])) as nc:
         js = nc.jetstream(timeout=1)
-        await eventually(lambda: js.add_stream(name="s", subjects=["s"], num_replicas=3), *NOT_YET)
-        first = await eventually(lambda: js.publish("s", b"kept"), *NOT_YET)
+        await retrying(lambda: js.add_stream(name="s", subjects=["s"], num_replicas=3), *NOT_YET)
+        first = await retrying(lambda: js.publish("s", b"kept"), *NOT_YET)
 
         async def all_report():
             reports = await checked(server_reports, core)
             assert [report["cluster"]["tls_verify"] for report in reports] == [True] * 3
 
-        await eventually(all_report, AssertionError)
+        await retrying(all_report, AssertionError)
         servers[0].kill()
-        assert (await eventually(lambda: js.publish("s", b"later"), *NOT_YET)).seq > first.seq
-        assert (await eventually(lambda: js.get_msg("s", first.seq), *NOT_YET)).data == b"kept"
+        assert (await retrying(lambda: js.publish("s", b"later"), *NOT_YET)).seq > first.seq
+        assert (await retrying(lambda: js.get_msg("s", first.seq), *NOT_YET)).data == b"kept"
         assert await checked(server_problem, core) is None
 
 

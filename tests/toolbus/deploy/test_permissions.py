@@ -151,6 +151,7 @@ async def test_the_system_user_reads_server_reports_and_cannot_reach_the_bus(dep
 
 
 @pytest.mark.parametrize("login", [{}, {"user": "core", "password": "wrong"}])
+@pytest.mark.logs_error("Authorization Violation")
 async def test_nobody_connects_without_a_password(deployment, login):
     with pytest.raises(nats.errors.Error, match="Authorization Violation"):
         await nats.connect(deployment.urls, allow_reconnect=False, **login)

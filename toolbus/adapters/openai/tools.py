@@ -25,6 +25,8 @@ def _function(spec: ToolSpec, strict: bool) -> Any:
 
 
 class ChatTools(ProviderTools):
+    """A session's tools for one turn, in the shapes of OpenAI's Chat Completions API."""
+
     async def definitions(self, *, strict: bool = True) -> list[ChatCompletionFunctionToolParam]:
         """The value for `tools=`. Each tool whose schema allows it is strict."""
         return [{"type": "function", "function": _function(spec, strict)} for spec in await self.scope.definitions()]
@@ -56,6 +58,8 @@ class ChatTools(ProviderTools):
 
 
 class ResponsesTools(ProviderTools):
+    """A session's tools for one turn, in the shapes of OpenAI's Responses API."""
+
     async def definitions(self, *, strict: bool = True) -> list[FunctionToolParam]:
         """The value for `tools=`. Each tool whose schema allows it is strict."""
         return [_function(spec, strict) | {"type": "function"} for spec in await self.scope.definitions()]

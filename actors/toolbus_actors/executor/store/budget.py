@@ -26,7 +26,7 @@ _WORK_BELOW = 0.95
 CALL_BYTES = 20 * KIB
 # The least that a call needs to be given an outcome.
 ENDING_BYTES = KIB
-# A raw error, all in escapes.
+# The size of the longest raw error, if each of its characters is escaped in JSON.
 _ERROR_BYTES = 64 * KIB
 _LARGEST_ENDING = MAX_LIST_BYTES + _ERROR_BYTES
 # Always left for pruning: enough to copy a call with the largest input. A larger unfinished call raises it.

@@ -11,7 +11,7 @@ from toolbus_actors.executor.store.tables import DeliveryRow, FactRow, Mark, Mem
 class Changes:
     """A leader's entries run ahead of the journal, so this holds how they stood when the commit was made."""
 
-    # With each standing, how many of the entry's records it covers.
+    # Each changed entry, its columns as of this commit, and how many of its records the commit covers.
     calls: dict[Entry, tuple[Standing, int]] = field(default_factory=dict)
     endings: list[CountedOutcome] = field(default_factory=list)
     deliveries: list[DeliveryRow] = field(default_factory=list)

@@ -43,7 +43,7 @@ _FORMAT = zstandard.FORMAT_ZSTD1_MAGICLESS
 
 
 class _Codec(threading.local):
-    """A context serves one thread at a time."""
+    """Each thread needs its own, since a Zstandard context is not thread-safe."""
 
     def __init__(self) -> None:
         parameters = zstandard.ZstdCompressionParameters(

@@ -199,7 +199,7 @@ class Counts:
         self._idle_weight = 0
 
     def get(self, key: CountKey) -> Count:
-        """Good until the next `take_memos`."""
+        """The count may be dropped from memory at the next `take_memos`, so do not keep it past that."""
         count = self.in_use.get(key) or self._idle.get(key)
         if count is None:
             count = self._idle[key] = Count(key, id_of(key))
@@ -232,7 +232,7 @@ class Counts:
         return memos
 
     def forget(self) -> None:
-        """Only right after `take_memos`."""
+        """Call this only right after `take_memos`."""
         self._idle.clear()
         self._idle_weight = 0
         for count in self.in_use.values():

@@ -80,7 +80,7 @@ class Index:
         self._files = inodes_of(self.path)
 
     def _connect(self) -> sqlite3.Connection:
-        # Never a new file in the place of one that was deleted.
+        # If the file has been deleted, this must fail instead of creating an empty one.
         address = f"{self.path.absolute().as_uri()}?mode=rw"
         return sqlite3.connect(address, uri=True, check_same_thread=False, cached_statements=256)
 

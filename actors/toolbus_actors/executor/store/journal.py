@@ -70,7 +70,7 @@ class Journal:
         self.replicated = False
         self.labels = Labels()
         self.clock = Clock()
-        # By this object, in all.
+        # The total that this executor has appended.
         self.written_bytes = 0
 
     async def open(self) -> None:

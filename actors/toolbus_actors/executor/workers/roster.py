@@ -69,7 +69,7 @@ class Roster:
         self.review(copy)
 
     def free_slot(self, flow: LedgerCall) -> None:
-        """The flow has begun to wait."""
+        """A flow that has begun to wait gives up its worker slot."""
         if flow.started and (copy := self.get(flow.started.worker, flow.started.instance)):
             copy.free_slot(flow.run)
 

@@ -30,13 +30,21 @@ class ModelCallOptions(TypedDict, total=False):
     """The options of `session.call` that choose a model, wait for it, or listen to its text."""
 
     model: str | None
+    """Only this model."""
     provider: str | None
+    """Only models of this provider."""
     tier: str | None
+    """Only models of this tier."""
     tags: Iterable[str] | None
+    """Only models that have all these tags."""
     provider_options: Mapping[str, Mapping[str, Any]] | None
+    """Options by provider key, such as {"openai": {"seed": 1}}."""
     timeout: float | None
+    """Seconds from the start of an attempt at one model call."""
     start_within: float | None
+    """Seconds that one model call may wait for a model with room."""
     on_progress: OnProgress | None
+    """A plain or async function that gets the model's text as it is streamed."""
 
 
 async def run_agent(flow: "Flow", first: Json, max_steps: int, options: ModelCallOptions) -> str:

@@ -7,7 +7,7 @@ from collections.abc import Container
 import anyio
 from msgspec.structs import replace
 
-from toolbus_actors.client.window import Window
+from toolbus_actors.client.window import SendWindow
 from toolbus_actors.runtime.link import RESEND_AFTER, Link
 from toolbus_actors.runtime.throttle import Throttle
 from toolbus_contracts import subjects
@@ -25,7 +25,7 @@ _decode_answer: Decoder[Guarded | Retry | Rejected] = Decoder(Guarded | Retry | 
 class Post:
     def __init__(self, link: Link, peer: Peer, own_tools: Container[str]) -> None:
         self._link, self._peer, self._own_tools = link, peer, own_tools
-        self._window, self._throttle = Window(), Throttle(link, peer)
+        self._window, self._throttle = SendWindow(), Throttle(link, peer)
         self._unsent: list[StepAsk | ReadLog | str] = []
 
     def ask(self, item: StepAsk | ReadLog | str) -> None:

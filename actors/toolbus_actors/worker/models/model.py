@@ -128,16 +128,27 @@ class ModelOptions(TypedDict, total=False):
     """What a user may set on any adapter. An adapter passes these on to `Model`."""
 
     provider: str
+    """The provider's name, by which callers choose it."""
     model: str
+    """The model's name, by which callers choose it."""
     tags: Sequence[str]
+    """Labels that a caller can ask for with `tags=`."""
     tier: str | None
+    """A label, such as "fast", that a caller can ask for with `tier=`."""
     rank: int
+    """Among the models that can take a call, the lowest rank goes first."""
     timeout: float | None
+    """Seconds for one request to the provider."""
     price: Price | None
+    """Its rates, from which a call's `cost` and a limit's estimate are worked out."""
     options_key: str | None
+    """Which entry of a call's `provider_options` it gets."""
     parameters: Allowed
+    """The optional inputs that it honours: names, or a mapping from each to its values (None for any)."""
     input_options: Allowed
+    """The provider options that a call's input may set, in the same form. By default, none."""
     max_output_tokens: int | None
+    """The longest reply, for a call that sets none."""
 
 
 @dataclass(frozen=True)
@@ -166,14 +177,14 @@ class Model:
     options_key: str | None = field(default=None, kw_only=True)
     spec_version: int = field(default=SPEC_VERSION, kw_only=True)
 
-    def envelope(self) -> ModelSpec:
-        """Raises ConfigError."""
+    def spec(self) -> ModelSpec:
+        """What the bus is told about this model. Raises ConfigError if that is not valid."""
         try:
-            return self._envelope()
+            return self._spec()
         except (msgspec.ValidationError, ValueError) as error:
             raise ConfigError(f"Model {self.provider}/{self.model}: {error}.") from None
 
-    def _envelope(self) -> ModelSpec:
+    def _spec(self) -> ModelSpec:
         lists = (self.capabilities, self.parameters, self.input_options, self.slots, self.tags)
         if any(isinstance(names, str) for names in lists):
             raise ValueError("capabilities, parameters, input_options, slots and tags are lists, not one text")

@@ -35,7 +35,7 @@ _INTRICATE = frozenset(("json_schema", "tools", "messages", "after", "references
 
 @dataclass(frozen=True)
 class ModelTool(Tool):
-    envelope: ModelSpec
+    model_spec: ModelSpec
 
 
 def tool_key(tool: str, model: str | None) -> str:
@@ -43,17 +43,17 @@ def tool_key(tool: str, model: str | None) -> str:
     return f"{tool} {model}" if model else tool
 
 
-def model_tool(model: Model, envelope: ModelSpec, capability: Capability, assets: Assets) -> ModelTool:
-    served = _Served(model, envelope, capability, assets)
+def model_tool(model: Model, model_spec: ModelSpec, capability: Capability, assets: Assets) -> ModelTool:
+    served = _Served(model, model_spec, capability, assets)
     return ModelTool(
-        CAPABILITIES[capability].spec, True, None, lambda data, ctx: partial(served.call, data, ctx), envelope
+        CAPABILITIES[capability].spec, True, None, lambda data, ctx: partial(served.call, data, ctx), model_spec
     )
 
 
 @dataclass
 class _Served:
     model: Model
-    envelope: ModelSpec
+    model_spec: ModelSpec
     capability: Capability
     assets: Assets
     # The end of the provider's Retry-After. The executor keeps to it too, but a new executor has not heard of it.
@@ -62,8 +62,8 @@ class _Served:
 
     async def call(self, data: bytes, ctx: Context) -> Json:
         input, control = msgspec.json.decode(data), control_of(ctx)
-        # The router may have judged by another copy's envelope, during a deploy.
-        require_support([self.envelope], self.capability, input, extent_of(input))
+        # The router may have judged by another copy's spec, during a deploy.
+        require_support([self.model_spec], self.capability, input, extent_of(input))
         if (wait := self.barred_until - time.monotonic()) > 0:
             raise ModelError("model-rate-limited", retry_after=wait)
         stream = TextStream(ctx)
@@ -81,10 +81,10 @@ class _Served:
             stream.close()
         output: Json = {
             "modality": CAPABILITIES[self.capability].makes,
-            "provider": self.envelope.provider,
-            "model": self.envelope.model,
+            "provider": self.model_spec.provider,
+            "model": self.model_spec.model,
             "latency_ms": round((time.monotonic() - began) * 1000),
-            "cost": _cost(self.envelope.price, input, reply),
+            "cost": _cost(self.model_spec.price, input, reply),
         }
         if reply.finish_reason == "content-filter":
             raise ModelError("model-refused")
@@ -107,10 +107,10 @@ class _Served:
             input = continued(await self.turns.up_to(input.get("after"), control), input)
             images = await self.assets.load_images([image["url"] for image in image_parts(input["messages"])], ctx)
         given = adapter_input(self.capability, input)
-        if "system" in given and self.capability == "text-generation" and "system" not in self.envelope.parameters:
+        if "system" in given and self.capability == "text-generation" and "system" not in self.model_spec.parameters:
             raise ModelError("parameter-not-supported", "The model does not take the parameter 'system'.")
-        if self.envelope.max_output_tokens and self.capability in ("text-generation", "image-to-text"):
-            given.setdefault("max_output_tokens", self.envelope.max_output_tokens)
+        if self.model_spec.max_output_tokens and self.capability in ("text-generation", "image-to-text"):
+            given.setdefault("max_output_tokens", self.model_spec.max_output_tokens)
         messages = given.get("messages", [])
         if self.capability == "image-to-text":
             ids = input["references"]["source"]
@@ -134,10 +134,10 @@ class _Served:
         )
 
     async def _ask(self, request: ModelRequest) -> ModelReply:
-        if "provider_options" not in self.envelope.parameters and request.provider_options:
+        if "provider_options" not in self.model_spec.parameters and request.provider_options:
             raise ModelError("parameter-not-supported", "The model does not take the parameter 'provider_options'.")
         try:
-            async with asyncio.timeout(self.envelope.timeout or control_of(request.ctx).settings.default_timeout):
+            async with asyncio.timeout(self.model_spec.timeout or control_of(request.ctx).settings.default_timeout):
                 reply = await call_either(self.model.run, request)
         except ModelError as error:
             self.barred_until = max(self.barred_until, time.monotonic() + (error.retry_after or 0))
