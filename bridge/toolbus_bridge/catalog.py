@@ -150,14 +150,17 @@ class Catalog:
         return routes
 
     def entry_of(self, component: Component | None, bus_tool: str) -> Entry | None:
+        """The entry that a stored call was made for, if the catalog still has it with that tool."""
         entry = component and self.entries.get(Address(component=component.id, tool=component.tool))
         return entry if entry and entry.bus_tool == bus_tool else None
 
     def entry_named(self, name: str) -> Entry | None:
+        """The entry that a model knows by this name."""
         return next((entry for address, entry in self.entries.items() if model_name(address) == name), None)
 
     @property
     def bus_tools(self) -> set[str]:
+        """The names of all tools on the bus that this catalog can reach."""
         return {entry.bus_tool for entry in self.entries.values()} | set(self.default_tools)
 
     def _add_default(self, name: str) -> None:

@@ -191,6 +191,7 @@ class Chat:
         return await self.get(question.flow)
 
     async def cancel(self, call_id: str) -> Call:
+        """Cancel one of this chat's calls, as far as that is safe."""
         await self._own(call_id)
         return await self.view(await self._session.cancel(call_id))
 
@@ -268,15 +269,18 @@ class Chat:
             last = call or last
 
     async def find(self, call_id: str) -> Call | None:
+        """As `get`, but None if this chat has no such call."""
         try:
             return await self.get(call_id)
         except BridgeError:
             return None
 
     def seal(self, data: bytes) -> str:
+        """A signature over `data` that only the bridge can make, and that holds only in this chat."""
         return self.services.tokens.seal(self.grant, data)
 
     async def report(self, code: str, cause: BaseException, call_id: str | None = None) -> None:
+        """Tell the host's `on_error` of a failure whose cause the browser must not see."""
         await self.services.incidents.report(Incident(code, cause, self.principal, self.id, call_id))
 
     async def view(self, result: Result) -> Call:

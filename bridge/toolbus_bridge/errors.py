@@ -49,6 +49,7 @@ class BridgeError(ToolbusError):
 
     @property
     def status(self) -> int:
+        """The HTTP status that goes with its code."""
         return CODES[self.code].status
 
 

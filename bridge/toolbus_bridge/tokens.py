@@ -81,6 +81,7 @@ class Tokens:
         return token
 
     def verify(self, token: str) -> Grant:
+        """What a token grants. Raises `BridgeError` if it is not valid or has expired."""
         if len(token) > MAX_TOKEN_CHARS:
             raise BridgeError("unauthorized")
         try:

@@ -94,6 +94,13 @@ def test_the_links_lead_somewhere_and_the_code_compiles(page):
     check_syntax(page)
 
 
+def test_the_index_lists_every_page():
+    docs = ROOT / "docs"
+    index = (docs / "README.md").read_text("utf-8")
+    pages = {str(path.relative_to(docs)) for path in docs.rglob("*.md")} - {"README.md"}
+    assert sorted(page for page in pages if f"({page})" not in index) == []
+
+
 def test_each_test_that_is_said_to_hold_a_promise_exists():
     cited = re.findall(r"\[`(test_\w+)`\]\((.+?)\)", (ROOT / "docs/concepts/promises.md").read_text("utf-8"))
     assert cited

@@ -134,11 +134,14 @@ class ModelChoice(Part, frozen=True, kw_only=True):
 
 
 class ModelName(AnswerPart, frozen=True, kw_only=True):
+    """Which model of which provider."""
+
     provider: str
     model: str
 
     @property
     def name(self) -> str:
+        """As "provider/model"."""
         return f"{self.provider}/{self.model}"
 
 
