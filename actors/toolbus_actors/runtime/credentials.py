@@ -22,6 +22,8 @@ class Credentials(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fiel
     password: str = ""
     # In place of a password: the path of a file with an NKey seed, or of a `.creds` file, which also holds a JWT.
     key_file: str | None = None
+    # The text of such a file, for a key that must stay in memory, as at a sign-in to the console.
+    key: str = ""
     app: str | None = None
     # The app may answer any `ask` on its own calls, not only those for the end user.
     approver: bool = False

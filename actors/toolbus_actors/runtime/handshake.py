@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 import msgspec
 
 from toolbus_actors.runtime.credentials import Credentials
-from toolbus_actors.runtime.keys import read_key
+from toolbus_actors.runtime.keys import find_key, read_key
 from toolbus_contracts.errors import ConfigError
 
 _DEFAULT_PORT = 4222
@@ -73,13 +73,13 @@ def tls_context(address: Address, credentials: Credentials, info: ServerInfo) ->
 def login(credentials: Credentials, info: ServerInfo) -> dict[str, str]:
     """The fields of CONNECT that prove who the client is."""
     # A password that someone typed must be checked, whatever key lies beside it.
-    if credentials.password or not credentials.key_file:
+    if credentials.password or not (credentials.key or credentials.key_file):
         return {"user": credentials.user, "pass": credentials.password}
     if not info.nonce:
         raise Refused("the credentials hold a key, and the server knows no user by a key")
     try:
         # Read for each connection, so that a renewed JWT is used without a restart.
-        return read_key(Path(credentials.key_file)).login(info.nonce)
+        return (find_key(credentials.key) or read_key(Path(credentials.key_file or ""))).login(info.nonce)
     except ConfigError as error:
         raise Refused(str(error).rstrip(".")) from None
 

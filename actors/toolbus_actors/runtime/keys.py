@@ -38,7 +38,11 @@ class Key(NamedTuple):
 
     def login(self, nonce: str) -> dict[str, str]:
         """The fields of CONNECT that prove, by signing the server's `nonce`, that the client has this key."""
-        pair = _nkeys().from_seed(bytearray(self.seed.encode()))
+        nkeys = _nkeys()
+        try:
+            pair = nkeys.from_seed(bytearray(self.seed.encode()))
+        except nkeys.NkeysError:
+            raise ConfigError("The NKey seed is damaged.") from None
         signature = base64.urlsafe_b64encode(pair.sign(nonce.encode())).rstrip(b"=").decode()
         return {"sig": signature} | ({"jwt": self.jwt} if self.jwt else {"nkey": pair.public_key.decode()})
 
