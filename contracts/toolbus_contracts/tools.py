@@ -88,6 +88,13 @@ def fill_template(template: str, arguments: dict[str, Any], sender: Sender) -> s
     return encode(parts).decode()
 
 
+def as_text(filled: str) -> str:
+    """What `fill_template` gave, as a person writes it: `refund:A-2`. It is for lists, and may be ambiguous."""
+    if not filled.startswith("["):
+        return filled
+    return "".join(part if isinstance(part, str) else part[-1] for part in msgspec.json.decode(filled))
+
+
 def _text_of(field: str, arguments: dict[str, Any], sender: Sender) -> str:
     value: Any = {"ctx": sender._asdict()} if names_sender(field) else arguments
     for step in field.split("."):

@@ -19,7 +19,7 @@ from toolbus_actors.executor.store.tables import (
 from toolbus_contracts import keys
 from toolbus_contracts.lifecycle.records import Accepted, Aliased, AnyCallRecord, EraseRequested, Refused, Remark
 from toolbus_contracts.lifecycle.state import Call
-from toolbus_contracts.tools import SESSION
+from toolbus_contracts.tools import SESSION, as_text
 
 _ARTIFACT_ID = re.compile(rb"art_[0-9a-f]{32}")
 # Each record passes here, and `isinstance` is slow to say no to a struct.
@@ -127,10 +127,11 @@ class Entry(msgspec.Struct, eq=False):
             if first.once is not None:
                 once, once_hash = first.once, key_hash(self.keys[1])
             if first.lane is not None and first.lane != SESSION:
-                lane = first.lane
+                lane = as_text(first.lane)
             if first.after is not None:
                 after = keys.position_of(first.after) or 0
-        names = f"{principal} {session} {tool} {key} {once} {lane}"
+        once_text = as_text(once)
+        names = f"{principal} {session} {tool} {key} {once_text} {lane}"
         return Identity(
             self.position,
             first.app,
@@ -139,6 +140,7 @@ class Entry(msgspec.Struct, eq=False):
             tool,
             key,
             once,
+            once_text,
             lane,
             "" if names.isascii() else names.casefold(),
             first.at,

@@ -12,9 +12,9 @@ from toolbus_contracts.wire import in_batches
 
 # Past this many matches, reading all calls in order is quicker than going by an index.
 _RARE_BELOW = 50_000
-_SEARCHED = ("principal", "session", "tool", "key", "once", "lane", "folded")
+_SEARCHED = ("principal", "session", "tool", "key", "once_text", "lane", "folded")
 _ALWAYS = ("app", "principal", "session", "tool", "key", "state", "created_at", "attempts")
-_IF_ANY = ("finished_at", "code", "approver", "parent", "once", "lane")
+_IF_ANY = ("finished_at", "code", "approver", "parent", "lane")
 
 
 class _Way(NamedTuple):
@@ -41,9 +41,9 @@ def _ways(request: ListCalls) -> Iterable[_Way]:
 
 
 def _filters(request: ListCalls) -> tuple[list[str], list[object]]:
-    columns = ("app", "principal", "session", "tool", "state", "parent", "once", "lane")
+    columns = ("app", "principal", "session", "tool", "state", "parent", "lane")
     given: dict[str, object] = {f"{column} = ?": getattr(request, column) for column in columns}
-    given |= {"created_at >= ?": request.since, "created_at < ?": request.until}
+    given |= {"once_text = ?": request.once, "created_at >= ?": request.since, "created_at < ?": request.until}
     conditions = [condition for condition, value in given.items() if value is not None]
     values = [value for value in given.values() if value is not None]
     # A NUL would end the pattern.
@@ -89,6 +89,7 @@ def summary_of(db: sqlite3.Connection, position: int) -> CallSummary | None:
         cursor=str(position),
         call_id=first.call_id,
         **columns,
+        once=row["once_text"] or None,
         refused=not isinstance(first, Accepted),
         expires_at=row["expires_at"] if row["approver"] else None,
         glimpse=_glimpse(memoryview(first.input)) if isinstance(first, Accepted) else None,

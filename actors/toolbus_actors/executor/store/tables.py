@@ -18,11 +18,11 @@ from toolbus_contracts.lifecycle.records import Aliased, AnyCallRecord, Opening
 from toolbus_contracts.wire import encode
 
 # An index of another layout is thrown away, so changing the tables needs only a new number.
-LAYOUT = 7
+LAYOUT = 8
 TABLES = """
 CREATE TABLE calls (
-    position INTEGER PRIMARY KEY, app TEXT, principal TEXT, session TEXT, tool TEXT, key TEXT, once TEXT, lane TEXT,
-    folded TEXT, created_at REAL, parent TEXT, after INTEGER,
+    position INTEGER PRIMARY KEY, app TEXT, principal TEXT, session TEXT, tool TEXT, key TEXT, once TEXT,
+    once_text TEXT, lane TEXT, folded TEXT, created_at REAL, parent TEXT, after INTEGER,
     principal_hash INTEGER, session_hash INTEGER, key_hash INTEGER, once_hash INTEGER,
     state TEXT, finished_at REAL, code TEXT, approver TEXT, attempts INTEGER, expires_at REAL, active INTEGER,
     holds_once INTEGER, erasing INTEGER, done REAL, carried INTEGER, span INTEGER
@@ -92,6 +92,8 @@ class Identity(msgspec.Struct, gc=False):
     tool: str
     key: str
     once: str
+    # The business id and the lane as a person writes them.
+    once_text: str
     lane: str
     # The names above in one letter case, if any is not ASCII, which is all that SQLite can fold.
     folded: str

@@ -49,14 +49,15 @@ async def test_every_combination_of_filters_pages_through_exactly_its_calls(ledg
 
 async def test_a_call_is_found_by_parts_of_its_names_in_any_case_and_by_its_date(ledger):
     history = History()
-    wanted = history.call("failed", principal="Ada Lovelace", tool="refund", once="refund:A-2", at=1000)
+    wanted = history.call("failed", principal="Ada Lovelace", tool="refund", once='["refund:","A-2"]', at=1000)
     other_order = history.call("failed", principal="Ada Lovelace", tool="refund", once="refund:A-3", at=2000)
-    foreign = history.call(principal="JÜRGEN Straße", lane="order:100%", key="k")
+    foreign = history.call(principal="JÜRGEN Straße", lane='["order:","100%"]', key="k")
     child = history.call(parent=wanted, key="a_b")
     history.call(key="axb")
     history.commit_to(ledger)
     assert await ids(ledger, search="ada lovelace") == [other_order, wanted]
     assert await ids(ledger, search=" LOVE  a-2 ", state="failed") == [wanted]
+    assert await ids(ledger, search="refund:a-2") == [wanted]
     assert await ids(ledger, search="jürgen STRASSE") == [foreign]
     assert await ids(ledger, search="%") == await ids(ledger, lane="order:100%") == [foreign]
     assert await ids(ledger, search="a_b") == await ids(ledger, parent=wanted) == [child]
