@@ -12,6 +12,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Awaitable, Callable
+from datetime import date, timedelta
 from functools import partial
 from pathlib import Path
 
@@ -23,6 +24,7 @@ from benchmarks.store import fill_journal
 from toolbus.console import serve_console
 from toolbus.testing import open_testbed
 
+_YESTERDAY = date.today() - timedelta(days=1)
 _PAGES = [
     "/",
     "/?period=7d",
@@ -38,7 +40,19 @@ _PAGES = [
     "/calls?state=failed",
     "/calls?state=cancelled",
     "/calls?app=app-0&principal=user-7&tool=tool_3&state=failed",
-    # The worst case: each filter matches half of all calls, and no call matches both.
+    "/flows",
+    "/limits",
+    "/session?app=app-1&principal=robot&session=chat-7",
+    "/calls?search=USER-77",
+    "/calls?search=robot+tool_3&state=failed",
+    f"/calls?from={_YESTERDAY}&to={_YESTERDAY}&state=failed&search=user-7",
+    # No call matches these, so all are read.
+    "/calls?search=lovelace",
+    "/calls?search=robot+chat+lovelace",
+    "/calls?to=2000-01-01",
+    "/calls?once=refund:A-2",
+    "/calls?lane=order:A-2",
+    # Each filter matches half of all calls, and no call matches both.
     "/calls?app=app-0&principal=robot",
 ]
 
@@ -93,7 +107,7 @@ async def main(count: int) -> int:
                 async def visit(path: str) -> None:
                     (await browser.get(path)).raise_for_status()
 
-                await browser.get(link)
+                browser.base_url = browser.base_url.join((await browser.get(link)).headers["location"])
                 worst = [await report(path, partial(visit, path)) for path in _PAGES]
             for arguments in ([], ["--principal", "user-7"], ["--state", "failed"]):
                 command = ["toolbus", "calls", *arguments]

@@ -121,7 +121,8 @@ async def test_a_refund_from_a_page_is_approved_in_the_console_and_read_by_the_b
     operator = json.loads((stack.volume("console-creds") / "creds.json").read_text())
     address = f"http://127.0.0.1:{stack.ports['8700']}"
     async with httpx.AsyncClient(base_url=address, timeout=30, trust_env=False) as browser:
-        await browser.post("/sign-in", data={"name": operator["user"], "password": operator["password"]})
+        welcome = await browser.post("/sign-in", data={"name": operator["user"], "password": operator["password"]})
+        browser.base_url = address + welcome.headers["location"]
         form_token = re.search(r'name="token" value="([^"]+)"', (await browser.get("/approvals")).text)[1]
         await browser.post(f"/calls/{call.id}/approve", data={"token": form_token})
         assert (await backend.wait(call.id, 60)).output["amount_cents"] == 20_000

@@ -27,8 +27,8 @@ def console(
 ) -> None:
     """Serve the web console, with an operator's credentials.
 
-    Operators sign in with the user and password of their own credentials file. On loopback and without --public-url,
-    it also prints a link that signs in as the console's own operator.
+    Operators sign in with their own password or key. On loopback and without --public-url, it also prints a link that
+    signs in as the console's own operator.
     """
 
     async def start(service: Service) -> str:

@@ -1,6 +1,7 @@
 """The templates' environment. Every text that a template prints is escaped, and its hidden characters are shown."""
 
 from datetime import UTC, datetime
+from decimal import Decimal
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlencode
@@ -9,44 +10,60 @@ import jinja2
 import msgspec
 from markupsafe import Markup
 
+from toolbus.console.difference import Difference
 from toolbus.console.exact import ExactJson, exact_lines, exact_text
 from toolbus.console.story import is_null
+from toolbus_contracts.limits import format_amount
+from toolbus_contracts.queries import GLIMPSE_CHARS
 from toolbus_contracts.tools import SESSION
+
+# A flow may sleep for longer than the calendar goes.
+_LAST_MOMENT = datetime(9999, 1, 1, tzinfo=UTC).timestamp()
 
 
 def duration(seconds: float) -> str:
+    """Such as "63 s"."""
     for limit, unit, size in ((0.9995, "ms", 0.001), (120, "s", 1), (7200, "min", 60), (172_800, "h", 3600)):
         if seconds < limit:
             return f"{amount(max(seconds, 0) / size)} {unit}"
     return f"{amount(seconds / 86_400)} days"
 
 
+def exact_amount(value: Decimal | int) -> str:
+    """Every digit of a sum of money or a limit's count, with commas between thousands."""
+    return f"{Decimal(format_amount(Decimal(value))):,f}"
+
+
 def amount(value: float) -> str:
+    """Rounded, for counts and plots."""
     return f"{value:,.0f}" if value >= 10 else f"{value:.2g}"
 
 
 def size(count: int) -> str:
+    """Such as "4.9 KiB"."""
     power = min(max(count.bit_length() - 1, 0) // 10, 4)
     return f"{amount(count / 1024**power)} {('bytes', 'KiB', 'MiB', 'GiB', 'TiB')[power]}"
 
 
 def moment(at: float) -> Markup:
     """In UTC, until the page's script rewrites it in the reader's own zone."""
-    when = datetime.fromtimestamp(at, UTC)
+    when = datetime.fromtimestamp(min(at, _LAST_MOMENT), UTC)
     return Markup(f'<time datetime="{when:%Y-%m-%dT%H:%M:%SZ}">{when:%Y-%m-%d %H:%M:%S} UTC</time>')
 
 
-def filled(name: str) -> str:
-    """A lane or business id. Once filled in, it is stored as a list of its parts."""
-    if name == SESSION:
-        return "one for each session"
-    try:
-        return "".join(msgspec.json.decode(name, type=list[str]))
-    except msgspec.DecodeError:
-        return name
+def glimpse(value: msgspec.Raw, chars: int = GLIMPSE_CHARS) -> str:
+    """The start of stored JSON."""
+    text = bytes(memoryview(value)[: 4 * chars + 4]).decode(errors="ignore")
+    return text if len(text) <= chars else f"{text[: chars - 1]}…"
+
+
+def lane(name: str) -> str:
+    """A lane's pattern in words."""
+    return "one for each session" if name == SESSION else name
 
 
 def query(values: dict[str, str | None], **changes: str | None) -> str:
+    """The query of an address, without empty values."""
     return "?" + urlencode({name: value for name, value in (values | changes).items() if value})
 
 
@@ -66,9 +83,13 @@ _templates = jinja2.Environment(
 )
 _templates.filters |= {
     "amount": amount,
+    "difference": lambda before, after: Difference(bytes(before), bytes(after)),
     "duration": duration,
+    "exact_amount": exact_amount,
     "exact_json": lambda value: ExactJson(msgspec.json.encode(value)),
-    "filled": filled,
+    "glimpse": glimpse,
+    "json_text": lambda text: ExactJson(text.encode()),
+    "lane": lane,
     "lines": exact_lines,
     "moment": moment,
     "query": query,
@@ -78,4 +99,5 @@ _templates.tests["null"] = is_null
 
 
 def render(template: str, values: dict[str, Any]) -> str:
+    """A whole page."""
     return _templates.get_template(template).render(values)

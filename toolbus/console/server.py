@@ -50,14 +50,17 @@ async def serve_console(
             await anyio.wait_readable(listener)
         # In a thread, since `toolbus dev` runs the bus on this loop.
         web = await anyio.to_thread.run_sync(importlib.import_module, "toolbus.console.web")
-        async with web.serving(listener, bus, access, origin):
+        async with web.serving(listener, access, origin):
             if not on_demand:
                 task_status.started()
             await anyio.sleep_forever()
 
     with listen(host, port, "the console") as listener:
         address = origin or url_of(listener)
-        async with connect_as(credentials, settings) as bus, running(serve):
+        # Visitors connect as themselves. This only finds a wrong address or password at the start.
+        async with connect_as(credentials, settings):
+            pass
+        async with running(serve):
             yield f"{address}/sign-in?token={link_token}" if link_token else address
 
 

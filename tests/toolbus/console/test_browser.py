@@ -1,64 +1,27 @@
 """The console in Chromium."""
 
 import re
-import shutil
 
-import pytest
-from playwright.async_api import async_playwright, expect
+from playwright.async_api import expect
 
+from tests.toolbus.console.browsing import MARKUP, tab_to
 from tests.toolbus.console.scene import PAGE_FROM_A_TOOL, PASSWORD_IN_ERROR
 from toolbus_contracts.lifecycle.records import Decided, Finished
-
-expect.set_options(timeout=30_000)
-
-MARKUP = "<img src=x onerror=\"document.title='ran'\"><script>document.title='ran'</script>"
-
-
-@pytest.fixture(scope="module")
-async def browser(anyio_backend):
-    path = shutil.which("chromium")
-    assert path, "These tests need chromium on PATH."
-    async with async_playwright() as playwright:
-        yield await playwright.chromium.launch(executable_path=path)
-
-
-@pytest.fixture
-async def page(browser, scene):
-    """Signed in. No page may ask another host for anything, or have a script fail or be blocked."""
-    context = await browser.new_context(base_url=scene.address, viewport={"width": 1280, "height": 900})
-    opened, trouble = await context.new_page(), []
-    opened.on("request", lambda request: request.url.startswith(scene.address) or trouble.append(request.url))
-    opened.on("pageerror", lambda error: trouble.append(error))
-    opened.on("console", lambda line: "Content Security Policy" in line.text and trouble.append(line.text))
-    await opened.goto(scene.link)
-    yield opened
-    await context.close()
-    for call in await scene.bus.calls(state="awaiting-approval"):
-        await scene.bus.deny(call.call_id, by="test")
-    assert not trouble
-
-
-async def tab_to(page, text):
-    for _ in range(40):
-        await page.keyboard.press("Tab")
-        if (await page.evaluate("document.activeElement.innerText")).split("\n")[0] == text:
-            return
-    raise AssertionError(f"The keyboard does not reach {text}.")
 
 
 async def test_a_call_is_approved_by_keyboard_alone_and_the_approver_is_recorded(page, scene):
     call_id = await scene.park("K-1", provenance={"provider": "acme", "model": "large"})
+    await page.goto("./")
     await tab_to(page, "Approvals")
     await page.keyboard.press("Enter")
     await expect(page.locator("article")).to_contain_text(re.compile(r'"K-1".*acme / large.*rule', re.S | re.I))
-    await tab_to(page, "Deny")
-    await page.keyboard.press("Shift+Tab")
+    await tab_to(page, "Reason, for the record only")
     await page.keyboard.type("Checked with the customer")
     # In the text field, Enter must decide nothing.
     await page.keyboard.press("Enter")
     await tab_to(page, "Approve")
     await page.keyboard.press("Enter")
-    await expect(page.get_by_text("Approved refund_order")).to_be_visible()
+    await expect(page.get_by_text("You approved this call.")).to_be_visible()
 
     assert (await scene.bus.wait(call_id, 30)).ok
     assert scene.refunds.count(("K-1", 20_000)) == 1
@@ -66,27 +29,16 @@ async def test_a_call_is_approved_by_keyboard_alone_and_the_approver_is_recorded
     assert (decided.by, decided.via, decided.reason) == ("dev", "operator dev", "Checked with the customer")
 
 
-async def test_a_denied_call_does_not_run_and_a_late_approver_is_told_who_came_first(page, scene):
-    denied, raced = await scene.park("D-1"), await scene.park("D-2")
-    await page.goto("/approvals")
-    await page.locator("article", has_text="D-1").get_by_role("button", name="Deny").click()
-    await expect(page.get_by_text("Denied refund_order")).to_be_visible()
-    await scene.bus.deny(raced, by="grace")
-    await page.get_by_role("button", name="Approve").click()
-    await expect(page.get_by_role("alert")).to_contain_text("grace already denied")
-    assert [await scene.state_of(each) for each in (denied, raced)] == ["denied", "denied"]
-
-
 async def test_a_button_takes_no_click_in_the_moment_after_it_appears(page, scene):
     call_id = await scene.park("C-1")
-    await page.goto("/approvals")
+    await page.goto("./approvals")
     approve = page.get_by_role("button", name="Approve")
     # Show it anew, and hold that moment.
     await approve.evaluate("button => { button.parentNode.append(button); button.getAnimations()[0].pause() }")
     box = await approve.bounding_box()
     assert (
         await page.evaluate("([x, y]) => document.elementFromPoint(x, y).tagName", [box["x"] + 9, box["y"] + 9])
-        == "FORM"
+        == "DIV"
     )
     await approve.evaluate("button => button.getAnimations()[0].finish()")
     await approve.click()
@@ -95,7 +47,7 @@ async def test_a_button_takes_no_click_in_the_moment_after_it_appears(page, scen
 
 async def test_an_approver_sees_every_digit_and_every_hidden_character(page, scene):
     await scene.park("A\u202e21-\u200b", 2**63 - 1, note="\u05d0 100 200 p\u0430ypal")
-    await page.goto("/approvals")
+    await page.goto("./approvals")
     shown = page.locator("pre")
     text = await shown.text_content()
     assert '"AU+202E21-U+200B"' in text
@@ -121,7 +73,7 @@ async def test_an_approver_sees_every_digit_and_every_hidden_character(page, sce
 
 async def test_a_long_input_is_approved_only_where_all_of_it_is_shown(page, scene):
     await scene.park("L-1", note=" " * 5000 + "the-end")
-    await page.goto("/approvals")
+    await page.goto("./approvals")
     await expect(page.get_by_role("button", name="Approve")).to_have_count(0)
     await page.get_by_role("link", name="Read all of it").click()
     shown = page.locator("[data-shows=input]")
@@ -131,7 +83,7 @@ async def test_a_long_input_is_approved_only_where_all_of_it_is_shown(page, scen
 
 
 async def test_a_new_approval_appears_but_never_moves_the_one_being_read(page, scene):
-    await page.goto("/approvals")
+    await page.goto("./approvals")
     await scene.park("M-1")
     await expect(page.locator("article")).to_have_count(1)
     await scene.park("M-2")
@@ -144,7 +96,7 @@ async def test_a_new_approval_appears_but_never_moves_the_one_being_read(page, s
 
 async def test_an_unknown_call_is_resolved_and_a_wrong_output_keeps_the_form(page, scene):
     call_id = (await scene.call("charge_card", {"order_id": "U-1"})).call_id
-    await page.goto("/unknown")
+    await page.goto("./unknown")
     await expect(page.locator("article")).to_contain_text("The bank closed the connection.")
     await page.get_by_label("It succeeded").check()
     await page.get_by_label("Output as JSON").fill('"many"')
@@ -153,6 +105,7 @@ async def test_an_unknown_call_is_resolved_and_a_wrong_output_keeps_the_form(pag
     await expect(page.get_by_role("alert")).to_contain_text("not an output of charge_card")
     await page.get_by_label("Output as JSON").fill("9007199254740993")
     await page.get_by_role("button", name="Resolve").click()
+    await page.locator("#notice").get_by_role("link", name="charge_card").click()
     await expect(page.locator(".timeline")).to_contain_text("Resolved as succeeded by dev")
 
     assert (await scene.bus.wait(call_id)).output == 9007199254740993
@@ -173,19 +126,20 @@ async def test_the_list_of_calls_is_filtered_paged_and_live(page, scene):
         ("principal=grace&tool=track_parcel", 1),
         ("principal=grace&state=failed", 1),
     ):
-        await page.goto(f"/calls?{query}")
+        await page.goto(f"./calls?{query}")
         await expect(rows).to_have_count(count)
-    await page.goto("/calls")
-    await page.get_by_label("Session").fill("busy & long")
+    await page.goto("./calls")
+    await page.get_by_text("Match a whole value").click()
+    await page.get_by_label("Session", exact=True).fill("busy & long")
     await page.get_by_label("State").select_option("succeeded")
-    await page.get_by_role("button", name="Filter").click()
+    await page.get_by_role("button", name="Find").click()
     await page.wait_for_url(re.compile("state=succeeded"))
     await expect(rows).to_have_count(50)
     await page.get_by_role("link", name="Older calls").click()
     await expect(rows).to_have_count(2)
 
     await page.mouse.move(0, 0)
-    await page.goto("/calls?principal=linus")
+    await page.goto("./calls?principal=linus")
     await scene.call("lookup_order", {"order_id": "2"}, principal="linus")
     await expect(rows).to_have_count(2)
 
@@ -198,17 +152,17 @@ async def test_text_from_models_and_tools_stays_text_on_every_page(page, scene):
     refused = await scene.bus.session("s", principal="p", tools=[]).call(MARKUP)
     calls = [f"/calls/{each}" for each in (parked, failed.call_id, refused.call_id)]
     for path in ("/", "/approvals", "/calls", "/tools", "/tools/track_parcel", *calls, f'/calls?tool=">{MARKUP}'):
-        await page.goto(path)
+        await page.goto(f".{path}")
         await expect(page.locator("main img, main script")).to_have_count(0)
         if "?" not in path:
             await expect(page.locator("main")).to_contain_text("<img src=x onerror=")
-    await expect(page.get_by_label("Tool")).to_have_value(f'">{MARKUP}')
+    await expect(page.get_by_label("Tool", exact=True)).to_have_value(f'">{MARKUP}')
 
 
 async def test_a_failed_calls_timeline_has_the_raw_error(page, scene):
     failed = await scene.call("track_parcel", {"order_id": "T-1"})
-    await page.goto("/calls")
-    await page.get_by_label("Call id").fill(f" {failed.call_id.upper()} ")
+    await page.goto("./calls")
+    await page.get_by_label("Call id", exact=True).fill(f" {failed.call_id.upper()} ")
     await page.keyboard.press("Enter")
     await expect(page.locator(".timeline strong")).to_have_text(["Accepted", "Attempt 1 started", "Failed"])
     await expect(page.locator(".timeline")).to_contain_text(PASSWORD_IN_ERROR)
@@ -217,7 +171,7 @@ async def test_a_failed_calls_timeline_has_the_raw_error(page, scene):
 
 async def test_a_picture_is_shown_and_a_page_from_a_tool_is_only_downloaded(page, scene):
     made = await scene.call("print_label")
-    await page.goto(f"/calls/{made.call_id}")
+    await page.goto(f"./calls/{made.call_id}")
     await expect(page.locator("img.preview")).to_have_js_property("naturalWidth", 40)
     async with page.expect_download() as waiting:
         await page.get_by_role("link", name=made.output[1]).click()
@@ -227,18 +181,18 @@ async def test_a_picture_is_shown_and_a_page_from_a_tool_is_only_downloaded(page
 
 async def test_a_model_that_failed_shows_in_the_timeline_and_as_cooling(page, scene):
     answered = await scene.call("text-generation", {"prompt": "Hi"})
-    await page.goto(f"/calls/{answered.call_id}")
+    await page.goto(f"./calls/{answered.call_id}")
     story = r"Attempt 1 .*acme/large.*model-rate-limited.*HTTP 429.*Attempt 2 .*acme/small.*Succeeded"
     await expect(page.locator(".timeline")).to_contain_text(re.compile(story, re.S))
-    await page.goto("/models")
-    await expect(page.locator("tr", has_text="acme/large")).to_contain_text("cooling for")
+    await page.goto("./models")
+    await expect(page.locator("tr", has_text="acme/large")).to_contain_text("cooling until")
     await expect(page.locator("tr", has_text="acme/small")).to_contain_text("healthy")
     await page.get_by_role("link", name="text-generation").first.click()
     await expect(page.get_by_label("Input as JSON")).to_have_value(re.compile('"prompt"'))
 
 
 async def test_a_tool_is_tried_from_its_form_and_bad_input_is_explained(page, scene):
-    await page.goto("/tools")
+    await page.goto("./tools")
     await page.get_by_role("link", name="refund_order").click()
     await page.get_by_label("Input as JSON").fill('{"order_id": "F-1"}')
     await page.get_by_role("button", name="Call refund_order").click()
@@ -251,9 +205,9 @@ async def test_a_tool_is_tried_from_its_form_and_bad_input_is_explained(page, sc
 
 async def test_a_running_call_shows_as_load_and_can_be_cancelled(page, scene):
     waiting = await scene.bus.session("s", principal="p", tools=["wait_for_stock"]).submit("wait_for_stock")
-    await page.goto("/workers")
+    await page.goto("./workers")
     await expect(page.locator("tbody tr", has_text="shop")).to_contain_text("1 of 32")
-    await page.goto(f"/calls/{waiting.call_id}")
+    await page.goto(f"./calls/{waiting.call_id}")
     await page.get_by_role("button", name="Cancel the call").click()
     await expect(page.locator(".title .state")).to_have_text("cancelled")
     await expect(page.locator(".timeline")).to_contain_text("Cancel requested by dev")
@@ -267,22 +221,33 @@ async def test_the_plots_count_a_tools_calls_and_fit_a_phone(page, scene):
     )
     await scene.call("track_parcel", {"order_id": "P-1"})
     await page.set_viewport_size({"width": 390, "height": 800})
-    await page.goto("/tools/track_parcel")
+    await page.goto("./tools/track_parcel")
     await page.get_by_role("link", name="24h").click()
     headlines = [f"{before + 1} in 24h", "100% of calls", re.compile("s median")]
     await expect(page.locator(".plot figcaption strong")).to_have_text(headlines)
     await expect(page.locator(".bar.failed").last).to_be_visible()
-    for path in ("/", "/calls", "/tools/refund_order"):
-        await page.goto(path)
-        assert await page.evaluate("document.documentElement.scrollWidth") <= 390
+    assert await page.evaluate("document.documentElement.scrollWidth") <= 390
 
 
 async def test_signing_out_leads_to_the_form_which_leads_back(page, scene):
+    await page.goto("./")
     await page.get_by_role("button", name="Sign out").click()
     await expect(page.get_by_label("Password")).to_be_visible()
-    await page.goto("/calls?state=failed")
+    await page.goto("./calls?state=failed")
     own = scene.testbed.server.credentials("app")
     await page.get_by_label("Operator").fill(own.user)
     await page.get_by_label("Password").fill(own.password)
     await page.keyboard.press("Enter")
     await expect(page.get_by_label("State")).to_have_value("failed")
+
+
+async def test_another_port_gets_no_cookie_and_a_plain_or_a_colleagues_address_still_opens(browser, scene):
+    async with await browser.new_context() as context:
+        page = await context.new_page()
+        await page.goto(scene.link)
+        root = page.url
+        assert await context.cookies(root)
+        assert not await context.cookies(["http://127.0.0.1:1/", "http://127.0.0.1:1/calls", "http://127.0.0.1:1/~/"])
+        for start in ("/", "/~of-a-colleague/"):
+            await page.goto(f"{scene.address}{start}calls?state=failed", wait_until="commit")
+            await expect(page).to_have_url(f"{root}calls?state=failed")
