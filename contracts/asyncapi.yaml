@@ -909,12 +909,12 @@ components:
         $ref: schemas/Guarded.json
     FlowReport:
       name: FlowReport
-      summary: What the flows on one instance of a worker ask for. It gets no answer but `FlowNews`.
+      summary: What the flows on one copy of a worker ask for. It gets no answer but `FlowNews`.
       payload:
         $ref: schemas/FlowReport.json
     FlowNews:
       name: FlowNews
-      summary: For the instance that ran these flows last.
+      summary: For the copy that ran these flows last.
       payload:
         $ref: schemas/FlowNews.json
     ListFlowTools:
@@ -1104,37 +1104,37 @@ components:
         $ref: schemas/RegisterModel.json
     Hello:
       name: Hello
-      summary: Introduce an instance, at its start and whenever `Orders.stranger` is set.
+      summary: Introduce a copy, at its start and whenever `Orders.stranger` is set.
       payload:
         $ref: schemas/Hello.json
     Welcome:
       name: Welcome
-      summary: The instance must now `Register` each of its tools, and report at least five times a `lease`.
+      summary: The copy must now `Register` each of its tools, and report at least five times a `lease`.
       payload:
         $ref: schemas/Welcome.json
     Orders:
       name: Orders
-      summary: What the executor wants of an instance. Drop any whose `mark` is not above the last one obeyed.
+      summary: What the executor wants of a copy. Drop any whose `mark` is not above the last one obeyed.
       payload:
         $ref: schemas/Orders.json
     Report:
       name: Report
-      summary: An instance is alive and able to take orders.
+      summary: A copy is alive and able to take orders.
       payload:
         $ref: schemas/Report.json
     Beat:
       name: Beat
-      summary: An instance is alive, though perhaps too busy to report. The answer is `Renewed`.
+      summary: A copy is alive, though perhaps too busy to report. The answer is `Renewed`.
       payload:
         $ref: schemas/Beat.json
     Renewed:
       name: Renewed
-      summary: The instance's claims hold for another lease. `stop` repeats the runs that should stop.
+      summary: The copy's claims hold for another lease. `stop` repeats the runs that should stop.
       payload:
         $ref: schemas/Renewed.json
     Goodbye:
       name: Goodbye
-      summary: The instance has stopped, and will start nothing after the orders that it last obeyed.
+      summary: The copy has stopped, and will start nothing after the orders that it last obeyed.
       payload:
         $ref: schemas/Goodbye.json
     TakeInquiries:

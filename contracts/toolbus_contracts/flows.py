@@ -56,7 +56,7 @@ class ReadLog(Part, frozen=True, kw_only=True):
 
 
 class FlowReport(Message, frozen=True, kw_only=True):
-    """What the flows on one instance of a worker ask for. It gets no answer but `FlowNews`."""
+    """What the flows on one copy of a worker ask for. It gets no answer but `FlowNews`."""
 
     instance: Token
     asks: list[StepAsk] = []
@@ -83,7 +83,7 @@ class ChildProgress(AnswerPart, frozen=True, kw_only=True):
 
 
 class FlowNews(Answer, frozen=True, kw_only=True):
-    """For the instance that ran these flows last."""
+    """For the copy that ran these flows last."""
 
     pages: list[LogPage] = []
     progress: list[ChildProgress] = []

@@ -27,7 +27,7 @@ class ListedTool(ToolSpec, frozen=True, kw_only=True, forbid_unknown_fields=Fals
 
 
 class ToolInfo(AnswerPart, frozen=True, kw_only=True):
-    """A tool and its queue. `copies` counts live instances of its worker; `oldest` is as in `QueueInfo`."""
+    """A tool and its queue. `copies` counts live copies of its worker; `oldest` is as in `QueueInfo`."""
 
     spec: ListedTool
     worker: str
@@ -163,7 +163,7 @@ class ReadStatus(Message, frozen=True, kw_only=True):
 
 
 class WorkerInfo(AnswerPart, frozen=True, kw_only=True):
-    """One instance of a worker. `silent_for` is the seconds since it was last heard."""
+    """One copy of a worker. `silent_for` is the seconds since it was last heard."""
 
     worker: str
     instance: str
@@ -175,7 +175,7 @@ class WorkerInfo(AnswerPart, frozen=True, kw_only=True):
 
 
 class HandlerInfo(AnswerPart, frozen=True, kw_only=True):
-    """A durable event handler, the live instances that run it, and how many of its events are set aside."""
+    """A durable event handler, the live copies that run it, and how many of its events are set aside."""
 
     worker: str
     handler: str

@@ -1,6 +1,6 @@
 """Messages between a worker and the executor.
 
-A copy of a worker (an instance) says `Hello`, registers its tools, and then sends `Report`s and
+A copy of a worker says `Hello`, registers its tools, and then sends `Report`s and
 obeys `Orders`. Any of these may be lost: the worker repeats a result until it is acknowledged, and the executor takes
 back a job that a later report shows did not arrive.
 """
@@ -31,7 +31,7 @@ class Register(Message, frozen=True, kw_only=True):
 
     instance: Token
     spec: ToolSpec
-    # The instance has been up for a while, so its version of the tool is not news.
+    # The copy has been up for a while, so its version of the tool is not news.
     again: bool = False
 
 
@@ -44,7 +44,7 @@ class RegisterModel(Message, frozen=True, kw_only=True):
 
 
 class Hello(Message, frozen=True, kw_only=True):
-    """Introduce an instance, at its start and whenever `Orders.stranger` is set."""
+    """Introduce a copy, at its start and whenever `Orders.stranger` is set."""
 
     instance: Token
     concurrency: Annotated[int, Meta(ge=1, le=MAX_CONCURRENCY)]
@@ -52,7 +52,7 @@ class Hello(Message, frozen=True, kw_only=True):
 
 
 class Welcome(Answer, frozen=True, kw_only=True):
-    """The instance must now `Register` each of its tools, and report at least five times a `lease`."""
+    """The copy must now `Register` each of its tools, and report at least five times a `lease`."""
 
     lease: float
 
@@ -91,7 +91,7 @@ class Job(AnswerPart, frozen=True, kw_only=True):
 
 
 class Orders(Answer, frozen=True, kw_only=True):
-    """What the executor wants of an instance. Drop any whose `mark` is not above the last one obeyed."""
+    """What the executor wants of a copy. Drop any whose `mark` is not above the last one obeyed."""
 
     mark: Mark
     jobs: list[Job] = []
@@ -161,7 +161,7 @@ class RunProgress(Part, frozen=True, kw_only=True):
 
 
 class Report(Message, frozen=True, kw_only=True):
-    """An instance is alive and able to take orders."""
+    """A copy is alive and able to take orders."""
 
     instance: Token
     # Any steady clock of the worker's, in seconds.
@@ -171,24 +171,24 @@ class Report(Message, frozen=True, kw_only=True):
     # Sent together, now and then: the last orders obeyed, and every run received and not yet acknowledged.
     obeyed: Mark | None = None
     held: list[Text] = []
-    # Give this instance no more jobs.
+    # Give this copy no more jobs.
     draining: bool = False
 
 
 class Beat(Message, frozen=True, kw_only=True):
-    """An instance is alive, though perhaps too busy to report. The answer is `Renewed`."""
+    """A copy is alive, though perhaps too busy to report. The answer is `Renewed`."""
 
     instance: Token
 
 
 class Renewed(Answer, frozen=True, kw_only=True):
-    """The instance's claims hold for another lease. `stop` repeats the runs that should stop."""
+    """The copy's claims hold for another lease. `stop` repeats the runs that should stop."""
 
     stop: list[str] = []
 
 
 class Goodbye(Message, frozen=True, kw_only=True):
-    """The instance has stopped, and will start nothing after the orders that it last obeyed."""
+    """The copy has stopped, and will start nothing after the orders that it last obeyed."""
 
     instance: Token
     held: list[Text] = []

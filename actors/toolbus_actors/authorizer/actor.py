@@ -27,7 +27,7 @@ from toolbus_contracts.wire import BadMessage, Decoder, encode
 _decode_routed: Decoder[Routed] = Decoder(Routed)
 _decode_recheck: Decoder[Recheck] = Decoder(Recheck)
 
-_MAX_HELD_QUESTIONS = 1024
+_MAX_AWAITING_LOOKUP = 1024
 _MAX_OPEN_QUESTIONS = 4096
 _MAX_OPEN_OF_A_PRINCIPAL = 1024
 
@@ -50,7 +50,7 @@ class Authorizer:
         self._settings = settings
         self._catalogs = Catalogs(link)
         # Questions that wait for a lookup, and those behind them: a caller's calls keep their order.
-        self._held: deque[tuple[Rules, _Asked]] = deque()
+        self._awaiting_lookup: deque[tuple[Rules, _Asked]] = deque()
         self._lookup_wanted = Signal()
         # What a policy function is being asked, so that it is not asked again each time that a caller sends again.
         self._open: set[str] = set()
@@ -71,7 +71,7 @@ class Authorizer:
                 task_status.started()
                 while True:
                     await self._lookup_wanted.wait()
-                    await self._release_held()
+                    await self._look_up_tools()
 
     def _on_call(self, _reply: str, data: bytes) -> None:
         routed = _decode_routed(data)
@@ -104,23 +104,23 @@ class Authorizer:
             self._ask_function(self._policy, asked)
 
     def _ask_rules(self, rules: Rules, asked: _Asked) -> None:
-        if not self._held and (catalog := self._catalogs.known(rules, asked.question.tool, asked.version)):
+        if not self._awaiting_lookup and (catalog := self._catalogs.known(rules, asked.question.tool, asked.version)):
             self._judge(rules, catalog, asked)
-        elif len(self._held) < _MAX_HELD_QUESTIONS:
-            self._held.append((rules, asked))
+        elif len(self._awaiting_lookup) < _MAX_AWAITING_LOOKUP:
+            self._awaiting_lookup.append((rules, asked))
             self._lookup_wanted.set()
 
-    async def _release_held(self) -> None:
-        while self._held:
-            rules, asked = self._held[0]
+    async def _look_up_tools(self) -> None:
+        while self._awaiting_lookup:
+            rules, asked = self._awaiting_lookup[0]
             about = rules, asked.question.tool, asked.version
             try:
                 catalog = self._catalogs.known(*about) or await self._catalogs.look_up(*about)
             except (BusUnavailable, BadMessage):
                 # No executor leads. Those who asked will ask again.
-                self._held.clear()
+                self._awaiting_lookup.clear()
                 return
-            self._held.popleft()
+            self._awaiting_lookup.popleft()
             self._judge(rules, catalog, asked)
 
     def _judge(self, rules: Rules, catalog: ToolKnowledge, asked: _Asked) -> None:

@@ -35,7 +35,7 @@ _decode_entry: Decoder[CatalogEntry] = Decoder(CatalogEntry)
 _decode_change: Decoder[CatalogChanged] = Decoder(CatalogChanged)
 
 _MAX_KNOWN_TOOLS = 10_000
-_MAX_HELD_CALLS = 1024
+_MAX_AWAITING_LOOKUP = 1024
 
 
 class Router:
@@ -47,7 +47,7 @@ class Router:
         # Only a cache: the executor turns back a call that was judged by an outdated entry.
         self._tools: dict[str, Known] = {}
         # Calls that wait for a lookup, and those behind them: a caller's calls keep their order.
-        self._held: deque[tuple[str, str, CallRequest]] = deque()
+        self._awaiting_lookup: deque[tuple[str, str, CallRequest]] = deque()
         self._lookup_wanted = Signal()
 
     async def run(self, *, task_status: TaskStatus[None] = anyio.TASK_STATUS_IGNORED) -> None:
@@ -68,7 +68,7 @@ class Router:
             task_status.started()
             while True:
                 await self._lookup_wanted.wait()
-                await self._release_held()
+                await self._look_up_tools()
 
     def _on_call(self, peer: Peer, _subject: str, reply: str, data: bytes, /) -> None:
         request = _decode_call(data)
@@ -94,10 +94,10 @@ class Router:
     def _take(self, app: str, reply: str, request: CallRequest) -> None:
         if not reply:
             return
-        if not self._held and not self._needs_lookup(request):
+        if not self._awaiting_lookup and not self._needs_lookup(request):
             self._pass_on(app, reply, request)
-        elif len(self._held) < _MAX_HELD_CALLS:
-            self._held.append((app, reply, request))
+        elif len(self._awaiting_lookup) < _MAX_AWAITING_LOOKUP:
+            self._awaiting_lookup.append((app, reply, request))
             self._lookup_wanted.set()
 
     def _needs_lookup(self, request: CallRequest) -> bool:
@@ -135,17 +135,17 @@ class Router:
             routed = replace(routed, request=replace(routed.request, send=request.send))
         self._forwarding.forward(routed, self._tools.get(request.tool))
 
-    async def _release_held(self) -> None:
-        while self._held:
-            request = self._held[0][2]
+    async def _look_up_tools(self) -> None:
+        while self._awaiting_lookup:
+            request = self._awaiting_lookup[0][2]
             if not self._needs_lookup(request):
-                self._pass_on(*self._held.popleft())
+                self._pass_on(*self._awaiting_lookup.popleft())
                 continue
             try:
                 entry = await self._link.ask(CORE, subjects.LOOKUP, Lookup(tool=request.tool), _decode_entry, 1)
             except (BusUnavailable, BadMessage):
                 # No executor leads. The callers will send again.
-                self._held.clear()
+                self._awaiting_lookup.clear()
                 return
             if len(self._tools) >= _MAX_KNOWN_TOOLS:
                 del self._tools[next(iter(self._tools))]

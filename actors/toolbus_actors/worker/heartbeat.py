@@ -30,21 +30,21 @@ class Heartbeat:
         self,
         credentials: Credentials,
         peer: Peer,
-        instance: str,
+        copy_id: str,
         lease: float,
         stop_runs: Callable[[Iterable[str] | None], None],
         on_nudge: Callable[[], object],
     ) -> None:
         self._credentials = credentials
         self._peer = peer
-        self._instance = instance
+        self._copy_id = copy_id
         self._stop_runs = stop_runs
         self._on_nudge = on_nudge
         self.lease = lease
         self._claimed_at = time.monotonic()
 
     def note_claim(self, at: float) -> None:
-        """The executor has shown that it heard from this instance at that time, on either connection."""
+        """The executor has shown that it heard from this copy at that time, on either connection."""
         self._claimed_at = max(self._claimed_at, at)
 
     async def run(self, *, task_status: TaskStatus[None]) -> None:
@@ -57,7 +57,7 @@ class Heartbeat:
             await asyncio.wrap_future(beating)
 
     async def _beat(self, on_started: Callable[[], object]) -> None:
-        name, beat = self._peer.name, Beat(instance=self._instance)
+        name, beat = self._peer.name, Beat(instance=self._copy_id)
         async with (
             open_link(self._credentials, f"worker {name} heartbeat", [self._peer]) as link,
             link.listen(subjects.presence(name), self._on_presence),

@@ -28,10 +28,10 @@ def _size(result: RunResult) -> int:
 class Reporter:
     """Small results go at once. Large ones, and those past what may be unanswered, wait for the executor's credit."""
 
-    def __init__(self, link: Link, worker: str, instance: str, running: Callable[[], Iterable[str]]) -> None:
+    def __init__(self, link: Link, worker: str, copy_id: str, running: Callable[[], Iterable[str]]) -> None:
         self._link = link
         self._subject = subjects.work(worker)
-        self._instance = instance
+        self._copy_id = copy_id
         self._running = running
         self._loop = asyncio.get_running_loop()
         self._progress: deque[RunProgress] = deque()
@@ -74,14 +74,14 @@ class Reporter:
             await self._credit_wanted.wait()
             while batch := next(in_batches(self._held_back.values()), None):
                 with self._link.exchange(self._peer) as exchange:
-                    await self._throttle.wait_for_credit(exchange, sum(map(_size, batch)), math.inf, self._instance)
+                    await self._throttle.wait_for_credit(exchange, sum(map(_size, batch)), math.inf, self._copy_id)
                 # A run's progress goes before its result.
                 if self._progress:
                     self._report()
                 now, results = time.monotonic(), [each for each in batch if self._held_back.get(each.run) is each]
                 for result in results:
                     self.unacknowledged[result.run] = (self._held_back.pop(result.run), now)
-                report = Report(instance=self._instance, clock=now, draining=self.draining, results=results)
+                report = Report(instance=self._copy_id, clock=now, draining=self.draining, results=results)
                 self._link.connection.post(self._subject, encode(report), exchange.reply)
 
     def send_without_credit(self) -> None:
@@ -119,7 +119,7 @@ class Reporter:
             self._report()
         self._link.send(
             self._subject,
-            Report(instance=self._instance, clock=now, draining=self.draining, obeyed=self.obeyed, held=self.held),
+            Report(instance=self._copy_id, clock=now, draining=self.draining, obeyed=self.obeyed, held=self.held),
         )
 
     def _report(self) -> None:
@@ -129,7 +129,7 @@ class Reporter:
         self._unsent = []
         for batch in [items] if len(items) <= 1 else in_batches(items):
             report = Report(
-                instance=self._instance,
+                instance=self._copy_id,
                 clock=time.monotonic(),
                 draining=self.draining,
                 progress=[item for item in batch if isinstance(item, RunProgress)],

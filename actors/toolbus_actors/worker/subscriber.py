@@ -50,11 +50,11 @@ class EventHandler:
 
 class Subscriber:
     def __init__(
-        self, link: Link, peer: Peer, instance: str, handler: EventHandler, tool: str | None, settings: Settings
+        self, link: Link, peer: Peer, copy_id: str, handler: EventHandler, tool: str | None, settings: Settings
     ) -> None:
         self._link = link
         self._peer = peer
-        self._instance = instance
+        self._copy_id = copy_id
         self._handler = handler
         self._tool = tool
         # NATS checks the grant for this subject at each request, so one that has been taken away counts at once.
@@ -104,7 +104,7 @@ class Subscriber:
         handled = self._handled[:_EVENTS_AT_ONCE]
         held = [*self._held, *(each.event for each in self._handled[_EVENTS_AT_ONCE:])]
         request = TakeEvents(
-            instance=self._instance,
+            instance=self._copy_id,
             handler=self._handler.name,
             room=room,
             handled=handled,

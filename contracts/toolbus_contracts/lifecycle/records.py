@@ -139,7 +139,7 @@ class Rechecked(CallRecord, frozen=True, kw_only=True):
 
 
 class Started(CallRecord, frozen=True, kw_only=True):
-    """One instance of a worker got the right to run the call. It is on disk before the worker hears of it."""
+    """One copy of a worker got the right to run the call. It is on disk before the worker hears of it."""
 
     worker: str
     instance: str

@@ -7,6 +7,7 @@ import anyio
 import pytest
 
 import toolbus
+from tests.kit import until
 from toolbus.testing import open_testbed
 
 # Neither framework may send traces anywhere, also from the processes that the tests start.
@@ -114,16 +115,11 @@ class SharedShop:
     def did(self, session):
         return self.done.get(session.id, [])
 
-    async def until(self, condition):
-        with anyio.fail_after(60):
-            while not await condition():
-                await anyio.sleep(0.02)
-
     async def until_did(self, session, what):
         async def did():
             return what in self.did(session)
 
-        await self.until(did)
+        await until(did)
 
     async def states(self, session):
         return [call.state for call in reversed(await self.bus.calls(session=session.id, limit=200))]
@@ -132,7 +128,7 @@ class SharedShop:
         async def reached():
             return await self.states(session) == list(states)
 
-        await self.until(reached)
+        await until(reached)
 
 
 @pytest.fixture(scope="module")

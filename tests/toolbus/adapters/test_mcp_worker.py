@@ -83,7 +83,7 @@ async def test_a_crashed_server_is_restarted_and_its_write_is_not_run_again(shop
         async def noticed():
             return caplog.text.count("is down") == 2
 
-        await shop.until(noticed)
+        await until(noticed)
         assert (await session.call("crash_add_note", {"text": "two"})).ok
         last = (await session.call("crash_pid")).output["result"]
     assert (tmp_path / "notes").read_text() == "one\ntwo\n"

@@ -24,7 +24,7 @@ _PAGE_RECORDS = 400
 class News:
     def __init__(self, term: Term, roster: Roster) -> None:
         self._ledger, self._writer, self._roster = term.ledger, term.writer, roster
-        # By worker and instance.
+        # By worker and copy.
         self._unsent: dict[tuple[str, str], list[LogPage | ChildProgress]] = {}
 
     def add(self, call: LedgerCall, position: int, record: LogRecord) -> None:
@@ -47,13 +47,13 @@ class News:
 
     def send(self) -> None:
         unsent, self._unsent = self._unsent, {}
-        for (worker, instance), items in unsent.items():
+        for (worker, copy_id), items in unsent.items():
             for batch in in_batches(items) if len(items) > 1 else [items]:
                 news = FlowNews(
                     pages=[each for each in batch if isinstance(each, LogPage)],
                     progress=[each for each in batch if isinstance(each, ChildProgress)],
                 )
-                self._writer.send(subjects.flow_news(worker, instance), news)
+                self._writer.send(subjects.flow_news(worker, copy_id), news)
 
     def _queue(self, call: LedgerCall, item: LogPage | ChildProgress) -> None:
         if call.started and self._roster.get(call.started.worker, call.started.instance):
