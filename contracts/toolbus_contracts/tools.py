@@ -47,6 +47,7 @@ class ToolSpec(Part, frozen=True, kw_only=True):
 
     @property
     def repeatable(self) -> bool:
+        """Whether running it twice is harmless: it is a read, or marked idempotent."""
         return self.effect == "read" or self.idempotent
 
 

@@ -126,25 +126,6 @@ class Deployment:
             **user.role,
         )
 
-    def add_app(self, name: str, approver: bool = False) -> Credentials:
-        return self._add(users.app(name, approver))
-
-    def add_worker(
-        self, name: str, tools: Sequence[str] = (), events: Sequence[str] = (), calls: Sequence[str] = ()
-    ) -> Credentials:
-        """`events` grants the events and results of other workers' tools. In either list, "*" means every tool."""
-        return self._add(users.worker(name, tools, events, calls))
-
-    def add_operator(self, name: str) -> Credentials:
-        return self._add(users.operator(name))
-
-    def add_bridge(self, name: str = "bridge", tools: Sequence[str] = (), app: str | None = None) -> Credentials:
-        """`tools` run in the browser. The bridge calls as `app`, by default an app of its own name."""
-        return self._add(users.bridge(name, tools, app))
-
-    def remove(self, name: str) -> None:
-        self.change_users(remove=[name])
-
     def change_users(self, *, add: Iterable[User] = (), remove: Iterable[str] = ()) -> None:
         """All or nothing. A user who exists keeps the password and gains the new rights."""
         with self._changing():
@@ -172,10 +153,6 @@ class Deployment:
         """Fit a development deployment to today's ports and folder."""
         with self._changing():
             self.plan = replace(self.plan, flush=True, nodes=tuple(nodes or self.plan.nodes))
-
-    def _add(self, user: User) -> Credentials:
-        self.change_users(add=[user])
-        return self.credentials(user.name)
 
     @contextmanager
     def _lock(self) -> Iterator[None]:
