@@ -11,6 +11,24 @@ os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 # A shell's background job ignores SIGINT, and so would the processes that tests press Ctrl-C in.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
+# These take longest. They start first, so that no xdist worker is left alone with one at the end.
+LONG_FILES = (
+    "tests/chaos/test_chaos.py",
+    "tests/chaos/test_three_nodes.py",
+    "tests/chaos/test_restarts.py",
+    "tests/toolbus/cli/test_calls.py",
+    "tests/chaos/",
+    "tests/compose/",
+    "tests/toolbus/console/",
+    "tests/bridge/",
+    "tests/actors/flows/",
+    "tests/actors/artifacts/",
+    "tests/toolbus/",
+    "tests/docs/",
+    "tests/promises/",
+    "tests/actors/",
+)
+
 
 @pytest.fixture(scope="session")
 def anyio_backend():
@@ -43,6 +61,13 @@ def no_unexpected_errors(request):
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "logs_error(*patterns): errors that this test may log")
+
+
+def pytest_collection_modifyitems(items):
+    def rank(item):
+        return next((place for place, start in enumerate(LONG_FILES) if item.nodeid.startswith(start)), len(LONG_FILES))
+
+    items.sort(key=rank)
 
 
 @pytest.hookimpl(tryfirst=True)
