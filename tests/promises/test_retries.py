@@ -1,5 +1,6 @@
 """`retry=` runs a call again only where that is safe, and `reconcile=` settles one that nobody saw end."""
 
+import math
 import time
 
 import anyio
@@ -8,6 +9,7 @@ import pytest
 import toolbus
 from tests.kit import until
 from tests.promises.harness import ending, reaches, record_types, restart_core
+from toolbus_actors.executor.store import clock
 from toolbus_contracts.errors import RunLost
 from toolbus_contracts.lifecycle.records import BackingOff, Inconclusive, Started
 
@@ -203,6 +205,7 @@ async def test_a_clock_that_jumps_ahead_does_not_make_reconcile_believed_early(t
         raise toolbus.ToolError("The bank has no such transfer yet.")
 
     bus = await testbed.start(lease=2)
+    monkeypatch.setattr(clock, "_FAR", math.inf)
     monkeypatch.setattr(time, "time", lambda: real() + days_at_start * 86_400)
     await testbed.add_worker(transfers(run, reconcile=reconcile))
     call = await bus.session("chat", principal="ann", tools=["transfer"]).call("transfer", {"order": "1"})
@@ -218,6 +221,8 @@ async def test_a_clock_that_jumps_ahead_does_not_make_reconcile_believed_early(t
 
 async def test_a_pause_that_was_set_under_a_clock_a_month_ahead_lasts_only_its_length(testbed, monkeypatch):
     bank, real = Bank(), time.time
+    # As if NATS's clock were wrong too.
+    monkeypatch.setattr(clock, "_FAR", math.inf)
     bus = await testbed.start(bank.worker)
     monkeypatch.setattr(time, "time", lambda: real() + 30 * 86_400)
     call = await bank.session(bus).submit("pay", {"script": "0.5 ok"})

@@ -72,7 +72,7 @@ class Executor:
             await self._journal.open()
             try:
                 await match_index(self._journal, index, on_halt=self._ready.set)
-                await self._one_term(Ledger(index))
+                await self._one_term(Ledger(index, self._journal.clock))
             except Diverged:
                 log.info("The journal has moved on; this executor follows it.")
                 # So that two executors that cannot hear each other do not take turns at full speed.

@@ -126,7 +126,7 @@ class Leader:
             self._fire_timers(results_may_be_waiting=now - self._listening_since < settings.lease / 4)
 
     def _fire_timers(self, *, results_may_be_waiting: bool) -> None:
-        now, fired, put_off = self._term.journal.clock.now(), 0, []
+        now, fired, put_off = self._term.ledger.now(), 0, []
         while fired < _TIMERS_PER_TICK and (calls := self._calls.schedule.pop_due(now)):
             fired += len(calls)
             for call in calls:

@@ -5,7 +5,6 @@ That goes in steps, each of which frees what it copied. So even a store full of 
 
 import logging
 import sqlite3
-import time
 
 import anyio
 import msgspec
@@ -72,7 +71,7 @@ class Retention:
                 if mark:
                     await self._writer.stored()
                     self._ledger.want_mark()
-                    await self._add(Pruned(at=time.time(), position=self._ledger.facts.cut))
+                    await self._add(Pruned(at=self._ledger.now(), position=self._ledger.facts.cut))
                 while await self._step(through):
                     pass
             except _NoRoom:
@@ -104,7 +103,7 @@ class Retention:
             # Since the plan was made, a new call has named one that was to go.
             return True
         self._carry_facts(step.cut.position)
-        self._writer.add(Pruned(at=time.time(), position=step.cut.position, dropped=step.dropped))
+        self._writer.add(Pruned(at=self._ledger.now(), position=step.cut.position, dropped=step.dropped))
         await self._writer.stored()
         # nats-server takes "before 1" to mean everything. An index that was rebuilt has that as its first mark.
         if step.cut.sequence > 1:
@@ -140,7 +139,7 @@ class Retention:
             last = rows[-1]
             # Each as it is now, since it may have been written again.
             if memos := [memo for row in rows if (memo := ledger.recall(row.key))]:
-                await self._add(Remembered(at=time.time(), memos=memos))
+                await self._add(Remembered(at=self._ledger.now(), memos=memos))
             await anyio.sleep(0)
 
     async def _carry_withdrawals(self, cut: int, before: float) -> None:
@@ -155,10 +154,10 @@ class Retention:
         until = self._ledger.age + self._settings.business_id_retention
         memos = [Memo(key=keys.gone(key), until=until) for key in step.business_ids]
         for start in range(0, len(memos) if self._settings.business_id_retention else 0, _MEMOS_AT_ONCE):
-            await self._add(Remembered(at=time.time(), memos=memos[start : start + _MEMOS_AT_ONCE]))
+            await self._add(Remembered(at=self._ledger.now(), memos=memos[start : start + _MEMOS_AT_ONCE]))
 
     def _carry_facts(self, cut: int) -> None:
-        facts, now = self._ledger.facts, time.time()
+        facts, now = self._ledger.facts, self._ledger.now()
         old = {name: fact for name, (position, fact) in facts.lasting.items() if position < cut}
         for name, tool in facts.tools.items():
             needed = {tool.newest.id, *(instance.versions[name] for instance in self._roster.serving(name))}

@@ -1,7 +1,6 @@
 """Deciding what a call that arrives is: a resend, a replay of an earlier call, a refusal or a new call."""
 
 import logging
-import time
 
 from msgspec.structs import replace
 
@@ -90,12 +89,16 @@ class Admission:
         call = self._ledger.find_key(keys.identity(app, request.principal, request.session, request.tool, request.key))
         made_it = call is not None and call.accepted.request_id == request.request_id
         if call and made_it:
-            self._writer.add_all(rules.leave(call, time.time()))
+            self._writer.add_all(rules.leave(call, self._ledger.now()))
         # While a call holds the key, a late copy of the request is a harmless replay.
         if (call is None or call.frees_key) and not self._ledger.find_withdrawn(app, request.request_id):
             call_id = call.id if call and made_it else keys.new_call_id(self._writer.next_position)
             withdrawn = Withdrawn(
-                at=time.time(), app=app, request_id=request.request_id, call_id=call_id, error=failure("cancelled")
+                at=self._ledger.now(),
+                app=app,
+                request_id=request.request_id,
+                call_id=call_id,
+                error=failure("cancelled"),
             )
             if self._may_note(withdrawn):
                 self._writer.add(withdrawn)
@@ -123,7 +126,7 @@ class Admission:
             self._accept(routed, route, verdict)
 
     def _accept(self, routed: Routed, route: Route, verdict: Verdict) -> None:
-        request, settings, now = routed.request, self._settings, time.time()
+        request, settings, now = routed.request, self._settings, self._ledger.now()
         timeout = route.timeout or (settings.flow_timeout if route.flow else settings.default_timeout)
         parked = verdict.decision == "ask" and request.if_new != "cancel"
         accepted = Accepted(
@@ -215,14 +218,14 @@ class Admission:
         if (request.session, request.key) != (accepted.session, accepted.key):
             alias = Aliased(
                 call_id=earlier.id,
-                at=time.time(),
+                at=self._ledger.now(),
                 principal=request.principal,
                 session=request.session,
                 key=request.key,
             )
         if earlier.frees_key:
             # Only a request that would have recorded the call as cancelled gets here.
-            self._writer.add_all(rules.cancel(earlier, time.time(), request.principal))
+            self._writer.add_all(rules.cancel(earlier, self._ledger.now(), request.principal))
         stored_and_final = earlier.done_at is not None and earlier.last <= self._ledger.stored_position
         if stored_and_final and not new_key and not request.origin:
             # Even a leader that has been deposed is right about it.
@@ -232,7 +235,7 @@ class Admission:
             self._writer.add(alias)
         elif earlier.outcome is None and not earlier.joined and request.if_new == "accept":
             # Once for each call, which the room kept for its ending covers.
-            self._writer.add(Joined(call_id=earlier.id, at=time.time()))
+            self._writer.add(Joined(call_id=earlier.id, at=self._ledger.now()))
         if request.origin:
             self._children.begin(routed, earlier)
         else:
@@ -267,18 +270,17 @@ class Admission:
             writer.send(routed.reply, refusal_result(refused, provisional=request.send == 1))
 
     def _withdraw(self, app: str, request_id: str, call_id: str, error: Failure) -> bool:
-        withdrawn = Withdrawn(at=time.time(), app=app, request_id=request_id, call_id=call_id, error=error)
+        withdrawn = Withdrawn(at=self._ledger.now(), app=app, request_id=request_id, call_id=call_id, error=error)
         if not self._budget.to_withdraw(len(encode(withdrawn)), len(self._schedule)):
             return False
         self._writer.add(withdrawn)
         return True
 
-    @staticmethod
-    def _refusal(routed: Routed, call_id: str, error: Failure) -> Refused:
+    def _refusal(self, routed: Routed, call_id: str, error: Failure) -> Refused:
         request, verdict = routed.request, routed.verdict
         return Refused(
             call_id=call_id,
-            at=time.time(),
+            at=self._ledger.now(),
             app=routed.app,
             principal=request.principal,
             session=request.session,

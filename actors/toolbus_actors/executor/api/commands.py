@@ -1,6 +1,5 @@
 """What apps and operators do with one call: wait for it, read it, approve, cancel, resolve, signal or resume it."""
 
-import time
 from functools import partial
 
 from toolbus_actors.executor.api.admission import Admission
@@ -92,7 +91,7 @@ class Commands:
             if request.message if request.approve else request.has_input:
                 raise RequestRejected("An input goes only with an approval, and a message only with a denial.")
             if request.has_input and decisions.counts(
-                call, time.time(), request, _authority(peer, request), _via(peer)
+                call, self._ledger.now(), request, _authority(peer, request), _via(peer)
             ):
                 self._replies.later(peer, reply, partial(self._approve_with_input, peer, request, call.accepted, reply))
                 return
@@ -140,7 +139,7 @@ class Commands:
         if edit is None or (call := self._ledger.find(request.call_id)) is None:
             return Retry()
         changed = edit if edit.input != self._ledger.input_of(call) else None
-        records = decisions.decide(call, time.time(), request, _authority(peer, request), _via(peer), changed)
+        records = decisions.decide(call, self._ledger.now(), request, _authority(peer, request), _via(peer), changed)
         self._record(peer, call, records, reply)
         return None
 
@@ -154,7 +153,7 @@ class Commands:
         )
 
     def _records(self, peer: Peer, request: Change, call: LedgerCall) -> rules.Records:
-        now, via = time.time(), _via(peer)
+        now, via = self._ledger.now(), _via(peer)
         if isinstance(request, Cancel) and request.leaving:
             return rules.leave(call, now)
         if isinstance(request, Cancel):

@@ -115,7 +115,7 @@ class Overview:
         unknown_calls = await self._queries.run(queries.count_unknown)
         now = time.monotonic()
         return Status(
-            at=time.time(),
+            at=self._journal.clock.now(),
             executor=self._executor,
             workers=[
                 WorkerInfo(

@@ -1,7 +1,6 @@
 """What comes from authorizers: questions about the tools that their rules concern, and word of their policy."""
 
 import fnmatch
-import time
 
 from toolbus_actors.executor.term import Term
 from toolbus_actors.runtime.actor import from_core
@@ -29,7 +28,7 @@ class PolicyRequests:
             self._link.send(reply, self._look_up(request))
             return
         if request.from_now_on and not self._facts.policy_required:
-            self._writer.add(PolicyServed(at=time.time()))
+            self._writer.add(PolicyServed(at=self._writer.now()))
         self._writer.send(reply, PolicyRequired(required=self._facts.policy_required))
 
     def _look_up(self, lookup: PolicyLookup) -> PolicyFacts:

@@ -1,7 +1,6 @@
 """Taking a tool or a handler that is gone from the code out of the catalog."""
 
 import logging
-import time
 
 from toolbus_actors.executor.api.commands import require_operator
 from toolbus_actors.executor.calls.schedule import Schedule
@@ -64,7 +63,7 @@ class Retirement:
             )
         if not self._knows_all_of(known.worker, _REGISTERS_WITHIN):
             return Retry()
-        self._record(ToolRetired(at=time.time(), tool=tool, via=via))
+        self._record(ToolRetired(at=self._writer.now(), tool=tool, via=via))
         self._roster.review_tool(tool)
         log.info("The %s retired the tool %s.", via, tool)
         return Done()
@@ -76,7 +75,7 @@ class Retirement:
             raise WrongState(f"The worker {worker} runs the handler {handler!r}. {_STOP_IT}")
         if not self._knows_all_of(worker, _TAKES_WITHIN):
             return Retry()
-        self._record(HandlerRetired(at=time.time(), worker=worker, handler=handler, via=via))
+        self._record(HandlerRetired(at=self._writer.now(), worker=worker, handler=handler, via=via))
         self._subscriptions.forget(worker, handler)
         log.info("The %s retired the handler %r of %s.", via, handler, worker)
         return Done()

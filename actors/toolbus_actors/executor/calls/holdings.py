@@ -1,6 +1,5 @@
 """Who is refused first when a tool's queue or the store is nearly full: those who hold most of it."""
 
-import time
 from collections import Counter
 from typing import TypeVar
 
@@ -95,7 +94,7 @@ class Holdings:
             self._written, self._unsaved_bytes = Counter(largest), 0
             until = self._term.ledger.age + self._term.settings.retention
             memo = Memo(key=_WRITERS_KEY, value=msgspec.Raw(encode(largest)), until=until)
-            self._term.writer.add(Remembered(at=time.time(), memos=[memo]))
+            self._term.writer.add(Remembered(at=self._term.ledger.now(), memos=[memo]))
 
     def _fold(self) -> None:
         """Names become hashes, since the list outlives an erasure."""

@@ -36,4 +36,4 @@ class Pauses:
         while self._soonest and self._soonest[0][0] <= time.monotonic():
             end, _, _, call = heapq.heappop(self._soonest)
             if self._ends.get(call) == end:
-                self._writer.add(Requeued(call_id=call.id, at=time.time()))
+                self._writer.add(Requeued(call_id=call.id, at=self._writer.now()))

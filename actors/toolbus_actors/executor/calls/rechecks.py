@@ -1,6 +1,5 @@
 """Asking the policy again about calls that are already stored."""
 
-import time
 from contextlib import suppress
 
 import anyio
@@ -67,5 +66,5 @@ class Rechecks:
                 await anyio.sleep(0.5)
             elif verdict and call.rechecking:
                 verdict = self._limits.judge(call.accepted.app, verdict, call.waived)
-                self._writer.add_all(rules.recheck(call, time.time(), verdict, self._settings))
+                self._writer.add_all(rules.recheck(call, self._ledger.now(), verdict, self._settings))
         self._asking.remove(call)

@@ -6,7 +6,6 @@ and marked, and goes with its children when it is done.
 
 import logging
 import sqlite3
-import time
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
@@ -108,7 +107,7 @@ class Eraser:
 
     def _mark(self, call: LedgerCall, asker: _Asker) -> None:
         if not call.erasing:
-            now = time.time()
+            now = self._ledger.now()
             requested = EraseRequested(call_id=call.id, at=now, by=asker.by, via=asker.via)
             self._writer.add(requested)
             # A flow cancels its own children, and must be let to make calls that undo its work.
@@ -143,7 +142,7 @@ class Eraser:
         self._record(found, [], aliases, asker)
 
     def _record(self, used: Iterable[bytes], calls: list[int], aliases: list[tuple[int, int]], asker: _Asker) -> None:
-        settings, now = self._term.settings, time.time()
+        settings, now = self._term.settings, self._ledger.now()
         until = self._ledger.age + max(settings.business_id_retention, settings.retention)
         self._writer.add(Remembered(at=now, memos=[Memo(key=keys.gone(key), until=until) for key in used]))
         self._writer.add(Erased(at=now, calls=calls, aliases=aliases, by=asker.by, via=asker.via))

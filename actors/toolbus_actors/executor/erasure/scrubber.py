@@ -7,7 +7,6 @@ ones, so the cut must lie that far past the last erased byte. Each executor then
 
 import logging
 import os
-import time
 
 import anyio
 from msgspec.structs import replace
@@ -47,7 +46,7 @@ class Scrubber:
         self._work = Signal()
 
     def note_erasure(self) -> None:
-        scrub, now = self._facts.scrub, time.time()
+        scrub, now = self._facts.scrub, self._term.ledger.now()
         since = scrub.since if scrub.due > scrub.done else now
         self._writer.add(Scrub(at=now, due=self._writer.next_position, done=scrub.done, since=since))
         self._work.set()
@@ -83,7 +82,7 @@ class Scrubber:
         while True:
             scrub = self._facts.scrub
             # A clock that is wrong, either way, only makes it sooner.
-            left = patience - abs(time.time() - scrub.since)
+            left = patience - abs(self._term.ledger.now() - scrub.since)
             if scrub.due > scrub.done and (left <= 0 or self._wanted > scrub.done):
                 if await self._scrub():
                     continue
@@ -93,20 +92,20 @@ class Scrubber:
 
     async def _scrub(self) -> bool:
         journal, ledger = self._term.journal, self._term.ledger
-        due, began = self._facts.scrub.due, time.time()
+        due, began = self._facts.scrub.due, self._term.ledger.now()
         await self._writer.stored()
         if journal.replicated and not await self._scrub_artifacts():
             return False
         written = journal.written_bytes
         while journal.written_bytes - written < (RAFT_LOG_BYTES if journal.replicated else _FILE_BYTES):
             if self._term.budget.to_note(2 * _PADDING_BYTES, 0):
-                self._writer.add(Padding(at=time.time(), data=os.urandom(_PADDING_BYTES)))
+                self._writer.add(Padding(at=self._term.ledger.now(), data=os.urandom(_PADDING_BYTES)))
                 await self._writer.stored()
             elif not await self._retention.prune(through=ledger.position, mark=True):
                 return False
         if not await self._retention.prune(through=ledger.position, mark=True):
             return False
-        self._writer.add(replace(self._facts.scrub, at=time.time(), done=due, since=began))
+        self._writer.add(replace(self._facts.scrub, at=self._term.ledger.now(), done=due, since=began))
         log.info("What was erased has left the journal.")
         return True
 

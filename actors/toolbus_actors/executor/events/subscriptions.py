@@ -63,12 +63,12 @@ class _Window:
     def drop(self, opened: _Open) -> None:
         (self.retries if opened.delivery else self.events).pop(opened.event.id)
 
-    def about(self, opened: _Open) -> dict[str, Any]:
+    def about(self, opened: _Open, now: float) -> dict[str, Any]:
         """The fields that every record about the event's delivery has."""
         event, (worker, handler) = opened.event, self.name
         event_id = opened.delivery.event_id if opened.delivery else int(event.id)
         names = {"call_id": event.call_id, "worker": worker, "handler": handler, "event": event.event}
-        return {"at": time.time(), "event_id": event_id, **names}
+        return {"at": now, "event_id": event_id, **names}
 
 
 class Subscriptions:
@@ -92,12 +92,14 @@ class Subscriptions:
             # A handler for another tool is a new one: it is not given the past.
             self._windows.pop(name, None)
             self._writer.add(
-                Subscribed(at=time.time(), worker=worker, handler=request.handler, types=types, tool=tool, cursor=now)
+                Subscribed(
+                    at=self._ledger.now(), worker=worker, handler=request.handler, types=types, tool=tool, cursor=now
+                )
             )
         else:
             # It keeps its place for the types that it had, and gets the others from now on.
             since = earlier.since | dict.fromkeys(set(types) - set(earlier.types), now)
-            self._writer.add(replace(earlier, at=time.time(), types=types, since=since))
+            self._writer.add(replace(earlier, at=self._ledger.now(), types=types, since=since))
 
     def hear(self, worker: str, request: TakeEvents) -> None:
         """Call it as the request arrives. `take` runs later, perhaps after the instance's goodbye."""
@@ -152,7 +154,9 @@ class Subscriptions:
                 raise RequestRejected("The store is too full to record this. Raise TOOLBUS_STORE_BYTES.")
             for row in page:
                 about = {name: getattr(row, name) for name in ("call_id", "worker", "handler", "event", "event_id")}
-                self._writer.add(Retrying(at=time.time(), **about, since=self._ledger.age, via=f"operator {peer.name}"))
+                self._writer.add(
+                    Retrying(at=self._ledger.now(), **about, since=self._ledger.age, via=f"operator {peer.name}")
+                )
             count, after = count + len(page), page[-1].event_id
             if window := self._windows.get(name):
                 window.rounds.expect_more()
@@ -178,12 +182,12 @@ class Subscriptions:
         subscribed = self._facts.handlers[window.name]
         cursor = int(next(iter(window.events))) - 1 if window.events else window.read_to
         if cursor > subscribed.cursor + (0 if request.handled else 100_000) and self._budget.to_work(KIB):
-            self._writer.add(replace(subscribed, at=time.time(), cursor=cursor))
+            self._writer.add(replace(subscribed, at=self._ledger.now(), cursor=cursor))
 
     def _close(self, window: _Window, opened: _Open) -> None:
         window.drop(opened)
         if opened.delivery and self._budget.to_work(KIB):
-            self._writer.add(Delivered(**window.about(opened)))
+            self._writer.add(Delivered(**window.about(opened, self._ledger.now())))
 
     def _fail(self, window: _Window, opened: _Open, error: str) -> None:
         settings, age = self._settings, self._ledger.age
@@ -201,9 +205,9 @@ class Subscriptions:
                 worker,
                 opened.event.call_id,
             )
-            self._writer.add(SetAside(**window.about(opened), detail=error))
+            self._writer.add(SetAside(**window.about(opened, self._ledger.now()), detail=error))
         elif not opened.delivery:
-            self._writer.add(Retrying(**window.about(opened), since=age, detail=error))
+            self._writer.add(Retrying(**window.about(opened, self._ledger.now()), since=age, detail=error))
             window.rounds.expect_more()
 
     def _ready(self, window: _Window, granted: str | None, request: TakeEvents) -> list[_Open]:

@@ -1,7 +1,5 @@
 """What is special about a call that a flow makes: who may make it, and that its answer goes into the flow's log."""
 
-import time
-
 from msgspec.structs import replace
 
 from toolbus_actors.executor.flows.progression import Progression
@@ -85,7 +83,7 @@ class Children:
         assert origin is not None
         step = StepBegun(
             call_id=parent.id,
-            at=time.time(),
+            at=self._ledger.now(),
             step=origin.step,
             seen=origin.seen,
             child=child.id,
@@ -109,7 +107,7 @@ class Children:
         origin = routed.request.origin
         assert origin is not None
         self._writer.add(
-            StepEnded(call_id=origin.flow, at=time.time(), step=origin.step, seen=origin.seen, result=result)
+            StepEnded(call_id=origin.flow, at=self._ledger.now(), step=origin.step, seen=origin.seen, result=result)
         )
 
     async def tools(self, worker: str, run: str) -> FlowTools:

@@ -1,7 +1,5 @@
 """Moving flows on: ending steps whose children have ended, passing a cancel down, and saying what a flow waits for."""
 
-import time
-
 from toolbus_actors.executor.calls.waiters import Waiters
 from toolbus_actors.executor.store.ledger import LedgerCall
 from toolbus_actors.executor.term import Term
@@ -70,13 +68,13 @@ class Progression:
         if not (parent and flow and step and step.child == child.id):
             return
         if child.settled:
-            self._writer.add(flow_rules.end_child(parent, flow, step, child, time.time()))
+            self._writer.add(flow_rules.end_child(parent, flow, step, child, self._ledger.now()))
         elif flow.note_held_up(step_id, _holds_up(child)):
             self._waiters.update(parent)
             self._changed[parent] = None
 
     def _move_on(self, call: LedgerCall, flow: FlowState) -> None:
-        now = time.time()
+        now = self._ledger.now()
         if (call.cancel_requested and not flow.interrupted) or (flow.ending and flow.ending.cancels_children):
             for step in flow.children:
                 child = self._ledger.find(step.child or "")

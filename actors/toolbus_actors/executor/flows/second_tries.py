@@ -3,8 +3,6 @@
 A change of code need not change a tool's schema, so any new copy counts as a new version.
 """
 
-import time
-
 from toolbus_actors.executor.store.ledger import LedgerCall
 from toolbus_actors.executor.term import Term
 from toolbus_actors.executor.workers.roster import Roster
@@ -37,6 +35,6 @@ class SecondTries:
                 # In a rolling deploy, an old copy may pause a flow when the new ones are already up.
                 replaced = call.started.instance not in ids and self._roster.complete
                 if newest > call.flow.pause.at or replaced:
-                    self._writer.add_all(flow_rules.try_again(call, call.flow, time.time()))
+                    self._writer.add_all(flow_rules.try_again(call, call.flow, self._writer.now()))
             if self._roster.complete:
                 self._compared[tool] = ids

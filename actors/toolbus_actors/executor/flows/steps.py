@@ -1,7 +1,5 @@
 """Recording the steps that are not calls: values, sleeps and waits."""
 
-import time
-
 from toolbus_actors.executor.flows.news import News
 from toolbus_actors.executor.flows.runs import latest_run, takes_step
 from toolbus_actors.executor.store.ledger import LedgerCall
@@ -33,7 +31,7 @@ class Steps:
                 self._news.add_page(*found, wanted.after)
         for run in report.woken:
             if (found := latest_run(self._ledger, worker, run)) and found[0].state == "waiting" and not found[1].ending:
-                self._writer.add(Woken(call_id=found[0].id, at=time.time()))
+                self._writer.add(Woken(call_id=found[0].id, at=self._ledger.now()))
 
     def _may_store(self, ask: StepAsk) -> bool:
         """The worker has made these checks too, and has told the flow's code."""
@@ -47,7 +45,7 @@ class Steps:
         return self._budget.to_work(len(ask.value) + schema_bytes + KIB)
 
     def _begin(self, call: LedgerCall, flow: FlowState, ask: StepAsk) -> None:
-        kind, now = describe(ask.step)[0], time.time()
+        kind, now = describe(ask.step)[0], self._ledger.now()
         if kind == "call" or not takes_step(
             call, flow, ask.step, undoing=ask.undoing, max_steps=self._settings.max_flow_steps
         ):
@@ -80,7 +78,7 @@ class Steps:
 
     def _drop(self, call: LedgerCall, flow: FlowState, ask: StepAsk) -> None:
         """Its code has cancelled the task that waited for the step, as it does with the loser of a race."""
-        step, now = flow.open.get(ask.step), time.time()
+        step, now = flow.open.get(ask.step), self._ledger.now()
         # A wait that has just ended is dropped only by a worker that has seen how, and gives the signal back.
         if not call.held or flow.asked is None or dropping(ask.step) in flow.asked or not (step or ask.signal):
             return

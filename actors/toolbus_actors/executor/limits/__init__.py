@@ -5,7 +5,6 @@ in one step, and stores both in one commit, so no two calls can be given the sam
 """
 
 import math
-import time
 from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
@@ -136,7 +135,7 @@ class Limits:
     def save(self) -> None:
         """Runs last before each commit, which so holds the sums together with the records that changed them."""
         if memos := self.books.take_memos():
-            self._writer.add(Remembered(at=time.time(), memos=memos))
+            self._writer.add(Remembered(at=self._ledger.now(), memos=memos))
 
     def _wait_for(self, share: Share, count: Count, terms: Terms, now: float) -> float:
         """Seconds until the amount fits. 0 if it does now."""
@@ -162,7 +161,7 @@ class Limits:
             self._start_afresh()
 
     def _now(self) -> float:
-        now, latest = time.time(), self._latest
+        now, latest = self._ledger.now(), self._latest
         self._latest = now
         if now < latest - 1:
             # The clock was set back.

@@ -1,6 +1,5 @@
 """Keeping a limit's counts for longer once its window has been made longer. Their memos would go with the old one."""
 
-import time
 from collections.abc import Callable
 
 import anyio
@@ -53,7 +52,9 @@ class Lengthening:
             # The page may be out of date by now.
             self._save()
             until, current = term.ledger.age + window + AGE_MARGIN, (term.ledger.recall(each.key) for each in page)
-            term.writer.add(Remembered(at=time.time(), memos=[replace(each, until=until) for each in current if each]))
+            term.writer.add(
+                Remembered(at=self._term.ledger.now(), memos=[replace(each, until=until) for each in current if each])
+            )
             await term.writer.stored()
             after = page[-1].key
 
@@ -61,4 +62,4 @@ class Lengthening:
         if windows != self._windows:
             self._windows = windows
             memo = Memo(key=_WINDOWS_KEY, value=msgspec.Raw(encode(windows)), until=self._term.ledger.age + FOR_GOOD)
-            self._term.writer.add(Remembered(at=time.time(), memos=[memo]))
+            self._term.writer.add(Remembered(at=self._term.ledger.now(), memos=[memo]))

@@ -69,7 +69,7 @@ class LimitUsage:
         for count in live.values():
             busy.update(running=count.running, waiting=count.queued)
         counts = {id: live[id] if id in live else Count((terms.name, "", ""), id) for id in ids[: request.top]}
-        now = time.time()
+        now = self._ledger.now()
 
         def used(count: Count) -> Decimal:
             return count.used(self._ledger, terms.window, now) if terms.window else ZERO
@@ -114,14 +114,14 @@ class LimitUsage:
         return ranking.ids or []
 
     async def _rank(self, terms: Terms, prefix: bytes, ranking: _Ranking) -> None:
-        def query(db: sqlite3.Connection, age: float) -> tuple[list[bytes], float]:
+        def query(db: sqlite3.Connection, now: float, age: float) -> tuple[list[bytes], float]:
             start = time.thread_time()
-            return count_queries.fullest(db, prefix, terms.window, age, MOST_COUNTS), time.thread_time() - start
+            return count_queries.fullest(db, prefix, terms.window, now, age, MOST_COUNTS), time.thread_time() - start
 
         spent = 0.0
         try:
             await self._writer.stored()
-            ranking.ids, spent = await self._queries.run(query, self._ledger.age)
+            ranking.ids, spent = await self._queries.run(query, self._ledger.now(), self._ledger.age)
         except sqlite3.OperationalError as error:
             log.warning("The fullest counts of the limit %s could not be found: %s", terms.name, error)
         ranking.good_until = time.monotonic() + spent * _REST

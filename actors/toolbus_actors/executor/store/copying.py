@@ -1,7 +1,5 @@
 """Writing a call again, in pieces, so that a call of any size can be copied."""
 
-import time
-
 from toolbus_actors.executor.store.entries import Entry
 from toolbus_actors.executor.store.ledger import Ledger
 from toolbus_contracts.lifecycle.records import AnyCallRecord, Carried
@@ -22,4 +20,4 @@ def next_piece(ledger: Ledger, entry: Entry, after: int, began: int) -> Carried:
             break
         records.append((position, record))
         size += len(encode(record))
-    return Carried(at=time.time(), records=records, done=entry.done, began=began, more=more)
+    return Carried(at=ledger.now(), records=records, done=entry.done, began=began, more=more)

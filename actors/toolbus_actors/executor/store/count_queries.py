@@ -2,7 +2,6 @@
 
 import heapq
 import sqlite3
-import time
 from decimal import Decimal
 
 from toolbus_actors.executor.store.counts import COUNT_ID_BYTES, decode_page
@@ -16,9 +15,8 @@ _HEADS = (
 )
 
 
-def fullest(db: sqlite3.Connection, prefix: bytes, window: float, age: float, top: int) -> list[bytes]:
+def fullest(db: sqlite3.Connection, prefix: bytes, window: float, now: float, age: float, top: int) -> list[bytes]:
     """The ids of the fullest counts that start with the prefix, the fullest first."""
-    now = time.time()
     best: list[tuple[Decimal, bytes]] = []
     for count, bound in db.execute(_HEADS, (prefix, prefix + _END, COUNT_ID_BYTES, age)):
         if not bound or (len(best) == top and float(best[0][0]) >= bound):

@@ -18,6 +18,7 @@ from msgspec.structs import replace
 
 from toolbus_actors.executor.store.activity import OUTCOMES, ending_of
 from toolbus_actors.executor.store.changes import Changes
+from toolbus_actors.executor.store.clock import Clock
 from toolbus_actors.executor.store.entries import CallRows, Entry, LedgerCall
 from toolbus_actors.executor.store.facts import Fact, Facts, withdrawn_name
 from toolbus_actors.executor.store.index import Index
@@ -64,8 +65,10 @@ _PACKED_AT_ONCE = 64
 
 
 class Ledger:
-    def __init__(self, index: Index) -> None:
+    def __init__(self, index: Index, clock: Clock | None = None) -> None:
         self.index = index
+        # The time for records, timers and windows.
+        self.now = (clock or Clock()).now
         self.facts = Facts()
         # The active calls, and others that were used lately.
         self.calls: dict[str, LedgerCall] = {}

@@ -5,7 +5,6 @@ outside system sees no more than the limit however long calls were queued. Reser
 unfinished calls, so a new leader works them out. Only the sums are stored, in the commit that changes them.
 """
 
-import time
 from dataclasses import dataclass
 from decimal import Decimal
 
@@ -107,12 +106,12 @@ class Books:
         if (terms := self.terms.get(share.limit)) and terms.window:
             count = self.counts.hold(share.count_key(call.accepted.app))
             change = EXACT.subtract(amount, share.amount)
-            count.correct(self._ledger, terms.window, time.time(), _taken_at(call), change)
+            count.correct(self._ledger, terms.window, self._ledger.now(), _taken_at(call), change)
             self.counts.changed.add(count)
             self.counts.release(count)
 
     def _book(self, call: LedgerCall, holding: Holding, taken_at: float) -> None:
-        ledger, now = self._ledger, time.time()
+        ledger, now = self._ledger, self._ledger.now()
         began = call.started.at if call.started and call.attempts > holding.attempts else 0
         for share, count in holding.parts:
             terms = self.terms.get(share.limit)

@@ -32,6 +32,7 @@ class Writer:
         self._link = link
         self._journal = journal
         self._ledger = ledger
+        self.now = ledger.now
         self._bodies: list[msgspec.Raw] = []
         self._messages: list[tuple[str, bytes, str]] = []
         self._held_bytes = 0
@@ -60,7 +61,7 @@ class Writer:
         """The end may lie past the ledger's bookmark, if the last leader died in the middle of a commit."""
         self._end = journal_end
         self._ledger.start_aging()
-        self.add(Elected(at=time.time(), executor=self._link.id))
+        self.add(Elected(at=self.now(), executor=self._link.id))
         await self._commit()
 
     def add(self, record: AnyRecord) -> LedgerCall | None:

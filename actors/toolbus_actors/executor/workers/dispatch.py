@@ -95,7 +95,7 @@ class Dispatch:
         if self._round_bytes > _ROUND_BYTES:
             self._writer.wake()
             return False
-        return time.time() < call.wait_ends and self._term.budget.to_start(call, len(self._schedule))
+        return self._term.ledger.now() < call.wait_ends and self._term.budget.to_start(call, len(self._schedule))
 
     def _place_next(self, key: QueueKey, now: float) -> bool:
         """Returns whether the queue has moved."""
@@ -120,7 +120,14 @@ class Dispatch:
     def _start(self, call: LedgerCall, place: Placement) -> None:
         accepted, (copy, version, model) = call.accepted, place
         self._writer.add(
-            Started(call_id=call.id, at=time.time(), worker=copy.worker, instance=copy.id, version=version, model=model)
+            Started(
+                call_id=call.id,
+                at=self._term.ledger.now(),
+                worker=copy.worker,
+                instance=copy.id,
+                version=version,
+                model=model,
+            )
         )
         job = Job(
             run=call.run,
@@ -145,7 +152,9 @@ class Dispatch:
             settings = self._term.settings
             limits = FlowJob(head=flow.head, max_steps=settings.max_flow_steps, max_children=settings.max_flow_children)
             # Only the executor ends a flow, so its worker never interrupts it.
-            job = replace(job, flow=limits, timeout=max(flow.ends_at - time.time(), 1), interrupt_after=_NEVER)
+            job = replace(
+                job, flow=limits, timeout=max(flow.ends_at - self._term.ledger.now(), 1), interrupt_after=_NEVER
+            )
         self._round_bytes += len(job.input)
         copy.give(job)
 

@@ -134,7 +134,7 @@ class Fleet:
         self._roster.remove(copy)
         for run in copy.runs:
             if call := self._call_of(copy, run):
-                self._writer.add_all(rules.lose(call, time.time(), self._settings, detail))
+                self._writer.add_all(rules.lose(call, self._ledger.now(), self._settings, detail))
 
     def _take_back(self, copy: WorkerCopy, held: set[str], obeyed: float, detail: str) -> None:
         """A worker drops orders that come late, so a job that it lacks by now will never reach it."""
@@ -163,7 +163,7 @@ class Fleet:
                 self._store_progress(call, self._streamed.take(call))
             if result.ended == "model-failed":
                 self._models.hear_failure(call, result)
-            self._writer.add_all(rules.report(call, time.time(), result, self._settings))
+            self._writer.add_all(rules.report(call, self._ledger.now(), result, self._settings))
 
     def _progress(self, copy: WorkerCopy, progress: RunProgress) -> None:
         call = self._call_of(copy, progress.run)
@@ -181,7 +181,7 @@ class Fleet:
     def _store_progress(self, call: LedgerCall, updates: list[msgspec.Raw]) -> None:
         for data in updates:
             if call.progress_bytes < _STORED_PROGRESS_BYTES and self._budget.to_accept(len(data), 0):
-                self._writer.add(Progressed(call_id=call.id, at=time.time(), data=data))
+                self._writer.add(Progressed(call_id=call.id, at=self._ledger.now(), data=data))
 
 
 def _should_stop(call: LedgerCall) -> bool:

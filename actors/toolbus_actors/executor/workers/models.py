@@ -169,7 +169,7 @@ class Models:
         for key, queue in list(self._schedule.queues.items()):
             if key.tool in CAPABILITIES and not self._within_reach(key.tool, key.offers):
                 for call in list(queue):
-                    self._writer.add_all(rules.strand(call, time.time()))
+                    self._writer.add_all(rules.strand(call, self._writer.now()))
         calls, self._maybe_barred = self._maybe_barred, set()
         for call in calls:
             if call.state == "queued":
@@ -182,7 +182,7 @@ class Models:
 
     def _end_if_barred(self, call: LedgerCall) -> None:
         """A call is told at once that no provider will take it in time, not when its wait has run out."""
-        now, offers = time.time(), self._within_reach(call.accepted.tool, call.offers_left)
+        now, offers = self._writer.now(), self._within_reach(call.accepted.tool, call.offers_left)
         wait = min((self._health_of(offer).barred_until for offer in offers), default=0) - time.monotonic()
         self._writer.add_all(rules.bar(call, now, wait))
 

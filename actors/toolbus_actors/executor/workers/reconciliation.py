@@ -98,7 +98,7 @@ class Reconciliation:
             record(finding)
 
     def _record(self, call_id: str, pace: _Pace, asked_at: float, via: str, reply: str, finding: RunResult) -> None:
-        term, now = self._term, time.time()
+        term, now = self._term, self._term.ledger.now()
         if not term.budget.to_work(len(encode(finding))):
             # Unanswered, it comes again.
             return

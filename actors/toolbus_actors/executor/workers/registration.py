@@ -1,6 +1,5 @@
 """Taking a worker's tools into the catalog."""
 
-import time
 from functools import partial
 
 from toolbus_actors.executor.term import Term
@@ -98,7 +97,7 @@ class Registration:
             or version not in known.versions
             or (known.newest.id != version and not request.again)
         ):
-            self._writer.add(Registered(at=time.time(), worker=worker, spec=request.spec))
+            self._writer.add(Registered(at=self._writer.now(), worker=worker, spec=request.spec))
             # A killed copy should not keep its version of the tool live for a whole lease.
             for copy in self._roster.serving(tool):
                 copy.probe()

@@ -22,5 +22,5 @@ def test_the_fullest_counts_are_found_even_if_others_were_fuller_when_they_were_
     with closing(sqlite3.connect(":memory:")) as db:
         db.execute("CREATE TABLE memos (key BLOB PRIMARY KEY, until REAL, value BLOB)")
         db.executemany("INSERT INTO memos VALUES (?,?,?)", [(m.key, m.until, bytes(m.value)) for m in ledger.values()])
-        assert fullest(db, prefix_of("cap"), WINDOW, 0, 10) == sorted(live, key=live.get, reverse=True)[:10]
-        assert fullest(db, prefix_of("cap", "other"), WINDOW, 0, 10) == []
+        assert fullest(db, prefix_of("cap"), WINDOW, now, 0, 10) == sorted(live, key=live.get, reverse=True)[:10]
+        assert fullest(db, prefix_of("cap", "other"), WINDOW, now, 0, 10) == []
