@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import anyio
@@ -216,8 +217,12 @@ class Chat:
         return [call for call in await self.recent() if call.key.startswith(prefix)]
 
     async def recent(self) -> list[CallSummary]:
-        """The chat's latest calls of the catalog's tools, newest first."""
-        found = await self.services.bus.calls(principal=self.principal, session=self.id, limit=_RECENT_CALLS)
+        """The chat's latest calls of the catalog's tools, and its unfinished ones, newest first."""
+        latest = partial(self.services.bus.calls, principal=self.principal, session=self.id, limit=_RECENT_CALLS)
+        found = await latest()
+        if len(found) == _RECENT_CALLS:
+            older = [call for state in UNFINISHED for call in await latest(state=state, before=found[-1].cursor)]
+            found += sorted(older, key=lambda call: -call.created_at)
         tools = self.services.catalog.bus_tools
         return [call for call in found if call.tool in tools and not call.parent and call.code not in _ABOUT_A_REPLAY]
 

@@ -15,7 +15,7 @@ MAX_TOOLS = 256
 MAX_ID_CHARS = 200
 
 Id = Annotated[str, Meta(min_length=1, max_length=MAX_ID_CHARS)]
-UNFINISHED = ("awaiting-approval", "queued", "running", "waiting", "paused")
+UNFINISHED: tuple[State, ...] = ("awaiting-approval", "queued", "running", "waiting", "paused")
 Runs = Literal["worker", "browser"]
 
 

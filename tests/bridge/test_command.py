@@ -15,11 +15,13 @@ from tests.toolbus.cli.processes import Shell
 from toolbus.bridge import BridgeClient, BridgeError, Returned, Tokens
 
 SOURCE = """
+from toolbus.adapters.vercel import VercelChat
 from toolbus.bridge import Bridge, Catalog
+from toolbus.demo.web.script import ScriptedModel
 
 catalog = Catalog()
 catalog.add("note", "save", description="Save.", effect="write", input_schema={"type": "object"})
-bridge = Bridge(catalog)
+bridge = Bridge(catalog, chat=VercelChat(ScriptedModel(seconds_per_word=0)))
 """
 MANIFEST = {"version": "1", "components": [{"id": "note", "tools": ["save"]}]}
 
@@ -52,13 +54,18 @@ async def test_two_processes_share_a_browser_call_and_a_new_one_still_replays_it
             second.kill()
             await anyio.to_thread.run_sync(shell.stop, first)
             assert token not in first.log.read_text()
-            _, third = await start()
+            process, third = await start()
             async with third:
                 replay = await save(third)
                 assert (replay.id, replay.output, replay.replayed) == (call.id, "saved", True)
                 assert (await save(third, "b")).error.code == "adapter-failed"
                 with pytest.raises(BridgeError, match="adapter-failed"):
                     await third.answer(call.id, "mine", Returned(output="changed"))
+                # Its credentials name none of the chat's own tools.
+                asked = {"messages": [{"role": "user", "parts": [{"type": "text", "text": "Hello"}]}]}
+                async with httpx.AsyncClient(headers={"authorization": f"Bearer {token}"}, timeout=60) as http:
+                    reply = await http.post(f"{process.ready.split()[-1]}/v1/chat", json=asked)
+                assert '"finishReason":"stop"' in reply.text
 
 
 def test_without_a_secret_or_a_bridge_the_command_says_what_to_do(tmp_path):

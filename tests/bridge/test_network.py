@@ -245,3 +245,12 @@ async def test_stop_ends_a_turn_in_mid_sentence_for_every_tab(site, tab):
     await expect(tab.get_by_role("button", name="Send")).to_be_enabled()
     (turn,) = await site.bus.calls(session=site.chat, tool="bridge_chat_turn")
     assert turn.state == "cancelled"
+
+
+async def test_a_tab_that_is_open_forgets_an_erased_chat_with_its_next_stream(site, proxy, tab):
+    await ask(tab, "Grace's orders")
+    await answered(tab, "The table has 3 orders.")
+    await expect(tab.locator("tbody tr")).to_have_count(3)
+    await site.bus.erase(principal="shopkeeper", by="ops")
+    proxy.cut()
+    await expect(tab.locator(".bubble, .call, tbody tr")).to_have_count(0)

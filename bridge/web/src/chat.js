@@ -37,6 +37,7 @@ import { canonical } from "./memory.js";
  * @property {(messages: Message[], trigger: string, signal: AbortSignal) => Promise<string | undefined>} post Gives the run.
  * @property {(turn: string) => Promise<unknown>} stop
  * @property {(part: Part) => unknown} apply
+ * @property {() => void} clear Have the components forget their data.
  * @property {(error: unknown) => void} report
  */
 
@@ -157,12 +158,13 @@ export class Chat {
     hear: (event, data) => {
       if (event === "runs") {
         this.#runs = data;
+        // A long chat's oldest turns leave the list too, but an erasure takes them all.
+        const erased = this.#turns.size > 0 && !data.some((/** @type {string} */ run) => this.#turns.has(run));
         for (const [run, { question, reply }] of this.#turns) {
-          if (data.includes(run)) continue;
-          this.#turns.delete(run);
-          // A long chat's oldest turns leave the list too, but only an erasure takes its newest.
-          if (!data.some((/** @type {string} */ other) => this.#turns.has(other))) this.#gone.add(question.id).add(reply.id);
+          if (!data.includes(run)) this.#turns.delete(run);
+          if (erased) this.#gone.add(question.id).add(reply.id);
         }
+        if (erased && !data.length) this.#host.clear();
       } else if (event === "turn") {
         this.#turns.set(data.run, data);
         const draft = this.#drafts.get(data.run);

@@ -111,6 +111,13 @@ export class Component {
     return this.refresh();
   }
 
+  /** Forget every call. */
+  clear() {
+    this.#latest = this.#latestSuccess = this.#published = this.#mapped = undefined;
+    this.#snapshot = Object.freeze({ status: "idle" });
+    this.#tell();
+  }
+
   /** Resolves once the snapshot is up to date. An update with no output to check is published at once. */
   refresh() {
     if (this.#mapped?.of === this.#latestSuccess) this.#publish();
@@ -145,6 +152,10 @@ export class Component {
     if (error) this.#snapshot = Object.freeze({ status: "failure", callId, props, error });
     else if (latest.done) this.#snapshot = Object.freeze({ status: mapped?.empty ? "empty" : "success", callId, props });
     else this.#snapshot = Object.freeze({ status: "loading", callId, props, approval, ...(flow && { flow }) });
+    this.#tell();
+  }
+
+  #tell() {
     for (const listener of [...this.#listeners]) {
       try {
         listener();

@@ -59,6 +59,7 @@ export class Controller {
     },
     stop: (turn) => this.#stop(turn),
     apply: (part) => this.applyToolPart(part),
+    clear: () => this.#components.forEach((component) => component.clear()),
     report: (error) => this.#report(error),
   });
 

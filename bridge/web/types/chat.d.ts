@@ -54,6 +54,10 @@ export type ChatHost = {
     post: (messages: Message[], trigger: string, signal: AbortSignal) => Promise<string | undefined>;
     stop: (turn: string) => Promise<unknown>;
     apply: (part: Part) => unknown;
+    /**
+     * Have the components forget their data.
+     */
+    clear: () => void;
     report: (error: unknown) => void;
 };
 /** @import { Call } from "./calls.js" */
@@ -87,6 +91,7 @@ export type ChatHost = {
  * @property {(messages: Message[], trigger: string, signal: AbortSignal) => Promise<string | undefined>} post Gives the run.
  * @property {(turn: string) => Promise<unknown>} stop
  * @property {(part: Part) => unknown} apply
+ * @property {() => void} clear Have the components forget their data.
  * @property {(error: unknown) => void} report
  */
 /** The chat as the server has it. It is the same in every tab and browser, and the page stores nothing. */

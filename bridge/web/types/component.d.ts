@@ -132,6 +132,8 @@ export declare class Component {
     hasOnlyHint(callId: string): boolean;
     /** @param {Update} update */
     apply(update: Update): Promise<void>;
+    /** Forget every call. */
+    clear(): void;
     /** Resolves once the snapshot is up to date. An update with no output to check is published at once. */
     refresh(): Promise<void>;
 }

@@ -263,8 +263,8 @@ async def _follow(chat: Chat, run: str, writer: Writer) -> None:
     bus, follower = chat.services.bus, Follower(RunReader(chat, run))
 
     async def listen(cursor: str) -> None:
-        async for _ in bus.events(after=cursor, principal=chat.principal, session=chat.id, types=EVENTS):
-            follower.look_again()
+        async for event in bus.events(after=cursor, principal=chat.principal, session=chat.id, types=EVENTS):
+            follower.hear(event)
 
     async def until_closing() -> None:
         await chat.services.closing.wait()

@@ -67,18 +67,20 @@ class TurnFeed:
         self._turn_tool = chat_tools(chat.services.name)[0]
         self._followers: dict[str, Follower] = {}
         self._seen: set[str] = set()
+        self._unreadable: set[str] = set()
         self._new_run = Signal()
 
     def hear(self, event: Event) -> None:
         if event.tool == self._turn_tool and event.call_id not in self._seen:
             self._new_run.set()
         for follower in self._followers.values():
-            follower.look_again()
+            follower.hear(event)
 
     async def run(self, emit: Emit) -> None:
         async with task_group() as tasks:
             while True:
                 runs = [run.call_id for run in reversed(await list_runs(self._chat))]
+                runs = [run for run in runs if run not in self._unreadable]
                 if not self._seen and self._known[0] in runs:
                     self._seen = set(runs[: runs.index(self._known[0]) + 1]) - set(self._known[1:])
                 await emit(runs, event="runs")
@@ -113,7 +115,8 @@ class TurnFeed:
         try:
             with suppress(BridgeError):
                 return await follower.follow(show)
-            # It was erased or pruned, which the next list shows.
+            # It was erased, or a part of it was pruned. The page must not wait for it.
+            self._unreadable.add(run)
             self._new_run.set()
         finally:
             del self._followers[run]

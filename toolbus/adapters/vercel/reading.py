@@ -12,12 +12,14 @@ from toolbus.adapters.vercel.drafts import Draft, Piece
 from toolbus.adapters.vercel.history import Tracked
 from toolbus.adapters.vercel.model import Asked, Step, Words
 from toolbus.adapters.vercel.stored import StoredCall, StoredResponse, StoredStep, TurnInput, load, session_of
+from toolbus_actors.client.event import Event
 from toolbus_actors.client.result import Result
 from toolbus_actors.client.scope import parsed_input
 from toolbus_actors.runtime.tasks import Signal, task_group
 from toolbus_bridge.chat import Chat, failed
 from toolbus_bridge.errors import CODES, BridgeError
 from toolbus_bridge.messages import Call
+from toolbus_contracts.artifacts import ArtifactNotFound
 from toolbus_contracts.errors import CallNotFound, RequestRejected, failure
 from toolbus_contracts.queries import CallSummary
 from toolbus_contracts.subjects import chat_tools
@@ -108,7 +110,10 @@ class RunReader:
             raise BridgeError("call-not-found", "This chat has no such turn.") from None
 
     async def question(self, view: TurnView) -> dict[str, Any]:
-        self._question = self._question or await load(self.chat, view.input.question)
+        try:
+            self._question = self._question or await load(self.chat, view.input.question)
+        except ArtifactNotFound:
+            raise BridgeError("call-not-found", "This turn is no longer kept.") from None
         return self._question
 
     async def _read(self) -> TurnView:
@@ -156,14 +161,18 @@ def gone(call_id: str, asked: Asked) -> Call:
 
 
 class Follower:
-    """Shows a run at each change. Its owner listens to the chat's events, and calls `look_again` for each."""
+    """Shows a run at each change. Its owner listens to the chat's events, and gives each to `hear`."""
 
     def __init__(self, reader: RunReader) -> None:
         self._reader = reader
         self._stale = True
         self._changed = Signal()
 
-    def look_again(self) -> None:
+    def hear(self, event: Event) -> None:
+        turn, step, calls = chat_tools(self._reader.chat.services.name)
+        changes_nothing = {"call.queued": (turn, step, calls), "call.running": (turn, calls)}
+        if event.tool in changes_nothing.get(event.type, ()):
+            return
         self._stale = True
         self._changed.set()
 

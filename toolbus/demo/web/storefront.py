@@ -66,7 +66,7 @@ def storefront_worker(shop: Shop) -> toolbus.Worker:
         order = Order(**(await flow.call("lookup_order", {"order_id": order_id})).unwrap())
         if (left := order.paid_cents - order.refunded_cents) == 0:
             raise toolbus.ToolError("That order has been refunded in full.")
-        await flow.wait("address", str, prompt=f"Where should {order.customer}'s {order.item.lower()} be picked up?")
+        await flow.wait("address", str, prompt=f"Where should {order.customer}'s order {order_id} be picked up?")
         refund = await flow.call("refund_order", {"order_id": order_id, "amount_cents": left}, needs_approval=True)
         return Refund(**refund.unwrap())
 
