@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import resource
 import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -110,6 +111,9 @@ async def _bus() -> AsyncIterator[Any]:
 
 
 async def chats() -> dict[str, float]:
+    # Each chat is a socket here and one in the bridge, which inherits this.
+    most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     figures: dict[str, float] = {}
     async with _bus() as running, asyncio.TaskGroup() as tasks:
         port, plain = free_port(), running.caller()
@@ -140,7 +144,9 @@ async def chats() -> dict[str, float]:
 
         for name, act in {"plain": plain, "call": in_next_tab(Tab.call), "turn": in_next_tab(Tab.turn)}.items():
             figures[f"chats {name} ms"] = await load.median_ms(act, SECONDS / 2)
-            figures[f"chats {name} rate"] = await load.calls_per_second(act, CALLERS, SECONDS)
+            figures[f"chats {name} rate"] = await load.calls_per_second(
+                act, CALLERS, SECONDS * (4 if name == "turn" else 1)
+            )
         for task in following:
             task.cancel()
     return figures

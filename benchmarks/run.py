@@ -33,6 +33,7 @@ RATIOS = [
     ("backlog ms", "no backlog ms", 1),
     ("500 tools rate", "1 tools rate", 1),
     ("3 limits rate", "no limits rate", 1),
+    *((f"chats {what} {unit}", f"chats plain {unit}", 1) for what in ("call", "turn") for unit in ("ms", "rate")),
     ("3 nodes rate", "1 nodes rate", 1),
     ("artifact put MiB/s", "bare put MiB/s", 1),
     ("artifact get MiB/s", "bare get MiB/s", 1),

@@ -20,6 +20,7 @@ import psutil
 import toolbus
 from benchmarks import load
 from benchmarks.artifacts import artifact_memory, artifacts
+from benchmarks.chats import chats
 from benchmarks.flows import flows, long_flows, sleeping_flows
 from benchmarks.interfaces import interfaces
 from benchmarks.limits import limit_memory, limits
@@ -216,4 +217,4 @@ SCENARIOS = {
         long_flows,
         sleeping_flows,
     )
-} | {each.__name__: each for each in (interfaces, limits, limit_memory, slow_checks, stalls)}
+} | {each.__name__: each for each in (chats, interfaces, limits, limit_memory, slow_checks, stalls)}
