@@ -52,6 +52,9 @@ async def test_a_question_is_answered_by_keyboard_and_a_late_answer_does_not_rea
     await tab_to(page, "Send the answer")
     await page.keyboard.press("Enter")
     await expect(page.get_by_role("alert")).to_contain_text(re.compile("Nothing was changed.*floor"))
+    # A live update must leave what was typed alone.
+    await scene.park("Q-2")
+    await expect(page.locator("#count-approvals")).to_have_text("1")
     await expect(page.get_by_label("street")).to_have_value("Main St")
 
     late = await page.context.new_page()
@@ -204,3 +207,18 @@ async def test_every_page_keeps_text_as_text_fits_a_phone_is_legible_and_works_b
         }"""
     )
     assert {fault.partition("<")[2][:2] for fault in await faults_of(page)} >= {"ht", "h1", "bu"}
+
+
+async def test_a_history_that_is_sent_again_in_place_of_after_is_shown_once(page, scene):
+    messages = [{"role": "user", "content": "Hi"}]
+    for _ in range(2):
+        reply = await scene.call("text-generation", {"messages": messages}, session="resent", model="talker")
+        (call,) = reply.output["tool_calls"]
+        asked = {"id": call["id"], "function": {"name": call["name"], "arguments": call["arguments"]}}
+        messages += [
+            {"role": "assistant", "content": reply.output["text"], "tool_calls": [asked]},
+            {"role": "tool", "tool_call_id": call["id"], "content": "Nothing"},
+            {"role": "user", "content": "Again"},
+        ]
+    await page.goto("./session?app=default&principal=ada&session=resent")
+    await expect(page.locator(".message")).to_have_text([re.compile(each) for each in ("Hi", "look", "Again", "look")])
