@@ -88,7 +88,7 @@ def _outline(data: bytes) -> bytes:
     return b"".join(marks.split(b'"')[::2])
 
 
-def _deeper_than(outline: bytes, levels: int) -> bool:
+def deeper_than(outline: bytes, levels: int) -> bool:
     brackets = outline.replace(b":", b"")
     while len(brackets) > 2 * levels > 0:
         # This takes away the innermost level, everywhere.
@@ -98,7 +98,7 @@ def _deeper_than(outline: bytes, levels: int) -> bool:
 
 def check_claims(claims: dict[str, Any]) -> None:
     """Claims are decoded by every actor and with every record, where deep nesting would exhaust the stack."""
-    if _deeper_than(_outline(data := _encode(claims)), MAX_CLAIMS_DEPTH):
+    if deeper_than(_outline(data := _encode(claims)), MAX_CLAIMS_DEPTH):
         raise InputProblem(f"The claims are nested more than {MAX_CLAIMS_DEPTH} levels deep.", "input-too-large")
     if len(data) > MAX_CLAIMS_BYTES:
         raise InputProblem(f"The claims are over {MAX_CLAIMS_BYTES:,} bytes.", "input-too-large")
@@ -117,7 +117,7 @@ def parse_json(data: bytes, max_depth: int) -> Any:
         again = _encode(value)
         if again != data and _outline(again).count(b":") != _outline(data).count(b":"):
             raise _fault_in(data, max_depth)
-        if len(data) > 2 * max_depth and _deeper_than(_outline(data), max_depth):
+        if len(data) > 2 * max_depth and deeper_than(_outline(data), max_depth):
             raise _too_deep(max_depth)
     return value
 

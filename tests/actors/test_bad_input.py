@@ -244,6 +244,14 @@ async def test_any_value_in_a_report_or_a_tools_definition_is_survived(plain):
         await plain.connections["worker"].publish(WORK, json.dumps(report).encode())
 
 
+@pytest.mark.parametrize("kind", ["Register", "RegisterModel"])
+async def test_a_definition_nested_about_as_deep_as_can_be_decoded_is_rejected(plain, kind):
+    for depth in (300, 500, *range(880, 1000, 8)):
+        spec = json.dumps(SPEC | {"input_schema": {"default": "DEEP"}}).replace('"DEEP"', "[" * depth + "]" * depth)
+        answer = await plain.ask(REGISTER, f'{{"type":"{kind}","instance":"i","spec":{spec}}}'.encode())
+        assert answer["type"] == "Rejected"
+
+
 async def test_bad_steps_of_an_upload_or_download_are_answered_and_harm_no_stored_file(plain, shared):
     files = shared[0].session("s", principal="p", tools=[]).artifacts
     stored = await files.put(b"kept", media_type="text/plain")

@@ -9,8 +9,8 @@ from tests.kit import together
 from tests.promises.harness import restart_core
 from toolbus_actors.worker.models.texts import checked_json
 
-# Each takes many seconds to check in full.
 NEIGHBOURS = [2**127 + n for n in range(4500)]
+# This takes many seconds to check in full.
 LOOK_AHEAD = {"type": "object", "properties": {"texts": {"items": {"pattern": "(?=.*c)a|$"}}}}
 TEXTS = {"texts": ["ab" * 12_000] * 20}
 POLICY = """
@@ -23,7 +23,7 @@ decision = "deny"
 tools = ["*"]
 decision = "allow"
 """
-TOOLS = ["ping", "order", "numbers", "search"]
+TOOLS = ["ping", "order", "numbers", "search", "echo"]
 
 
 def with_search(description):
@@ -35,6 +35,14 @@ def with_search(description):
 
 def shop():
     worker = with_search("Find.")
+    worker.add_tool(
+        lambda input, ctx: {"texts": ["ab" * 6000] * input["copies"]},
+        name="echo",
+        description="Make up texts.",
+        effect="read",
+        input_schema={"type": "object"},
+        output_schema=LOOK_AHEAD,
+    )
 
     @worker.tool(effect="read")
     async def ping() -> str:
@@ -65,7 +73,7 @@ async def bus(tmp_path_factory):
     ("tool", "slow", "fine", "code"),
     [
         ("order", {"lines": [{"n": 1}] * 8000}, {"lines": [{"n": 0}] * 8000}, "policy-error"),
-        ("numbers", {"count": len(NEIGHBOURS)}, {"count": 300}, "invalid-output"),
+        ("echo", {"copies": 20}, {"copies": 0}, "invalid-output"),
         ("search", TEXTS, {"texts": ["ac"]}, "input-too-large"),
     ],
 )
@@ -86,6 +94,11 @@ async def test_a_slow_check_is_stopped_while_others_are_served(bus, tool, slow, 
     assert (results[0].error.code, served > 3) == (code, True)
     assert "The check of" in repr((await bus.history(results[0].call_id)).records)
     assert (await ann.call(tool, fine)).ok
+
+
+async def test_a_set_of_thousands_of_neighbouring_large_numbers_arrives(bus):
+    result = await bus.session("chat", principal="ann", tools=TOOLS).call("numbers", {"count": len(NEIGHBOURS)})
+    assert sorted(result.unwrap()) == NEIGHBOURS
 
 
 async def test_a_queued_call_reaches_a_new_version_after_a_slow_check(testbed):

@@ -5,10 +5,10 @@ import copy
 import hashlib
 import inspect
 import operator
-import threading
 import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, get_args
 
 import anyio
@@ -16,16 +16,13 @@ import anyio.lowlevel
 import msgspec
 
 from toolbus_actors.authorizer.rules import Decision, Explanation, error_verdict, verdict_of
+from toolbus_actors.authorizer.threads import Threads
 from toolbus_actors.runtime.modules import load_module
 from toolbus_contracts.calls import Approver, Component, Provenance
 from toolbus_contracts.errors import MAX_DETAIL_CHARS, ConfigError
 from toolbus_contracts.models.estimates import Estimate
 from toolbus_contracts.policy import Deny, Question, Verdict, check_message
 from toolbus_contracts.tools import Effect
-
-_THREADS = 32
-# A thread cannot be stopped, so those that ran past the timeout count until they return.
-_THREADS_WITH_OVERDUE = 128
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -75,8 +72,7 @@ class FunctionPolicy:
         self._function = function
         self._timeout = timeout
         self._is_async = inspect.iscoroutinefunction(function)
-        self._limiter = anyio.CapacityLimiter(_THREADS)
-        self._threads = threading.Semaphore(_THREADS_WITH_OVERDUE)
+        self._threads = Threads()
 
     async def decide(self, question: Question) -> Verdict:
         try:
@@ -95,16 +91,8 @@ class FunctionPolicy:
         request = PolicyRequest(**fields)
         if self._is_async:
             return await self._function(request)
-        answer = await anyio.to_thread.run_sync(self._call, request, abandon_on_cancel=True, limiter=self._limiter)
+        answer = await self._threads.run(question.app, question.principal, partial(self._function, request))
         return await answer if inspect.isawaitable(answer) else answer
-
-    def _call(self, request: PolicyRequest) -> Any:
-        if not self._threads.acquire(blocking=False):
-            raise RuntimeError(f"{_THREADS_WITH_OVERDUE} earlier calls of the policy function have not returned.")
-        try:
-            return self._function(request)
-        finally:
-            self._threads.release()
 
     def _verdict(self, question: Question, answer: Any) -> Verdict:
         if isinstance(answer, Ask):

@@ -64,6 +64,7 @@ class Leader:
             for chore in (
                 self._keep_time,
                 self._keep_watch,
+                term.writer.outbox.run,
                 self._credits.run,
                 self._retention.run,
                 self._erasure.run,

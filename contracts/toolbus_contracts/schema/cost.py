@@ -13,8 +13,7 @@ _COUNTED = re.compile(r"(\)?)\{\s*(\d{0,9})\s*,?\s*(\d{0,9})\s*\}")
 _SAME_VALUE = ("allOf", "anyOf", "oneOf", "not", "if", "then", "else", "dependentSchemas", "dependencies")
 _ONE_OF_THE_PARTS = ("properties", "additionalProperties", "items", "prefixItems", "additionalItems")
 _ANY_PART = ("patternProperties", "propertyNames", "contains", "unevaluatedProperties", "unevaluatedItems")
-# uniqueItems compares each pair of some values, so its weight also keeps the list short.
-_WEIGHTS = {"uniqueItems": 1000, "multipleOf": 200, "format": 20, "contentMediaType": 40}
+_WEIGHTS = {"uniqueItems": 200, "multipleOf": 200, "format": 20, "contentMediaType": 40}
 _DEEPEST = 60
 
 

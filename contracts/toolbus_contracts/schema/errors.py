@@ -124,7 +124,8 @@ def _own_rule(graph: SchemaGraph, place: Place, value: Any) -> str | None:
     try:
         graph.own_rules(place).validate(value)
     except ValidationError as error:
-        return f"{_worded(error, place.keywords, value)} ({error.kind.name})"
+        keyword = error.schema_path[-1] if isinstance(error.kind, Kind.Custom) else error.kind.name
+        return f"{_worded(error, place.keywords, value)} ({keyword})"
     if isinstance(value, dict) and "propertyNames" in place.keywords:
         names = place.at("propertyNames")
         for name in value:

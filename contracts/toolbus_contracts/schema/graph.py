@@ -7,6 +7,8 @@ from urllib.parse import unquote, urljoin
 
 import jsonschema_rs
 
+from toolbus_contracts.schema.unique import UniqueItems
+
 _HOLDS_BY_NAME = ("properties", "patternProperties", "dependentSchemas", "dependencies", "$defs", "definitions")
 _HOLDS = (
     *("allOf", "anyOf", "oneOf", "not", "if", "then", "else"),
@@ -18,6 +20,7 @@ _OPTIONS: dict[str, Any] = {
     "offline": True,
     "validate_formats": True,
     "mask": "the value",
+    "keywords": {"uniqueItems": UniqueItems},
     # Only a pattern with look-around or a back reference backtracks at all.
     "pattern_options": jsonschema_rs.FancyRegexOptions(backtrack_limit=100_000),
 }

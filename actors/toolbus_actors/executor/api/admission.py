@@ -229,7 +229,7 @@ class Admission:
         stored_and_final = earlier.done_at is not None and earlier.last <= self._ledger.stored_position
         if stored_and_final and not new_key and not request.origin:
             # Even a leader that has been deposed is right about it.
-            self._link.send(routed.reply, result_of(earlier, replayed=True, alias=alias))
+            self._writer.outbox.send(routed.reply, result_of(earlier, replayed=True, alias=alias))
             return
         if alias and new_key and len(earlier.aliases) < _MAX_ALIASES and self._may_note(alias):
             self._writer.add(alias)

@@ -14,10 +14,11 @@ from toolbus_contracts import subjects
 from toolbus_contracts.calls import CallInput, Done
 from toolbus_contracts.errors import CallNotFound
 from toolbus_contracts.flows import FlowReport, ListFlowTools
+from toolbus_contracts.inputs import deeper_than
 from toolbus_contracts.lifecycle.results import refusal_result, result_of
 from toolbus_contracts.models.conversations import ReadTurns
 from toolbus_contracts.subjects import Peer
-from toolbus_contracts.wire import Decoder
+from toolbus_contracts.wire import BadMessage, Decoder
 from toolbus_contracts.work import (
     Beat,
     FetchInput,
@@ -54,6 +55,15 @@ _decode_listen: Decoder[Subscribe | TakeEvents | FetchResult | FetchInput] = Dec
     Subscribe | TakeEvents | FetchResult | FetchInput
 )
 
+# Past what any schema may have, and far from exhausting the stack.
+_MAX_DEPTH = 200
+
+
+def _check_depth(*values: object) -> None:
+    """A value that could only just be decoded may fail to be encoded, or to be read back from the journal."""
+    if deeper_than(list(values), _MAX_DEPTH):
+        raise BadMessage(f"A schema or an envelope is nested more than {_MAX_DEPTH} levels deep.")
+
 
 class WorkerRequests:
     def __init__(self, term: Term, workers: Workers, events: Events, flows: Flows, credits: Credits) -> None:
@@ -75,6 +85,7 @@ class WorkerRequests:
             self._fleet.report(peer.name, message, partial(self._credits.arrived, reply))
             return
         if isinstance(message, FlowReport):
+            _check_depth(*(ask.schema for ask in message.asks))
             self._flows.steps.report(peer.name, message)
             return
         if not reply:
@@ -108,8 +119,10 @@ class WorkerRequests:
         if not reply:
             return
         if isinstance(message, Register):
+            _check_depth(message.spec.input_schema, message.spec.output_schema)
             self._registration.register(peer.name, name, message, reply)
         else:
+            _check_depth(message.spec)
             self._models.register(peer.name, name, message)
             self._writer.send(reply, Done())
 

@@ -15,6 +15,8 @@ __all__ = ["TICKS_PER_SECOND", "QueueKey", "Schedule"]
 
 TICKS_PER_SECOND = 20
 _NO_VERSIONS: frozenset[str] = frozenset()
+# A flow may ask to wait until a time so far off that its tick would overflow.
+_NEVER = 1e15
 
 
 @dataclass(slots=True)
@@ -105,7 +107,7 @@ class Schedule:
 
     def _set_timer(self, call: LedgerCall, where: _Where) -> None:
         moment = rules.due(call, self._settings)
-        tick = None if moment is None else math.floor(moment * TICKS_PER_SECOND) + 1
+        tick = None if moment is None else math.floor(min(moment, _NEVER) * TICKS_PER_SECOND) + 1
         if tick == where.tick:
             return
         if where.tick is not None:

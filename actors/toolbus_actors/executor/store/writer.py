@@ -5,16 +5,19 @@ While one commit is being flushed the next one fills, so the busier the bus, the
 
 import time
 from collections.abc import Callable, Iterable
+from functools import partial
 
 import anyio
 import msgspec
 
 from toolbus_actors.executor.store.journal import Journal
 from toolbus_actors.executor.store.ledger import Ledger, LedgerCall
+from toolbus_actors.executor.store.outbox import Outbox, is_large
 from toolbus_actors.executor.store.replay import next_epoch
 from toolbus_actors.runtime.link import Link
 from toolbus_actors.runtime.tasks import Signal
 from toolbus_contracts import subjects
+from toolbus_contracts.credit import FREE_MESSAGE_BYTES
 from toolbus_contracts.events import CallEvent, events_of, note_of
 from toolbus_contracts.lifecycle.records import AnyRecord, CallRecord, Commit, Elected, LogRecord, Opening
 from toolbus_contracts.wire import Message, encode
@@ -36,6 +39,7 @@ class Writer:
         self._bodies: list[msgspec.Raw] = []
         self._messages: list[tuple[str, bytes, str]] = []
         self._held_bytes = 0
+        self.outbox = Outbox(link)
         self._callbacks: list[Callable[[], None]] = []
         self._work = Signal()
         self._end = 0
@@ -96,7 +100,10 @@ class Writer:
 
     def send(self, subject: str, message: Message, reply: str = "") -> None:
         """Send once all records so far are stored, and this executor is known to lead still."""
-        if self._held_bytes < _MAX_HELD_BYTES:
+        if self._held_bytes < _MAX_HELD_BYTES and is_large(message):
+            self._callbacks.append(partial(self.outbox.send, subject, message))
+            self._held_bytes += FREE_MESSAGE_BYTES
+        elif self._held_bytes < _MAX_HELD_BYTES:
             data = encode(message)
             self._messages.append((subject, data, reply))
             self._held_bytes += len(data) + _MESSAGE_OVERHEAD

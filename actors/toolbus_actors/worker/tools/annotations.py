@@ -18,6 +18,7 @@ from toolbus_contracts.inputs import InputProblem, parse_json, to_json
 from toolbus_contracts.schema.checking import Schema
 from toolbus_contracts.schema.errors import clipped
 from toolbus_contracts.schema.filling import DECIMAL_SCHEMA, UUID_SCHEMA
+from toolbus_contracts.schema.numbers import DECIMAL_PATTERN
 
 JsonSchema = dict[str, Any]
 Decode = Callable[[Any], Any]
@@ -215,7 +216,7 @@ class SchemaBuilder:
         """Make the schema refuse what the decoder would, so that the refusal comes before the call is accepted."""
         match _bare(info):
             case types.DecimalType() if self._output:
-                schema["pattern"] = r"^-?[0-9]"
+                schema["pattern"] = DECIMAL_PATTERN
             case types.DecimalType():
                 schema.update(DECIMAL_SCHEMA)
             case types.BytesType() | types.ByteArrayType() if not self._output:

@@ -26,6 +26,7 @@ from toolbus_actors.worker.tools.options import ModelOutput, ToolOptions, check_
 from toolbus_contracts.errors import ConfigError
 from toolbus_contracts.inputs import InputProblem, to_json
 from toolbus_contracts.schema.checking import Schema, as_input_schema, object_rooted
+from toolbus_contracts.schema.numbers import DeclaredNumbers
 from toolbus_contracts.tools import SESSION, Effect, ToolSpec
 
 Bind = Callable[[bytes, Context], Callable[[], Any]]
@@ -48,6 +49,10 @@ class Tool:
     on_refused: Callable[[ConfigError], None] | None = field(default=None, kw_only=True)
     # The same tool, with its `reconcile` function in place of its own.
     reconcile: "Tool | None" = field(default=None, kw_only=True)
+
+    @functools.cached_property
+    def numbers(self) -> DeclaredNumbers:
+        return DeclaredNumbers(self.spec.output_schema)
 
 
 def tool_from_function(fn: Callable[..., Any], options: ToolOptions, *, flow: bool = False) -> Tool:
