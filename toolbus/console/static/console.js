@@ -52,7 +52,7 @@ function update(page) {
   let held = false;
   for (const fresh of liveParts(page)) {
     const part = document.getElementById(fresh.id);
-    if (!part || served.get(fresh.id) === versionOf(fresh)) continue;
+    if (!part?.dataset.live || served.get(fresh.id) === versionOf(fresh)) continue;
     if (mayReplace(part)) {
       served.set(fresh.id, versionOf(fresh));
       showLocalTimes(fresh);
