@@ -230,3 +230,21 @@ async def test_a_pause_that_was_set_under_a_clock_a_month_ahead_lasts_only_its_l
     await reaches(bus, call, "queued")
     monkeypatch.setattr(time, "time", real)
     assert (await bus.wait(call.call_id, 20)).output == 2
+
+
+async def test_reconcile_knows_the_flow_that_made_the_call(testbed):
+    worker = toolbus.Worker("bank")
+
+    @worker.tool(effect="write", reconcile=lambda input, ctx: ctx.parent)
+    async def transfer() -> str | None:
+        """Send money."""
+        raise toolbus.OutcomeUnknown("No answer.")
+
+    @worker.flow(effect="write", tools=["transfer"])
+    async def pay(flow: toolbus.Flow) -> str | None:
+        """Pay."""
+        return (await flow.call("transfer", {})).unwrap()
+
+    bus = await testbed.start(worker)
+    paying = await bus.session("chat", principal="ann", tools=["pay"]).submit("pay")
+    assert (await bus.wait(paying.call_id)).output == paying.call_id

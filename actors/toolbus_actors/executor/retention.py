@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from toolbus_actors.executor.store import pruning
 from toolbus_actors.executor.store.copying import PIECE_BYTES, next_piece
 from toolbus_actors.executor.store.ledger import MARK_EVERY
-from toolbus_actors.executor.store.pruning import Step
+from toolbus_actors.executor.store.pruning import PruningStep
 from toolbus_actors.executor.term import Term
 from toolbus_actors.executor.workers.roster import Roster
 from toolbus_contracts import keys
@@ -150,7 +150,7 @@ class Retention:
             error = replace(withdrawn.error, message=CODES[withdrawn.error.code].message)
             await self._add(replace(withdrawn, error=error))
 
-    async def _remember(self, step: Step) -> None:
+    async def _remember(self, step: PruningStep) -> None:
         until = self._ledger.age + self._settings.business_id_retention
         memos = [Memo(key=keys.gone(key), until=until) for key in step.business_ids]
         for start in range(0, len(memos) if self._settings.business_id_retention else 0, _MEMOS_AT_ONCE):
@@ -160,7 +160,7 @@ class Retention:
         facts, now = self._ledger.facts, self._ledger.now()
         old = {name: fact for name, (position, fact) in facts.lasting.items() if position < cut}
         for name, tool in facts.tools.items():
-            needed = {tool.newest.id, *(instance.versions[name] for instance in self._roster.serving(name))}
+            needed = {tool.newest.id, *(copy.versions[name] for copy in self._roster.serving(name))}
             if any(f"tool {name} {version}" in old for version in needed):
                 # All of them, since their order says which is newest.
                 for version in [each for each in tool.versions.values() if each.id in needed]:

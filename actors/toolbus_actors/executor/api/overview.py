@@ -79,7 +79,7 @@ class Overview:
     def _tool(self, name: str, with_load: bool) -> ToolInfo:
         queue = self._queue(name) if with_load else QueueInfo(tool=name, parked=0, queued=0, running=0, oldest=None)
         if name in CAPABILITIES:
-            copies = {instance for instance, _ in self._roster.offering(name)}
+            copies = {copy_id for copy_id, _ in self._roster.offering(name)}
             spec, worker = CAPABILITIES[name].spec, ",".join(sorted({each.worker for each in copies}))
         else:
             copies = {each for each in self._roster.serving(name) if not each.draining}

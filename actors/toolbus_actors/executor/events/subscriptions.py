@@ -102,7 +102,7 @@ class Subscriptions:
             self._writer.add(replace(earlier, at=self._ledger.now(), types=types, since=since))
 
     def hear(self, worker: str, request: TakeEvents) -> None:
-        """Call it as the request arrives. `take` runs later, perhaps after the instance's goodbye."""
+        """Call it as the request arrives. `take` runs later, perhaps after the copy's goodbye."""
         if (worker, request.handler) in self._facts.handlers:
             self._roster.hear(worker, request.instance).handlers.add(request.handler)
 
@@ -114,11 +114,11 @@ class Subscriptions:
         if (window := self._windows.get(name)) is None:
             window = self._windows[name] = _Window(name, self._facts.handlers[name].cursor, Rounds(self._term, *name))
         self._settle(window, request)
-        # An instance that is busy comes back soon, to report. One that is idle and wants nothing is stopping.
+        # A copy that is busy comes back soon, to report. One that is idle and wants nothing is stopping.
         give_up = time.monotonic() + (0.05 if request.held else _LONGEST_WAIT if request.room else 0)
         while (left := give_up - time.monotonic()) > 0 and not await self._fill(window, granted, request, left):
             pass
-        # An event that went to an instance which has left would lose one of its attempts.
+        # An event that went to a copy which has left would lose one of its attempts.
         ready = self._ready(window, granted, request) if self._roster.get(worker, request.instance) else []
         events = next(in_batches(each.event for each in ready), [])
         for opened in ready[: len(events)]:

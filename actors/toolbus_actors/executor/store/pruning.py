@@ -18,7 +18,7 @@ _MOST_DROPPED = 10_000
 _CANDIDATE = "SELECT position, app, iif(holds_once, once, NULL), done, parent FROM calls"
 
 
-class Step(NamedTuple):
+class PruningStep(NamedTuple):
     """Cut the journal at a mark, once the calls in `carried` have been copied."""
 
     cut: Mark
@@ -73,7 +73,7 @@ class _Keeping:
         )
 
 
-def plan(db: sqlite3.Connection, cut: int, before: float, through: int, step_bytes: float) -> Step | None:
+def plan(db: sqlite3.Connection, cut: int, before: float, through: int, step_bytes: float) -> PruningStep | None:
     """The next step from the present cut, or None if nothing is due.
 
     Calls that were done before the age `before` have had their time. Whatever its age, the journal is also to lose
@@ -120,7 +120,7 @@ def plan(db: sqlite3.Connection, cut: int, before: float, through: int, step_byt
         " SELECT total(length(body)) FROM parts WHERE position IN carried OR (call IN carried AND call != 0)",
         (json.dumps(carried),),
     ).fetchone()
-    return Step(end, carried, int(size), dropped, gone, business_ids, more)
+    return PruningStep(end, carried, int(size), dropped, gone, business_ids, more)
 
 
 def young_withdrawals(db: sqlite3.Connection, position: int, since: float) -> list[bytes]:

@@ -14,6 +14,7 @@ from msgspec.structs import replace
 from toolbus_actors.executor.calls.schedule import QueueKey, Schedule
 from toolbus_actors.executor.store.ledger import LedgerCall
 from toolbus_actors.executor.term import Term
+from toolbus_actors.executor.workers.jobs import job_for
 from toolbus_actors.executor.workers.models import Models, options_for
 from toolbus_actors.executor.workers.placement import Placement, ToolPlacement
 from toolbus_actors.executor.workers.roster import Roster
@@ -21,7 +22,7 @@ from toolbus_actors.executor.workers.worker_copy import WorkerCopy
 from toolbus_contracts import subjects
 from toolbus_contracts.lifecycle.records import Started
 from toolbus_contracts.wire import encode
-from toolbus_contracts.work import FlowJob, Job, Mark, Orders
+from toolbus_contracts.work import FlowJob, Mark, Orders
 
 # A copy that was heard this recently gets a repeatable call without being asked first.
 _RECENT = 0.25
@@ -129,22 +130,12 @@ class Dispatch:
                 model=model,
             )
         )
-        job = Job(
+        job = job_for(
+            call,
+            self._term.ledger.input_of(call),
             run=call.run,
-            call_id=call.id,
-            tool=accepted.tool,
-            input=self._term.ledger.input_of(call),
-            app=accepted.app,
-            principal=accepted.principal,
-            session=accepted.session,
-            key=accepted.key,
-            attempt=call.attempts,
             timeout=accepted.timeout,
-            interrupt_after=accepted.timeout + (0 if accepted.repeatable else self._term.settings.overrun),
-            max_output_bytes=accepted.max_output_bytes,
-            claims=accepted.claims,
-            traceparent=accepted.traceparent,
-            parent=accepted.parent,
+            overrun=0 if accepted.repeatable else self._term.settings.overrun,
             model=model.name if model else None,
             provider_options=options_for(call, copy) if accepted.choice else {},
         )

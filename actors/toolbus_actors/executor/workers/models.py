@@ -22,7 +22,7 @@ from toolbus_contracts.settings import KIB
 from toolbus_contracts.wire import encode
 from toolbus_contracts.work import RegisterModel, RunResult
 
-# All envelopes together, so that a list of them fits one message.
+# All specs together, so that a list of them fits one message.
 _CATALOG_BYTES = 600 * KIB
 _LONGEST_COOLDOWN = 12
 
@@ -66,13 +66,13 @@ class Models:
         except ModelSpecUnsupported as error:
             raise RequestRejected(str(error), code=error.code) from None
         except msgspec.ValidationError as error:
-            raise RequestRejected(f"The model's envelope is not valid: {error}.") from None
+            raise RequestRejected(f"The model's spec is not valid: {error}.") from None
         if capability not in spec.capabilities:
             raise RequestRejected("The capability in the subject is not one of the model's.")
         offer = ModelOffer(worker=worker, spec=spec)
         others = [each for name in CAPABILITIES for each in self._roster.entry(name).models if each.id != offer.id]
         if len(encode([offer, *others])) > _CATALOG_BYTES:
-            raise RequestRejected(f"The envelopes of all live models may take {_CATALOG_BYTES:,} bytes.")
+            raise RequestRejected(f"The specs of all live models may take {_CATALOG_BYTES:,} bytes.")
         self._roster.hear(worker, request.instance).serve_model(capability, offer)
         if time.monotonic() < self._awaited_until:
             self._heard_from.add(offer.id)

@@ -14,6 +14,7 @@ from toolbus_actors.executor.store import listing, queries
 from toolbus_actors.executor.store.ledger import LedgerCall
 from toolbus_actors.executor.term import Term
 from toolbus_actors.executor.workers.fleet import Fleet
+from toolbus_actors.executor.workers.jobs import job_for
 from toolbus_contracts.calls import Done
 from toolbus_contracts.errors import Forbidden
 from toolbus_contracts.lifecycle import resolutions
@@ -129,19 +130,6 @@ class Reconciliation:
         # A caller's impatience with the tool says nothing about how long it takes to ask after it.
         own = self._term.ledger.facts.tools[accepted.tool].newest.spec.timeout
         timeout = own or self._term.settings.default_timeout
-        return Job(
-            run=f"{call.id}.{resolutions.RECONCILE}",
-            call_id=call.id,
-            tool=accepted.tool,
-            input=self._term.ledger.input_of(call),
-            app=accepted.app,
-            principal=accepted.principal,
-            session=accepted.session,
-            key=accepted.key,
-            attempt=call.attempts,
-            timeout=timeout,
-            interrupt_after=timeout,
-            max_output_bytes=accepted.max_output_bytes,
-            claims=accepted.claims,
-            traceparent=accepted.traceparent,
+        return job_for(
+            call, self._term.ledger.input_of(call), run=f"{call.id}.{resolutions.RECONCILE}", timeout=timeout
         )
