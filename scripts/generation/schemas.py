@@ -35,7 +35,7 @@ ENVELOPES: dict[str, type[msgspec.Struct]] = {"ModelSpec": ModelSpec}
 
 
 def description_of(kind: type) -> str:
-    return " ".join((kind.__doc__ or "").split())
+    return " ".join((kind.__doc__ or "").partition("Args:")[0].split())
 
 
 def schema_of(struct: type[msgspec.Struct]) -> dict[str, Any]:
