@@ -38,8 +38,8 @@ class ToolbusTools:
         self._asks_by_itself = "approve" in options
         # A call's id is unique in a run and is saved in its `RunState`, so a key needs no step and no position.
         self._ids: set[str] = set()
-        # The last response's arguments as the model wrote them. `needs_approval` gets them with numbers rounded.
-        self._written: dict[str, str] = {}
+        # The last response's calls as the model wrote them. `needs_approval` gets their numbers rounded.
+        self._written: dict[str, ResponseFunctionToolCall] = {}
         # By the id of a rejected call: what the model must hear instead, if someone else had approved it.
         self._rejected: dict[str, str | None] = {}
 
@@ -66,7 +66,7 @@ class ToolbusTools:
 
     async def _needs_approval(self, name: str, _: Context, arguments: dict[str, Any], id: str) -> bool:
         # This starts nothing, because the SDK's guardrails have yet to see the call.
-        text = self._written.get(id) or to_json(arguments).decode()
+        text = (id in self._written and self._written[id].arguments) or to_json(arguments).decode()
         return await self.scope.park(_call(name, text, id), step=0, position=0)
 
     async def _invoke(self, name: str, context: ToolContext[Any], arguments: str) -> str:
@@ -80,7 +80,8 @@ class ToolbusTools:
 
     async def _before_model(self, context: Context, items: list[Any]) -> None:
         """The SDK does not tell a tool of a rejection. Left parked, the call could still be approved elsewhere."""
-        for item in items:
+        # A provider that keeps the conversation is sent the calls' outputs, but not the calls again.
+        for item in [*(call.model_dump() for call in self._written.values()), *items]:
             if not isinstance(item, dict) or not (id := item.get("call_id")):
                 continue
             self._ids.add(id)
@@ -131,7 +132,7 @@ class _Hooks(AgentHooks[Any]):
 
     async def on_llm_end(self, context: Context, agent: Agent[Any], response: ModelResponse) -> None:
         calls = [item for item in response.output if isinstance(item, ResponseFunctionToolCall)]
-        self._tools._written = {call.call_id: call.arguments for call in calls}
+        self._tools._written = {call.call_id: call for call in calls}
         await self._own.on_llm_end(context, agent, response)
 
 

@@ -92,6 +92,15 @@ async def test_a_rejection_reaches_the_bus_and_the_model_hears_of_an_earlier_app
     assert denied.state == "denied" and "Keep it." in denied.error.message
 
 
+async def test_a_rejection_reaches_the_bus_when_the_provider_keeps_the_conversation(shop):
+    session = shop.session("delete_order")
+    async with agent_of(session, [delete()]) as agent:
+        state = (await Runner.run(agent, "Go.", conversation_id="kept")).to_state()
+        state.reject(*state.get_interruptions(), rejection_message="Keep it.")
+        assert await told(agent, state) == ["Keep it."]
+    assert await shop.states(session) == ["denied"]
+
+
 async def test_a_number_with_many_digits_is_approved_as_the_model_wrote_it(shop):
     session = shop.session("foreign")
     long = call("foreign", '{"amount": 0.12345678901234567890123}')
