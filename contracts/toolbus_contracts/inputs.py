@@ -88,7 +88,7 @@ def _outline(data: bytes) -> bytes:
     return b"".join(marks.split(b'"')[::2])
 
 
-def deeper_than(outline: bytes, levels: int) -> bool:
+def _outline_is_deeper(outline: bytes, levels: int) -> bool:
     brackets = outline.replace(b":", b"")
     while len(brackets) > 2 * levels > 0:
         # This takes away the innermost level, everywhere.
@@ -96,9 +96,17 @@ def deeper_than(outline: bytes, levels: int) -> bool:
     return len(brackets) > 2 * levels
 
 
+def deeper_than(value: object, levels: int) -> bool:
+    """Whether a decoded value is nested more than so many levels deep."""
+    try:
+        return _outline_is_deeper(_outline(_encode(value)), levels)
+    except RecursionError:
+        return True
+
+
 def check_claims(claims: dict[str, Any]) -> None:
     """Claims are decoded by every actor and with every record, where deep nesting would exhaust the stack."""
-    if deeper_than(_outline(data := _encode(claims)), MAX_CLAIMS_DEPTH):
+    if _outline_is_deeper(_outline(data := _encode(claims)), MAX_CLAIMS_DEPTH):
         raise InputProblem(f"The claims are nested more than {MAX_CLAIMS_DEPTH} levels deep.", "input-too-large")
     if len(data) > MAX_CLAIMS_BYTES:
         raise InputProblem(f"The claims are over {MAX_CLAIMS_BYTES:,} bytes.", "input-too-large")
@@ -117,7 +125,7 @@ def parse_json(data: bytes, max_depth: int) -> Any:
         again = _encode(value)
         if again != data and _outline(again).count(b":") != _outline(data).count(b":"):
             raise _fault_in(data, max_depth)
-        if len(data) > 2 * max_depth and deeper_than(_outline(data), max_depth):
+        if len(data) > 2 * max_depth and _outline_is_deeper(_outline(data), max_depth):
             raise _too_deep(max_depth)
     return value
 
