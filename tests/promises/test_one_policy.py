@@ -34,8 +34,10 @@ async def test_a_bus_remembers_that_it_was_served_with_a_policy(testbed, tmp_pat
     assert (await session.call("write", {"name": "before"})).ok
 
     async with authorizer(testbed, deny):
+        # A router asks the authorizer in its own process, if there is one. This one has none, and asks either.
+        await testbed.add_core(["router"])
         assert "problem: This bus needs a policy" in await doctor_finds(testbed)
-        codes = {(await session.call("write", {"name": "both"})).error.code for _ in range(30)}
+        codes = {(await session.call("write", {"name": "both"})).error.code for _ in range(100)}
         assert codes == {"policy-denied", "policy-error"}
 
     await restart_core(testbed, cold=True)
