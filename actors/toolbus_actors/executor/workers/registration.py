@@ -101,6 +101,6 @@ class Registration:
             # A killed copy should not keep its version of the tool live for a whole lease.
             for copy in self._roster.serving(tool):
                 copy.probe()
-        self._roster.hear(worker, request.instance).serve_tool(tool, version, again=request.again)
+        self._roster.hear(worker, request.instance).serve_tool(tool, version, self._writer.now(), again=request.again)
         self._roster.review_tool(tool)
         self._writer.send(reply, Done())

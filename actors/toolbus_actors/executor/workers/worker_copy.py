@@ -42,7 +42,7 @@ class WorkerCopy:
     # By capability, then by id.
     models: dict[str, dict[str, ModelOffer]] = field(default_factory=dict)
     registered_at: float = 0
-    # As `time.time()` counts. 0 if it was up before this leader.
+    # By the clock that stamps records. 0 if it was up before this leader.
     joined_at: float = 0
     draining: bool = False
     # It failed to answer a probe, or is not connected. It gets no work until it reports.
@@ -77,8 +77,8 @@ class WorkerCopy:
     def greet(self, hello: Hello) -> None:
         self.concurrency, self.host, self.registered_at = hello.concurrency, hello.host, self.heard_at
 
-    def serve_tool(self, tool: str, version: str, *, again: bool) -> None:
-        self.joined_at = self.joined_at if again else time.time()
+    def serve_tool(self, tool: str, version: str, now: float, *, again: bool) -> None:
+        self.joined_at = self.joined_at if again else now
         self.versions[tool], self.registered_at = version, self.heard_at
 
     def serve_model(self, capability: str, offer: ModelOffer) -> None:

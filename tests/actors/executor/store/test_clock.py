@@ -5,7 +5,10 @@ from datetime import UTC, datetime
 
 import pytest
 
-from tests.promises.harness import Shop
+from tests.kit import until
+from tests.promises.harness import Shop, record_types
+from tests.stored.orders import Orders
+from toolbus_actors.executor.flows.second_tries import SecondTries
 from toolbus_actors.executor.store.clock import Clock
 
 MONTH = 30 * 86_400
@@ -43,3 +46,26 @@ async def test_calls_that_are_made_while_the_executors_clock_is_wrong_get_the_ri
         monkeypatch.setattr(time, "time", lambda jump=jump: real() + jump)
         call = await shop.session(bus).call("write", {"name": "paid"})
         assert {round((each.at - real()) / MONTH) for each in (await bus.history(call.call_id)).records} == {0}
+
+
+async def test_a_parked_call_can_be_approved_while_the_executors_clock_is_ahead(testbed, monkeypatch):
+    shop, real = Shop(), time.time
+    bus = await testbed.start(shop.worker())
+    parked = await shop.session(bus).call("erase", {"name": "parked"})
+    monkeypatch.setattr(time, "time", lambda: real() + MONTH)
+    await bus.approve(parked.call_id, by="ops")
+    assert (await bus.wait(parked.call_id)).ok
+
+
+async def test_a_worker_that_joins_while_the_clock_is_ahead_does_not_count_as_new_ever_after(testbed, monkeypatch):
+    orders, real = Orders(), time.time
+    bus = await testbed.start()
+    with monkeypatch.context() as patch:
+        patch.setattr(time, "time", lambda: real() + MONTH)
+        await testbed.add_worker(orders.worker())
+    paused = await orders.session(bus).call("buggy")
+    checks, check = [], SecondTries.check
+    monkeypatch.setattr(SecondTries, "check", lambda self: checks.append(check(self)))
+    await until(lambda: len(checks) > 1)
+    assert (await record_types(bus, paused)).count("Started") == 1
+    assert (await bus.wait(paused.call_id, 0)).state == "paused"
