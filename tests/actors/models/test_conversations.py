@@ -6,6 +6,7 @@ import toolbus
 from tests.actors.models.talker import asks_weather, talker
 from tests.kit import until
 from toolbus import ModelError, ModelReply
+from toolbus_actors.worker.models import turns
 from toolbus_contracts.lifecycle.records import Progressed
 
 TEXT = "text-generation"
@@ -192,3 +193,13 @@ async def test_an_erased_conversation_cannot_be_continued_though_its_worker_has_
     await serve.bus.erase(principal="ann", by="dana")
     error = (await session.call(TEXT, {"after": first.call_id, "prompt": "What is my card?"})).error
     assert (error.code, len(model.run.requests)) == ("invalid-input", 2)
+
+
+async def test_an_idle_worker_lets_go_of_old_turns(serve, monkeypatch):
+    caches, keep = [], turns.TurnCache._keep
+    monkeypatch.setattr(turns, "_KEPT_SECONDS", 0.2)
+    monkeypatch.setattr(turns.TurnCache, "_keep", lambda self, *turn: (keep(self, *turn), caches.append(self)))
+    session = await serve(talker("m"))
+    first = await session.call(TEXT, {"prompt": "My address is private."})
+    assert (await session.call(TEXT, {"after": first.call_id, "prompt": "more"})).ok
+    await until(lambda: not caches[0]._kept, "the turns to leave memory")

@@ -1,5 +1,6 @@
 """Fetching the earlier turns of a conversation from the executor, and keeping the latest ones at hand."""
 
+import asyncio
 import time
 from collections import OrderedDict
 from typing import NamedTuple
@@ -45,6 +46,7 @@ class TurnCache:
         # By app, principal and call id, with the time of the latest use. The oldest comes first.
         self._kept: OrderedDict[tuple[str, str, str], tuple[Turn, float]] = OrderedDict()
         self._bytes = 0
+        self._timer: asyncio.TimerHandle | None = None
 
     async def up_to(self, last: str | None, control: RunControl) -> list[Turn]:
         """The conversation that ends with the call `last`, oldest first."""
@@ -61,11 +63,18 @@ class TurnCache:
         return turns[::-1]
 
     def _keep(self, key: tuple[str, str, str], turn: Turn) -> None:
-        now = time.monotonic()
         self._bytes += 0 if self._kept.pop(key, None) else turn.size
-        self._kept[key] = (turn, now)
-        while self._bytes > _KEPT_BYTES or next(iter(self._kept.values()))[1] < now - _KEPT_SECONDS:
+        self._kept[key] = (turn, time.monotonic())
+        self._let_go()
+
+    def _let_go(self) -> None:
+        """A timer does this too, so that an idle worker does not keep the words of someone who has been erased."""
+        stale = time.monotonic() - _KEPT_SECONDS
+        while self._kept and (self._bytes > _KEPT_BYTES or next(iter(self._kept.values()))[1] < stale):
             self._bytes -= self._kept.popitem(last=False)[1][0].size
+        if self._timer:
+            self._timer.cancel()
+        self._timer = asyncio.get_running_loop().call_later(_KEPT_SECONDS / 10, self._let_go) if self._kept else None
 
 
 async def _fetch(call_id: str, fetched: dict[str, list[bytes]], control: RunControl) -> Turn:
