@@ -24,7 +24,7 @@ from tests.actors.artifacts.support import (
 from tests.kit import until
 from toolbus.deploy.local import LocalServer
 from toolbus.testing import Testbed
-from toolbus_actors.artifacts import catalog, sweeper
+from toolbus_actors.artifacts import inventory, sweeper
 from toolbus_actors.artifacts.bucket import STREAM
 from toolbus_contracts.errors import ConfigError
 
@@ -109,8 +109,8 @@ async def test_hundreds_of_puts_at_once_all_arrive(testbed):
 
 
 async def test_a_new_copy_knows_what_was_stored_before(testbed, monkeypatch):
-    monkeypatch.setattr(catalog, "_LONG_STRETCH", 25)
-    mine = artifacts_of(await testbed.start(artifact_principal_bytes=20 * catalog.LEAST_WEIGHT))
+    monkeypatch.setattr(inventory, "_LONG_STRETCH", 25)
+    mine = artifacts_of(await testbed.start(artifact_principal_bytes=20 * inventory.LEAST_WEIGHT))
     ids = [(await mine.put(b"x")).id for _ in range(20)]
     await mine.delete(ids.pop(3))
     await testbed.core.stop()
