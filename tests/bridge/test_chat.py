@@ -40,6 +40,7 @@ class Transcript:
         async with httpx.AsyncClient(timeout=30) as http:
             body = json.dumps({"messages": self.messages, "manifest": self.manifest})
             response = await http.post(f"{self.page.url}/v1/chat", content=body, headers=self.page.headers)
+        assert response.is_success, response.text
         *events, end = [event for event in response.text.split("\n\n") if event.startswith("data: ")]
         assert end == "data: [DONE]"
         self.chunks = [json.loads(event.removeprefix("data: ")) for event in events]

@@ -34,7 +34,7 @@ async def test_the_served_openapi_file_is_the_one_checked_in(http):
 
 @pytest.mark.parametrize(("method", "path", "spec"), ROUTES, ids=[path for _, path, _ in ROUTES])
 async def test_each_route_needs_a_token_exactly_if_the_openapi_file_says_so(http, method, path, spec):
-    response = await http.request(method, path.format(call_id="1", file="toolbus.js"))
+    response = await http.request(method, path.format(call_id="1", id="1", file="toolbus.js"))
     assert response.status_code == (401 if spec["security"] else 200)
     assert bool(spec["security"]) == path.startswith("/v1/")
 
