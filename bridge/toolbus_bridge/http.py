@@ -1,6 +1,6 @@
 """Reading requests and writing answers."""
 
-import json
+import re
 from typing import Any
 
 import anyio
@@ -10,13 +10,15 @@ from starlette.responses import Response
 
 from toolbus_bridge.errors import BridgeError
 from toolbus_bridge.messages import Approval, ChatRequest, Denial, Manifest, Problem, Received
-from toolbus_contracts.inputs import InputProblem, canonical, parse_json, to_json
+from toolbus_contracts.inputs import InputProblem, parse_json, to_json
 
 OPTIONAL_BODIES = (Approval, Denial)
 TRANSCRIPTS = (ChatRequest, Received)
 
 # An input of the deepest nesting that a bus takes, inside a transcript.
 _MAX_DEPTH = 110
+# An escaped backslash or a whole surrogate pair, which stay, or else half of a pair.
+_ESCAPES = re.compile(rb"(\\\\|\\ud[89ab][0-9a-f]{2}\\ud[c-f][0-9a-f]{2})|\\ud[89a-f][0-9a-f]{2}", re.IGNORECASE)
 _HEADERS = {"cache-control": "no-store", "x-content-type-options": "nosniff"}
 
 
@@ -41,12 +43,9 @@ async def read_body(request: Request, shape: type, max_bytes: int, patience: flo
     if reading.cancelled_caught:
         raise BridgeError("request-timeout")
     try:
-        value = {} if not data and shape in OPTIONAL_BODIES else parse_json(bytes(data), _MAX_DEPTH)
         # No message can carry half a surrogate pair. Refusing one in a transcript would end that chat for good.
-        if shape in TRANSCRIPTS:
-            value = json.loads(json.dumps(value, ensure_ascii=False).encode(errors="replace"))
-        else:
-            canonical(value)
+        text = _ESCAPES.sub(lambda found: found[1] or b"?", data) if shape in TRANSCRIPTS else bytes(data)
+        value = {} if not text and shape in OPTIONAL_BODIES else parse_json(text, _MAX_DEPTH)
         return msgspec.convert(value, shape)
     except InputProblem as error:
         raise BridgeError("bad-request", str(error)[:300]) from None
