@@ -8,7 +8,7 @@ from toolbus_actors.client.bus import Bus, History
 from toolbus_contracts.errors import CallNotFound
 from toolbus_contracts.lifecycle.records import Accepted, Interrupted, Paused, StepBegun, StepDropped, StepEnded
 from toolbus_contracts.queries import CallSummary
-from toolbus_contracts.steps import StepKind, describe
+from toolbus_contracts.steps import RAISED, StepKind, describe
 
 # Each flow below costs a request or two. Past this many, they are shown without their steps.
 _MAX_OPENED_FLOWS = 100
@@ -17,7 +17,7 @@ _SHOWN_WRITES = 10
 
 @dataclass
 class StepNode:
-    """`state` is that of the child call. Other steps are `waiting`, `done`, `timed out`, `dropped` or `cancelled`."""
+    """`state` is a child call's, or else `waiting`, `done`, `failed`, `timed out`, `dropped` or `cancelled`."""
 
     step: str
     kind: StepKind
@@ -98,6 +98,8 @@ def _end(node: StepNode, record: StepEnded) -> None:
         node.state, node.call_id, node.code = result.state, result.call_id, result.error.code if result.error else None
     elif record.child:
         node.state = "succeeded"
+    elif record.value_type == RAISED:
+        node.state = "failed"
     else:
         node.state = "timed out" if node.kind == "wait" and record.signal is None else "done"
 

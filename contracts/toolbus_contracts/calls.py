@@ -221,6 +221,8 @@ class Cancel(AboutCall, frozen=True, kw_only=True):
     by: Text | None = None
     # The caller that made it is only going away, and may come back with the same key. See `rules.leave`.
     leaving: bool = False
+    # From an operator: a flow ends without its undo.
+    force: bool = False
 
 
 class Signal(AboutCall, frozen=True, kw_only=True):

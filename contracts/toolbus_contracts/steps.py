@@ -15,6 +15,8 @@ StepKind = Literal["call", "step", "sleep", "wait"]
 StepId = Annotated[str, Meta(max_length=240, pattern=r"^(call|step|sleep|wait):[0-9]{1,9}:")]
 
 MAX_NAME_CHARS = 128
+# The `value_type` of a `flow.step` whose value is the error that its function raised.
+RAISED = "raised"
 SHOWN_INPUT_BYTES = 16 * 1024
 # A report names at most this many recorded writes that a flow did not ask for, so that it fits a message.
 MAX_MISSING = 4000

@@ -70,12 +70,19 @@ def deny(
 
 
 @app.command()
-def cancel(call_id: CallId, by: By = None, json: Json = False, url: Url = None, creds: Creds = None) -> None:
+def cancel(
+    call_id: CallId,
+    force: Annotated[bool, typer.Option("--force", help="End a flow without letting it undo its work.")] = False,
+    by: By = None,
+    json: Json = False,
+    url: Url = None,
+    creds: Creds = None,
+) -> None:
     """Stop a call, as far as that is safe. The exit code is 0 only if the call is now cancelled.
 
     A running call that is not repeatable is only told to stop, and ends with its real outcome.
     """
-    result = with_bus(url, creds, lambda bus: bus.cancel(call_id, by=name_of(by)))
+    result = with_bus(url, creds, lambda bus: bus.cancel(call_id, by=name_of(by), force=force))
     print_result(result, json=json)
     if not result.finished:
         note("It has been told to stop, but a write is not interrupted and a flow may undo. Its outcome will follow.")

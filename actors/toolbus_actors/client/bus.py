@@ -130,9 +130,12 @@ class Bus:
         """
         return await self._caller.act(answer(call_id, False, by, reason=reason, message=message))
 
-    async def cancel(self, call_id: str, *, by: str | None = None) -> Result:
-        """A running call that is not repeatable is only signalled, and ends with its real outcome."""
-        return await self._caller.act(Cancel(call_id=call_id, by=by))
+    async def cancel(self, call_id: str, *, by: str | None = None, force: bool = False) -> Result:
+        """Stop a call. One that is running and not repeatable is only signalled, and ends with its real outcome.
+
+        A flow may first undo its work. With `force`, which is for operators, it ends without that.
+        """
+        return await self._caller.act(Cancel(call_id=call_id, by=by, force=force))
 
     async def resolve(
         self,

@@ -5,6 +5,7 @@ from contextlib import suppress
 import anyio
 
 from toolbus_actors.client.caller import Caller
+from toolbus_actors.client.result import Result
 from toolbus_contracts import subjects
 from toolbus_contracts.calls import Rejected, Retry, Wait
 from toolbus_contracts.erasure import Erase, Erasure, Scrubbing, ScrubNow
@@ -15,6 +16,7 @@ _decode_erasure: Decoder[Erasure] = Decoder(Erasure | Rejected | Retry)
 _decode_scrubbing: Decoder[Scrubbing] = Decoder(Scrubbing | Rejected | Retry)
 
 _RESEND_AFTER = 3.0
+_NEED_OPERATOR = ("unknown", "paused")
 
 
 async def erase(caller: Caller, request: Erase, *, wait: bool) -> Erasure:
@@ -28,7 +30,9 @@ async def erase(caller: Caller, request: Erase, *, wait: bool) -> Erasure:
     )
     if not wait:
         return erasure
-    unknown = [call_id for call_id in erasure.unfinished if await _ends_unknown(caller, call_id)]
+    left = [result for call_id in erasure.unfinished if (result := await _what_stays(caller, call_id))]
+    unknown = [result.call_id for result in left if result.state == "unknown"]
+    unknown += [each.call_id for result in left for each in result.waiting_for if each.kind == "unknown"]
     scrubbing = None
     while not (scrubbing and scrubbing.done):
         asked = ScrubNow(through=scrubbing.through if scrubbing else None)
@@ -36,17 +40,19 @@ async def erase(caller: Caller, request: Erase, *, wait: bool) -> Erasure:
             peer, subjects.request(peer), asked, _decode_scrubbing, caller.patience, _RESEND_AFTER
         )
     return Erasure(
-        calls=erasure.calls + len(erasure.unfinished) - len(unknown),
+        calls=erasure.calls + len(erasure.unfinished) - len(left),
         artifacts=erasure.artifacts,
-        unfinished=[],
-        unknown=[*erasure.unknown, *unknown],
+        unfinished=[result.call_id for result in left if result.state != "unknown"],
+        unknown=list(dict.fromkeys([*erasure.unknown, *unknown])),
     )
 
 
-async def _ends_unknown(caller: Caller, call_id: str) -> bool:
-    """Wait until the call has been erased or is `unknown`."""
+async def _what_stays(caller: Caller, call_id: str) -> Result | None:
+    """Wait until the call has been erased, or only an operator can get it to its end."""
     with suppress(CallNotFound):
-        while (await caller.wait(Wait(call_id=call_id, until="outcome"), None, None)).state != "unknown":
+        while True:
+            result = await caller.wait(Wait(call_id=call_id, until="parked"), None, None)
+            if result.state in _NEED_OPERATOR or any(each.kind in _NEED_OPERATOR for each in result.waiting_for):
+                return result
             await anyio.sleep(0.1)
-        return True
-    return False
+    return None

@@ -21,24 +21,34 @@ export async function erase(link, { principal, by, wait = false }) {
   const { calls, artifacts, unfinished, unknown } = await link.ask({ type: "Erase", principal, by }, "Erasure");
   if (!wait) return { calls, artifacts, unfinished, unknown };
   let ended = 0;
+  const flows = [];
   for (const id of unfinished) {
-    if (await endsUnknown(link, id)) unknown.push(id);
-    else ended++;
+    const left = await whatStays(link, id);
+    if (!left) ended++;
+    else if (left.state === "unknown") unknown.push(id);
+    else flows.push(id);
+    for (const each of left?.waiting_for ?? []) if (each.kind === "unknown") unknown.push(each.call_id);
   }
   let scrubbing = await link.ask({ type: "ScrubNow" }, "Scrubbing");
   while (!scrubbing.done) scrubbing = await link.ask({ type: "ScrubNow", through: scrubbing.through }, "Scrubbing");
-  return { calls: calls + ended, artifacts, unfinished: [], unknown };
+  return { calls: calls + ended, artifacts, unfinished: flows, unknown: [...new Set(unknown)] };
 }
 
-/** Wait until the call has been erased or is `unknown`. @param {import("./link.js").Link} link @param {string} id */
-async function endsUnknown(link, id) {
+/**
+ * Wait until the call has been erased, or only an operator can get it to its end.
+ * @param {import("./link.js").Link} link @param {string} id
+ */
+async function whatStays(link, id) {
   try {
-    while ((await link.ask({ type: "Wait", call_id: id, until: "outcome" })).state !== "unknown") {
+    for (;;) {
+      /** @type {{state: string, waiting_for?: {kind: string, call_id: string}[]}} */
+      const result = await link.ask({ type: "Wait", call_id: id, until: "parked" });
+      const reasons = [result.state, ...(result.waiting_for ?? []).map(({ kind }) => kind)];
+      if (reasons.includes("unknown") || reasons.includes("paused")) return result;
       await new Promise((resolve) => setTimeout(resolve, ASK_AGAIN_MS));
     }
-    return true;
   } catch (error) {
-    if (error instanceof ToolbusError && error.code === "call-not-found") return false;
+    if (error instanceof ToolbusError && error.code === "call-not-found") return null;
     throw error;
   }
 }

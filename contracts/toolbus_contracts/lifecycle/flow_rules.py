@@ -77,6 +77,14 @@ def cancel(call: Call, flow: FlowState, now: float, by: str) -> Records:
     return [] if call.cancel_requested and not flow.pause else [requested]
 
 
+def abort(call: Call, flow: FlowState, now: float, by: str) -> Records:
+    """End it without waiting for its code, whose worker may be gone for good, or which may ignore a cancel."""
+    requested = [] if call.cancel_requested else [CancelRequested(call_id=call.id, at=now, by=by)]
+    if flow.ending:
+        return [] if flow.ending.cancels_children else [replace(flow.ending, at=now, cancels_children=True)]
+    return [*requested, *_give_up(call, flow, now, f"It was cancelled by force, by {by}.")]
+
+
 def leave(call: Call, flow: FlowState, now: float) -> Records:
     """The only caller of a flow that just reads has gone away."""
     left = Finished(call_id=call.id, at=now, state="cancelled", error=failure("cancelled"), left=True)
@@ -190,7 +198,8 @@ def _fault(call: Call, flow: FlowState, now: float, error: Failure, detail: str 
         return _pause(call, flow, now, Paused(call_id=call.id, at=now, error=failure("flow-error"), detail=detail))
     if error.code in ("tool-failed", "outcome-unknown"):
         error = failure("flow-error", _FAILED, ran="yes")
-    return _end(call, flow, now, Finished(call_id=call.id, at=now, state="failed", error=error, detail=detail))
+    failed = Finished(call_id=call.id, at=now, state="failed", error=error, detail=detail)
+    return _end(call, flow, now, failed, cancels_children=True)
 
 
 def _pause(call: Call, flow: FlowState, now: float, paused: Paused) -> Records:

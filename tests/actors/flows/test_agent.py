@@ -103,3 +103,26 @@ async def test_an_agent_with_no_tools_needs_only_a_model_that_takes_a_prompt(tes
 async def test_an_answer_that_was_cut_off_is_no_success(run):
     result = await run(ours, talker("m", ModelReply(text="I have refun", finish_reason="length")))
     assert result.error.code == "agent-cut-off"
+
+
+@pytest.mark.parametrize("cents", [5, 6])
+async def test_an_agent_whose_instructions_change_in_mid_run_does_not_refund_again(orders, cents, caplog):
+    def version(instructions):
+        async def order(flow: toolbus.Flow) -> str:
+            answer = await flow.agent("Refund me.", instructions=instructions)
+            await flow.wait("go")
+            return answer
+
+        return order
+
+    refund = [[calling(("do", f'{{"name": "refund {each}"}}')), ModelReply(text="Done.")] for each in (5, cents)]
+    models = toolbus.Worker("models")
+    models.add_model(talker("m", *refund[0], *refund[1]))
+    bus = await orders.start(version("Be kind."), tools=["text-generation", "do"])
+    await orders.testbed.add_worker(models)
+    call = await orders.order()
+    await orders.deploy(version("Be brief."), tools=["text-generation", "do"])
+    await bus.signal(call.call_id, "go")
+    result = await bus.wait(call.call_id)
+    assert (result.state, orders.done) == ("succeeded" if cents == 5 else "paused", ["refund 5"])
+    assert ("did not ask again for 2 of its recorded reads" in caplog.text) == result.ok

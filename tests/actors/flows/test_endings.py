@@ -164,14 +164,15 @@ async def test_a_bad_step_is_explained_and_loses_nothing(orders):
                 problems.append(str(error))
         return problems
 
-    await orders.start(order, settings={"max_flow_steps": 3})
+    # The error of "nested" is recorded, and so is a step.
+    await orders.start(order, settings={"max_flow_steps": 4})
     wanted = [
         "'odd' cannot be recorded",
         "the limit is",
         "cannot use the flow",
         "no time zone",
         "no key",
-        "at most 3 steps",
+        "at most 4 steps",
     ]
     for words, problem in zip(wanted, (await orders.order()).output, strict=True):
         assert words in problem

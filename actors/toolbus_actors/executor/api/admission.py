@@ -119,7 +119,7 @@ class Admission:
         if verdict.decision in ("deny", "error"):
             self._refuse(replace(routed, verdict=verdict), rules.refusal_of(verdict))
         elif not self._holdings.admits(
-            request.tool, routed.app, verdict.group or request.principal, len(request.input)
+            request.tool, routed.app, verdict.group or request.principal, len(request.input), child=bool(request.origin)
         ):
             self._refuse(routed, failure("overloaded"))
         else:

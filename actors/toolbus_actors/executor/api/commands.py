@@ -157,7 +157,11 @@ class Commands:
         if isinstance(request, Cancel) and request.leaving:
             return rules.leave(call, now)
         if isinstance(request, Cancel):
-            return rules.cancel(call, now, request.by or request.principal or via)
+            by = request.by or request.principal or via
+            if request.force:
+                require_operator(peer, request.principal)
+            flow = call.begun_flow if request.force else None
+            return flow_rules.abort(call, flow, now, by) if flow else rules.cancel(call, now, by)
         if isinstance(request, Decide):
             return decisions.decide(call, now, request, _authority(peer, request), via)
         if isinstance(request, Signal):

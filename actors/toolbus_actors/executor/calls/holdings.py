@@ -5,7 +5,7 @@ from typing import TypeVar
 
 import msgspec
 
-from toolbus_actors.executor.store.budget import CALL_BYTES
+from toolbus_actors.executor.store.budget import CALL_BYTES, ENDING_BYTES
 from toolbus_actors.executor.store.ledger import LedgerCall
 from toolbus_actors.executor.term import Term
 from toolbus_contracts import keys
@@ -44,24 +44,27 @@ class Holdings:
         # For each active call, whether it waits.
         self._calls: dict[LedgerCall, bool] = {}
         self._active: dict[Holder, int] = {}
+        self._flows = 0
         self._waiting: dict[tuple[str, str, str], int] = {}
         memo = term.ledger.recall(_WRITERS_KEY)
         self._written: Counter[str] = Counter(msgspec.json.decode(memo.value) if memo else {})
         self._recent: dict[Holder, int] = {}
         self._unsaved_bytes = 0
 
-    def admits(self, tool: str, app: str, group: str, size: int) -> bool:
+    def admits(self, tool: str, app: str, group: str, size: int, *, child: bool = False) -> bool:
         waiting, budget = self._waiting, self._term.budget
         free = self._term.settings.max_waiting - waiting.get((tool, "", ""), 0)
         if waiting.get((tool, app, group), 0) >= free * _PRINCIPAL_PLACES:
             return False
         if waiting.get((tool, app, ""), 0) >= free * _APP_PLACES:
             return False
-        if budget.to_accept(size, len(self._calls)):
+        # A child may use what is set aside for flows, or a store that they fill would let none of them finish.
+        active = len(self._calls) - (self._flows * (CALL_BYTES - ENDING_BYTES) // CALL_BYTES if child else 0)
+        if budget.to_accept(size, active):
             return True
         whole = max(self._bytes_of(_EVERYONE), 1)
         held = (self._bytes_of((app, "")) + self._bytes_of((app, group))) / (2 * whole)
-        return budget.to_accept(size, len(self._calls), reserve=max(1 - held, 0))
+        return budget.to_accept(size, active, reserve=max(1 - held, 0))
 
     def update(self, call: LedgerCall) -> None:
         waited, waits = self._calls.get(call), call.state in _WAITING
@@ -72,6 +75,7 @@ class Holdings:
         if step := waits - bool(waited):
             _add(self._waiting, ((tool, "", ""), (tool, app, ""), (tool, app, group)), step)
         if step := call.active - (waited is not None):
+            self._flows += step * accepted.flow
             _add(self._active, (_EVERYONE, (app, ""), (app, group)), step)
             self._wrote((app, group), len(call.outcome.output) if call.outcome else len(accepted.input) + _RECORD_BYTES)
         if call.active:

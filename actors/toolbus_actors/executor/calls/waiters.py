@@ -33,7 +33,7 @@ class _Waiter:
 
     def result(self, call: LedgerCall) -> CallResult:
         result = result_of(call, replayed=self.replayed, alias=self.alias)
-        return result if self.outputs else replace(result, output=NULL, model_output=NULL)
+        return result if self.outputs else replace(result, output=NULL, model_output=NULL, waiting_for=[])
 
     def satisfied_by(self, call: LedgerCall) -> bool:
         if call.outcome is not None or call.state == "paused" or self.until == "accepted":

@@ -86,7 +86,8 @@ class Eraser:
         return Erasure(
             calls=count,
             artifacts=artifacts,
-            unfinished=[call.id for call in left if call.state != "unknown"][:MAX_NAMED],
+            # A child goes with its flow.
+            unfinished=[call.id for call in left if call.state != "unknown" and not call.accepted.parent][:MAX_NAMED],
             unknown=[call.id for call in left if call.state == "unknown"][:MAX_NAMED],
         )
 

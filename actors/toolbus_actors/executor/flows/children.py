@@ -142,4 +142,5 @@ class Children:
     def _serves(self, worker: str, tool: str) -> bool:
         if tool in CAPABILITIES:
             return any(tool in copy.models for copy in self._roster.copies(worker))
-        return self._ledger.facts.tools[tool].worker == worker
+        # It may have been retired since the router looked.
+        return (known := self._ledger.facts.tools.get(tool)) is not None and known.worker == worker

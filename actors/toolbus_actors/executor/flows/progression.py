@@ -79,8 +79,9 @@ class Progression:
             for step in flow.children:
                 child = self._ledger.find(step.child or "")
                 assert child is not None
-                if child.accepted.parent == call.id:
-                    self._writer.add_all(rules.cancel(child, now, "its flow"))
-                else:
+                if child.accepted.parent != call.id:
                     self._writer.add(flow_rules.end_child(call, flow, step, child, now))
+                # A second cancel would give up a flow whose undo has paused, which is right only if this one has too.
+                elif not child.cancel_requested or (flow.ending and flow.ending.cancels_children):
+                    self._writer.add_all(rules.cancel(child, now, "its flow"))
         self._writer.add_all(flow_rules.advance(call, flow, now))

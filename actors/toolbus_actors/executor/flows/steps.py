@@ -80,7 +80,9 @@ class Steps:
         """Its code has cancelled the task that waited for the step, as it does with the loser of a race."""
         step, now = flow.open.get(ask.step), self._ledger.now()
         # A wait that has just ended is dropped only by a worker that has seen how, and gives the signal back.
-        if not call.held or flow.asked is None or dropping(ask.step) in flow.asked or not (step or ask.signal):
+        # A `flow.step` is dropped when its recorded error has stopped the flow, so that it runs again.
+        droppable = step or ask.signal or describe(ask.step)[0] == "step"
+        if not call.held or flow.asked is None or dropping(ask.step) in flow.asked or not droppable:
             return
         signal = None if step else ask.signal
         self._writer.add(StepDropped(call_id=call.id, at=now, step=ask.step, signal=signal, value=ask.value.copy()))

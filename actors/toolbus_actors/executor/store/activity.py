@@ -62,7 +62,8 @@ def ending_of(entry: Entry, at: float, event: str, facts: Facts) -> CountedOutco
         error = call.outcome.error if call and call.outcome else None
     code = "" if not error else error.code if error.code in CODES else "tool-error"
     band, seconds = -1, 0.0
-    if call and call.attempts and entry.queued_at:
+    # A flow that slept for a day would hide how fast the bus is. Its children are measured.
+    if call and call.attempts and entry.queued_at and not call.flow:
         seconds = max(0, at - entry.queued_at)
         band = bisect.bisect_left(LATENCY_BANDS, seconds)
     return (int(at) // 10 * 10, tool, event.removeprefix("call."), code, band), seconds

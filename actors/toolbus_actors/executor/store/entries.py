@@ -102,11 +102,12 @@ class Entry(msgspec.Struct, eq=False):
             self.done = self.done or age
             return Standing(first.state, first.at, first.error.code, "", 0, 0, 0, 0, 0, self.done, self.carried, span)
         outcome = call.outcome
+        error = outcome.error if outcome else call.flow.pause.error if call.flow and call.flow.pause else None
         self.done = 0 if outcome is None or call.done_at is None else self.done or age
         return Standing(
             call.state,
             outcome.at if outcome else 0,
-            outcome.error.code if outcome and outcome.error else "",
+            error.code if error else "",
             call.approver or "",
             call.attempts,
             call.wait_ends if call.approver else 0,

@@ -36,10 +36,12 @@ class Asks:
         self._sending: dict[Step, asyncio.Task[None]] = {}
         # All other asks, with when each was last sent.
         self._steps: dict[Step, tuple[StepAsk, float]] = {}
+        # Asks that an exception has caused. They count only if the code turns out to go on, and not to have a bug.
+        self._tentative: dict[Step, StepAsk] = {}
 
     @property
     def under_way(self) -> bool:
-        return bool(self._sending or self._steps)
+        return bool(self._sending or self._steps or self._tentative)
 
     @property
     def queued(self) -> bool:
@@ -58,10 +60,26 @@ class Asks:
         ]
 
     def add_call(self, step: Step, request: CallRequest) -> None:
+        self.confirm()
         self._queued[step] = _Call(request, self._replay.seen, self._replay.undoing)
 
     def add_step(self, step: Step, ask: StepAsk) -> None:
+        self.confirm()
         self._steps[step] = (ask, 0)
+
+    def add_tentative(self, step: Step, ask: StepAsk) -> None:
+        self._tentative[step] = ask
+
+    def confirm(self) -> None:
+        if self._tentative:
+            self._steps |= {step: (ask, 0) for step, ask in self._tentative.items()}
+            self._tentative = {}
+
+    def forget_tentative(self) -> None:
+        self._tentative = {}
+
+    def has(self, step: Step) -> bool:
+        return step in self._steps or step in self._tentative
 
     def withdraw(self, step: Step) -> bool:
         """Forget an ask that the executor cannot have. Returns whether there was one."""
@@ -73,24 +91,28 @@ class Asks:
     def settle(self, step: Step) -> None:
         """The log has a record about the step."""
         self._steps.pop(step, None)
+        self._tentative.pop(step, None)
         if task := self._sending.pop(step, None):
             task.cancel()
 
     def clear(self, *, keep_drops: bool = False) -> None:
         for task in self._sending.values():
             task.cancel()
+        self.confirm()
         self._queued, self._guarded, self._sending = {}, {}, {}
         self._steps = {step: each for step, each in self._steps.items() if keep_drops and each[0].drop}
 
     def can_send(self, limits: FlowJob) -> bool:
-        return bool(self._steps or (self._queued and self._has_place(limits)))
+        return bool(self._steps or self._tentative or (self._queued and self._has_place(limits)))
 
-    def send(self, job: Job, limits: FlowJob) -> None:
-        """Send what is new, and again what has had no answer."""
+    def send(self, job: Job, limits: FlowJob, *, at_rest: bool) -> None:
+        """Send what is new, and again what has had no answer. `at_rest` says that the code has had time to go on."""
+        if at_rest:
+            self.confirm()
         replay, now = self._replay, time.monotonic()
         for step, (ask, sent_at) in self._steps.items():
             # A wait that lost a race is about to lose it again, so it is not opened anew in mid-replay.
-            if now - sent_at > RESEND_AFTER and (ask.drop or not step.dropped or not replay.has_news):
+            if now - sent_at > RESEND_AFTER and (ask.drop or not step.dropped or at_rest):
                 self._steps[step] = (ask, now)
                 self._post.ask(replace(ask, run=job.run))
         if self._guarded and not replay.missing_writes:

@@ -17,14 +17,14 @@ from toolbus_actors.client.requests import CallOptions, Input, Requester
 from toolbus_actors.client.result import Result
 from toolbus_actors.runtime.tracing import traced_call
 from toolbus_actors.worker.context import Context, RunControl, Sent
-from toolbus_actors.worker.flows import values
+from toolbus_actors.worker.flows import step_errors, values
 from toolbus_actors.worker.flows.agent import TEXT, ModelCallOptions, run_agent
 from toolbus_actors.worker.flows.replay import Step
 from toolbus_actors.worker.flows.run import FlowRun
 from toolbus_contracts.calls import CallRequest, Progress, Rejected
 from toolbus_contracts.flows import FlowTools, ListFlowTools
 from toolbus_contracts.inputs import InputProblem, canonical, parse_json
-from toolbus_contracts.steps import MAX_NAME_CHARS, StepKind, call_name, child_key
+from toolbus_contracts.steps import MAX_NAME_CHARS, RAISED, StepKind, call_name, child_key
 from toolbus_contracts.tools import ToolSpec
 from toolbus_contracts.wire import Decoder, encode
 
@@ -51,6 +51,7 @@ class Flow(Context):
         self.tools = list(tools)
         """The names of the tools that this flow may call."""
         self._run, self._steps = run, steps
+        self._own_slots: asyncio.Semaphore | None = None
         self._requester = Requester(self.session, self.principal, tools, self.claims)
         self._telling: set[asyncio.Task[object]] = set()
 
@@ -114,22 +115,37 @@ class Flow(Context):
         """Run `fn(*args)`, plain or async, and record its value. Use it for the time, a random id or a query.
 
         `fn` may run again if the worker dies before the value is stored, so it must change nothing. The value comes
-        back from its JSON, also the first time: as the type that `fn` is annotated to return, if there is one.
+        back from its JSON, also the first time: as the type that `fn` is annotated to return, if there is one. An error
+        that the flow catches is recorded too, unless it holds more than texts and numbers.
         """
         step = await self._begin("step", _checked_name(name))
+        if step.result and step.result.value_type == RAISED:
+            error = step_errors.from_record(step.result.value)
+            self._run.note_failure(step, error)
+            raise error
         if step.new and not step.cut_short:
             try:
                 async with asyncio.timeout(None) as alarm:
                     with self._run.computing(step, alarm):
-                        value = await self._steps.run(name, fn, args)
+                        value = await self._compute(step, name, fn, args)
                         data, value_type = values.to_record(name, fn, value, self._control.settings)
             except TimeoutError:
                 if not alarm.expired():
                     raise
-            if not step.cut_short:
+            if not step.cut_short and not self._run.dropped:
                 self._run.ask(step, value=data, value_type=value_type)
         ended = await self._run.result_of(step)
         return values.from_record(fn, ended.value, ended.value_type)
+
+    async def _compute(self, step: Step, name: str, fn: Callable[..., Any], args: tuple[Any, ...]) -> Any:
+        # So that however many steps it has, those of other flows wait for one round of them.
+        self._own_slots = self._own_slots or asyncio.Semaphore(self._steps.concurrency)
+        try:
+            async with self._own_slots:
+                return await self._steps.run(name, fn, args)
+        except Exception as error:
+            self._run.note_failure(step, error)
+            raise
 
     async def sleep(self, when: When) -> None:
         """Wait for some seconds or a `timedelta`, or until an aware `datetime`. The timer outlives any restart."""

@@ -29,6 +29,7 @@ class Step:
     # From the log.
     recorded: bool = False
     child: str | None = None
+    writes: bool = False
     until: float = 0
     result: StepEnded | None = None
     position: int = 0
@@ -75,6 +76,10 @@ class Replay:
     def replaying(self) -> bool:
         return self._first_owed() is not None or self.has_news
 
+    @property
+    def unasked_reads(self) -> int:
+        return sum(1 for step in self._steps.values() if step.child and not step.asked and not step.writes)
+
     def read(self, position: int, record: LogRecord) -> Step | None:
         """Take in the next record of the log, and return the step that it is about."""
         self.cursor = position
@@ -113,7 +118,7 @@ class Replay:
             return
         step.until = record.until
         if record.child:
-            step.child = record.child
+            step.child, step.writes = record.child, record.writes
             self.open_children.add(step)
             if record.writes and not step.asked:
                 self.missing_writes[step.id] = step

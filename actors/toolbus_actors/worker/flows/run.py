@@ -5,6 +5,7 @@ suspended, and stays in memory. If its next job comes to this copy, its code goe
 """
 
 import asyncio
+import logging
 import time
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
@@ -14,6 +15,7 @@ from msgspec.structs import replace
 
 from toolbus_actors.client.result import CallFailed
 from toolbus_actors.runtime.link import RESEND_AFTER
+from toolbus_actors.worker.flows import branches, step_errors
 from toolbus_actors.worker.flows.asks import Asks
 from toolbus_actors.worker.flows.post import Post
 from toolbus_actors.worker.flows.replay import Replay, Step
@@ -21,13 +23,17 @@ from toolbus_contracts.calls import Progress
 from toolbus_contracts.errors import FlowCancelled, RunNotStarted, ToolbusError, ToolError
 from toolbus_contracts.flows import LogPage, ReadLog, StepAsk
 from toolbus_contracts.lifecycle.records import Interrupted, StepEnded
-from toolbus_contracts.steps import MAX_MISSING, StepKind
+from toolbus_contracts.steps import MAX_MISSING, RAISED, StepKind
 from toolbus_contracts.work import FlowJob, Job, RunResult
+
+log = logging.getLogger("toolbus.worker")
 
 # A flow whose children take longer than this is suspended, which costs two records.
 _SUSPEND_AFTER = 0.1
 # Another branch of the code may still be on its way to the writes that the guard waits for.
 _DIVERGED_AFTER = 1.0
+# After this many checks without a change, the code has done what it had to. Checks slow down on a busy machine.
+_AT_REST_AFTER = 4
 
 
 class Host(Protocol):
@@ -64,6 +70,13 @@ class FlowRun:
         self._computing: set[asyncio.Timeout] = set()
         self._new_steps: set[Step] = set()
         self._result: RunResult | None = None
+        # The task of its function, whether others have made steps, and those that have yet to hear of a cancel.
+        self._main: asyncio.Task[Any] | None = None
+        self._has_branches = False
+        self._unaware: set[asyncio.Task[Any]] = set()
+        # What the function of a step raised last.
+        self._failure: tuple[Exception, Step] | None = None
+        self._quiet_checks = 0
         self._was_cancelled = False
         self._check_is_due = False
         self._active_at, self._asked_at = time.monotonic(), 0.0
@@ -76,6 +89,7 @@ class FlowRun:
     def drop(self) -> None:
         self.attached, self.dropped = False, True
         self.asks.clear()
+        self._stop_computing()
         for step in self.replay.awaited:
             if step.future:
                 step.future.cancel()
@@ -84,6 +98,7 @@ class FlowRun:
 
     async def run_code(self, call: Callable[[], Awaitable[Any]]) -> Any:
         """Run the flow's function, and raise what a plain tool would in its place."""
+        self._main = asyncio.current_task()
         try:
             if self.replay.cursor < self._head:
                 self.check_soon()
@@ -98,13 +113,27 @@ class FlowRun:
                 raise ToolError(
                     f"{error.result.tool}: {failed.message}", code=failed.code, retryable=failed.retryable
                 ) from error
+            if not isinstance(error, ToolError):
+                self._leave_for_fix(error)
             if error is raised:
                 raise
             raise error from error.__cause__
 
+    def _leave_for_fix(self, bug: BaseException) -> None:
+        """The next run finds the calls that a task group has cancelled still going, and tries a failed step again."""
+        self._abandoned.clear()
+        self.asks.forget_tentative()
+        if self._failure and self._failure[1].recorded:
+            error, step = self._failure
+            if error in (bug, bug.__cause__) or (
+                isinstance(bug, BaseExceptionGroup) and bug.subgroup(lambda each: each is error)
+            ):
+                self.ask(step, drop=True)
+
     def finish(self, result: RunResult) -> None:
         """Its function has ended."""
         self._result = replace(result, ended="cancelled", detail=None) if self._was_cancelled else result
+        self.asks.confirm()
         self.check_soon()
 
     async def begin(self, kind: StepKind, name: str) -> Step:
@@ -113,8 +142,14 @@ class FlowRun:
             await asyncio.sleep(0)
             raise asyncio.CancelledError
         step = self.replay.ask(kind, name)
+        if (task := asyncio.current_task()) is not self._main:
+            self._has_branches = True
+            if task in self._unaware:
+                self._unaware.remove(task)
+                step.cut_short = step.cut_short or (step.new and not branches.is_cleaning_up())
         if step.new and not step.cut_short:
             if self.replay.steps_on_record + len(self._new_steps) >= self._limits.max_steps:
+                await asyncio.sleep(0)
                 raise ToolbusError(
                     f"A flow makes at most {self._limits.max_steps:,} steps. Move some into a child flow, or raise "
                     "TOOLBUS_MAX_FLOW_STEPS."
@@ -123,8 +158,16 @@ class FlowRun:
         return step
 
     def ask(self, step: Step, **fields: Any) -> None:
-        ask = StepAsk(run=self.job.run, step=step.id, seen=self.replay.seen, undoing=self.replay.undoing, **fields)
-        self.asks.add_step(step, ask)
+        self.asks.add_step(step, self._ask_for(step, **fields))
+
+    def _ask_for(self, step: Step, **fields: Any) -> StepAsk:
+        return StepAsk(run=self.job.run, step=step.id, seen=self.replay.seen, undoing=self.replay.undoing, **fields)
+
+    def note_failure(self, step: Step, error: Exception) -> None:
+        """The function of a step has raised this, now or on record."""
+        self._failure = (error, step)
+        if step.new and not step.cut_short and not self.dropped and (data := step_errors.to_record(error)):
+            self.asks.add_tentative(step, self._ask_for(step, value=data, value_type=RAISED))
 
     async def result_of(self, step: Step) -> StepEnded:
         if self.dropped:
@@ -136,6 +179,9 @@ class FlowRun:
         except asyncio.CancelledError:
             self._abandon(step)
             raise
+        except FlowCancelled:
+            self._unaware.discard(asyncio.current_task())
+            raise
         finally:
             self._new_steps.discard(step)
             self.check_soon()
@@ -144,12 +190,13 @@ class FlowRun:
 
     @contextmanager
     def computing(self, step: Step, alarm: asyncio.Timeout) -> Iterator[None]:
-        """Around the function of a `flow.step`. A cancel of the flow sets off the alarm."""
+        """Around the function of a `flow.step`. The alarm goes off when the flow is cancelled or dropped."""
         self._computing.add(alarm)
         try:
             yield
         except BaseException:
-            self._new_steps.discard(step)
+            if not self.asks.has(step):
+                self._new_steps.discard(step)
             raise
         finally:
             self._computing.discard(alarm)
@@ -167,13 +214,15 @@ class FlowRun:
 
     def _ask_to_drop(self, step: Step) -> None:
         """A child is cancelled, a timer is stopped, and a signal that the wait has taken is given back."""
-        if not step.recorded and not step.dropped:
+        if not step.recorded and (not step.dropped or self.asks.has(step)):
+            # The log is about to show it.
             return
         ended = step.result
         if step.dropped or step.cut_short or (ended and ended.signal is None):
             self._abandoned.discard(step)
         else:
-            self.ask(step, drop=True, **({"signal": ended.signal, "value": ended.value} if ended else {}))
+            taken = {"signal": ended.signal, "value": ended.value} if ended else {}
+            self.asks.add_tentative(step, self._ask_for(step, drop=True, **taken))
 
     def hear(self, page: LogPage) -> None:
         replay = self.replay
@@ -188,14 +237,19 @@ class FlowRun:
                 self._new_steps.discard(step)
                 if step in self._abandoned:
                     self._ask_to_drop(step)
+                    self.asks.confirm()
             elif isinstance(record, Interrupted):
                 self.asks.clear(keep_drops=True)
-                for alarm in self._computing:
-                    alarm.reschedule(0)
+                self._stop_computing()
         self.check_soon()
 
+    def _stop_computing(self) -> None:
+        for alarm in self._computing:
+            if not alarm.expired():
+                alarm.reschedule(0)
+
     def check_soon(self) -> None:
-        self._active_at = time.monotonic()
+        self._active_at, self._quiet_checks = time.monotonic(), 0
         if not self._check_is_due:
             self._check_is_due = True
             self._loop.call_soon(self.check)
@@ -218,15 +272,25 @@ class FlowRun:
 
     def _go_on(self) -> None:
         replay, asks = self.replay, self.asks
-        asks.send(self.job, self._limits)
+        self._quiet_checks += 1
+        asks.send(self.job, self._limits, at_rest=self._quiet_checks > _AT_REST_AFTER and not replay.has_news)
+        was_undoing = replay.undoing
         if replay.hand_over(computing=bool(self._computing)):
+            if replay.undoing and not was_undoing and self._has_branches:
+                self._unaware = branches.unaware_tasks()
             self.check_soon()
-        elif asks.under_way:
-            # An ask may have been recorded, and the news of that lost.
+        elif asks.under_way or (self._computing and not self._result):
+            # The news may have been lost that an ask was recorded, or that the flow was cancelled.
             if time.monotonic() - self._active_at > RESEND_AFTER:
                 self._ask_now_and_then(ReadLog(run=self.job.run, after=replay.cursor))
         elif self._result and not asks.queued:
             diverged = replay.missing_writes and self._result.ended in ("returned", "error", "cancelled")
+            if not diverged and self._result.ended == "returned" and (unused := replay.unasked_reads):
+                log.warning(
+                    "The flow %s did not ask again for %d of its recorded reads or model calls, so it may have made "
+                    "them anew. Its code has changed, or is not deterministic.",
+                    *(self.job.call_id, unused),
+                )
             self._host.detach(self, self._diverged("ended") if diverged else self._result)
         elif replay.awaited and not self._computing and not replay.has_news:
             self._rest()

@@ -8,7 +8,7 @@ import inspect
 import uuid
 from collections.abc import Callable
 from contextvars import ContextVar
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import anyio.to_thread
 import msgspec
@@ -17,6 +17,8 @@ from toolbus_actors.worker.tools import signatures
 from toolbus_actors.worker.tools.annotations import Decode, SchemaBuilder, decoder_of
 from toolbus_contracts.inputs import InputProblem, parse_json, to_json
 from toolbus_contracts.settings import Settings
+
+T = TypeVar("T")
 
 # What `uuid.uuid4`, `datetime.now` and their like return, with no annotation to say so.
 _KNOWN_TYPES: dict[str, type] = {
@@ -32,6 +34,7 @@ class StepRunner:
     """A flow takes no slot once it has begun to wait, so this is what bounds the work of its steps."""
 
     def __init__(self, concurrency: int) -> None:
+        self.concurrency = concurrency
         self.threads = anyio.CapacityLimiter(concurrency)
         self._slots = asyncio.Semaphore(concurrency)
 
@@ -66,6 +69,8 @@ def to_record(name: str, fn: Callable[..., Any], value: Any, settings: Settings)
 def from_record(fn: Callable[..., Any], data: msgspec.Raw, value_type: str | None) -> Any:
     if value_type in _KNOWN_TYPES:
         return msgspec.json.decode(data, type=_KNOWN_TYPES[value_type])
+    while isinstance(fn, functools.partial):
+        fn = fn.func
     returns = getattr(fn, "__annotations__", {}).get("return", Any)
     try:
         decode = _decoder(signatures.resolved(returns, fn, {})) if returns is not Any else msgspec.json.decode
@@ -75,7 +80,21 @@ def from_record(fn: Callable[..., Any], data: msgspec.Raw, value_type: str | Non
     return decode(bytes(data))
 
 
-@functools.lru_cache(maxsize=1024)
+def _cached(make: Callable[[Any], T]) -> Callable[[Any], T]:
+    """By annotation. One may have no hash, as `Annotated` with a dict has none."""
+    remembering = functools.lru_cache(maxsize=1024)(make)
+
+    def get(annotation: Any) -> T:
+        try:
+            hash(annotation)
+        except TypeError:
+            return make(annotation)
+        return remembering(annotation)
+
+    return get
+
+
+@_cached
 def _decoder(annotation: Any) -> Decode:
     return decoder_of(annotation, "value")
 
@@ -85,7 +104,7 @@ class SignalType(NamedTuple):
     decode: Decode
 
 
-@functools.lru_cache(maxsize=1024)
+@_cached
 def signal_type(annotation: Any) -> SignalType:
     if annotation is Any:
         return SignalType(None, msgspec.json.decode)

@@ -1,0 +1,95 @@
+"""What operators see of flows and can do about them, and flows in a store that is nearly full."""
+
+import asyncio
+from functools import partial
+
+import pytest
+
+import toolbus
+from tests.kit import until
+from tests.promises.harness import ending
+
+
+async def stubborn(flow: toolbus.Flow) -> None:
+    await flow.call("do", {"name": "charge"})
+    while True:
+        try:
+            await flow.wait("go")
+        except Exception:
+            await flow.call("erase", {"name": "parked"})
+
+
+@pytest.mark.parametrize("worker_is_gone", [False, True])
+async def test_a_forced_cancel_ends_a_flow_without_its_undo(orders, worker_is_gone):
+    bus = await orders.start(stubborn)
+    call = await orders.order()
+    if worker_is_gone:
+        await orders.stop_worker()
+    assert not (await bus.cancel(call.call_id)).finished
+    if not worker_is_gone:
+        await until(lambda: bus.calls(state="awaiting-approval"))
+    await bus.cancel(call.call_id, force=True)
+    assert ending(await bus.wait(call.call_id)) == ("cancelled", "cancelled", "maybe", False)
+    assert ({each.state for each in await bus.calls()}, orders.done) == ({"succeeded", "cancelled"}, ["charge"])
+
+
+async def test_a_paused_flow_is_listed_with_its_code_and_its_waits_are_no_latency(orders):
+    async def order(flow: toolbus.Flow) -> None:
+        await flow.call("do", {"name": "charge"})
+        raise KeyError
+
+    bus = await orders.start(order)
+    call = await orders.order()
+    assert [each.code for each in await bus.calls(state="paused")] == ["flow-error"]
+    await bus.cancel(call.call_id)
+    await bus.wait(call.call_id)
+    tallies = (await bus.activity()).tallies
+    assert sum(count.count for each in tallies for count in each.outcomes) == 2
+    assert sum(sum(each.latencies) for each in tallies) == 1
+
+
+async def test_flows_that_fill_the_store_can_still_make_their_calls(orders):
+    async def order(flow: toolbus.Flow) -> None:
+        await flow.wait("go")
+        (await flow.call("parallel", {"name": flow.call_id})).unwrap()
+
+    bus = await orders.start(order, settings={"store_bytes": 8 * 2**20})
+    calls = []
+    while (call := await orders.session.submit("order")).error is None:
+        calls.append(call)
+    assert call.error.code == "overloaded"
+    for call in calls:
+        await bus.signal(call.call_id, "go")
+    await until(lambda: len(orders.done) == len(calls))
+
+
+async def test_erasure_takes_flows_in_any_state_and_names_those_that_need_an_operator(orders):
+    async def order(mode: str, flow: toolbus.Flow) -> None:
+        await flow.call("parallel", {"name": mode})
+        if mode == "ending":
+            orders.unawaited = asyncio.create_task(flow.call("erase", {"name": mode}))
+            return await flow.sleep(0)
+        assert mode != "paused"
+        try:
+            await flow.wait("go")
+        finally:
+            assert mode != "bad undo"
+            await flow.call("parallel", {"name": "undo"})
+
+    bus = await orders.start(order)
+    modes = ("waiting", "paused", "ending", "bad undo", "unsure")
+    ids = {mode: (await orders.order(input={"mode": mode})).call_id for mode in modes}
+    ids["hold unsure"] = (await orders.session.submit("order", {"mode": "hold unsure"})).call_id
+    await until(lambda: "hold unsure" in orders.started)
+    erase = partial(bus.erase, principal="ann", by="olga", app=(await bus.calls())[0].app)
+    await erase()
+    orders.release("hold unsure")
+    erasure = await erase(wait=True)
+    assert len(erasure.unknown) == 2
+    assert set(erasure.unfinished) <= {ids[mode] for mode in ("bad undo", "unsure", "hold unsure")}
+
+    for call_id in erasure.unknown:
+        await bus.resolve(call_id, state="succeeded", by="olga")
+    await until(lambda: orders.done.count("undo") == 3)
+    await erase(wait=True)
+    assert await bus.calls() == []
