@@ -67,6 +67,8 @@ _decode_status: Decoder[Status] = Decoder(Status | Rejected | Retry)
 
 
 class History(NamedTuple):
+    """All that is stored about a call: its summary, and its records in order."""
+
     call: CallSummary
     records: list[AnyCallRecord]
 

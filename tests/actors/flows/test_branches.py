@@ -9,6 +9,7 @@ import pytest
 
 import toolbus
 from tests.kit import until
+from toolbus_actors.worker.flows.post import Post
 
 
 async def test_a_cancel_stops_the_branches_that_wait_for_their_turn(orders):
@@ -192,3 +193,37 @@ async def test_the_steps_of_one_flow_neither_outlive_it_nor_all_come_before_anot
     for call in calls:
         await bus.signal(call.call_id, "go")
     await until(lambda: not running)
+
+
+async def test_a_cancel_during_an_undo_does_not_stop_it(orders):
+    async def order(flow: toolbus.Flow) -> None:
+        await flow.undo("erase", {"name": "refund"})
+        await flow.undo("do", {"name": "release"})
+        await flow.call("do", {"name": "try another carrier"})
+
+    bus = await orders.start(order)
+    call = await orders.order()
+    await bus.cancel(call.call_id)
+    (again,) = await until(lambda: bus.calls(state="awaiting-approval"))
+    await orders.deploy(order)
+    await bus.approve(again.call_id, by="olga")
+    assert ((await bus.wait(call.call_id)).state, orders.done) == ("cancelled", ["refund", "release"])
+
+
+async def test_a_flow_ends_if_a_cancel_overtakes_the_drop_of_a_races_loser(orders, monkeypatch):
+    drops, ask = [], Post.ask
+    monkeypatch.setattr(
+        Post, "ask", lambda post, item: drops.append(item) if getattr(item, "drop", 0) else ask(post, item)
+    )
+
+    async def order(flow: toolbus.Flow) -> None:
+        loser = asyncio.create_task(flow.sleep(1000))
+        await flow.call("look", {"name": "a"})
+        loser.cancel()
+        await flow.wait("go")
+
+    bus = await orders.start(order)
+    call = await orders.session.submit("order")
+    await until(lambda: drops)
+    await bus.cancel(call.call_id)
+    await orders.reaches(call, "cancelled")

@@ -100,7 +100,9 @@ class Asks:
             task.cancel()
         self.confirm()
         self._queued, self._guarded, self._sending = {}, {}, {}
-        self._steps = {step: each for step, each in self._steps.items() if keep_drops and each[0].drop}
+        # A step that a cancel has cut short is over, and the executor would never answer its drop.
+        kept = self._steps.items() if keep_drops else ()
+        self._steps = {step: each for step, each in kept if each[0].drop and not step.cut_short}
 
     def can_send(self, limits: FlowJob) -> bool:
         return bool(self._steps or self._tentative or (self._queued and self._has_place(limits)))

@@ -22,6 +22,7 @@ from toolbus_actors.worker.flows.agent import TEXT, ModelCallOptions, run_agent
 from toolbus_actors.worker.flows.replay import Step
 from toolbus_actors.worker.flows.run import FlowRun
 from toolbus_contracts.calls import CallRequest, Progress, Rejected
+from toolbus_contracts.errors import FlowCancelled
 from toolbus_contracts.flows import FlowTools, ListFlowTools
 from toolbus_contracts.inputs import InputProblem, canonical, parse_json
 from toolbus_contracts.steps import MAX_NAME_CHARS, RAISED, StepKind, call_name, child_key
@@ -75,11 +76,25 @@ class Flow(Context):
 
         The options are those of `Session.call`, without `key`. Cancelling the task that awaits this cancels the call.
         """
+        return await self._call(tool, input, options, undo=False)
+
+    async def undo(self, tool: str, input: Input = None, **options: Unpack[CallOptions]) -> Result:
+        """As `call`, for a call that takes back earlier work. If a cancel of the flow stops it unrun, it is made again.
+
+        The task then gets `FlowCancelled` from its next step that is not an `undo`.
+        """
+        try:
+            return await self._call(tool, input, options, undo=True)
+        except FlowCancelled:
+            self._run.spared.add(asyncio.current_task())
+        return await self._call(tool, input, options, undo=True)
+
+    async def _call(self, tool: str, input: Input, options: CallOptions, *, undo: bool) -> Result:
         if "key" in options:
             raise TypeError("A flow's call takes no key: it is known by its tool and its input.")
         request = self._requester.request(tool, input, "outcome", options)
         given = canonical(parse_json(bytes(request.input), _ANY_DEPTH))
-        step = await self._begin("call", call_name(request.tool, given))
+        step = await self._begin("call", call_name(request.tool, given), undo=undo)
         if on_progress := options.get("on_progress"):
             self._run.listeners[step.id] = partial(self._tell, on_progress)
         try:
@@ -87,6 +102,12 @@ class Flow(Context):
                 return await self._outcome(step)
             request = replace(request, key=child_key(self.call_id, step.id), traceparent=self._run.job.traceparent)
             return await traced_call(request, partial(self._outcome, step))
+        except FlowCancelled:
+            # A repeatable write was stopped while it ran. A second call could repeat it.
+            if not (undo and step.half_done and step.half_done.result):
+                raise
+            self._run.spared.add(asyncio.current_task())
+            return Result.of(step.half_done.result)
         finally:
             self._run.listeners.pop(step.id, None)
 
@@ -217,10 +238,10 @@ class Flow(Context):
         control = self._control
         return (await control.ask(ListFlowTools(run=control.job.run), _decode_tools, math.inf)).tools
 
-    async def _begin(self, kind: StepKind, name: str) -> Step:
+    async def _begin(self, kind: StepKind, name: str, *, undo: bool = False) -> Step:
         if (outer := values.inside_step.get()) is not None:
             raise TypeError(f"The function of the step {outer!r} cannot use the flow, since a replay does not run it.")
-        return await self._run.begin(kind, name)
+        return await self._run.begin(kind, name, undo=undo)
 
 
 def _checked_name(name: str) -> str:

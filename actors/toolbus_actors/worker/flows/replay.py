@@ -37,6 +37,8 @@ class Step:
     dropped: bool = False
     # A cancel of the flow came before its result.
     cut_short: bool = False
+    # The ending of a call that was cut short and may have had an effect all the same.
+    half_done: StepEnded | None = None
     # From this run of the code.
     asked: bool = False
     # It was not on record when the code asked.
@@ -107,6 +109,8 @@ class Replay:
                 step.result, step.position = record, position
                 if step in self.awaited:
                     heapq.heappush(self._ready, (position, step.id))
+            elif record.wrote:
+                step.half_done = record
         return step
 
     def _note_recorded(self, step: Step, seen: int, record: StepBegun | StepEnded) -> None:

@@ -74,6 +74,8 @@ class FlowRun:
         self._main: asyncio.Task[Any] | None = None
         self._has_branches = False
         self._unaware: set[asyncio.Task[Any]] = set()
+        # Tasks from which `flow.undo` has kept a cancel.
+        self.spared: set[asyncio.Task[Any] | None] = set()
         # What the function of a step raised last.
         self._failure: tuple[Exception, Step] | None = None
         self._quiet_checks = 0
@@ -136,7 +138,7 @@ class FlowRun:
         self.asks.confirm()
         self.check_soon()
 
-    async def begin(self, kind: StepKind, name: str) -> Step:
+    async def begin(self, kind: StepKind, name: str, *, undo: bool = False) -> Step:
         if self.dropped:
             # Even code that swallows every exception must let the event loop turn.
             await asyncio.sleep(0)
@@ -147,6 +149,9 @@ class FlowRun:
             if task in self._unaware:
                 self._unaware.remove(task)
                 step.cut_short = step.cut_short or (step.new and not branches.is_cleaning_up())
+        if task in self.spared and not undo:
+            self.spared.remove(task)
+            step.cut_short = step.cut_short or step.new
         if step.new and not step.cut_short:
             if self.replay.steps_on_record + len(self._new_steps) >= self._limits.max_steps:
                 await asyncio.sleep(0)
