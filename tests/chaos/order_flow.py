@@ -38,8 +38,9 @@ def add_order_flow(worker, recorded):
 
         async def do(step, **input):
             # A wrong clock can end a call before it starts.
-            while (result := await flow.call("act", {"ticket": f"{ticket}.{step}", **input})).error:
-                if result.error.ran != "no":
+            make = flow.undo if step == "undo" else flow.call
+            while (result := await make("act", {"ticket": f"{ticket}.{step}", **input})).error:
+                if result.error.ran != "no" and not result.error.retryable:
                     break
             return result
 

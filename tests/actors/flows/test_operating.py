@@ -91,5 +91,10 @@ async def test_erasure_takes_flows_in_any_state_and_names_those_that_need_an_ope
     for call_id in erasure.unknown:
         await bus.resolve(call_id, state="succeeded", by="olga")
     await until(lambda: orders.done.count("undo") == 3)
-    await erase(wait=True)
-    assert await bus.calls() == []
+    await orders.reaches(await bus.wait(ids["bad undo"]), "paused")
+    await bus.cancel(ids["bad undo"])
+
+    async def all_gone():
+        return not await bus.calls()
+
+    await until(all_gone)
