@@ -71,8 +71,11 @@ class BusMethods(Blocking):
         Raises AlreadyDecided if another answer, a cancel or the expiry came first.
         """
 
-    def cancel(self, call_id: str, *, by: str | None=None) -> Result:
-        """A running call that is not repeatable is only signalled, and ends with its real outcome."""
+    def cancel(self, call_id: str, *, by: str | None=None, force: bool=False) -> Result:
+        """Stop a call. One that is running and not repeatable is only signalled, and ends with its real outcome.
+
+        A flow may first undo its work. With `force`, which is for operators, it ends without that.
+        """
 
     def resolve(self, call_id: str, *, state: Literal['succeeded', 'failed'], by: str, output: Any=None, ran: Ran='maybe', reason: str='', force: bool=False) -> Result:
         """Settle an `unknown` call. For operators. Raises AlreadyDecided if it has been settled meanwhile.

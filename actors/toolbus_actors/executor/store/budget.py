@@ -40,6 +40,9 @@ _WITHDRAWAL_SHARE = 0.01
 
 
 def _largest_ending(call: LedgerCall) -> int:
+    if call.accepted.flow:
+        # It runs while it waits for room for a child, and must not hold that room. Its result waits for room instead.
+        return ENDING_BYTES
     return min(2 * call.accepted.max_output_bytes + _ERROR_BYTES, _LARGEST_ENDING)
 
 

@@ -8,6 +8,7 @@ import msgspec
 
 from toolbus_actors.executor.calls import Calls
 from toolbus_actors.executor.calls.outputs import check_output
+from toolbus_actors.executor.store.budget import ENDING_BYTES
 from toolbus_actors.executor.store.ledger import LedgerCall
 from toolbus_actors.executor.term import Term
 from toolbus_actors.executor.workers.models import Models
@@ -94,9 +95,11 @@ class Fleet:
         self._writer.wake()
 
     def _take_result(self, copy: WorkerCopy, result: RunResult) -> None:
-        # No room is kept for a call that was given up. Unacknowledged, its result comes again.
+        # No room is kept for a flow or a call that was given up. Unacknowledged, its result comes again.
         call = self._call_of(copy, result.run)
-        if call and not call.held and call.outcome and not self._budget.to_work(len(encode(result))):
+        given_up = call and not call.held and call.outcome
+        size = len(encode(result)) if given_up or (call and call.flow) else 0
+        if (given_up or size > ENDING_BYTES) and not self._budget.to_work(size):
             return
         # The copy may have left, or left and come back, while the output was being checked.
         live = self._roster.get(copy.worker, copy.id)
