@@ -27,7 +27,8 @@ from toolbus_actors.runtime.credentials import Credentials
 from toolbus_actors.runtime.link import open_link
 from toolbus_contracts import keys
 from toolbus_contracts.errors import failure
-from toolbus_contracts.lifecycle.records import Accepted, AnyCallRecord, Commit, Finished, Started
+from toolbus_contracts.lifecycle.bus_records import Commit
+from toolbus_contracts.lifecycle.records import Accepted, AnyCallRecord, Finished, Started
 from toolbus_contracts.wire import NULL, encode
 
 WORKER = "benchmarks.bench_worker:worker"

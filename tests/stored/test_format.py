@@ -19,7 +19,8 @@ from toolbus.testing import open_testbed
 from toolbus_actors.executor.store import index, journal
 from toolbus_actors.runtime.link import open_link
 from toolbus_contracts.errors import State
-from toolbus_contracts.lifecycle.records import FORMAT, AnyRecord
+from toolbus_contracts.lifecycle.bus_records import AnyRecord
+from toolbus_contracts.lifecycle.records import FORMAT
 
 
 def unpack(number, folder):

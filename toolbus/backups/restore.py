@@ -24,7 +24,8 @@ from toolbus_actors.runtime.link import Link
 from toolbus_actors.runtime.servers import server_reports
 from toolbus_contracts import subjects
 from toolbus_contracts.errors import State, ToolbusError, WrongState
-from toolbus_contracts.lifecycle.records import AnyRecord, CallRecord, Carried, Opening, Remembered
+from toolbus_contracts.lifecycle.bus_records import AnyRecord, Carried, Remembered
+from toolbus_contracts.lifecycle.records import CallRecord, Opening
 from toolbus_contracts.settings import Settings
 
 _CLOSED_SUBJECT = "toolbus.core.restoring"

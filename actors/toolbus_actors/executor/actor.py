@@ -14,11 +14,11 @@ import anyio.to_thread
 from anyio.abc import TaskStatus
 
 from toolbus_actors.executor.leader import Leader
+from toolbus_actors.executor.store.catching_up import catch_up
 from toolbus_actors.executor.store.index import Index, open_index
 from toolbus_actors.executor.store.journal import Diverged, Journal
 from toolbus_actors.executor.store.ledger import Ledger
 from toolbus_actors.executor.store.recovery import match_index
-from toolbus_actors.executor.store.replay import replay
 from toolbus_actors.executor.store.upkeep import keep_index
 from toolbus_actors.runtime.actor import answering_pings, from_core
 from toolbus_actors.runtime.link import Link, open_second_link
@@ -135,7 +135,7 @@ class Executor:
             return extent.last
         if start.digest and not await self._journal.holds(start):
             raise Diverged
-        await replay(self._journal, ledger, extent)
+        await catch_up(self._journal, ledger, extent)
         return extent.last
 
     async def _someone_leads(self, patience: float) -> bool:

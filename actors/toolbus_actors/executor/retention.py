@@ -18,7 +18,7 @@ from toolbus_actors.executor.term import Term
 from toolbus_actors.executor.workers.roster import Roster
 from toolbus_contracts import keys
 from toolbus_contracts.errors import CODES
-from toolbus_contracts.lifecycle.records import (
+from toolbus_contracts.lifecycle.bus_records import (
     AnyRecord,
     Carried,
     Memo,

@@ -16,7 +16,8 @@ from toolbus_contracts.calls import Abandon, Done, Retry
 from toolbus_contracts.core import CatalogChanged, Route, Routed
 from toolbus_contracts.errors import CODES, Failure, failure
 from toolbus_contracts.lifecycle import rules
-from toolbus_contracts.lifecycle.records import Accepted, Aliased, Joined, Refused, Withdrawn
+from toolbus_contracts.lifecycle.bus_records import Withdrawn
+from toolbus_contracts.lifecycle.records import Accepted, Aliased, Joined, Refused
 from toolbus_contracts.lifecycle.results import refusal_result, result_of
 from toolbus_contracts.models.capabilities import CAPABILITIES
 from toolbus_contracts.policy import NO_POLICY, POLICY_MISSING, Question, Verdict
@@ -66,7 +67,7 @@ class Admission:
             self._link.send(subjects.CATALOG_CHANGED, CatalogChanged(tool=request.tool))
             self._link.send(routed.reply, Retry())
         elif earlier and (not earlier.frees_key or request.if_new == "cancel"):
-            self._replay(routed, earlier, by_business_id=False)
+            self._replay_or_refuse(routed, earlier, by_business_id=False)
         elif self._ledger.is_gone(identity):
             self._refuse(routed, failure("result-gone"))
         elif request.tool in CAPABILITIES and not self._roster.complete:
@@ -77,7 +78,7 @@ class Admission:
         elif route is None or routed.verdict is None:
             self._refuse(routed, routed.refusal or failure("policy-error"))
         elif route.once and (holder := self._holder_of(routed.app, route.once)):
-            self._replay(routed, holder, by_business_id=True)
+            self._replay_or_refuse(routed, holder, by_business_id=True)
         elif routed.verdict.decision in ("deny", "error"):
             self._refuse(routed, rules.refusal_of(routed.verdict))
         elif route.once and self._ledger.is_gone(keys.business_id(routed.app, route.once)):
@@ -182,7 +183,7 @@ class Admission:
             self._writer.add_all(rules.cancel(call, now, request.principal))
         self._waiters.add(call, routed.reply, request.until, progress=request.progress, quiet=request.send == 1)
 
-    def _replay(self, routed: Routed, earlier: LedgerCall, *, by_business_id: bool) -> None:
+    def _replay_or_refuse(self, routed: Routed, earlier: LedgerCall, *, by_business_id: bool) -> None:
         """Today's schema and a full queue do not matter here. Scope and policy decide only who may see the result."""
         request, accepted = routed.request, earlier.accepted
         own = request.principal == accepted.principal

@@ -5,7 +5,7 @@ import fnmatch
 from toolbus_actors.executor.term import Term
 from toolbus_actors.runtime.actor import from_core
 from toolbus_contracts import subjects
-from toolbus_contracts.lifecycle.records import PolicyServed
+from toolbus_contracts.lifecycle.bus_records import PolicyServed
 from toolbus_contracts.models.capabilities import CAPABILITIES
 from toolbus_contracts.policy import PolicyFacts, PolicyLookup, PolicyRequired, RequirePolicy
 from toolbus_contracts.tools import version_of

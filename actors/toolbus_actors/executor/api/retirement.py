@@ -10,7 +10,7 @@ from toolbus_actors.executor.term import Term
 from toolbus_actors.executor.workers.roster import Roster
 from toolbus_contracts.calls import Done, Retry
 from toolbus_contracts.errors import RequestRejected, WrongState
-from toolbus_contracts.lifecycle.records import HandlerRetired, ToolRetired
+from toolbus_contracts.lifecycle.bus_records import HandlerRetired, ToolRetired
 from toolbus_contracts.models.capabilities import CAPABILITIES
 from toolbus_contracts.queries import RetireHandler, RetireTool
 from toolbus_contracts.settings import KIB

@@ -9,7 +9,7 @@ from toolbus_actors.executor.store.budget import CALL_BYTES, ENDING_BYTES
 from toolbus_actors.executor.store.ledger import LedgerCall
 from toolbus_actors.executor.term import Term
 from toolbus_contracts import keys
-from toolbus_contracts.lifecycle.records import Memo, Remembered
+from toolbus_contracts.lifecycle.bus_records import Memo, Remembered
 from toolbus_contracts.wire import encode
 
 # A principal may hold this many places in a queue for each that is still free, and so may an app. One principal

@@ -21,7 +21,8 @@ from toolbus_contracts.calls import Rejected, Retry
 from toolbus_contracts.erasure import MAX_NAMED, ArtifactsErased, Erase, EraseArtifacts, Erasure
 from toolbus_contracts.errors import BusUnavailable, Forbidden, RequestRejected
 from toolbus_contracts.lifecycle import rules
-from toolbus_contracts.lifecycle.records import Aliased, Erased, EraseRequested, Memo, Remembered
+from toolbus_contracts.lifecycle.bus_records import Erased, Memo, Remembered
+from toolbus_contracts.lifecycle.records import Aliased, EraseRequested
 from toolbus_contracts.settings import KIB
 from toolbus_contracts.subjects import CORE, Peer
 from toolbus_contracts.wire import Decoder

@@ -19,7 +19,7 @@ from toolbus_actors.runtime.tasks import Signal
 from toolbus_contracts import subjects
 from toolbus_contracts.erasure import ScrubArtifacts, Scrubbed, Scrubbing, ScrubNow
 from toolbus_contracts.errors import BusUnavailable, Forbidden, RequestRejected
-from toolbus_contracts.lifecycle.records import Padding, Scrub
+from toolbus_contracts.lifecycle.bus_records import Padding, Scrub
 from toolbus_contracts.settings import KIB
 from toolbus_contracts.subjects import CORE, Peer
 from toolbus_contracts.wire import Decoder

@@ -21,7 +21,8 @@ from toolbus_actors.executor.workers.roster import Roster
 from toolbus_contracts import keys
 from toolbus_contracts.errors import Forbidden, RequestRejected
 from toolbus_contracts.events import EVENT_TYPES, EVENTS_PER_RECORD, CallEvent, ReadEvents
-from toolbus_contracts.lifecycle.records import Delivered, Retrying, SetAside, Subscribed
+from toolbus_contracts.lifecycle.bus_records import Subscribed
+from toolbus_contracts.lifecycle.records import Delivered, Retrying, SetAside
 from toolbus_contracts.queries import Redeliver, Redelivered
 from toolbus_contracts.settings import KIB
 from toolbus_contracts.subjects import ALL_TOOLS, Peer

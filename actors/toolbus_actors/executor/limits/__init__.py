@@ -22,7 +22,7 @@ from toolbus_actors.executor.store.limit_books import Books
 from toolbus_actors.executor.term import Term
 from toolbus_contracts import subjects
 from toolbus_contracts.errors import BusUnavailable, Failure, failure
-from toolbus_contracts.lifecycle.records import Remembered
+from toolbus_contracts.lifecycle.bus_records import Remembered
 from toolbus_contracts.limits import EXACT, CountKey, Share, Terms
 from toolbus_contracts.policy import AskTerms, TermsInForce, Verdict
 from toolbus_contracts.subjects import CORE

@@ -11,7 +11,7 @@ from toolbus_actors.executor.store.counts import AGE_MARGIN, prefix_of
 from toolbus_actors.executor.store.limit_books import FOR_GOOD, Books
 from toolbus_actors.executor.term import Term
 from toolbus_actors.runtime.tasks import Signal
-from toolbus_contracts.lifecycle.records import Memo, Remembered
+from toolbus_contracts.lifecycle.bus_records import Memo, Remembered
 from toolbus_contracts.wire import encode
 
 _WINDOWS_KEY = b"Ll"

@@ -2,7 +2,8 @@
 
 from toolbus_actors.executor.store.entries import Entry
 from toolbus_actors.executor.store.ledger import Ledger
-from toolbus_contracts.lifecycle.records import AnyCallRecord, Carried
+from toolbus_contracts.lifecycle.bus_records import Carried
+from toolbus_contracts.lifecycle.records import AnyCallRecord
 from toolbus_contracts.wire import encode
 
 PIECE_BYTES = 256 * 1024

@@ -16,7 +16,7 @@ from functools import lru_cache
 import msgspec
 
 from toolbus_actors.executor.store.ledger import Ledger
-from toolbus_contracts.lifecycle.records import Memo
+from toolbus_contracts.lifecycle.bus_records import Memo
 from toolbus_contracts.limits import EXACT, ZERO, CountKey
 from toolbus_contracts.wire import encode
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from toolbus_contracts.lifecycle.records import (
+from toolbus_contracts.lifecycle.bus_records import (
     HandlerRetired,
     PolicyServed,
     Pruned,

@@ -26,24 +26,19 @@ from toolbus_actors.executor.store.journal import Bookmark
 from toolbus_actors.executor.store.tables import DeliveryRow, FactRow, Mark, MemoRow
 from toolbus_contracts import keys
 from toolbus_contracts.events import EVENTS_PER_RECORD
-from toolbus_contracts.lifecycle.records import (
-    Accepted,
-    Aliased,
-    AnyCallRecord,
+from toolbus_contracts.lifecycle.bus_records import (
     AnyRecord,
-    CallRecord,
     Carried,
     Commit,
-    Delivery,
     Elected,
     Erased,
     Memo,
     Padding,
     Pruned,
-    Refused,
     Remembered,
     Withdrawn,
 )
+from toolbus_contracts.lifecycle.records import Accepted, Aliased, AnyCallRecord, CallRecord, Delivery, Refused
 from toolbus_contracts.lifecycle.state import Call
 from toolbus_contracts.wire import NULL, Decoder, encode
 
@@ -211,7 +206,7 @@ class Ledger:
         if entry.call:
             self.calls[entry.first.call_id] = entry.call
 
-    def replay(self, commit: bytes, bookmark: Bookmark) -> None:
+    def take_commit(self, commit: bytes, bookmark: Bookmark) -> None:
         """Take in a commit that was read from the journal."""
         decoded = decode_commit(commit)
         self.age_to(decoded.age or 0)

@@ -12,7 +12,7 @@ import msgspec
 
 from toolbus_actors.executor.store.counts import AGE_MARGIN, Count, Counts
 from toolbus_actors.executor.store.ledger import Ledger, LedgerCall
-from toolbus_contracts.lifecycle.records import Memo
+from toolbus_contracts.lifecycle.bus_records import Memo
 from toolbus_contracts.limits import EXACT, Share, Terms
 from toolbus_contracts.wire import encode
 

@@ -18,7 +18,7 @@ from toolbus_actors.executor.store.tables import read_records
 from toolbus_contracts import keys
 from toolbus_contracts.core import Named, WhichNamed
 from toolbus_contracts.errors import CallNotFound
-from toolbus_contracts.lifecycle.records import Memo
+from toolbus_contracts.lifecycle.bus_records import Memo
 from toolbus_contracts.queries import HistoryPage, ReadHistory
 from toolbus_contracts.wire import in_batches
 

@@ -14,16 +14,17 @@ import anyio
 import anyio.to_thread
 from msgspec.structs import replace
 
+from toolbus_actors.executor.store.catching_up import append, next_epoch, scratch_ledger
 from toolbus_actors.executor.store.copying import next_piece
 from toolbus_actors.executor.store.index import Index
 from toolbus_actors.executor.store.journal import Bookmark, Journal
 from toolbus_actors.executor.store.labels import Lost, next_generation
 from toolbus_actors.executor.store.ledger import Ledger
 from toolbus_actors.executor.store.limit_books import Books
-from toolbus_actors.executor.store.replay import append, next_epoch, scratch_ledger
 from toolbus_contracts.errors import State
 from toolbus_contracts.lifecycle import rules
-from toolbus_contracts.lifecycle.records import AnyRecord, Erased, Finished, Remembered, Scrub
+from toolbus_contracts.lifecycle.bus_records import AnyRecord, Erased, Remembered, Scrub
+from toolbus_contracts.lifecycle.records import Finished
 from toolbus_contracts.wire import in_batches
 
 log = logging.getLogger("toolbus.executor")

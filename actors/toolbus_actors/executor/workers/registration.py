@@ -8,7 +8,7 @@ from toolbus_actors.runtime.checks import Requester, Unfinished
 from toolbus_contracts import subjects
 from toolbus_contracts.calls import Done, Rejected, Retry
 from toolbus_contracts.errors import ConfigError, RequestRejected
-from toolbus_contracts.lifecycle.records import Registered
+from toolbus_contracts.lifecycle.bus_records import Registered
 from toolbus_contracts.models.capabilities import CAPABILITIES
 from toolbus_contracts.schema.checking import check_spec
 from toolbus_contracts.settings import Settings

@@ -17,7 +17,8 @@ from toolbus_actors.executor.events.retries import tries_by
 from toolbus_actors.runtime.link import open_link
 from toolbus_contracts import subjects
 from toolbus_contracts.calls import Rejected
-from toolbus_contracts.lifecycle.records import SetAside, Subscribed
+from toolbus_contracts.lifecycle.bus_records import Subscribed
+from toolbus_contracts.lifecycle.records import SetAside
 from toolbus_contracts.wire import Decoder, encode
 from toolbus_contracts.work import EventBatch, TakeEvents
 

@@ -6,12 +6,13 @@ from contextlib import asynccontextmanager
 
 from msgspec import Raw
 
+from toolbus_actors.executor.store.catching_up import append, next_epoch, scratch_ledger
 from toolbus_actors.executor.store.journal import Bookmark, Journal
-from toolbus_actors.executor.store.replay import append, next_epoch, scratch_ledger
 from toolbus_actors.runtime.link import open_link
 from toolbus_contracts import keys
 from toolbus_contracts.errors import failure
-from toolbus_contracts.lifecycle.records import Accepted, Commit, Finished, Progressed, Started
+from toolbus_contracts.lifecycle.bus_records import Commit
+from toolbus_contracts.lifecycle.records import Accepted, Finished, Progressed, Started
 from toolbus_contracts.wire import encode
 
 _DEFAULTS = {
@@ -61,7 +62,7 @@ class History:
     def commit_to(self, ledger, age=1):
         """All records since the last commit."""
         commit = Commit(position=self.start, records=[Raw(encode(each)) for each in self.records], age=age)
-        ledger.replay(encode(commit), Bookmark(ledger.bookmark.sequence + 1, b"digest"))
+        ledger.take_commit(encode(commit), Bookmark(ledger.bookmark.sequence + 1, b"digest"))
         self.start, self.records = self.start + len(self.records), []
 
 

@@ -15,7 +15,7 @@ from toolbus_actors.executor.store.clock import Clock
 from toolbus_actors.executor.store.copying import next_piece
 from toolbus_actors.executor.store.index import open_index
 from toolbus_actors.executor.store.ledger import Ledger
-from toolbus_contracts.lifecycle.records import Memo, Pruned, Remembered
+from toolbus_contracts.lifecycle.bus_records import Memo, Pruned, Remembered
 
 SHORT = 0.1
 GONE = ("failed", "result-gone", "maybe", False)

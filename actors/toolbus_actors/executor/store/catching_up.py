@@ -14,7 +14,7 @@ from toolbus_actors.executor.store.index import open_index
 from toolbus_actors.executor.store.journal import Journal, StreamState
 from toolbus_actors.executor.store.ledger import Ledger
 from toolbus_actors.runtime.tasks import task_group
-from toolbus_contracts.lifecycle.records import AnyRecord, Commit
+from toolbus_contracts.lifecycle.bus_records import AnyRecord, Commit
 from toolbus_contracts.wire import encode, in_batches
 
 log = logging.getLogger("toolbus.executor")
@@ -23,14 +23,14 @@ log = logging.getLogger("toolbus.executor")
 _BACKLOG = 1024
 
 
-async def replay(journal: Journal, ledger: Ledger, extent: StreamState) -> None:
+async def catch_up(journal: Journal, ledger: Ledger, extent: StreamState) -> None:
     """Go on from where the ledger ends. One batch is read while a thread writes the one before it to the index."""
     first = ledger.bookmark.sequence + 1 if ledger.bookmark.digest else extent.first
     if extent.last - first > 10_000:
         log.info("Reading %d commits from the journal.", extent.last - first)
     async with task_group() as tasks:
         async for commit, bookmark in journal.read(first, extent.last):
-            ledger.replay(commit, bookmark)
+            ledger.take_commit(commit, bookmark)
             if ledger.backlog > _BACKLOG and not ledger.index_failing:
                 async with ledger.writing:
                     tasks.start_soon(ledger.flush)
@@ -42,7 +42,7 @@ async def scratch_ledger(journal: Journal, folder: Path | None = None) -> AsyncI
     """All that the journal holds, in an index that is deleted afterwards."""
     with tempfile.TemporaryDirectory(prefix="toolbus-", dir=folder) as scratch, open_index(Path(scratch)) as index:
         ledger = Ledger(index)
-        await replay(journal, ledger, await journal.extent())
+        await catch_up(journal, ledger, await journal.extent())
         await ledger.flush()
         yield ledger
 
@@ -60,6 +60,6 @@ async def append(journal: Journal, ledger: Ledger, records: Iterable[AnyRecord],
             Commit(position=position, records=[msgspec.Raw(encode(each)) for each in batch], age=ledger.age)
         )
         bookmark = await journal.append(commit, end)
-        ledger.replay(commit, bookmark)
+        ledger.take_commit(commit, bookmark)
         end, position = bookmark.sequence, position + len(batch)
     return position
