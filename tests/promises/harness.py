@@ -25,7 +25,7 @@ OVERLOADED = ("failed", "overloaded", "no", True)
 async def reaches(bus, call, state):
     async def there():
         result = await bus.wait(call.call_id, 0)
-        assert result.state == state or result.state in ("awaiting-approval", "queued", "running", "unknown"), result
+        assert result.state == state or not result.finished or result.state == "unknown", result
         return result if result.state == state else None
 
     return await until(there)
