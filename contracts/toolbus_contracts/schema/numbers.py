@@ -32,8 +32,11 @@ class DeclaredNumbers:
         """`data` is the value as JSON. No number changes its value, and text stays text."""
         if not (self._has_decimals or (self._has_numbers and _NUMBER_AS_TEXT.search(data))):
             return data
-        plain = msgspec.to_builtins(value, enc_hook=simplified, builtin_types=[Decimal, msgspec.Raw])
-        # An iterator inside the value has been used up.
+        # An iterator inside the value has been used up. It now gives nothing or, if it is a cursor, may raise.
+        try:
+            plain = msgspec.to_builtins(value, enc_hook=simplified, builtin_types=[Decimal, msgspec.Raw])
+        except Exception:
+            return data
         return to_json(self._fitted(plain, [self._graph.root])) if to_json(plain) == data else data
 
     def _fitted(self, value: Any, places: list[Place]) -> Any:
