@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import anyio
 
 import toolbus
+from toolbus_contracts.lifecycle.records import Paused
 
 # A timer that was set by a clock a month ahead is not waited for.
 _WRONG_CLOCK_PATIENCE = 15
@@ -53,6 +54,10 @@ class Clerk:
             for child in order.result.waiting_for:
                 if child.kind == "unknown":
                     await self._resolve(child.call_id)
+        if order.cancelled:
+            # A cancel may have ended a pause before the clerk saw it.
+            history = await ask(self._operator.history, call_id)
+            order.paused |= any(isinstance(record, Paused) for record in history.records)
 
     async def _cancel(self, order):
         order.cancelled = True
