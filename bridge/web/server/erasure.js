@@ -41,9 +41,10 @@ export async function erase(link, { principal, by, wait = false }) {
 async function whatStays(link, id) {
   try {
     for (;;) {
-      /** @type {{state: string, waiting_for?: {kind: string, call_id: string}[]}} */
       const result = await link.ask({ type: "Wait", call_id: id, until: "parked" });
-      const reasons = [result.state, ...(result.waiting_for ?? []).map(({ kind }) => kind)];
+      /** @type {{kind: string}[]} */
+      const waits = result.waiting_for ?? [];
+      const reasons = [result.state, ...waits.map(({ kind }) => kind)];
       if (reasons.includes("unknown") || reasons.includes("paused")) return result;
       await new Promise((resolve) => setTimeout(resolve, ASK_AGAIN_MS));
     }

@@ -79,7 +79,7 @@ def test_a_text_is_never_judged_by_the_part_before_a_nul(to):
 @pytest.mark.parametrize(
     ("source", "quick", "slow"),
     [
-        ("size(x)", [1] * 1000, [1] * 5000),
+        ("size(x)", [1] * 5000, [1] * 12_000),
         ("x.filter(n, n > 0)", [1] * 100, [1] * 1000),
         ("x.all(a, x.all(b, a == b))", [1] * 20, [1] * 100),
     ],
