@@ -131,6 +131,24 @@ async def test_only_files_that_come_with_the_message_reach_the_model(rig, chat):
     assert isinstance(file, BinaryContent) and file.data == b"\0\1\2"
 
 
+@pytest.mark.parametrize("has_id", [True, False])
+async def test_the_stored_copy_of_a_question_is_the_same_turn_and_repeats_no_call(rig, chat, has_id):
+    chat.add_question([["chart.count", {"n": 2}]])
+    chat.messages[-1]["parts"] += [
+        {"type": "file", "mediaType": "image/png", "url": f"{chat.page.url}/receipt.png"},
+        {"type": "data-cart", "data": {"items": 2}},
+    ]
+    if not has_id:
+        del chat.messages[-1]["id"]
+    await chat.post()
+    async with httpx.AsyncClient() as http:
+        (turn,) = (await http.get(f"{chat.page.url}/v1/turns", headers=chat.page.headers)).json()["turns"]
+    assert "receipt.png" not in json.dumps(turn)
+    again = Transcript(chat.page, [turn["question"]])
+    await again.post()
+    assert [part["toolCallId"] for part in again.calls] == [part["toolCallId"] for part in chat.calls] != []
+
+
 async def test_an_approval_that_the_server_never_issued_does_not_run(rig, chat, open_page):
     elsewhere = await open_page().run("form.pay", {"cents": 5})
     chat.add_question()

@@ -5,6 +5,7 @@ A request only starts a turn, or answers its approvals, and then follows it. `ru
 """
 
 import hashlib
+import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, cast
@@ -79,9 +80,7 @@ class VercelChat:
     async def post(self, chat: Chat, request: ChatRequest) -> EventStream:
         """For the bridge: start the turn of the last question, unless it has been started, and stream its reply."""
         earlier, reply = _split(request)
-        # An edited question is a new turn, though it keeps its id. Without an id, its place tells it from others.
-        question = [earlier[-1].id or len(earlier), [part.get("text") for part in earlier[-1].parts]]
-        turn = (await Turn.open(chat, hashlib.sha256(to_json(question)).hexdigest()[:24], request.manifest)).id
+        turn = (await Turn.open(chat, _turn_of(_last_question(earlier)), request.manifest)).id
         reader = Reader(chat)
         posted = await reader.reply(reply) if reply else PostedReply()
         answers = [part for part in posted.open if part.approval is not None]
@@ -115,11 +114,8 @@ class VercelChat:
         # A last step without calls is an answer that was cut off.
         while not isinstance(last := history[-1], Question) and all(isinstance(part, Words) for part in last):
             history.pop()
-        asked = question_of(earlier[-1])
-        parts = [part for part in earlier[-1].parts if part.get("type") == "text" or part.get("url") in asked.files]
-        question = {"id": earlier[-1].id or f"question-{turn}", "role": "user", "parts": parts}
         try:
-            stored = await store(chat, question), await store(chat, history)
+            stored = await store(chat, _last_question(earlier)), await store(chat, history)
         except ArtifactQuotaExceeded as error:
             raise BridgeError("too-large", "There is no room to store this chat.") from error
         return TurnInput(turn=turn, question=stored[0], history=stored[1], first=len(posted.steps))
@@ -165,6 +161,25 @@ class VercelChat:
     def feed(self, chat: Chat, known: Sequence[str]) -> TurnFeed:
         """For the bridge: follow the chat's turns."""
         return TurnFeed(chat, known)
+
+
+def _last_question(earlier: list[UIMessage]) -> dict[str, Any]:
+    """As it is stored. A page may post this copy back, so a part that is left out keeps what `_turn_of` reads."""
+    files = question_of(asked := earlier[-1]).files
+    parts = [
+        part
+        if part.get("type") == "text" or part.get("url") in files
+        else {"type": "data-omitted", "data": None, "text": part.get("text")}
+        for part in asked.parts
+    ]
+    return {"id": asked.id or f"question-{len(earlier)}", "role": "user", "parts": parts}
+
+
+def _turn_of(question: dict[str, Any]) -> str:
+    """An edited question is a new turn, though it keeps its id. One that came without an id is known by its place."""
+    place = re.fullmatch(r"question-([0-9]{1,9})", question["id"])
+    known_by = [int(place[1]) if place else question["id"], [part.get("text") for part in question["parts"]]]
+    return hashlib.sha256(to_json(known_by)).hexdigest()[:24]
 
 
 def _through_pydantic_ai(model: "Model | str", settings: Mapping[str, Any] | None) -> ChatModel:
