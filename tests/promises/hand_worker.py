@@ -51,9 +51,14 @@ class HandWorker:
     async def answer(self, run, output):
         """Returns once the executor has dealt with the result."""
         self.acknowledged.clear()
+        sent_at = 0
 
         async def reported():
-            await self.report(results=[self.result(run, output)])
+            nonlocal sent_at
+            # As a real worker does: a result that finds no room is dropped, and has to come again.
+            if run not in self.acknowledged and time.monotonic() - sent_at > 0.5:
+                sent_at = time.monotonic()
+                await self.report(results=[self.result(run, output)])
             return run in self.acknowledged
 
         await until(reported)

@@ -107,15 +107,19 @@ async def test_late_results_cannot_overflow_the_store_and_come_in_once_it_has_gr
     async with hand_worker(testbed.server.credentials("worker"), "bank") as worker:
         await worker.offer(spec("pay", timeout=0.01))
         jobs = []
-        for _ in range(18):
+        for _ in range(24):
             await session.submit("pay")
             jobs.append(await worker.take())
-        await reaches(bus, jobs[-1], "unknown")
-        for job in jobs:
-            await worker.report(results=[worker.result(job.run, noise(500_000))])
-        # Outputs are checked one by one, so wait until more are stored than a store that takes calls can hold.
-        await until(lambda: len(worker.acknowledged) > 13)
+        *jobs, marker = jobs
+        await reaches(bus, marker, "unknown")
+        for job in jobs[:14]:
+            await worker.answer(job.run, noise(500_000))
         assert not await accepting(bus)
+        # Together these are more than the store holds.
+        for job in jobs[14:]:
+            await worker.report(results=[worker.result(job.run, noise(500_000))])
+        # Large outputs are checked in turn. This one fails its check, and a failure is small enough to be stored.
+        await worker.answer(marker.run, Raw(b'{"twice":1,"twice":"%b"}' % noise(500_000).encode()))
         assert (await bus.wait(jobs[-1].call_id, 0)).state == "unknown"
         await restart_core(testbed, store_bytes=2 * STORE)
         await worker.answer(jobs[-1].run, noise(500_000))
