@@ -14,7 +14,7 @@ from toolbus_contracts.lifecycle.state import Call
 from toolbus_contracts.models.capabilities import CAPABILITIES
 from toolbus_contracts.models.conversations import state_fits
 from toolbus_contracts.schema.checking import Schema
-from toolbus_contracts.wire import MAX_LIST_BYTES
+from toolbus_contracts.wire import MAX_LIST_BYTES, NULL
 from toolbus_contracts.work import RunResult
 
 
@@ -27,7 +27,7 @@ def check_output(term: Term, result: RunResult, call: Call, then: Callable[[RunR
     values = [bytes(result.output), bytes(result.model_output)] if result.projected else [bytes(result.output)]
     sizes = [len(value) for value in values]
     if max(sizes) > accepted.max_output_bytes or sum(sizes) > MAX_LIST_BYTES:
-        then(replace(result, ended="too-large", detail=f"The output has {max(sizes):,} bytes."))
+        then(_without_output(result, "too-large", f"The output has {max(sizes):,} bytes."))
         return
     if result.provider_state and not state_fits(result.provider_state, sum(sizes), accepted.max_output_bytes):
         result = replace(result, provider_state="")
@@ -35,7 +35,7 @@ def check_output(term: Term, result: RunResult, call: Call, then: Callable[[RunR
     def on_checked(problem: str | Unfinished | None) -> None:
         if isinstance(problem, Unfinished):
             problem = f"The check of the output {problem.why}."
-        then(result if problem is None else replace(result, ended="invalid-output", detail=problem))
+        then(result if problem is None else _without_output(result, "invalid-output", problem))
 
     term.checks.make(
         Requester(accepted.app, accepted.principal),
@@ -43,6 +43,11 @@ def check_output(term: Term, result: RunResult, call: Call, then: Callable[[RunR
         partial(_problem, values, _schema_of(call, term.ledger.facts), term.settings.max_depth),
         on_checked,
     )
+
+
+def _without_output(result: RunResult, ended: str, detail: str) -> RunResult:
+    """So that the failure does not wait for the room that the output would have taken."""
+    return replace(result, ended=ended, detail=detail, output=NULL, model_output=NULL)
 
 
 def _problem(values: list[bytes], schema: Schema | None, max_depth: int) -> str | None:
