@@ -120,10 +120,12 @@ async def test_late_results_cannot_overflow_the_store_and_come_in_once_it_has_gr
             await worker.report(results=[worker.result(job.run, noise(500_000))])
         # Large outputs are checked in turn. This one fails its check, and a failure is small enough to be stored.
         await worker.answer(marker.run, Raw(b'{"twice":1,"twice":"%b"}' % noise(500_000).encode()))
-        assert (await bus.wait(jobs[-1].call_id, 0)).state == "unknown"
+        left_out = [job for job in jobs if (await bus.wait(job.call_id, 0)).state == "unknown"]
+        assert left_out
         await restart_core(testbed, store_bytes=2 * STORE)
-        await worker.answer(jobs[-1].run, noise(500_000))
-    assert (await bus.wait(jobs[-1].call_id)).ok
+        for job in left_out:
+            await worker.answer(job.run, noise(500_000))
+    assert all([(await bus.wait(job.call_id)).ok for job in jobs])
 
 
 async def test_a_full_store_takes_calls_again_when_it_is_raised_and_is_never_cut_below_its_data(testbed, shop):
