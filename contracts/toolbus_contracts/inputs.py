@@ -104,6 +104,12 @@ def deeper_than(value: object, levels: int) -> bool:
         return True
 
 
+def check_depth(data: bytes, levels: int) -> None:
+    """For a text that is known to be JSON."""
+    if data.count(b"[") + data.count(b"{") > levels and _outline_is_deeper(_outline(data), levels):
+        raise _too_deep(levels)
+
+
 def check_claims(claims: dict[str, Any]) -> None:
     """Claims are decoded by every actor and with every record, where deep nesting would exhaust the stack."""
     if _outline_is_deeper(_outline(data := _encode(claims)), MAX_CLAIMS_DEPTH):
@@ -121,13 +127,16 @@ def parse_json(data: bytes, max_depth: int) -> Any:
     except (ValueError, ArithmeticError):
         raise _fault_in(data, max_depth) from None
     if isinstance(value, dict | list):
-        # Of two equal keys the decoder keeps one, so the value then has fewer keys than the text.
+        # Of two equal keys the decoder keeps one, so the value then has fewer colons than the text.
         again = _encode(value)
-        if again != data and _outline(again).count(b":") != _outline(data).count(b":"):
+        if again != data and again.count(b":") != data.count(b":") + _escaped_colons(data):
             raise _fault_in(data, max_depth)
-        if len(data) > 2 * max_depth and _outline_is_deeper(_outline(data), max_depth):
-            raise _too_deep(max_depth)
+        check_depth(data, max_depth)
     return value
+
+
+def _escaped_colons(data: bytes) -> int:
+    return data.replace(b"\\\\", b"").lower().count(b"\\u003a") if b"\\" in data else 0
 
 
 def _too_deep(max_depth: int) -> InputProblem:

@@ -118,11 +118,11 @@ async def test_a_large_call_to_a_bus_that_is_down_gives_up_with_its_key(testbed)
 
 
 async def test_many_replays_of_a_large_result_leave_the_core_a_few_at_a_time(testbed, monkeypatch):
-    warehouse, sizes, send = Warehouse(), [], Connection._send_unsent
+    warehouse, sizes, send = Warehouse(), [], Connection.send_now
     warehouse.go.set()
     session = (await testbed.start(warehouse.worker)).session("chat", principal="ann", tools=["give"])
     await session.call("give", key="k")
-    monkeypatch.setattr(Connection, "_send_unsent", lambda self: sizes.append(self._unsent_bytes) or send(self))
+    monkeypatch.setattr(Connection, "send_now", lambda self: sizes.append(self._unsent_bytes) or send(self))
     results = await together(*(session.call("give", key="k") for _ in range(40)))
     assert all(result.replayed and result.output == LARGE for result in results)
     assert max(sizes) < (AT_ONCE + 1) * len(LARGE)

@@ -17,7 +17,7 @@ from toolbus_contracts.calls import (
     Until,
 )
 from toolbus_contracts.errors import RequestRejected
-from toolbus_contracts.inputs import InputProblem, parse_json, to_json, whole_json_text
+from toolbus_contracts.inputs import InputProblem, check_depth, parse_json, to_json, whole_json_text
 from toolbus_contracts.models.specs import MAX_OPTIONS_BYTES, ModelChoice
 from toolbus_contracts.settings import KIB
 from toolbus_contracts.steps import MAX_NAME_CHARS
@@ -177,6 +177,5 @@ def _encoded(input: Input) -> msgspec.Raw:
     if len(data) > _SENDABLE_BYTES:
         raise InputProblem(f"The input has {len(data):,} bytes, which is over the limit.", "input-too-large")
     # It is placed in the request as it is, so it must be exactly one JSON value.
-    if is_text or data.count(b"[") + data.count(b"{") > _SENDABLE_DEPTH:
-        parse_json(data, _SENDABLE_DEPTH)
+    (parse_json if is_text else check_depth)(data, _SENDABLE_DEPTH)
     return msgspec.Raw(data)

@@ -133,7 +133,7 @@ class Connection(asyncio.Protocol):
         try:
             if self.is_connected and self._transport is not None:
                 self._socket_full = False
-                self._send_unsent()
+                self.send_now()
                 self.is_connected = False
                 self._transport.close()
                 await self._lost.wait()
@@ -179,11 +179,12 @@ class Connection(asyncio.Protocol):
 
     def _write(self, command: bytes) -> None:
         if not self._unsent:
-            self._loop.call_soon(self._send_unsent)
+            self._loop.call_soon(self.send_now)
         self._unsent.append(command)
         self._unsent_bytes += len(command)
 
-    def _send_unsent(self) -> None:
+    def send_now(self) -> None:
+        """Hand what was posted to the socket, which otherwise happens in the next turn of the event loop."""
         transport = self._transport
         if self._unsent and not self._socket_full and transport is not None and not transport.is_closing():
             data, self._unsent, self._unsent_bytes = b"".join(self._unsent), [], 0
@@ -247,7 +248,7 @@ class Connection(asyncio.Protocol):
     def resume_writing(self) -> None:
         self._socket_full = False
         # The transport is in the middle of its own write.
-        self._loop.call_soon(self._send_unsent)
+        self._loop.call_soon(self.send_now)
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._end(str(exc or "") or "the server hung up")

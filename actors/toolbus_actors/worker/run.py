@@ -31,7 +31,7 @@ from toolbus_contracts.errors import (
     ToolbusError,
     ToolError,
 )
-from toolbus_contracts.inputs import InputProblem, parse_json, to_json
+from toolbus_contracts.inputs import InputProblem, check_depth, to_json
 from toolbus_contracts.settings import Settings
 from toolbus_contracts.values.forms import read_out, rows_as_declared
 from toolbus_contracts.wire import MAX_LIST_BYTES, NULL
@@ -71,8 +71,8 @@ def _declined(run: str, error: ToolError) -> RunResult:
 
 def _encoded(value: Any) -> msgspec.Raw:
     data = to_json(value)
-    if data.count(b"[") + data.count(b"{") > _SENDABLE_DEPTH and len(data) <= MAX_LIST_BYTES:
-        parse_json(data, _SENDABLE_DEPTH)
+    if len(data) <= MAX_LIST_BYTES:
+        check_depth(data, _SENDABLE_DEPTH)
     return msgspec.Raw(data)
 
 

@@ -55,8 +55,8 @@ _KEPT_INPUT_BYTES = 512
 # A mark is a place at which pruning can cut the journal.
 MARK_EVERY = 0.5
 _MARK_BYTES = 128 * 1024
-# Calls are packed for the index this many at a time, so that the event loop is never held for long.
-_PACKED_AT_ONCE = 64
+# Calls are packed for the index a few at a time, which fits into the waits for NATS and workers. More if it lags.
+_PACKED_AT_ONCE = 8
 
 
 class Ledger:
@@ -372,10 +372,12 @@ class Ledger:
         self._unflushed, self._flushed_bytes = Changes(), self._sealed_bytes
         # So that the index's log can start over.
         self.index.end_lookups()
-        for number, (entry, (standing, count)) in enumerate(changes.calls.items(), 1):
+        left = _PACKED_AT_ONCE
+        for entry, (standing, count) in changes.calls.items():
             rows.add(entry, standing, entry.pending[: count - entry.indexed])
-            if number % _PACKED_AT_ONCE == 0:
+            if not (left := left - 1):
                 await anyio.sleep(0)
+                left = _PACKED_AT_ONCE + self.backlog // 32
         try:
             await anyio.to_thread.run_sync(self.index.write, changes, rows, bookmark, limiter=self.thread)
         except sqlite3.DatabaseError as error:

@@ -6,6 +6,7 @@ While one commit is being flushed the next one fills, so the busier the bus, the
 import time
 from collections.abc import Callable, Iterable
 from functools import partial
+from typing import Any
 
 import anyio
 import msgspec
@@ -20,7 +21,7 @@ from toolbus_contracts import subjects
 from toolbus_contracts.credit import FREE_MESSAGE_BYTES
 from toolbus_contracts.events import CallEvent, events_of, note_of
 from toolbus_contracts.lifecycle.bus_records import AnyRecord, Commit, Elected
-from toolbus_contracts.lifecycle.records import CallRecord, LogRecord, Opening
+from toolbus_contracts.lifecycle.records import LogRecord, Opening
 from toolbus_contracts.wire import Message, encode
 
 # While the journal is away, peers keep asking. Answers past this are dropped, and asked for again.
@@ -29,6 +30,9 @@ _MESSAGE_OVERHEAD = 300
 # JetStream's nodes wait at least 4 s before they replace a leader, so none has been replaced this soon after a write.
 _WRITE_PROVES_FOR = 2.0
 _LINGER = 0.002
+
+# A record that causes events: its position, itself, its call's first record, and the types of the events.
+_Eventful = tuple[int, Any, Opening, tuple[str, ...]]
 
 
 class Writer:
@@ -60,7 +64,7 @@ class Writer:
         self.before_commit: Callable[[], None] = lambda: None
         # Adds what must be stored together with all that came before it.
         self.last_in_commit: Callable[[], None] = lambda: None
-        self._events: list[CallEvent] = []
+        self._eventful: list[_Eventful] = []
 
     async def take_lead(self, journal_end: int) -> None:
         """The end may lie past the ledger's bookmark, if the last leader died in the middle of a commit."""
@@ -86,18 +90,11 @@ class Writer:
             if call and call.flow and isinstance(record, LogRecord):
                 self.on_log_record(call, position, record)
             if entry and types:
-                assert isinstance(record, CallRecord)
-                self._publish_events(position, record, entry.first, types)
+                self._eventful.append((position, record, entry.first, types))
         if call is not None:
             for observer in self.observers:
                 observer(call)
         return call
-
-    def _publish_events(self, position: int, record: CallRecord, first: Opening, types: tuple[str, ...]) -> None:
-        identity = (first.call_id, first.app, first.principal, first.session, first.tool, first.key, first.parent)
-        for event in events_of(position, record.at, types, note_of(record), identity):
-            self._events.append(event)
-            self.send(subjects.event(first.app, first.tool, event.event), event)
 
     def send(self, subject: str, message: Message, reply: str = "") -> None:
         """Send once all records so far are stored, and this executor is known to lead still."""
@@ -153,8 +150,8 @@ class Writer:
 
     async def _commit(self) -> None:
         ledger = self._ledger
-        bodies, messages, callbacks, events = self._bodies, self._messages, self._callbacks, self._events
-        self._bodies, self._messages, self._callbacks, self._events = [], [], [], []
+        bodies, messages, callbacks, eventful = self._bodies, self._messages, self._callbacks, self._eventful
+        self._bodies, self._messages, self._callbacks, self._eventful = [], [], [], []
         self._held_bytes, now = 0, time.monotonic()
         # Only a write needs the word of most nodes, so a commit without records serves as proof.
         in_doubt = self._proof_wanted and self._journal.replicated and now - self._written_at > _WRITE_PROVES_FOR
@@ -174,5 +171,17 @@ class Writer:
             post(*message)
         for callback in callbacks:
             callback()
-        if events:
-            self.on_events(events)
+        # Workers and callers go on while the events are made.
+        self._link.connection.send_now()
+        if eventful:
+            self._publish_events(eventful)
+
+    def _publish_events(self, eventful: list[_Eventful]) -> None:
+        events: list[CallEvent] = []
+        for position, record, first, types in eventful:
+            identity = (first.call_id, first.app, first.principal, first.session, first.tool, first.key, first.parent)
+            events += events_of(position, record.at, types, note_of(record), identity)
+        post = self._link.connection.post
+        for event in events:
+            post(subjects.event(event.app, event.tool, event.event), encode(event))
+        self.on_events(events)
