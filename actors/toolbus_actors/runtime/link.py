@@ -157,7 +157,7 @@ class Link:
         self._numbers = itertools.count()
         # It goes on from one reconnection to the next, so the node that has just failed is the last to be tried.
         self._urls: Iterator[str] = itertools.cycle(random.sample(credentials.urls, len(credentials.urls)))
-        self._own_handlers: dict[str, Handler] = {}
+        self._own_listeners: dict[str, _Listener] = {}
         self._listeners: dict[_Listener, str | None] = {
             _Listener(f"{peer.inbox}.{self.id}.*", "", self._on_answer): None for peer in peers
         }
@@ -177,8 +177,8 @@ class Link:
 
     def pass_on(self, subject: str, message: Message) -> None:
         """Send to any one listener. If there is one on this link, that saves the way to NATS and back."""
-        if handler := self._own_handlers.get(subject):
-            handler(subject, "", encode(message))
+        if (listener := self._own_listeners.get(subject)) and (route := self._listeners[listener]):
+            self.connection.hand_over(route, subject, encode(message))
         else:
             self.send(subject, message)
 
@@ -222,12 +222,12 @@ class Link:
         """Subscribe for the length of the block. Of the listeners with one `queue`, only one gets each message."""
         listener = _Listener(subject, queue, handler)
         self._listeners[listener] = self.connection.route(*listener)
-        self._own_handlers[subject] = handler
+        self._own_listeners[subject] = listener
         try:
             yield
         finally:
-            if self._own_handlers.get(subject) is handler:
-                del self._own_handlers[subject]
+            if self._own_listeners.get(subject) is listener:
+                del self._own_listeners[subject]
             if (route := self._listeners.pop(listener)) is not None:
                 self.connection.unroute(route)
 
