@@ -95,8 +95,15 @@ async def sleeping_flows() -> dict[str, float]:
                 raise SystemExit(f"{asleep} flows are asleep.")
             core.cpu_percent(), worker.cpu_percent()
             await asyncio.sleep(10)
-            return {
+            figures = {
                 "sleeping flows, executor MiB": after[0] - before[0],
                 "sleeping flows, worker MiB": after[1] - before[1],
                 "sleeping flows, CPU %": core.cpu_percent() + worker.cpu_percent(),
             }
+            core.terminate()
+            core.wait()
+            began = time.perf_counter()
+            core = psutil.Process(stage.start_toolbus("dev").pid)
+            figures["sleeping flows, restart s"] = time.perf_counter() - began
+            await asyncio.sleep(15)
+            return figures | {"sleeping flows, executor MiB after it": core.memory_info().rss / MIB - before[0]}

@@ -171,6 +171,8 @@ def test_a_number_is_refused_rather_than_made_whole(text):
         (r'{"": ":", "": "\\"}', "appears twice"),
         (r'{"a": "\"]]]]", "b": [[[1]]]}', "nested more than 3"),
         (r'{"a": "[[[[\\", "b:": [[":"]], "c": "\u003a"}', None),
+        (r'{"a": "\\u003a", "b": "\u003A", "c": "\\\u003a"}', None),
+        (r'{"a": 1, "a": "\u003A"}', "appears twice"),
         (r'["\ud800"]', "half of a Unicode"),
     ],
 )

@@ -37,10 +37,10 @@ def dev(
         server = await anyio.to_thread.run_sync(lambda: service.stack.enter_context(LocalServer(folder)))
         tasks = await service.tasks()
         tasks.start_soon(_watch, server.process)
+        tune_memory()
         await tasks.start(Core(server.credentials("core"), settings, folder, policy=policy).run)
         await service.report_on_bus(server.credentials("core"))
         link = await service.enter(serve_console(server.credentials("app"), settings, port=console_port))
-        tune_memory()
         return f"{server.url} with data in {folder} and the console at {link}"
 
     run_service(start, monitor)

@@ -33,10 +33,10 @@ def serve(
     async def start(service: Service) -> str:
         credentials = load_credentials("core", url, creds)
         core = Core(credentials, load_settings(), data_dir(), names, policy, must_flush=True, remember_policy=True)
+        tune_memory()
         await (await service.tasks()).start(core.run)
         if "executor" in names:
             await service.report_on_bus(credentials)
-        tune_memory()
         return ", ".join(names)
 
     run_service(start, monitor)

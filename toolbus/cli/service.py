@@ -128,7 +128,7 @@ def on_stop_signal(stop: Callable[[], None], at_once: Callable[[], None] = lambd
 
 
 def tune_memory() -> None:
-    """For the core's processes, once they have started."""
+    """For the core's processes, before they read the journal."""
     # Calls make many objects and no cycles, so looking for cycles often is waste.
     gc.freeze()
     gc.set_threshold(20_000)

@@ -81,10 +81,14 @@ class Leader:
     def _take_over_calls(self) -> None:
         term = self._term
         for call in sorted(term.ledger.calls.values(), key=lambda each: each.runnable or each.position):
+            packed = call.packed
             self._workers.fleet.inherit(call)
-            self._flows.progression.inherit(call)
             for observer in term.writer.observers:
                 observer(call)
+            self._flows.progression.inherit(call)
+            if packed:
+                # All unpacked at once, they would take memory that the process never gives back.
+                term.ledger.sleepers.pack_as(call, packed)
         term.budget.measure()
 
     def _before_commit(self) -> None:

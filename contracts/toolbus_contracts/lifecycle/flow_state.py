@@ -29,7 +29,7 @@ def _is_long(step: StepBegun) -> bool:
     return not step.until or step.until - step.at > (1 if step.step.startswith("wait") else _SHORT_TIMER)
 
 
-class FlowState(msgspec.Struct, eq=False, gc=False):
+class FlowState(msgspec.Struct, eq=False, gc=False, array_like=True):
     # When its timeout runs out. 0 until it has begun.
     ends_at: float = 0
     # The positions of the last two records of its log.

@@ -44,7 +44,7 @@ class Schedule:
         # Active calls by (tool, state).
         self.counts: Counter[tuple[str, str]] = Counter()
         # Active calls of each tool, oldest first.
-        self.by_tool: dict[str, OrderedDict[LedgerCall, None]] = {}
+        self.by_tool: dict[str, dict[LedgerCall, None]] = {}
 
     def __len__(self) -> int:
         return len(self._where)
@@ -56,7 +56,7 @@ class Schedule:
             if not call.active:
                 return
             where = self._where[call] = _Where()
-            self.by_tool.setdefault(tool, OrderedDict())[call] = None
+            self.by_tool.setdefault(tool, {})[call] = None
         else:
             self.counts[tool, where.state] -= 1
         self._set_timer(call, where)

@@ -93,7 +93,9 @@ class Eraser:
         )
 
     async def _erase_principal(self, app: str, principal: str, asker: _Asker) -> tuple[int, list[LedgerCall]]:
-        active = [each for each in self._ledger.calls.values() if each.accepted.principal == principal and each.active]
+        # A packed call is in the index, where it is found below.
+        unpacked = (each for each in self._ledger.calls.values() if each.packed is None)
+        active = [each for each in unpacked if each.accepted.principal == principal and each.active]
         self._need_room(len(active))
         for call in active:
             if call.accepted.app == app:

@@ -42,6 +42,11 @@ class Progression:
             if child := self._ledger.find(step.child or ""):
                 self.watch(call, step, child)
                 self._writer.wake()
+        flow = call.begun_flow
+        alone = flow and not (flow.children or call.accepted.parent or call.id in self._shared)
+        if flow and alone and not flow_rules.advance(call, flow, self._ledger.now()):
+            # So `advance` need not unpack a sleeping flow.
+            self._changed.pop(call, None)
 
     def watch(self, parent: LedgerCall, step: StepBegun, child: LedgerCall) -> None:
         if child.accepted.parent != parent.id or step_of(child.accepted.key) != step.step:

@@ -12,7 +12,6 @@ from toolbus_actors.executor.store.entries import Entry
 from toolbus_actors.executor.store.facts import Facts
 from toolbus_actors.executor.store.sql import execute_rows
 from toolbus_contracts.errors import CODES, Failure
-from toolbus_contracts.lifecycle.records import Refused
 from toolbus_contracts.models.capabilities import CAPABILITIES
 from toolbus_contracts.queries import (
     LATENCY_BANDS,
@@ -44,6 +43,7 @@ _ADD_UP = "ON CONFLICT DO UPDATE SET count = count + excluded.count, seconds = s
 
 # The seconds in a step, and the number of steps.
 _STEPS: dict[Period, tuple[int, int]] = {"15m": (10, 90), "1h": (60, 60), "24h": (900, 96), "7d": (7200, 84)}
+_SPARE_STEPS = 10
 
 # The types of events that end a call.
 OUTCOMES = frozenset(f"call.{name}" for name in ("succeeded", "failed", "denied", "cancelled", "unknown", "refused"))
@@ -54,9 +54,9 @@ CountedOutcome = tuple[tuple[int, str, str, str, int], float]
 
 def ending_of(entry: Entry, at: float, event: str, facts: Facts) -> CountedOutcome:
     """Tools and codes must stay few, but a model can make up a tool's name, and a tool its codes."""
-    first, call, tool = entry.first, entry.call, entry.first.tool
-    if isinstance(first, Refused):
-        error: Failure | None = first.error
+    call, tool = entry.call, entry.first.tool
+    if entry.refusal:
+        error: Failure | None = entry.refusal.error
         tool = tool if tool in facts.tools or tool in CAPABILITIES else NO_TOOL
     else:
         error = call.outcome.error if call and call.outcome else None
@@ -67,6 +67,13 @@ def ending_of(entry: Entry, at: float, event: str, facts: Facts) -> CountedOutco
         seconds = max(0, at - entry.queued_at)
         band = bisect.bisect_left(LATENCY_BANDS, seconds)
     return (int(at) // 10 * 10, tool, event.removeprefix("call."), code, band), seconds
+
+
+def as_coarse_as_shown(endings: Sequence[CountedOutcome]) -> list[CountedOutcome]:
+    """For a rebuild. Old endings are shown only in long steps, and so can share few rows."""
+    age = time.time() - max((key[0] for key, _ in endings), default=0)
+    step = next((step for step, steps in _STEPS.values() if age < step * (steps + _SPARE_STEPS)), _STEPS["7d"][0])
+    return [((key[0] // step * step, *key[1:]), seconds) for key, seconds in endings]
 
 
 def count(db: sqlite3.Connection, endings: Sequence[CountedOutcome]) -> None:
@@ -98,7 +105,7 @@ def _roll_up(db: sqlite3.Connection, newest: int) -> None:
             " UNION ALL SELECT (SELECT max(start) FROM activity WHERE step = ?1 AND start < back.start) FROM back"
             " WHERE start IS NOT NULL LIMIT ?2)"
             " DELETE FROM activity WHERE step = ?1 AND start < (SELECT min(start) FROM back)",
-            (step, steps + 10),
+            (step, steps + _SPARE_STEPS),
         )
 
 

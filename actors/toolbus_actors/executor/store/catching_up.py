@@ -1,5 +1,6 @@
 """Reading the journal into a ledger. Executors do that all the time, and a restore does it once."""
 
+import asyncio
 import logging
 import tempfile
 import time
@@ -7,7 +8,6 @@ from collections.abc import AsyncIterator, Iterable
 from contextlib import asynccontextmanager
 from pathlib import Path
 
-import anyio
 import msgspec
 
 from toolbus_actors.executor.store.index import open_index
@@ -28,13 +28,16 @@ async def catch_up(journal: Journal, ledger: Ledger, extent: StreamState) -> Non
     first = ledger.bookmark.sequence + 1 if ledger.bookmark.digest else extent.first
     if extent.last - first > 10_000:
         log.info("Reading %d commits from the journal.", extent.last - first)
+    ledger.building = True
     async with task_group() as tasks:
         async for commit, bookmark in journal.read(first, extent.last):
             ledger.take_commit(commit, bookmark)
             if ledger.backlog > _BACKLOG and not ledger.index_failing:
                 async with ledger.writing:
                     tasks.start_soon(ledger.flush)
-                await anyio.sleep(0)
+            # A flush takes several turns of the event loop to reach its thread.
+            await asyncio.sleep(0)
+    ledger.building = False
 
 
 @asynccontextmanager

@@ -35,15 +35,18 @@ class LedgerCall(Call, eq=False):
     erasing: bool = False
     # About how many bytes it takes to write it again.
     size: int = 0
+    # While sleepers.py keeps it packed: its largest fields, and the set that it joins when they are read.
+    packed: bytes | None = None
+    unpacked: "set[LedgerCall] | None" = None
 
 
 class Entry(msgspec.Struct, eq=False):
     """A call or a refusal, with where it lies in the journal and what the index still lacks of it."""
 
-    first: Accepted | Refused
     position: int
-    # None for a refusal.
+    # It has one of these two.
     call: LedgerCall | None
+    refusal: Refused | None
     # Its own key, then its business id if it has one, then the keys of its aliases.
     keys: list[bytes]
     carried: int = 0
@@ -61,11 +64,19 @@ class Entry(msgspec.Struct, eq=False):
     def of(cls, position: int, first: Accepted | Refused) -> "Entry":
         """Give `take` each record, the first included."""
         if type(first) is not Accepted:
-            return cls(first, position, None, [])
+            assert isinstance(first, Refused)
+            return cls(position, None, first, [])
         own = [keys.identity(first.app, first.principal, first.session, first.tool, first.key)]
         if first.once is not None:
             own.append(keys.business_id(first.app, first.once))
-        return cls(first, position, LedgerCall(first, position), own)
+        return cls(position, LedgerCall(first, position), None, own)
+
+    @property
+    def first(self) -> Accepted | Refused:
+        if self.call is not None:
+            return self.call.accepted
+        assert self.refusal is not None
+        return self.refusal
 
     @property
     def base(self) -> int:
@@ -80,7 +91,7 @@ class Entry(msgspec.Struct, eq=False):
         call = self.call
         if call is None:
             self.last = position
-            return ("call.refused",) if record is self.first else ()
+            return ("call.refused",) if record is self.refusal else ()
         if (kind := type(record)) in _REMARKS:
             call.erasing |= kind is EraseRequested
             events: tuple[str, ...] = ()
@@ -97,8 +108,8 @@ class Entry(msgspec.Struct, eq=False):
         """How it stands in a commit that is made at this age of the bus."""
         call, span = self.call, self.last - self.position
         if call is None:
-            first = self.first
-            assert isinstance(first, Refused)
+            first = self.refusal
+            assert first is not None
             self.done = self.done or age
             return Standing(first.state, first.at, first.error.code, "", 0, 0, 0, 0, 0, self.done, self.carried, span)
         outcome = call.outcome

@@ -18,7 +18,16 @@ from toolbus_actors.executor.store.entries import CallRows
 from toolbus_actors.executor.store.index_files import Slot, delete_index, delete_unused, inodes_of
 from toolbus_actors.executor.store.journal import Bookmark
 from toolbus_actors.executor.store.sql import execute_rows
-from toolbus_actors.executor.store.tables import LAYOUT, TABLES, Mark, MemoRow, Standing, key_hash, read_records
+from toolbus_actors.executor.store.tables import (
+    LAYOUT,
+    NAME_INDEXES,
+    TABLES,
+    Mark,
+    MemoRow,
+    Standing,
+    key_hash,
+    read_records,
+)
 from toolbus_contracts.lifecycle.records import FORMAT, AnyCallRecord
 
 log = logging.getLogger("toolbus.executor")
@@ -69,6 +78,9 @@ class Index:
         )
         if not found:
             db.executescript(f"BEGIN; {TABLES} {activity.TABLES} PRAGMA user_version={version}; COMMIT;")
+        made = {name for (name,) in db.execute("SELECT name FROM sqlite_master")}
+        # Whether calls can be found by their names. Until then it is being built, and only `write` may follow.
+        self.has_names = made >= NAME_INDEXES.keys()
         row = db.execute("SELECT sequence, digest, position, age, generation, scrubbed FROM bookmark").fetchone()
         self.bookmark = Bookmark(*row[:2])
         self.position: int = row[2]
@@ -194,7 +206,7 @@ class Index:
             latest = {memo.key: memo for memo in changes.memos}
             execute_rows(db, "INSERT OR REPLACE INTO memos VALUES {}", list(latest.values()))
             execute_rows(db, "INSERT OR REPLACE INTO marks VALUES {}", changes.marks)
-            activity.count(db, changes.endings)
+            activity.count(db, changes.endings if self.has_names else activity.as_coarse_as_shown(changes.endings))
             if changes.dropped:
                 dropped = (msgspec.json.encode(changes.dropped).decode(),)
                 for table in ("calls", "aliases", "parts"):
@@ -209,6 +221,11 @@ class Index:
                 "UPDATE bookmark SET sequence = ?, digest = ?, position = ?, age = ?",
                 (*bookmark, changes.position, changes.age),
             )
+
+    def index_names(self) -> None:
+        for name, definition in NAME_INDEXES.items():
+            self._writing.execute(f"CREATE INDEX IF NOT EXISTS {name} ON calls {definition}")
+        self.has_names = True
 
     def checkpoint(self) -> None:
         self._writing.execute("PRAGMA wal_checkpoint(PASSIVE)")

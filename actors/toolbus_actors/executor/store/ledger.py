@@ -9,7 +9,8 @@ A call is kept for as long as the journal holds it whole and no record has dropp
 import logging
 import sqlite3
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 
 import anyio
 import anyio.to_thread
@@ -23,6 +24,7 @@ from toolbus_actors.executor.store.entries import CallRows, Entry, LedgerCall
 from toolbus_actors.executor.store.facts import Fact, Facts, withdrawn_name
 from toolbus_actors.executor.store.index import Index
 from toolbus_actors.executor.store.journal import Bookmark
+from toolbus_actors.executor.store.sleepers import Sleepers
 from toolbus_actors.executor.store.tables import DeliveryRow, FactRow, Mark, MemoRow
 from toolbus_contracts import keys
 from toolbus_contracts.events import EVENTS_PER_RECORD
@@ -67,12 +69,15 @@ class Ledger:
         self.facts = Facts()
         # The active calls, and others that were used lately.
         self.calls: dict[str, LedgerCall] = {}
+        self.sleepers = Sleepers()
         self.position = index.position
         # How far the journal has confirmed.
         self.bookmark = index.bookmark
         self.stored_position = index.position
         self.last_mark = index.last_mark()
         self.index_failing = False
+        # A long stretch of the journal is being read, and nothing is looked up by name meanwhile.
+        self.building = False
         # While pruning asks for it, the calls that new ones name as their parent or their earlier call.
         self.named: set[int | None] | None = None
         # Held by whoever writes to the index.
@@ -97,8 +102,10 @@ class Ledger:
         for position, body in index.lasting_facts():
             self.facts.apply(position, _decode_fact(body))
         for position in index.active_calls():
-            if entry := self.entry(position):
-                _slim(entry)
+            if (entry := self.entry(position)) and entry.call:
+                self._settle(entry)
+                _slim(entry.call)
+                self.sleepers.pack_now(entry.call)
 
     @property
     def age(self) -> float:
@@ -132,7 +139,7 @@ class Ledger:
 
     def find_refusal(self, call_id: str) -> Refused | None:
         entry = self._entry_of(call_id)
-        return entry.first if entry and isinstance(entry.first, Refused) else None
+        return entry.refusal if entry else None
 
     def find_withdrawn(self, app: str, request_id: str) -> Withdrawn | None:
         name = withdrawn_name(app, request_id)
@@ -361,8 +368,9 @@ class Ledger:
                 if self.index.is_deleted:
                     log.warning("The index has been deleted, and is being written again.")
                     self.index.reopen(await anyio.to_thread.run_sync(self.index.save_again, limiter=self.thread))
+                usable = self.index.has_names or self.building or await self._in_thread(self.index.index_names)
                 # An index that ended in the middle of a copy would never get the call.
-                if self.index.bookmark.sequence < wanted and not self._arriving:
+                if usable and self.index.bookmark.sequence < wanted and not self._arriving:
                     await self._write()
                 self.index.end_lookups()
                 self._let_go()
@@ -375,22 +383,20 @@ class Ledger:
         left = _PACKED_AT_ONCE
         for entry, (standing, count) in changes.calls.items():
             rows.add(entry, standing, entry.pending[: count - entry.indexed])
-            if not (left := left - 1):
+            # While an index is built, the journal is better read later, when the thread is writing.
+            if self.index.has_names and not (left := left - 1):
                 await anyio.sleep(0)
                 left = _PACKED_AT_ONCE + self.backlog // 32
+        written = False
         try:
-            await anyio.to_thread.run_sync(self.index.write, changes, rows, bookmark, limiter=self.thread)
-        except sqlite3.DatabaseError as error:
-            changes.extend(self._unflushed)
-            self._unflushed = changes
-            if not isinstance(error, sqlite3.OperationalError):
-                raise
-            if not self.index_failing:
-                log.error("Cannot write the index, so new calls are refused: %s.", error)
-            self.index_failing = True
+            written = await self._in_thread(partial(self.index.write, changes, rows, bookmark))
+        finally:
+            if not written:
+                changes.extend(self._unflushed)
+                self._unflushed = changes
+        if not written:
             return
         self.index.bookmark, self.index.position, self.index.age = bookmark, changes.position, changes.age
-        self.index_failing = False
         for entry, (_, count) in changes.calls.items():
             del entry.pending[: count - entry.indexed]
             entry.indexed = count
@@ -404,12 +410,25 @@ class Ledger:
             if self._new_memos.get(memo.key) is memo:
                 del self._new_memos[memo.key]
 
+    async def _in_thread(self, write: Callable[[], None]) -> bool:
+        """Returns whether the index could be written."""
+        try:
+            await anyio.to_thread.run_sync(write, limiter=self.thread)
+        except sqlite3.OperationalError as error:
+            if not self.index_failing:
+                log.error("Cannot write the index, so new calls are refused: %s.", error)
+            self.index_failing = True
+        else:
+            self.index_failing = False
+        return not self.index_failing
+
     def _let_go(self) -> None:
         indexed = self.index.position
         for entry in [each for each in self._cached if each.touched <= indexed]:
             if not entry.done and entry.call and entry.call.active:
                 self._settle(entry)
-                _slim(entry)
+                _slim(entry.call)
+                self.sleepers.add(entry.call)
             else:
                 self._forget(entry)
 
@@ -425,9 +444,9 @@ class Ledger:
         self.calls.pop(entry.first.call_id, None)
 
 
-def _slim(entry: Entry) -> None:
+def _slim(call: LedgerCall) -> None:
     """A small input is copied, as it would keep alive all that it was decoded from."""
-    if (call := entry.call) and (given := call.accepted.input) is not NULL:
+    if (given := call.accepted.input) is not NULL:
         kept = NULL if len(given) > _KEPT_INPUT_BYTES else given.copy()
         if kept is not given:
-            entry.first = call.accepted = replace(call.accepted, input=kept)
+            call.accepted = replace(call.accepted, input=kept)

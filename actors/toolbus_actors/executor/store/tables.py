@@ -27,12 +27,6 @@ CREATE TABLE calls (
     state TEXT, finished_at REAL, code TEXT, approver TEXT, attempts INTEGER, expires_at REAL, active INTEGER,
     holds_once INTEGER, erasing INTEGER, done REAL, carried INTEGER, span INTEGER
 );
-CREATE INDEX calls_by_key ON calls (key_hash) WHERE key_hash != 0;
-CREATE INDEX calls_by_once ON calls (once_hash) WHERE once_hash != 0;
-CREATE INDEX calls_by_app ON calls (app);
-CREATE INDEX calls_by_principal ON calls (principal_hash);
-CREATE INDEX calls_by_session ON calls (session_hash);
-CREATE INDEX calls_by_tool ON calls (tool);
 CREATE INDEX calls_by_state ON calls (state) WHERE state != 'succeeded';
 CREATE INDEX calls_by_parent ON calls (parent) WHERE parent != '';
 CREATE INDEX calls_by_after ON calls (after) WHERE after != 0;
@@ -76,6 +70,16 @@ CREATE TABLE marks (position INTEGER PRIMARY KEY, sequence INTEGER, age REAL, by
 CREATE TABLE bookmark (sequence INTEGER, digest BLOB, position INTEGER, age REAL, generation INT, scrubbed INT);
 INSERT INTO bookmark VALUES (0, x'', 0, 1, 0, 0);
 """
+
+# Reading the journal needs none of these, and making them at the end is many times faster than row by row.
+NAME_INDEXES = {
+    "calls_by_key": "(key_hash) WHERE key_hash != 0",
+    "calls_by_once": "(once_hash) WHERE once_hash != 0",
+    "calls_by_app": "(app)",
+    "calls_by_principal": "(principal_hash)",
+    "calls_by_session": "(session_hash)",
+    "calls_by_tool": "(tool)",
+}
 
 # A part's last record is at most this far from its first, so the events after a cursor are in the parts near it.
 MAX_SPAN = 2048

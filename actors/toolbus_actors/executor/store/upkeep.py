@@ -23,6 +23,7 @@ async def keep_index(ledger: Ledger) -> None:
         await anyio.sleep(_FLUSH_EVERY)
         try:
             await ledger.flush()
+            await ledger.sleepers.pack()
             noted_at, _ = ledger.facts.lasting.get("scrub", (0, None))
             if ledger.facts.scrub.done > index.scrubbed and noted_at <= index.position:
                 await _scrub(ledger, ledger.facts.scrub.done)

@@ -120,3 +120,21 @@ async def test_a_percentile_is_within_a_tenth_of_the_real_latency(ledger):
     for seconds in latencies:
         for share in (0.01, 0.99):
             assert percentile(tallies[str(seconds)].latencies, share) == pytest.approx(seconds, rel=0.1)
+
+
+async def test_a_rebuild_gives_the_same_plots_of_old_outcomes(ledger):
+    history, now = History(), time.time()
+    ended = [now - 1.07**number for number in reversed(range(200))]
+    ledger.building = True
+    for number, at in enumerate(ended, 1):
+        history.call(at=at)
+        if number % 4 == 0:
+            history.commit_to(ledger)
+            await ledger.flush()
+
+    with ledger.index.snapshot() as db:
+        assert outcomes(dict(read_totals(db, ReadTotals()).tools)["write"]) == {("succeeded", ""): 200}
+        for period in ("15m", "1h", "24h", "7d"):
+            read = read_activity(db, ReadActivity(period=period))
+            counted = Counter({n: sum(outcomes(tally).values()) for n, tally in enumerate(read.tallies)})
+            assert counted == Counter((at - read.start) // read.step for at in ended if at >= read.start)
