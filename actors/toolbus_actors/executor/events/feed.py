@@ -18,8 +18,8 @@ from toolbus_contracts.events import EVENTS_PER_RECORD, IDLE_WAIT, CallEvent, Ev
 from toolbus_contracts.wire import in_batches
 
 _WAIT = 2.0
-# Under load, a reader is better served by one answer for many commits.
-_GATHER = 0.01
+# Under load, which a commit with this many events shows, a reader is better served by one answer for many commits.
+_BUSY_FROM, _GATHER = 16, 0.01
 # A watch keeps events for at least this long, and outlives its last reader by as much.
 _KEEP_FOR = 5.0
 # A reader that falls further behind than this goes back to the index.
@@ -72,12 +72,14 @@ class Feed:
         self._watches: dict[tuple[object, ...], _Watch] = {}
         self._by_name: dict[str, dict[object, set[_Watch]]] = {}
         self._idle: Counter[str] = Counter()
+        self._busy = False
 
     @property
     def _end(self) -> int:
         return (self._ledger.stored_position + 1) * EVENTS_PER_RECORD - 1
 
     def ring(self, events: list[CallEvent]) -> None:
+        self._busy = len(events) >= _BUSY_FROM
         for name, watches in self._by_name.items():
             for event in events:
                 for watch in watches.get(getattr(event, name), ()):
@@ -122,7 +124,8 @@ class Feed:
                         watch.bell = anyio.Event()
                     with anyio.move_on_after(give_up - time.monotonic()):
                         await watch.bell.wait()
-                        await anyio.sleep(_GATHER)
+                        if self._busy:
+                            await anyio.sleep(_GATHER)
         finally:
             watch.readers -= 1
             watch.used = True
