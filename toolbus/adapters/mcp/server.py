@@ -2,11 +2,12 @@
 
 import logging
 import os
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from importlib.metadata import version
-from typing import Any
+from typing import Any, NamedTuple
 
 import mcp_types as types
 from mcp import MCPError
@@ -29,6 +30,8 @@ log = logging.getLogger("toolbus.mcp")
 
 # A flow may run for days. MCP clients give up after 60 s by default, and their model would then start it again.
 FLOW_PATIENCE = 45.0
+# The seconds for which a definition is used without asking the bus again. The bus checks each call by the newest.
+_BELIEVED_FOR = 0.5
 
 _NO_ANSWER = "The bus did not answer, and the call may still run. Do not call it again; tell the user."
 
@@ -53,14 +56,33 @@ def server_for(session_of: Callable[[Context], Session], max_output_bytes: int) 
     )
 
 
+class _Defined(NamedTuple):
+    spec: ToolSpec
+    listed: types.Tool
+    until: float
+
+
 class _Tools:
     def __init__(self, session_of: Callable[[Context], Session], resources: Resources, max_output_bytes: int) -> None:
         self._session_of = session_of
         self._resources = resources
         self._max_output_bytes = max_output_bytes
+        self._known: dict[str, _Defined] = {}
 
     async def list(self, ctx: Context, _params: types.PaginatedRequestParams | None) -> types.ListToolsResult:
-        return types.ListToolsResult(tools=[shapes.tool_of(spec) for spec in await self._session_of(ctx).definitions()])
+        return types.ListToolsResult(tools=[each.listed for each in await self._defined(self._session_of(ctx))])
+
+    async def _defined(self, session: Session) -> Sequence[_Defined]:
+        """Each call needs its tool's definition, and over HTTP the SDK lists all tools before it."""
+        now, known = time.monotonic(), self._known
+        if stale := [name for name in session.tools if name not in known or known[name].until < now]:
+            specs = {spec.name: spec for spec in await session.narrowed(stale).definitions()}
+            for name in stale:
+                if spec := specs.get(name):
+                    known[name] = _Defined(spec, shapes.tool_of(spec), now + _BELIEVED_FOR)
+                else:
+                    known.pop(name, None)
+        return [known[name] for name in session.tools if name in known]
 
     async def call(
         self, ctx: Context, params: types.CallToolRequestParams
@@ -75,7 +97,7 @@ class _Tools:
             on_progress=relay,
         )
         try:
-            spec = next(iter(await scope.definitions()), None)
+            spec = next((each.spec for each in await self._defined(scope.session)), None)
             if spec and params.arguments:
                 call = replace(call, input=decoded_arguments(params.arguments, spec))
             first = await _start(scope, call, spec, brings_answers=params.request_state is not None)

@@ -4,6 +4,7 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
+from weakref import WeakValueDictionary
 
 import anyio
 import msgspec
@@ -91,15 +92,24 @@ async def wake(chat: Chat, run: str, key: str | None = None) -> None:
         await session_of(chat).signal(run, WAKE, key=key)
 
 
+@dataclass
+class _Unchanging:
+    input: TurnInput | None = None
+    outputs: dict[str, Any] = field(default_factory=dict)
+
+
+# A run's tools and the streams that follow it read it at the same time. Each first has to be shown the run itself.
+_unchanging: WeakValueDictionary[str, _Unchanging] = WeakValueDictionary()
+
+
 class RunReader:
     """Reads one run as often as asked. What cannot change is read once."""
 
     def __init__(self, chat: Chat, run: str) -> None:
         self.chat, self.run = chat, run
         self._session = session_of(chat)
-        self._input: TurnInput | None = None
+        self._known = _unchanging.setdefault(run, _Unchanging())
         self._question: dict[str, Any] | None = None
-        self._outputs: dict[str, Any] = {}
         self._final: dict[str, Call] = {}
 
     async def read(self) -> TurnView:
@@ -122,8 +132,9 @@ class RunReader:
         run = await self._session.wait(self.run, 0)
         if (run.tool, run.session) != (turn_tool, self.chat.id):
             raise CallNotFound("It is not a turn of this chat.")
-        self._input = self._input or msgspec.convert((await self._session.input(self.run))["request"], TurnInput)
-        stored, writing = list(self._input.kept), None
+        known = self._known
+        known.input = known.input or msgspec.convert((await self._session.input(self.run))["request"], TurnInput)
+        stored, writing = list(known.input.kept), None
         for child in reversed(await self.chat.services.bus.calls(parent=self.run, limit=_MAX_CHILDREN)):
             if child.state != "succeeded":
                 writing = child.call_id if child.tool == step_tool and child.finished_at is None else None
@@ -131,7 +142,7 @@ class RunReader:
                 stored.append(StoredStep(child.call_id))
             else:
                 stored[-1] = StoredStep(stored[-1].response, child.call_id)
-        return TurnView(run, self._input, [await self._step(each) for each in stored], writing)
+        return TurnView(run, known.input, [await self._step(each) for each in stored], writing)
 
     async def _step(self, stored: StoredStep) -> StepView:
         response = await self._output(stored.response, StoredResponse)
@@ -143,9 +154,10 @@ class RunReader:
         )
 
     async def _output(self, call_id: str, shape: Any) -> Any:
-        if call_id not in self._outputs:
-            self._outputs[call_id] = msgspec.convert((await self._session.wait(call_id, 0)).output, shape)
-        return self._outputs[call_id]
+        outputs = self._known.outputs
+        if call_id not in outputs:
+            outputs[call_id] = msgspec.convert((await self._session.wait(call_id, 0)).output, shape)
+        return outputs[call_id]
 
     async def _tracked(self, asked: Asked, made: StoredCall) -> Tracked:
         call = made.refusal or self._final.get(made.id) or await self.chat.find(made.id) or gone(made.id, asked)

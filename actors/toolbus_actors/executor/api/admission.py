@@ -227,9 +227,7 @@ class Admission:
         if earlier.frees_key:
             # Only a request that would have recorded the call as cancelled gets here.
             self._writer.add_all(rules.cancel(earlier, self._ledger.now(), request.principal))
-        stored_and_final = earlier.done_at is not None and earlier.last <= self._ledger.stored_position
-        if stored_and_final and not new_key and not request.origin:
-            # Even a leader that has been deposed is right about it.
+        if self._ledger.is_final(earlier) and not new_key and not request.origin:
             self._writer.outbox.send(routed.reply, result_of(earlier, replayed=True, alias=alias))
             return
         if alias and new_key and len(earlier.aliases) < _MAX_ALIASES and self._may_note(alias):

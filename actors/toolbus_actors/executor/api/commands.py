@@ -30,7 +30,7 @@ from toolbus_contracts.calls import (
 from toolbus_contracts.errors import CallNotFound, Forbidden, RequestRejected
 from toolbus_contracts.lifecycle import decisions, flow_rules, resolutions, rules
 from toolbus_contracts.lifecycle.records import Accepted, Opening
-from toolbus_contracts.lifecycle.results import refusal_result
+from toolbus_contracts.lifecycle.results import refusal_result, result_of
 from toolbus_contracts.subjects import Peer
 from toolbus_contracts.work import RunResult
 
@@ -80,6 +80,10 @@ class Commands:
                     f"That call was refused with {refused.error.code}, so there is nothing to decide."
                 )
             self._writer.send(reply, refusal_result(refused))
+            return
+        plain = isinstance(request, Wait) and not (request.progress or peer.only_approves)
+        if plain and call.state == "succeeded" and self._ledger.is_final(call):
+            self._writer.outbox.send(reply, result_of(call))
             return
         if isinstance(request, Wait):
             self._waiters.add(call, reply, request.until, progress=request.progress, outputs=not peer.only_approves)

@@ -8,6 +8,7 @@ from toolbus_actors.executor.term import Term
 from toolbus_actors.runtime.actor import rejected
 from toolbus_contracts.calls import Retry
 from toolbus_contracts.errors import RequestRejected
+from toolbus_contracts.events import EventPage
 from toolbus_contracts.subjects import Peer
 from toolbus_contracts.wire import Message
 
@@ -32,7 +33,11 @@ class Replies:
 
         async def answer() -> None:
             try:
-                if (message := await query()) is not None:
+                message = await query()
+                if isinstance(message, EventPage) and message.events:
+                    # They are stored, whoever leads by now.
+                    self._writer.outbox.send(reply, message)
+                elif message is not None:
                     self._writer.send(reply, message)
             except RequestRejected as error:
                 self.reject(reply, error)

@@ -143,6 +143,8 @@ class WorkerRequests:
         result = result_of(call) if call else refusal_result(refused) if refused else None
         if result is None or tool not in (result.tool, subjects.ALL_TOOLS):
             self._replies.reject(reply, CallNotFound(f"No call has the id {message.call_id!r}."))
+        elif isinstance(message, FetchResult) and call and call.state == "succeeded" and self._ledger.is_final(call):
+            self._writer.outbox.send(reply, result)
         elif isinstance(message, FetchResult):
             self._writer.send(reply, result)
         elif call is None:

@@ -157,6 +157,10 @@ class Ledger:
         """Whether this key or business id belonged to a call that has been erased or pruned, and must not run again."""
         return self.recall(keys.gone(key)) is not None
 
+    def is_final(self, call: LedgerCall) -> bool:
+        """It is done, and that is stored. So even a leader that has been deposed is right about it."""
+        return call.done_at is not None and call.last <= self.stored_position
+
     def input_of(self, call: Call) -> msgspec.Raw:
         """What the tool gets: the caller's input, unless an approver changed it."""
         if call.edited_input is not None:
