@@ -5,6 +5,7 @@ import hashlib
 import json
 import math
 import re
+from datetime import UTC, datetime
 from decimal import Decimal
 from functools import partial
 from typing import Any, NoReturn
@@ -63,7 +64,7 @@ def _check_decimal(number: Decimal | msgspec.Raw) -> None:
 _decode = msgspec.json.Decoder(float_hook=_number).decode
 _parse_to_explain = json.JSONDecoder(object_pairs_hook=_object, parse_float=_number, parse_constant=_constant).decode
 _encode = msgspec.json.Encoder().encode
-_to_builtins = partial(msgspec.to_builtins, enc_hook=simplified, builtin_types=[Decimal, msgspec.Raw])
+_to_builtins = partial(msgspec.to_builtins, enc_hook=simplified, builtin_types=[Decimal, datetime, msgspec.Raw])
 # Escapes in JSON text: a whole surrogate pair, half of one, or anything else, such as a backslash before a `u`.
 _ESCAPE = re.compile(
     rb"\\u[dD][89abAB][0-9a-fA-F]{2}\\u[dD][c-fC-F][0-9a-fA-F]{2}|(\\u[dD][89a-fA-F][0-9a-fA-F]{2})|\\."
@@ -72,6 +73,8 @@ _BRACES_TO_BRACKETS = bytes.maketrans(b"{}", b"[]")
 _NO_MARKS = bytes(set(range(256)) - set(b'[]{}:"'))
 # How MessagePack begins a NaN or an infinity.
 _PACKED_NON_FINITE = re.compile(rb"\xcb[\x7f\xff][\xf0-\xff]")
+# A local time before 1980. Until then, some zones were off UTC by minutes and seconds.
+_OLD_LOCAL_TIME = re.compile(rb"T(?<=(?:0\d\d|1[0-8]\d|19[0-7])\d-\d\d-\d\dT)[\d:.]+[+-]")
 _encode_sorted = msgspec.json.Encoder(order="sorted").encode
 
 
@@ -194,14 +197,21 @@ def whole_json_text(text: str | bytes) -> bytes:
 
 
 def _mended(value: Any) -> Any:
-    """Plain values with whole characters, and with the keys None, True and False as `json.dumps` writes them."""
+    """Plain values with whole characters, and with the keys None, True and False as `json.dumps` writes them.
+
+    RFC 3339 has no seconds in an offset, and msgspec would round them. Such a time is given in UTC.
+    """
+    if isinstance(value, datetime) and (offset := value.utcoffset()) and offset.total_seconds() % 60:
+        return value.astimezone(UTC)
     if isinstance(value, str):
         return whole_characters(value)
     if isinstance(value, list | tuple):
         return [_mended(item) for item in value]
     if isinstance(value, dict):
         keys = [json.dumps(key) if key is None or isinstance(key, bool) else key for key in value]
-        return as_object([_mended(key) if isinstance(key, str) else key for key in keys], map(_mended, value.values()))
+        return as_object(
+            [_mended(key) if isinstance(key, str | datetime) else key for key in keys], map(_mended, value.values())
+        )
     return value
 
 
@@ -235,6 +245,8 @@ def to_json(value: Any) -> bytes:
             except (TypeError, UnicodeEncodeError):
                 data = _encode(_mended(plain))
             value = plain
+        if _OLD_LOCAL_TIME.search(data):
+            data = _encode(_mended(_to_builtins(value)))
         # msgspec writes NaN as null, or as a string if it is a Decimal. Only then is a second look needed.
         if (b"null" in data and _may_hold_non_finite(value)) or b'NaN"' in data or b'Infinity"' in data:
             check_finite(_to_builtins(value) if plain is None else plain)

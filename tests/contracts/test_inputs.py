@@ -1,9 +1,10 @@
 import json
 from dataclasses import dataclass
-from datetime import date
+from datetime import date, datetime
 from decimal import Decimal
 from types import MappingProxyType
 from typing import Any
+from zoneinfo import ZoneInfo
 
 import msgspec
 import pydantic
@@ -182,3 +183,12 @@ def test_what_stands_in_a_string_neither_hides_nor_feigns_a_fault(text, problem)
     else:
         with pytest.raises(InputProblem, match=problem):
             parse_json(text.encode(), 3)
+
+
+@pytest.mark.parametrize("beside", [None, range(2)])
+def test_a_time_whose_offset_has_seconds_keeps_its_instant(beside):
+    odd, usual = (datetime(year, 5, 1, 12, tzinfo=ZoneInfo("Africa/Monrovia")) for year in (1960, 1975))
+    paris = datetime(1960, 5, 1, 12, tzinfo=ZoneInfo("Europe/Paris"))
+    written, keys, _ = json.loads(to_json([[odd, usual, paris], {odd: 1}, beside]))
+    assert written == ["1960-05-01T12:44:30Z", "1975-05-01T12:00:00Z", "1960-05-01T12:00:00+01:00"]
+    assert list(keys) == written[:1]

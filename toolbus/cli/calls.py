@@ -40,6 +40,8 @@ def calls(
     session: Annotated[str | None, _filter("Only this session's.")] = None,
     tool: Annotated[str | None, _filter("Only this tool's.")] = None,
     parent: Annotated[str | None, _filter("Only the calls that this flow has made.")] = None,
+    once: Annotated[str | None, _filter("Only those with this business id.")] = None,
+    lane: Annotated[str | None, _filter("Only those in this lane.")] = None,
     state: Annotated[State | None, _filter(f"Only those now in this state: {', '.join(get_args(State))}.")] = None,
     before: Annotated[str | None, _filter("Only those older than this cursor, which a full list ends with.")] = None,
     limit: Annotated[
@@ -57,7 +59,7 @@ def calls(
     --json exports the audit trail: a line for each call with its records, which hold inputs, outputs and raw errors.
     """
     filters: dict[str, Any] = {"app": app, "principal": principal, "session": session, "tool": tool, "state": state}
-    filters["parent"] = parent
+    filters |= {"parent": parent, "once": once, "lane": lane}
     if before is not None and not re.fullmatch("[0-9]{1,18}", before):
         raise ConfigError("--before takes the cursor that a full list ends with, which is a number.")
     if call_id is not None:

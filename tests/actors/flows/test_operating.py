@@ -4,10 +4,12 @@ import asyncio
 from functools import partial
 
 import pytest
+from anyio.to_thread import run_sync
 
 import toolbus
 from tests.kit import until
 from tests.promises.harness import ending
+from tests.toolbus.cli.processes import Shell
 
 
 async def stubborn(flow: toolbus.Flow) -> None:
@@ -31,6 +33,15 @@ async def test_a_forced_cancel_ends_a_flow_without_its_undo(orders, worker_is_go
     await bus.cancel(call.call_id, force=True)
     assert ending(await bus.wait(call.call_id)) == ("cancelled", "cancelled", "maybe", False)
     assert ({each.state for each in await bus.calls()}, orders.done) == ({"succeeded", "cancelled"}, ["charge"])
+
+
+async def test_an_operator_finds_a_flow_by_its_business_id_or_lane_and_forces_it_to_end(orders, tmp_path):
+    bus = await orders.start(stubborn, once="order:{ctx.principal}", lane="till:{ctx.session}")
+    call, shell = await orders.order(), Shell(tmp_path / "shell", **orders.testbed.env)
+    for option in (["--once", "order:ann"], ["--lane", "till:chat"]):
+        assert (await run_sync(shell.json, "calls", *option))["call_id"] == call.call_id
+    await run_sync(shell.run, "cancel", call.call_id, "--force")
+    assert (await bus.wait(call.call_id)).state == "cancelled"
 
 
 async def test_a_paused_flow_is_listed_with_its_code_and_its_waits_are_no_latency(orders):

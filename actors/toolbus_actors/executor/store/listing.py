@@ -48,8 +48,14 @@ def _filters(request: ListCalls) -> tuple[list[str], list[object]]:
     values = [value for value in given.values() if value is not None]
     # A NUL would end the pattern.
     for word in dict.fromkeys((request.search or "").casefold().replace("\0", " ").split()):
-        conditions.append("(" + " OR ".join(rf"{column} LIKE ? ESCAPE '\'" for column in _SEARCHED) + ")")
-        values += ["%" + re.sub(r"[%_\\]", r"\\\g<0>", word) + "%"] * len(_SEARCHED)
+        escaped = re.sub(r"[%_\\]", r"\\\g<0>", word)
+        # A search that finds nothing reads every call, so it pays to leave out ESCAPE and empty names.
+        like = "LIKE ?" if escaped == word else r"LIKE ? ESCAPE '\'"
+        tests = (
+            f"{column} {like}" if column in _ALWAYS else f"{column} != '' AND {column} {like}" for column in _SEARCHED
+        )
+        conditions.append(f"({' OR '.join(tests)})")
+        values += [f"%{escaped}%"] * len(_SEARCHED)
     return conditions, values
 
 
