@@ -5,6 +5,7 @@ import hashlib
 import json
 import math
 import re
+from contextlib import suppress
 from datetime import UTC, datetime
 from decimal import Decimal
 from functools import partial
@@ -202,7 +203,9 @@ def _mended(value: Any) -> Any:
     RFC 3339 has no seconds in an offset, and msgspec would round them. Such a time is given in UTC.
     """
     if isinstance(value, datetime) and (offset := value.utcoffset()) and offset.total_seconds() % 60:
-        return value.astimezone(UTC)
+        # `datetime.min` in such a zone stands for "never", and UTC has no earlier time.
+        with suppress(OverflowError):
+            return value.astimezone(UTC)
     if isinstance(value, str):
         return whole_characters(value)
     if isinstance(value, list | tuple):
@@ -233,23 +236,22 @@ def _may_hold_non_finite(value: Any) -> bool:
 
 def to_json(value: Any) -> bytes:
     """Encode a Python value, or raise InputProblem. `values/forms.py` lists the types beyond msgspec's own."""
-    plain = None
     try:
         try:
             data = _encode(value)
         except (TypeError, UnicodeEncodeError):
             # Converted just once, since an iterator cannot be read again.
-            plain = _to_builtins(value)
+            value = _to_builtins(value)
             try:
-                data = _encode(plain)
+                data = _encode(value)
             except (TypeError, UnicodeEncodeError):
-                data = _encode(_mended(plain))
-            value = plain
+                data = _encode(_mended(value))
         if _OLD_LOCAL_TIME.search(data):
             data = _encode(_mended(_to_builtins(value)))
         # msgspec writes NaN as null, or as a string if it is a Decimal. Only then is a second look needed.
         if (b"null" in data and _may_hold_non_finite(value)) or b'NaN"' in data or b'Infinity"' in data:
-            check_finite(_to_builtins(value) if plain is None else plain)
+            # A datetime as a key has to be text here, or all below it would be passed over.
+            check_finite(_to_builtins(value, builtin_types=[Decimal, msgspec.Raw]))
     except RecursionError:
         raise InputProblem("The value is nested too deeply.", "input-too-large") from None
     except (TypeError, ValueError, OverflowError) as error:

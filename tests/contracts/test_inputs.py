@@ -192,3 +192,13 @@ def test_a_time_whose_offset_has_seconds_keeps_its_instant(beside):
     written, keys, _ = json.loads(to_json([[odd, usual, paris], {odd: 1}, beside]))
     assert written == ["1960-05-01T12:44:30Z", "1975-05-01T12:00:00Z", "1960-05-01T12:00:00+01:00"]
     assert list(keys) == written[:1]
+
+
+@pytest.mark.parametrize("beside", [None, range(2)])
+def test_a_nan_under_a_datetime_is_refused(beside):
+    with pytest.raises(InputProblem, match="NaN"):
+        to_json([{datetime(2020, 1, 1): float("nan")}, beside])
+
+
+def test_the_earliest_local_time_can_be_sent():
+    assert to_json(datetime.min.replace(tzinfo=ZoneInfo("Europe/Berlin"))).startswith(b'"0001-01-01T00:00:00+00:5')

@@ -123,7 +123,9 @@ class Executor:
                 # That may have taken long, if it was this executor that was cut off.
                 if not await self._someone_leads(patience=0.1):
                     await ledger.flush()
-                    return end
+                    # A disk that filled up during a rebuild leaves an index in which no key can be found quickly.
+                    if ledger.index.has_names:
+                        return end
             self._ready.set()
             await anyio.sleep(_FOLLOW_EVERY * random.uniform(0.5, 1.5))
 

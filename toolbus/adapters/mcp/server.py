@@ -98,6 +98,8 @@ class _Tools:
         )
         try:
             spec = next((each.spec for each in await self._defined(scope.session)), None)
+            if spec is None and scope.session.tools:
+                log.warning("No worker has registered %s.", call.name)
             if spec and params.arguments:
                 call = replace(call, input=decoded_arguments(params.arguments, spec))
             first = await _start(scope, call, spec, brings_answers=params.request_state is not None)

@@ -98,7 +98,7 @@ class _Unchanging:
     outputs: dict[str, Any] = field(default_factory=dict)
 
 
-# A run's tools and the streams that follow it read it at the same time. Each first has to be shown the run itself.
+# A run's tools and the streams that follow it read it at the same time. Each checks its access before it uses this.
 _unchanging: WeakValueDictionary[str, _Unchanging] = WeakValueDictionary()
 
 

@@ -228,7 +228,7 @@ class Admission:
             # Only a request that would have recorded the call as cancelled gets here.
             self._writer.add_all(rules.cancel(earlier, self._ledger.now(), request.principal))
         if self._ledger.is_final(earlier) and not new_key and not request.origin:
-            self._writer.outbox.send(routed.reply, result_of(earlier, replayed=True, alias=alias))
+            self._writer.send_final(routed.reply, result_of(earlier, replayed=True, alias=alias))
             return
         if alias and new_key and len(earlier.aliases) < _MAX_ALIASES and self._may_note(alias):
             self._writer.add(alias)

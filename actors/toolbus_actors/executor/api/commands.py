@@ -83,7 +83,7 @@ class Commands:
             return
         plain = isinstance(request, Wait) and not (request.progress or peer.only_approves)
         if plain and call.state == "succeeded" and self._ledger.is_final(call):
-            self._writer.outbox.send(reply, result_of(call))
+            self._writer.send_final(reply, result_of(call))
             return
         if isinstance(request, Wait):
             self._waiters.add(call, reply, request.until, progress=request.progress, outputs=not peer.only_approves)

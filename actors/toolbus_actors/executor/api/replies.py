@@ -35,8 +35,7 @@ class Replies:
             try:
                 message = await query()
                 if isinstance(message, EventPage) and message.events:
-                    # They are stored, whoever leads by now.
-                    self._writer.outbox.send(reply, message)
+                    self._writer.send_final(reply, message)
                 elif message is not None:
                     self._writer.send(reply, message)
             except RequestRejected as error:

@@ -144,7 +144,7 @@ class WorkerRequests:
         if result is None or tool not in (result.tool, subjects.ALL_TOOLS):
             self._replies.reject(reply, CallNotFound(f"No call has the id {message.call_id!r}."))
         elif isinstance(message, FetchResult) and call and call.state == "succeeded" and self._ledger.is_final(call):
-            self._writer.outbox.send(reply, result)
+            self._writer.send_final(reply, result)
         elif isinstance(message, FetchResult):
             self._writer.send(reply, result)
         elif call is None:

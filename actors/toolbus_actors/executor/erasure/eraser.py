@@ -14,6 +14,7 @@ import anyio
 from toolbus_actors.executor.erasure.scrubber import Scrubber
 from toolbus_actors.executor.store import erasure_queries
 from toolbus_actors.executor.store.entries import Entry, LedgerCall
+from toolbus_actors.executor.store.sleepers import of_principal
 from toolbus_actors.executor.term import Term
 from toolbus_actors.runtime.tasks import Signal
 from toolbus_contracts import keys, subjects
@@ -93,9 +94,7 @@ class Eraser:
         )
 
     async def _erase_principal(self, app: str, principal: str, asker: _Asker) -> tuple[int, list[LedgerCall]]:
-        # A packed call is in the index, where it is found below.
-        unpacked = (each for each in self._ledger.calls.values() if each.packed is None)
-        active = [each for each in unpacked if each.accepted.principal == principal and each.active]
+        active = [each for each in of_principal(self._ledger.calls.values(), principal) if each.active]
         self._need_room(len(active))
         for call in active:
             if call.accepted.app == app:

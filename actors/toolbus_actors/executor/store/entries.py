@@ -35,8 +35,9 @@ class LedgerCall(Call, eq=False):
     erasing: bool = False
     # About how many bytes it takes to write it again.
     size: int = 0
-    # While sleepers.py keeps it packed: its largest fields, and the set that it joins when they are read.
+    # While sleepers.py keeps it packed: its largest fields, a hint of whose it is, and the set that it joins when read.
     packed: bytes | None = None
+    principal_hint: int = 0
     unpacked: "set[LedgerCall] | None" = None
 
 

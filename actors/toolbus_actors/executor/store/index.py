@@ -79,7 +79,7 @@ class Index:
         if not found:
             db.executescript(f"BEGIN; {TABLES} {activity.TABLES} PRAGMA user_version={version}; COMMIT;")
         made = {name for (name,) in db.execute("SELECT name FROM sqlite_master")}
-        # Whether calls can be found by their names. Until then it is being built, and only `write` may follow.
+        # Whether calls can be found by their names and keys. A new index gets that once it has read the journal.
         self.has_names = made >= NAME_INDEXES.keys()
         row = db.execute("SELECT sequence, digest, position, age, generation, scrubbed FROM bookmark").fetchone()
         self.bookmark = Bookmark(*row[:2])

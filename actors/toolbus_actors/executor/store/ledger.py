@@ -51,8 +51,8 @@ decode_commit: Decoder[Commit] = Decoder(Commit)
 # A mark is a place at which pruning can cut the journal.
 MARK_EVERY = 0.5
 _MARK_BYTES = 128 * 1024
-# Calls are packed for the index a few at a time, which fits into the waits for NATS and workers. More if it lags.
-_PACKED_AT_ONCE = 8
+# Rows are made for a few calls at a time, which fits into the waits for NATS and workers. A backlog raises this.
+_CALLS_AT_ONCE = 8
 
 
 class Ledger(Lookups):
@@ -251,13 +251,13 @@ class Ledger(Lookups):
         self._unflushed, self._flushed_bytes = Changes(), self._sealed_bytes
         # So that the index's log can start over.
         self.index.end_lookups()
-        left = _PACKED_AT_ONCE
+        left = _CALLS_AT_ONCE
         for entry, (standing, count) in changes.calls.items():
             rows.add(entry, standing, entry.pending[: count - entry.indexed])
-            # While an index is built, the journal is better read later, when the thread is writing.
+            # A rebuild does not pause here, so that it reads the journal while the thread writes.
             if self.index.has_names and not (left := left - 1):
                 await anyio.sleep(0)
-                left = _PACKED_AT_ONCE + self.backlog // 32
+                left = _CALLS_AT_ONCE + self.backlog // 32
         written = False
         try:
             written = await self._in_thread(partial(self.index.write, changes, rows, bookmark))

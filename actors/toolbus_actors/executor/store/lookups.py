@@ -100,7 +100,7 @@ class Lookups:
         return self.recall(keys.gone(key)) is not None
 
     def is_final(self, call: LedgerCall) -> bool:
-        """It is done, and that is stored. So even a leader that has been deposed is right about it."""
+        """It is done, and that is stored."""
         return call.done_at is not None and call.last <= self.stored_position
 
     def input_of(self, call: Call) -> msgspec.Raw:

@@ -4,6 +4,7 @@ Timers, lanes and limits know a call by its object, so that stays. Its three lar
 come back by themselves when one of them is read.
 """
 
+from collections.abc import Iterable
 from typing import Any
 
 import anyio
@@ -32,6 +33,18 @@ class _PackedCall(LedgerCall, eq=False):
         return getattr(self, name)
 
 
+def _hint(principal: str) -> int:
+    """So small a number takes no memory of its own."""
+    return hash(principal) % 256
+
+
+def of_principal(calls: Iterable[LedgerCall], principal: str) -> list[LedgerCall]:
+    """This unpacks few calls of others."""
+    hint = _hint(principal)
+    likely = (call for call in calls if call.packed is None or call.principal_hint == hint)
+    return [call for call in likely if call.accepted.principal == principal]
+
+
 class Sleepers:
     def __init__(self) -> None:
         self._unpacked: set[LedgerCall] = set()
@@ -42,7 +55,7 @@ class Sleepers:
             self._unpacked.add(call)
 
     def pack_now(self, call: LedgerCall) -> None:
-        """Whoever holds its `flow` across this has a copy."""
+        """Changes to a `flow` that was read before this are lost, so none may be kept across an `await`."""
         if call.packed is None and call.waits_long:
             packed = compress(encode((replace(call.accepted, input=NULL), call.started, call.flow)))
             # Copied, since the compressor's buffer is larger than what it holds.
@@ -50,7 +63,7 @@ class Sleepers:
 
     def pack_as(self, call: LedgerCall, packed: bytes) -> None:
         """For an unpacked call whose fields have only been read since it had these bytes."""
-        call.packed, call.unpacked = packed, self._unpacked
+        call.packed, call.principal_hint, call.unpacked = packed, _hint(call.accepted.principal), self._unpacked
         del call.accepted, call.started, call.flow
         call.__class__ = _PackedCall
         self._unpacked.discard(call)

@@ -29,6 +29,8 @@ _MAX_HELD_BYTES = 64 * 1024 * 1024
 _MESSAGE_OVERHEAD = 300
 # JetStream's nodes wait at least 4 s before they replace a leader, so none has been replaced this soon after a write.
 _WRITE_PROVES_FOR = 2.0
+# An idle leader makes sure of its lead more often than this.
+_TRUSTED_FOR = 1.0
 _LINGER = 0.002
 
 # A record that causes events: its position, itself, its call's first record, and the types of the events.
@@ -106,6 +108,13 @@ class Writer:
             self._messages.append((subject, data, reply))
             self._held_bytes += len(data) + _MESSAGE_OVERHEAD
         self._work.set()
+
+    def send_final(self, reply: str, message: Message) -> None:
+        """For what is stored and only an erasure can change. It waits only if this executor's lead is in doubt."""
+        if time.monotonic() - self.confirmed_at < _TRUSTED_FOR:
+            self.outbox.send(reply, message)
+        else:
+            self.send(reply, message)
 
     def prove_lead(self) -> None:
         """For a message that would do harm if another executor had taken over, such as that a call does not exist."""
