@@ -96,7 +96,10 @@ def advance(call: Call, flow: FlowState, now: float) -> Records:
     if flow.ending:
         return [] if flow.children else [_outcome(flow, flow.ending.outcome, now)]
     if call.cancel_requested and not flow.interrupted:
-        return [] if flow.children else [Interrupted(call_id=call.id, at=now, timed_out=flow.timed_out)]
+        if not flow.children:
+            return [Interrupted(call_id=call.id, at=now, timed_out=flow.timed_out)]
+        # What it asks for now gets no answer, so its worker might never report that it waits.
+        return [Suspended(call_id=call.id, at=now, cursor=flow.head)] if call.held and flow.waits_long else []
     signals, records = list(flow.signals), []
     for step in flow.open.values() if signals else ():
         kind, name = describe(step.step)

@@ -61,7 +61,7 @@ class Asks:
 
     def add_call(self, step: Step, request: CallRequest) -> None:
         self.confirm()
-        self._queued[step] = _Call(request, self._replay.seen, self._replay.undoing)
+        self._queued[step] = _Call(request, self._replay.seen, self._replay.undoing or step.catches_up)
 
     def add_step(self, step: Step, ask: StepAsk) -> None:
         self.confirm()
@@ -127,7 +127,7 @@ class Asks:
         return len(self._replay.open_children) + len(self._sending) < limits.max_children
 
     async def _send_call(self, job: Job, step: Step, call: _Call) -> None:
-        guarded = bool(self._replay.missing_writes)
+        guarded = bool(self._replay.missing_writes) or step.catches_up
         origin = StepOrigin(run=job.run, step=step.id, seen=call.seen, undoing=call.undoing, guarded=guarded)
         try:
             await self._post.call(job.app, replace(call.request, origin=origin))
@@ -136,7 +136,10 @@ class Asks:
             if step.future and not step.future.done():
                 step.future.set_exception(error)
         else:
-            if step in self._replay.awaited:
+            if step.catches_up:
+                # It is a write, and a cancelled flow starts none before its undo.
+                step.catches_up, step.cut_short = False, True
+            elif step in self._replay.awaited:
                 # When the guard opens it is another request, of which the core must remember nothing.
                 self._guarded[step] = _Call(
                     replace(call.request, request_id=os.urandom(12).hex()), call.seen, call.undoing

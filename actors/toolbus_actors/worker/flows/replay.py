@@ -39,6 +39,8 @@ class Step:
     cut_short: bool = False
     # The ending of a call that was cut short and may have had an effect all the same.
     half_done: StepEnded | None = None
+    # A read or a value that changed code needs on its way to where a cancel found it. It is recorded after the cancel.
+    catches_up: bool = False
     # From this run of the code.
     asked: bool = False
     # It was not on record when the code asked.
@@ -60,6 +62,7 @@ class Replay:
         self.interruption: Interrupted | None = None
         self.undoing = False
         self._interrupted_at = 0
+        self._writes_before_cancel: set[str] = set()
         self._steps: dict[str, Step] = {}
         self._counts: Counter[tuple[str, str]] = Counter()
         # Heaps: awaited steps that have a result, by its position, and unasked ones, by what had been seen before them.
@@ -72,7 +75,18 @@ class Replay:
     @property
     def has_news(self) -> bool:
         """Whether the code waits for something that is already here."""
-        return self._next_ready() is not None or bool(self.interruption and not self.undoing and self.awaited)
+        return self._next_ready() is not None or self._interrupts
+
+    @property
+    def _interrupts(self) -> bool:
+        if self.interruption is None or self.undoing or not self.awaited:
+            return False
+        return not any(step.catches_up for step in self.awaited)
+
+    @property
+    def is_behind_cancel(self) -> bool:
+        """The code has yet to hear of a cancel, and to ask again for a write that came before it."""
+        return not self.undoing and not self._writes_before_cancel.isdisjoint(self.missing_writes)
 
     @property
     def replaying(self) -> bool:
@@ -87,6 +101,7 @@ class Replay:
         self.cursor = position
         if isinstance(record, Interrupted):
             self.interruption, self._interrupted_at = record, position
+            self._writes_before_cancel = set(self.missing_writes)
             for each in self._steps.values():
                 each.cut_short = each.result is None
             return None
@@ -114,7 +129,7 @@ class Replay:
         return step
 
     def _note_recorded(self, step: Step, seen: int, record: StepBegun | StepEnded) -> None:
-        step.recorded, step.dropped = True, False
+        step.recorded, step.dropped, step.catches_up = True, False, seen < self._interrupted_at
         self.steps_on_record += 1
         if not step.asked:
             heapq.heappush(self._owed, (seen, step.id))
@@ -156,8 +171,7 @@ class Replay:
 
         `computing` says that the function of a `flow.step` is running, and so that the code may yet ask for more.
         """
-        step = self._next_ready()
-        interrupts = bool(self.interruption and not self.undoing and self.awaited)
+        step, interrupts = self._next_ready(), self._interrupts
         if step is None and not interrupts:
             return False
         if self._settling:
@@ -166,10 +180,10 @@ class Replay:
         if interrupts and (step is None or step.position > self._interrupted_at):
             return self._may_pass(self._interrupted_at, computing) and self._interrupt()
         assert step is not None and step.future is not None and step.result is not None
-        if not step.new and not self._may_pass(step.position, computing):
+        if not (step.new or step.catches_up) and not self._may_pass(step.position, computing):
             return False
         self.awaited.remove(step)
-        self.seen = max(self.seen, step.position)
+        self.seen = self.seen if step.catches_up else max(self.seen, step.position)
         if not step.future.done():
             step.future.set_result(step.result)
         self._settling = _SETTLING_TURNS if self.awaited else 0

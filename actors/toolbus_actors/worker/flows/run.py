@@ -32,6 +32,8 @@ log = logging.getLogger("toolbus.worker")
 _SUSPEND_AFTER = 0.1
 # Another branch of the code may still be on its way to the writes that the guard waits for.
 _DIVERGED_AFTER = 1.0
+# A replay that has not moved for this long is stuck.
+_STUCK_AFTER = 0.2
 # After this many checks without a change, the code has done what it had to. Checks slow down on a busy machine.
 _AT_REST_AFTER = 4
 
@@ -68,6 +70,7 @@ class FlowRun:
         self._log_is_read = asyncio.Event()
         self._abandoned: set[Step] = set()
         self._computing: set[asyncio.Timeout] = set()
+        self._hesitating = 0
         self._new_steps: set[Step] = set()
         self._result: RunResult | None = None
         # The task of its function, whether others have made steps, and those that have yet to hear of a cancel.
@@ -144,6 +147,8 @@ class FlowRun:
             await asyncio.sleep(0)
             raise asyncio.CancelledError
         step = self.replay.ask(kind, name)
+        if step.new and step.cut_short and kind in ("call", "step") and self.replay.is_behind_cancel:
+            await self._let_catch_up(step)
         if (task := asyncio.current_task()) is not self._main:
             self._has_branches = True
             if task in self._unaware:
@@ -162,11 +167,27 @@ class FlowRun:
             self._new_steps.add(step)
         return step
 
+    async def _let_catch_up(self, step: Step) -> None:
+        """A deploy may have put a read before the recorded writes. Cancelled there, the code would not undo them.
+
+        The step may as well be one that the cancel overtook, so the other branches first get as far as they can.
+        """
+        replay, stood_at = self.replay, None
+        self._hesitating += 1
+        try:
+            while replay.is_behind_cancel and stood_at != (stood_at := (replay.seen, len(replay.missing_writes))):
+                await asyncio.sleep(_STUCK_AFTER)
+        finally:
+            self._hesitating -= 1
+        if replay.is_behind_cancel:
+            step.catches_up, step.cut_short = True, False
+
     def ask(self, step: Step, **fields: Any) -> None:
         self.asks.add_step(step, self._ask_for(step, **fields))
 
     def _ask_for(self, step: Step, **fields: Any) -> StepAsk:
-        return StepAsk(run=self.job.run, step=step.id, seen=self.replay.seen, undoing=self.replay.undoing, **fields)
+        undoing = self.replay.undoing or step.catches_up
+        return StepAsk(run=self.job.run, step=step.id, seen=self.replay.seen, undoing=undoing, **fields)
 
     def note_failure(self, step: Step, error: Exception) -> None:
         """The function of a step has raised this, now or on record."""
@@ -280,7 +301,7 @@ class FlowRun:
         self._quiet_checks += 1
         asks.send(self.job, self._limits, at_rest=self._quiet_checks > _AT_REST_AFTER and not replay.has_news)
         was_undoing = replay.undoing
-        if replay.hand_over(computing=bool(self._computing)):
+        if replay.hand_over(computing=bool(self._computing or self._hesitating)):
             if replay.undoing and not was_undoing and self._has_branches:
                 self._unaware = branches.unaware_tasks()
             self.check_soon()

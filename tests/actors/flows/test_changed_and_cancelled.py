@@ -1,0 +1,74 @@
+"""A cancel that meets code which asks for steps that are not on record."""
+
+import asyncio
+import uuid
+
+import anyio
+import pytest
+
+import toolbus
+from tests.kit import until
+
+
+def version(*, reads=False, writes=False, last="refund"):
+    async def order(flow: toolbus.Flow) -> None:
+        if reads:
+            await flow.call("look", {"name": "stock"})
+            await flow.step("id", uuid.uuid4)
+        if writes:
+            await flow.call("do", {"name": "added"})
+        await flow.call("do", {"name": "charge"})
+        try:
+            await flow.wait("go")
+        except toolbus.FlowCancelled:
+            await flow.undo("do", {"name": last})
+            raise
+
+    return order
+
+
+async def cancelled_with_no_worker(orders):
+    bus = await orders.start(version())
+    call = await orders.order()
+    await orders.stop_worker()
+    await bus.cancel(call.call_id)
+    return call
+
+
+@pytest.mark.parametrize("replayed_again", [False, True])
+async def test_added_reads_are_made_so_that_the_code_reaches_its_undo(orders, replayed_again):
+    call = await cancelled_with_no_worker(orders)
+    await orders.deploy(version(reads=True, last="hold refund"))
+    await until(lambda: "hold refund" in orders.started)
+    if replayed_again:
+        await orders.deploy(version(reads=True, last="hold refund"))
+    orders.release("hold refund")
+    assert (await orders.bus.wait(call.call_id)).state == "cancelled"
+    assert (orders.done, orders.looked) == (["charge", "hold refund"], ["stock"])
+    assert not await orders.records(call, "Paused")
+
+
+async def test_an_added_write_is_not_made(orders):
+    call = await cancelled_with_no_worker(orders)
+    await orders.deploy(version(reads=True, writes=True))
+    assert (await orders.bus.wait(call.call_id)).error.code == "flow-diverged"
+    assert orders.started == ["charge"]
+
+
+async def test_a_cancelled_flow_says_that_it_waits_for_an_unknown_child_though_its_code_asks_for_more(orders):
+    cancelled = anyio.Event()
+
+    async def order(flow: toolbus.Flow) -> None:
+        async def late():
+            await flow.step("slow", cancelled.wait)
+
+        await asyncio.gather(flow.call("do", {"name": "unsure"}), late())
+
+    bus = await orders.start(order)
+    call = await orders.session.submit("order")
+    await until(lambda: bus.calls(state="unknown"))
+    await bus.cancel(call.call_id)
+    cancelled.set()
+    [child] = (await orders.reaches(call, "waiting")).waiting_for
+    await bus.resolve(child.call_id, state="succeeded", by="olga")
+    assert (await bus.wait(call.call_id)).state == "cancelled"
