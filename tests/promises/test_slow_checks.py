@@ -1,6 +1,7 @@
 """No input, output or schema can stall the bus: its check is stopped, and others are served meanwhile."""
 
 import json
+import re
 
 import pytest
 
@@ -92,7 +93,8 @@ async def test_a_slow_check_is_stopped_while_others_are_served(bus, tool, slow, 
 
     await together(others(), sender())
     assert (results[0].error.code, served > 3) == (code, True)
-    assert "The check of" in repr((await bus.history(results[0].call_id)).records)
+    # A fast machine takes the filter to the limit on memory before that on time.
+    assert re.search("The check of|it needs too much memory", repr((await bus.history(results[0].call_id)).records))
     assert (await ann.call(tool, fine)).ok
 
 

@@ -78,6 +78,8 @@ def _environment(variables: frozenset[tuple[str, str]]) -> Any:
 def _in_plain_words(cause: str) -> str:
     if missing := _MISSING_KEY.search(cause):
         return f"there is no field {missing[1][:100]!r}; test for it with has()"
+    if "bad_alloc" in cause:
+        return "it needs too much memory"
     if "Iteration budget exceeded" in cause:
         return "it takes more than 10,000 steps through lists"
     cause = re.sub(r"^[A-Z_]+: ", "", cause)[:500]

@@ -168,7 +168,9 @@ def rows_of(query):
 
 
 def alchemy(query):
-    return sqlalchemy.create_engine("sqlite://").connect().execute(sqlalchemy.text(query))
+    # The garbage collector closes the connection, in whichever thread it runs.
+    engine = sqlalchemy.create_engine("sqlite://", connect_args={"check_same_thread": False})
+    return engine.connect().execute(sqlalchemy.text(query))
 
 
 SALES = pd.DataFrame({"city": ["Oslo", "Oslo", None], "count": [1, 2, 4]})
