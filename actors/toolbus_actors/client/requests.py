@@ -169,7 +169,6 @@ def _choice(options: Mapping[str, Any]) -> ModelChoice | None:
 
 
 def _encoded(input: Input) -> msgspec.Raw:
-    is_text = isinstance(input, str | bytes)
     if isinstance(input, str | bytes):
         data = whole_json_text(input).strip() or b"{}"
     else:
@@ -177,5 +176,8 @@ def _encoded(input: Input) -> msgspec.Raw:
     if len(data) > _SENDABLE_BYTES:
         raise InputProblem(f"The input has {len(data):,} bytes, which is over the limit.", "input-too-large")
     # It is placed in the request as it is, so it must be exactly one JSON value.
-    (parse_json if is_text else check_depth)(data, _SENDABLE_DEPTH)
+    if isinstance(input, str | bytes):
+        parse_json(data, _SENDABLE_DEPTH)
+    else:
+        check_depth(data, _SENDABLE_DEPTH)
     return msgspec.Raw(data)

@@ -81,12 +81,12 @@ class Commands:
                 )
             self._writer.send(reply, refusal_result(refused))
             return
-        plain = isinstance(request, Wait) and not (request.progress or peer.only_approves)
-        if plain and call.state == "succeeded" and self._ledger.is_final(call):
-            self._writer.send_final(reply, result_of(call))
-            return
         if isinstance(request, Wait):
-            self._waiters.add(call, reply, request.until, progress=request.progress, outputs=not peer.only_approves)
+            plain = not (request.progress or peer.only_approves)
+            if plain and call.state == "succeeded" and self._ledger.is_final(call):
+                self._writer.send_final(reply, result_of(call))
+            else:
+                self._waiters.add(call, reply, request.until, progress=request.progress, outputs=not peer.only_approves)
             return
         if isinstance(request, ReadInput):
             self._writer.send(reply, CallInput(input=self._ledger.input_of(call)))

@@ -43,8 +43,9 @@ class Progression:
                 self.watch(call, step, child)
                 self._writer.wake()
         flow = call.begun_flow
-        alone = flow and not (flow.children or call.accepted.parent or call.id in self._shared)
-        if flow and alone and not flow_rules.advance(call, flow, self._ledger.now()):
+        if flow is None or flow.children or call.accepted.parent or call.id in self._shared:
+            return
+        if not flow_rules.advance(call, flow, self._ledger.now()):
             # So `advance` need not unpack a sleeping flow.
             self._changed.pop(call, None)
 

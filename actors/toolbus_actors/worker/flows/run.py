@@ -175,7 +175,8 @@ class FlowRun:
         replay, stood_at = self.replay, None
         self._hesitating += 1
         try:
-            while replay.is_behind_cancel and stood_at != (stood_at := (replay.seen, len(replay.missing_writes))):
+            while replay.is_behind_cancel and (reached := (replay.seen, len(replay.missing_writes))) != stood_at:
+                stood_at = reached
                 await asyncio.sleep(_STUCK_AFTER)
         finally:
             self._hesitating -= 1
