@@ -20,6 +20,7 @@ def version(*, reads=False, writes=False, last="refund"):
         await flow.call("do", {"name": "charge"})
         try:
             await flow.wait("go")
+            await flow.wait("go")
         except toolbus.FlowCancelled:
             await flow.undo("do", {"name": last})
             raise
@@ -72,3 +73,31 @@ async def test_a_cancelled_flow_says_that_it_waits_for_an_unknown_child_though_i
     [child] = (await orders.reaches(call, "waiting")).waiting_for
     await bus.resolve(child.call_id, state="succeeded", by="olga")
     assert (await bus.wait(call.call_id)).state == "cancelled"
+
+
+@pytest.mark.parametrize("added", ["read", "step"])
+async def test_a_cancel_that_comes_while_an_added_step_is_under_way_still_reaches_the_undo(orders, added):
+    begun = []
+
+    async def slow_at_first() -> None:
+        begun.append("step")
+        await anyio.sleep(60 if len(begun) == 1 else 0)
+
+    async def order(flow: toolbus.Flow) -> None:
+        await (flow.call("look", {"name": "hold stock"}) if added == "read" else flow.step("slow", slow_at_first))
+        await version(last="hold refund")(flow)
+
+    bus = await orders.start(version())
+    call = await orders.order()
+    await orders.deploy(order)
+    await bus.signal(call.call_id, "go")
+    await until(lambda: begun or orders.looked)
+    await bus.cancel(call.call_id)
+    await until(lambda: orders.records(call, "Interrupted"))
+    orders.release("hold stock")
+    await until(lambda: "hold refund" in orders.started)
+    await orders.deploy(order)
+    orders.release("hold refund")
+    assert (await bus.wait(call.call_id)).state == "cancelled"
+    assert orders.done == ["charge", "hold refund"]
+    assert not await orders.records(call, "Paused")

@@ -15,7 +15,7 @@ from dataclasses import dataclass
 
 from toolbus_contracts.errors import FlowCancelled
 from toolbus_contracts.lifecycle.records import Interrupted, LogRecord, Resumed, StepBegun, StepDropped, StepEnded
-from toolbus_contracts.steps import StepKind, step_id
+from toolbus_contracts.steps import StepKind, call_name, describe, step_id
 
 # Turns of the event loop in which code can react to one result, through gather or wait, before it gets the next.
 _SETTLING_TURNS = 10
@@ -61,6 +61,8 @@ class Replay:
         # A cancel is in the log, and whether the code has been told.
         self.interruption: Interrupted | None = None
         self.undoing = False
+        # How many steps have yet to learn whether they catch up. The others hear of the cancel together with them.
+        self.hesitating = 0
         self._interrupted_at = 0
         self._writes_before_cancel: set[str] = set()
         self._steps: dict[str, Step] = {}
@@ -152,6 +154,13 @@ class Replay:
         self.missing_writes.pop(id, None)
         return step
 
+    def catch_up(self, step: Step) -> Step:
+        """Let a step that the cancel has cut short be made after all. A read that is on record so needs a new name."""
+        if step.recorded:
+            step = self.ask("call", call_name(describe(step.id)[1], step.id.encode()))
+        step.catches_up, step.cut_short = True, False
+        return step
+
     def expect(self, step: Step) -> asyncio.Future[StepEnded]:
         future = step.future = asyncio.get_running_loop().create_future()
         if step.cut_short and self.undoing:
@@ -178,7 +187,7 @@ class Replay:
             self._settling -= 1
             return True
         if interrupts and (step is None or step.position > self._interrupted_at):
-            return self._may_pass(self._interrupted_at, computing) and self._interrupt()
+            return not self.hesitating and self._may_pass(self._interrupted_at, computing) and self._interrupt()
         assert step is not None and step.future is not None and step.result is not None
         if not (step.new or step.catches_up) and not self._may_pass(step.position, computing):
             return False

@@ -70,7 +70,6 @@ class FlowRun:
         self._log_is_read = asyncio.Event()
         self._abandoned: set[Step] = set()
         self._computing: set[asyncio.Timeout] = set()
-        self._hesitating = 0
         self._new_steps: set[Step] = set()
         self._result: RunResult | None = None
         # The task of its function, whether others have made steps, and those that have yet to hear of a cancel.
@@ -83,6 +82,8 @@ class FlowRun:
         self._failure: tuple[Exception, Step] | None = None
         self._quiet_checks = 0
         self._was_cancelled = False
+        # A cancel came in mid-replay. Only a run that knows of it from the top is sure to reach the undo.
+        self._starts_over = False
         self._check_is_due = False
         self._active_at, self._asked_at = time.monotonic(), 0.0
 
@@ -147,8 +148,8 @@ class FlowRun:
             await asyncio.sleep(0)
             raise asyncio.CancelledError
         step = self.replay.ask(kind, name)
-        if step.new and step.cut_short and kind in ("call", "step") and self.replay.is_behind_cancel:
-            await self._let_catch_up(step)
+        if step.cut_short and not step.writes and kind in ("call", "step") and await self._is_stuck_behind_cancel():
+            step = self.replay.catch_up(step)
         if (task := asyncio.current_task()) is not self._main:
             self._has_branches = True
             if task in self._unaware:
@@ -167,21 +168,20 @@ class FlowRun:
             self._new_steps.add(step)
         return step
 
-    async def _let_catch_up(self, step: Step) -> None:
+    async def _is_stuck_behind_cancel(self) -> bool:
         """A deploy may have put a read before the recorded writes. Cancelled there, the code would not undo them.
 
         The step may as well be one that the cancel overtook, so the other branches first get as far as they can.
         """
         replay, stood_at = self.replay, None
-        self._hesitating += 1
+        replay.hesitating += 1
         try:
             while replay.is_behind_cancel and (reached := (replay.seen, len(replay.missing_writes))) != stood_at:
                 stood_at = reached
                 await asyncio.sleep(_STUCK_AFTER)
         finally:
-            self._hesitating -= 1
-        if replay.is_behind_cancel:
-            step.catches_up, step.cut_short = True, False
+            replay.hesitating -= 1
+        return replay.is_behind_cancel
 
     def ask(self, step: Step, **fields: Any) -> None:
         self.asks.add_step(step, self._ask_for(step, **fields))
@@ -268,6 +268,7 @@ class FlowRun:
             elif isinstance(record, Interrupted):
                 self.asks.clear(keep_drops=True)
                 self._stop_computing()
+                self._starts_over = self._log_is_read.is_set() and replay.is_behind_cancel
         self.check_soon()
 
     def _stop_computing(self) -> None:
@@ -291,6 +292,8 @@ class FlowRun:
             if self.asks.can_send(self._limits) or (self._result and not self.asks.queued):
                 self._host.watch(self)
                 self._ask_now_and_then(self.job.run)
+        elif self._starts_over:
+            self._host.detach(self, RunResult(run=self.job.run, ended="interrupted"))
         elif self.replay.cursor < self._head:
             self._ask_now_and_then(ReadLog(run=self.job.run, after=self.replay.cursor))
         else:
@@ -302,7 +305,7 @@ class FlowRun:
         self._quiet_checks += 1
         asks.send(self.job, self._limits, at_rest=self._quiet_checks > _AT_REST_AFTER and not replay.has_news)
         was_undoing = replay.undoing
-        if replay.hand_over(computing=bool(self._computing or self._hesitating)):
+        if replay.hand_over(computing=bool(self._computing or replay.hesitating)):
             if replay.undoing and not was_undoing and self._has_branches:
                 self._unaware = branches.unaware_tasks()
             self.check_soon()
