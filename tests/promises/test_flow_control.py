@@ -80,6 +80,25 @@ async def test_a_small_call_does_not_overtake_a_large_one_of_its_own_session(tes
     assert warehouse.stored == list("01234567")
 
 
+async def test_a_session_asks_for_its_large_calls_together_and_they_keep_their_order_if_a_request_is_lost(
+    testbed, monkeypatch
+):
+    warehouse, asked, post = Warehouse(), [], Connection.post
+    bus = await testbed.start(warehouse.worker)
+
+    def lose_the_first(connection, subject, data, *rest):
+        if subject == credit.subject(APP):
+            asked.append(Decoder(AskCredit)(data).reply)
+            if len(asked) == 1:
+                return
+        post(connection, subject, data, *rest)
+
+    monkeypatch.setattr(Connection, "post", lose_the_first)
+    await together(*(call(bus, "chat", name=str(n), text=LARGE[:100_000]) for n in range(6)))
+    assert len(set(asked[:6])) == 6
+    assert warehouse.stored == list("012345")
+
+
 async def test_large_outputs_that_end_at_once_reach_the_core_a_few_at_a_time(testbed, monkeypatch):
     warehouse, sizes, append = Warehouse(), [], Journal.append
 

@@ -32,7 +32,7 @@ _MIB = 1024 * 1024
 # At least two, so that one sender cannot take them all.
 _PROCESSES = max(2, min(4, os.cpu_count() or 1))
 # Quick checks add up. Once those over _BRIEF have had their share of a period, only brief ones stay on the event loop.
-_PERIOD, _SHARE, _BRIEF = 0.1, 0.02, 0.0005
+_PERIOD, _SHARE, _BRIEF = 0.04, 0.02, 0.0005
 _BRIEF_STEPS = 10_000
 _IDLE_SECONDS = 60
 # What may wait: of one principal, of one app, and of all.

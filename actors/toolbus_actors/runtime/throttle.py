@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections import Counter
+from collections import deque
 from collections.abc import Hashable
 
 from toolbus_actors.runtime.link import Exchange, Link, rejection
@@ -15,7 +15,16 @@ from toolbus_contracts.wire import MAX_MESSAGE_BYTES, Decoder, encode
 _decode_credit: Decoder[Credit | Rejected] = Decoder(Credit | Rejected)
 
 # The executor serves a peer's requests in order, so this is also how far one of its connections can get ahead.
-_MAX_ASKING = 8
+_MAX_ASKING = 16
+# Fewer for one line, so that it leaves room for the others.
+_MAX_ASKING_IN_LINE = 12
+
+
+class _Line:
+    def __init__(self) -> None:
+        self.asking = asyncio.Semaphore(_MAX_ASKING_IN_LINE)
+        # For each message that waits, whether those before it have gone.
+        self.messages: deque[asyncio.Event] = deque()
 
 
 class Throttle:
@@ -29,8 +38,7 @@ class Throttle:
         self._peer = peer
         self._free_bytes = FREE_BYTES
         self._asking = asyncio.Semaphore(_MAX_ASKING)
-        self._lines: dict[Hashable, asyncio.Lock] = {}
-        self._waiting = Counter[Hashable]()
+        self._lines: dict[Hashable, _Line] = {}
         # A long wait for credit is no outage while the executor answers.
         self._heard_at = 0.0
 
@@ -50,15 +58,23 @@ class Throttle:
 
         False means that an earlier copy of it has been answered, or that the bus was silent for `patience` seconds.
         """
-        began = time.monotonic()
-        self._waiting[line] += 1
+        began, is_first = time.monotonic(), asyncio.Event()
+        waiting = self._lines.get(line) or self._lines.setdefault(line, _Line())
+        waiting.messages.append(is_first)
+        waiting.messages[0].set()
         try:
-            async with self._lines.setdefault(line, asyncio.Lock()), self._asking:
-                return await self._ask(exchange, min(size, MAX_MESSAGE_BYTES), began, patience)
+            async with waiting.asking:
+                async with self._asking:
+                    granted = await self._ask(exchange, min(size, MAX_MESSAGE_BYTES), began, patience)
+                # Credit comes in order, unless a request or a grant was lost.
+                await is_first.wait()
+                return granted
         finally:
-            self._waiting[line] -= 1
-            if not self._waiting[line]:
-                del self._waiting[line], self._lines[line]
+            waiting.messages.remove(is_first)
+            if waiting.messages:
+                waiting.messages[0].set()
+            else:
+                del self._lines[line]
 
     async def _ask(self, exchange: Exchange, size: int, began: float, patience: float) -> bool:
         subject, request = credit.subject(self._peer), encode(AskCredit(reply=exchange.reply, size=size))

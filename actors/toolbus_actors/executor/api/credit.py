@@ -7,6 +7,7 @@ as the core gets them done, and no faster.
 import math
 import time
 from collections import OrderedDict
+from functools import partial
 from typing import NamedTuple
 
 import anyio
@@ -54,7 +55,7 @@ class Credits:
         """A call or report with this reply address has been dealt with."""
         if (loan := self._loans.get(reply)) and loan.until != math.inf:
             self._loans[reply] = loan._replace(until=math.inf)
-            self._term.tasks.start_soon(self._repay_once_stored, reply)
+            self._term.writer.when_stored(partial(self._repay, reply))
 
     async def run(self) -> None:
         """Take back credit that was not used."""
@@ -106,10 +107,6 @@ class Credits:
                 self._term.link.send(request.answer_to, Credit(granted=True))
                 self._requests.move_to_end(peer)
             del requests[reply]
-
-    async def _repay_once_stored(self, reply: str) -> None:
-        await self._term.writer.stored()
-        self._repay(reply)
 
     def _repay(self, reply: str) -> None:
         self._free_bytes += self._loans.pop(reply).size

@@ -120,11 +120,14 @@ class Writer:
         """For a message that would do harm if another executor had taken over, such as that a call does not exist."""
         self._proof_wanted = True
 
-    async def stored(self) -> None:
-        """Return once all records so far are stored, and this executor is known to lead still."""
-        done = anyio.Event()
-        self._callbacks.append(done.set)
+    def when_stored(self, callback: Callable[[], None]) -> None:
+        """Call back once all records so far are stored, and this executor is known to lead still."""
+        self._callbacks.append(callback)
         self._work.set()
+
+    async def stored(self) -> None:
+        done = anyio.Event()
+        self.when_stored(done.set)
         await done.wait()
 
     def wake(self) -> None:
