@@ -43,10 +43,10 @@ def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 def _number(text: str) -> float | int:
     """A whole number becomes an exact int however it is spelled, so `1.0` is `1`."""
     approximate = float(text)
+    if approximate % 1.0 > 0.0:
+        return approximate
     if math.isinf(approximate):
         raise InputProblem(f"The number {text[:40]} is too large.")
-    if not approximate.is_integer():
-        return approximate
     exact = Decimal(text)
     if exact != (whole := int(exact)):
         raise InputProblem(f"The number {text[:40]} has too many digits to keep its fraction.")
@@ -71,9 +71,11 @@ _ESCAPE = re.compile(
     rb"\\u[dD][89abAB][0-9a-fA-F]{2}\\u[dD][c-fC-F][0-9a-fA-F]{2}|(\\u[dD][89a-fA-F][0-9a-fA-F]{2})|\\."
 )
 _BRACES_TO_BRACKETS = bytes.maketrans(b"{}", b"[]")
-_NO_MARKS = bytes(set(range(256)) - set(b'[]{}:"'))
+_NO_MARKS = bytes(set(range(256)) - set(b'[]{}"'))
 # How MessagePack begins a NaN or an infinity.
 _PACKED_NON_FINITE = re.compile(rb"\xcb[\x7f\xff][\xf0-\xff]")
+# As a Decimal writes them. Two patterns with a plain start are found faster than one with a choice, or than with `in`.
+_NAN, _INFINITY = re.compile(rb'NaN"'), re.compile(rb'Infinity"')
 # A local time before 1980. Until then, some zones were off UTC by minutes and seconds.
 _OLD_LOCAL_TIME = re.compile(rb"T(?<=(?:0\d\d|1[0-8]\d|19[0-7])\d-\d\d-\d\dT)[\d:.]+[+-]")
 _encode_sorted = msgspec.json.Encoder(order="sorted").encode
@@ -84,16 +86,14 @@ def check_size(data: bytes | msgspec.Raw, max_bytes: int) -> None:
         raise InputProblem(f"The input has {len(data):,} bytes; the limit is {max_bytes:,}.", "input-too-large")
 
 
-def _outline(data: bytes) -> bytes:
-    """The brackets and colons of a JSON text that lie outside its strings. Braces become brackets."""
+def _text_is_deeper(data: bytes, levels: int) -> bool:
+    if len(data) <= 2 * levels:
+        return False
     if b"\\" in data:
         data = data.replace(b"\\\\", b"").replace(b'\\"', b"")
     marks = data.translate(_BRACES_TO_BRACKETS, _NO_MARKS).replace(b'""', b"")
-    return b"".join(marks.split(b'"')[::2])
-
-
-def _outline_is_deeper(outline: bytes, levels: int) -> bool:
-    brackets = outline.replace(b":", b"")
+    # Those outside strings.
+    brackets = b"".join(marks.split(b'"')[::2])
     while len(brackets) > 2 * levels > 0:
         # This takes away the innermost level, everywhere.
         brackets, levels = brackets.replace(b"[]", b""), levels - 1
@@ -103,20 +103,20 @@ def _outline_is_deeper(outline: bytes, levels: int) -> bool:
 def deeper_than(value: object, levels: int) -> bool:
     """Whether a decoded value is nested more than so many levels deep."""
     try:
-        return _outline_is_deeper(_outline(_encode(value)), levels)
+        return _text_is_deeper(_encode(value), levels)
     except RecursionError:
         return True
 
 
 def check_depth(data: bytes, levels: int) -> None:
     """For a text that is known to be JSON."""
-    if data.count(b"[") + data.count(b"{") > levels and _outline_is_deeper(_outline(data), levels):
+    if _text_is_deeper(data, levels):
         raise _too_deep(levels)
 
 
 def check_claims(claims: dict[str, Any]) -> None:
     """Claims are decoded by every actor and with every record, where deep nesting would exhaust the stack."""
-    if _outline_is_deeper(_outline(data := _encode(claims)), MAX_CLAIMS_DEPTH):
+    if _text_is_deeper(data := _encode(claims), MAX_CLAIMS_DEPTH):
         raise InputProblem(f"The claims are nested more than {MAX_CLAIMS_DEPTH} levels deep.", "input-too-large")
     if len(data) > MAX_CLAIMS_BYTES:
         raise InputProblem(f"The claims are over {MAX_CLAIMS_BYTES:,} bytes.", "input-too-large")
@@ -130,7 +130,7 @@ def parse_json(data: bytes, max_depth: int) -> Any:
         raise _too_deep(max_depth) from None
     except (ValueError, ArithmeticError):
         raise _fault_in(data, max_depth) from None
-    if isinstance(value, dict | list):
+    if type(value) is dict or type(value) is list:
         # Of two equal keys the decoder keeps one, so the value then has fewer colons than the text.
         again = _encode(value)
         if again != data and again.count(b":") != data.count(b":") + _escaped_colons(data):
@@ -249,7 +249,7 @@ def to_json(value: Any) -> bytes:
         if _OLD_LOCAL_TIME.search(data):
             data = _encode(_mended(_to_builtins(value)))
         # msgspec writes NaN as null, or as a string if it is a Decimal. Only then is a second look needed.
-        if (b"null" in data and _may_hold_non_finite(value)) or b'NaN"' in data or b'Infinity"' in data:
+        if (b"null" in data and _may_hold_non_finite(value)) or _NAN.search(data) or _INFINITY.search(data):
             # A datetime as a key has to be text here, or all below it would be passed over.
             check_finite(_to_builtins(value, builtin_types=[Decimal, msgspec.Raw]))
     except RecursionError:

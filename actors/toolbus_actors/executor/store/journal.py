@@ -32,6 +32,8 @@ _DEFAULT_STORE_BYTES = 8 * GIB
 _FRAME_BYTES = 512 * 1024
 _FRAME_HEAD = re.compile(rb"toolbus/(\d+) (?:(\d+)/(\d+)\n)?")
 _STORED_OVERHEAD = 128
+# Below this, handing a commit to a thread takes longer than compressing it.
+_COMPRESSED_IN_THREAD = 256 * 1024
 _SHRINK_TO, _FULL = 0.8, 0.95
 _READ_AHEAD = 48
 _PATIENCE = 1.0
@@ -65,6 +67,8 @@ class Journal:
         self._jetstream = JetStream(link, _PATIENCE)
         self._subject = subject
         self._settings = settings
+        # Its own, which tools that fill the shared pool cannot hold up.
+        self._thread = anyio.CapacityLimiter(1)
         self.used_bytes = 0
         self.limit_bytes = 0
         self.replicated = False
@@ -172,7 +176,10 @@ class Journal:
         return frame is not None and _bookmark(at.sequence, frame) == at
 
     async def append(self, commit: bytes, end: int) -> Bookmark:
-        commit = compress(commit)
+        if len(commit) < _COMPRESSED_IN_THREAD:
+            commit = compress(commit)
+        else:
+            commit = await anyio.to_thread.run_sync(compress, commit, limiter=self._thread)
         count = -(-len(commit) // _FRAME_BYTES)
         for number in range(count):
             part = commit[number * _FRAME_BYTES : (number + 1) * _FRAME_BYTES]
