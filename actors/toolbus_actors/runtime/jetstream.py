@@ -4,7 +4,6 @@ Each method of `JetStream` asks once, and raises `TryAgain` if that did not work
 again is safe, and `persistently` does so for one that is.
 """
 
-import asyncio
 import base64
 import logging
 import math
@@ -116,6 +115,16 @@ def has_leader(info: Json) -> bool:
     return bool(info.get("cluster", {"leader": True}).get("leader"))
 
 
+class _Watch:
+    def __init__(self, link: Link) -> None:
+        self._link = link
+        self.alarm = link.alarms.add(_LEAVE_NODE_AFTER, self.leave)
+
+    def leave(self) -> None:
+        self._link.leave_node()
+        self.alarm = self._link.alarms.add(_LEAVE_NODE_AFTER, self.leave)
+
+
 class JetStream:
     """`patience` is how many seconds each request waits for its answer."""
 
@@ -192,19 +201,11 @@ class JetStream:
     @contextmanager
     def watched(self) -> Iterator[None]:
         """Try another node whenever the block is stuck: one that is cut off answers, but can do nothing."""
-        loop = asyncio.get_running_loop()
-        timer: asyncio.TimerHandle
-
-        def leave() -> None:
-            nonlocal timer
-            self._link.leave_node()
-            timer = loop.call_later(_LEAVE_NODE_AFTER, leave)
-
-        timer = loop.call_later(_LEAVE_NODE_AFTER, leave)
+        watch = _Watch(self._link)
         try:
             yield
         finally:
-            timer.cancel()
+            watch.alarm.discard(watch.leave)
 
     async def _message(self, exchange: Exchange, operation: str) -> Stored | None:
         try:

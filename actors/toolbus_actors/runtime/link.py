@@ -18,7 +18,7 @@ from anyio.abc import TaskStatus
 from toolbus_actors.runtime.connection import Connection, Handler
 from toolbus_actors.runtime.credentials import Credentials
 from toolbus_actors.runtime.handshake import Refused
-from toolbus_actors.runtime.tasks import running
+from toolbus_actors.runtime.tasks import Alarms, running
 from toolbus_contracts.calls import Done, Rejected, Retry
 from toolbus_contracts.errors import BusUnavailable, ConfigError, Forbidden, RequestRejected
 from toolbus_contracts.subjects import CORE, NAME_RULE, Peer
@@ -80,14 +80,15 @@ class Exchange:
 
     async def receive(self, timeout: float) -> bytes | None:
         """The next answer, or None when it is time to send again."""
-        if not (self._answers or self._denied or self._link.closed):
-            loop = self._link.loop
-            self._waiter = loop.create_future()
-            timer = loop.call_later(timeout, self.wake)
+        if timeout <= 0 and not self._answers:
+            await asyncio.sleep(0)
+        elif not (self._answers or self._denied or self._link.closed):
+            self._waiter = self._link.loop.create_future()
+            alarm = self._link.alarms.add(timeout, self.wake)
             try:
                 await self._waiter
             finally:
-                timer.cancel()
+                alarm.discard(self.wake)
         if self._denied:
             raise Forbidden(f"The credentials of {self._link.credentials.user} may not use {self.subject}.")
         if self._link.closed and not self._answers:
@@ -144,6 +145,7 @@ class Link:
         self.closed = False
         self.id = os.urandom(8).hex()
         self.loop = asyncio.get_running_loop()
+        self.alarms = Alarms()
         self.connection = Connection()
         self.exchanges: dict[str, Exchange] = {}
         self.on_connect: list[Callable[[], None]] = []

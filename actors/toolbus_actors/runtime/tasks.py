@@ -4,13 +4,15 @@ import asyncio
 import logging
 from collections.abc import AsyncIterator, Callable, Coroutine
 from contextlib import asynccontextmanager
-from contextvars import ContextVar
+from contextvars import Context, ContextVar
 from typing import Any
 
 import anyio
 from anyio.abc import TaskGroup
 
 log = logging.getLogger("toolbus")
+
+_ALARM_TICK, _LONGEST_ALARM = 0.005, 1e9
 
 # Set by a process that should stop when one of its background services fails.
 on_service_failure: ContextVar[Callable[[], None]] = ContextVar("on_service_failure", default=lambda: None)
@@ -75,12 +77,34 @@ class Signal:
         self._waiter: asyncio.Future[None] | None = None
 
     def set(self) -> None:
-        self._raised = True
-        if self._waiter is not None and not self._waiter.done():
-            self._waiter.set_result(None)
+        if not self._raised:
+            self._raised = True
+            if self._waiter is not None and not self._waiter.done():
+                self._waiter.set_result(None)
 
     async def wait(self) -> None:
         if not self._raised:
             self._waiter = asyncio.get_running_loop().create_future()
             await self._waiter
         self._raised = False
+
+
+class Alarms:
+    """Timers that may go off 5 ms late. Most are cancelled, which costs far less than with the event loop's own."""
+
+    def __init__(self) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._by_tick: dict[float, set[Callable[[], None]]] = {}
+
+    def add(self, seconds: float, callback: Callable[[], None]) -> set[Callable[[], None]]:
+        """To cancel it, discard the callback from the set that this returns."""
+        tick = (self._loop.time() + min(seconds, _LONGEST_ALARM)) // _ALARM_TICK + 1
+        if (due := self._by_tick.get(tick)) is None:
+            due = self._by_tick[tick] = set()
+            self._loop.call_at(tick * _ALARM_TICK, self._ring, tick, context=Context())
+        due.add(callback)
+        return due
+
+    def _ring(self, tick: float) -> None:
+        for callback in list(self._by_tick.pop(tick)):
+            callback()
