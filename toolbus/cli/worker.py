@@ -1,5 +1,6 @@
 """`toolbus worker`: run the worker that a file or module defines."""
 
+import gc
 from pathlib import Path
 from typing import Annotated
 
@@ -58,6 +59,9 @@ def worker(
 
             assert mcp is not None
             found = await service.enter(mcp_worker(mcp, name=name or "mcp"))
+        # The garbage collector need not walk all that was imported, again and again.
+        gc.collect()
+        gc.freeze()
         await service.enter(found.serve(url, creds, drain=drain))
         served = [*found.tools, *(f"{handler} (handler)" for handler in found.handlers)]
         return f"worker {found.name} with {', '.join(served)}"

@@ -104,6 +104,11 @@ class Asks:
         kept = self._steps.items() if keep_drops else ()
         self._steps = {step: each for step, each in kept if each[0].drop and not step.cut_short}
 
+    def close(self) -> None:
+        """Without the way back to its flow, that is freed at once and not by the garbage collector."""
+        self.clear()
+        self._on_change = lambda: None
+
     def can_send(self, limits: FlowJob) -> bool:
         return bool(self._steps or self._tentative or (self._queued and self._has_place(limits)))
 

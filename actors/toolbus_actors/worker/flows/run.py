@@ -94,7 +94,7 @@ class FlowRun:
 
     def drop(self) -> None:
         self.attached, self.dropped = False, True
-        self.asks.clear()
+        self.asks.close()
         self._stop_computing()
         for step in self.replay.awaited:
             if step.future:

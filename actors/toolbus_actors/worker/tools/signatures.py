@@ -55,6 +55,8 @@ def fixed_keywords(fn: Callable[..., Any]) -> set[str]:
 
 def resolved(annotation: Any, fn: Callable[..., Any], extra_names: dict[str, Any]) -> Any:
     """An annotation with its quoted names looked up where the function was written."""
+    if type(annotation) is type:
+        return annotation
     *_, written = layers(fn)
     names = getattr(written, "__globals__", None) or vars(inspect.getmodule(written) or object)
     local = {name: value for name, value in extra_names.items() if name not in names}
@@ -65,7 +67,7 @@ def resolved(annotation: Any, fn: Callable[..., Any], extra_names: dict[str, Any
             except ValueError:
                 continue
     holder = SimpleNamespace(__annotations__={"it": annotation})
-    return get_type_hints(holder, dict(names), local, include_extras=True)["it"]
+    return get_type_hints(holder, names if isinstance(names, dict) else dict(names), local, include_extras=True)["it"]
 
 
 class Docstring(NamedTuple):
