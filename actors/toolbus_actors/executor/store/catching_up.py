@@ -20,7 +20,7 @@ from toolbus_contracts.wire import encode, in_batches
 log = logging.getLogger("toolbus.executor")
 
 # In small calls. With more in memory, the garbage collector takes a quarter of the time.
-_BACKLOG = 1024
+_BACKLOG = 2048
 
 
 async def catch_up(journal: Journal, ledger: Ledger, extent: StreamState) -> None:
@@ -33,8 +33,7 @@ async def catch_up(journal: Journal, ledger: Ledger, extent: StreamState) -> Non
         async for commit, bookmark in journal.read(first, extent.last):
             ledger.take_commit(commit, bookmark)
             if ledger.backlog > _BACKLOG and not ledger.index_failing:
-                async with ledger.writing:
-                    tasks.start_soon(ledger.flush)
+                await tasks.start(ledger.flush)
             # A flush takes several turns of the event loop to reach its thread.
             await asyncio.sleep(0)
     ledger.building = False

@@ -14,6 +14,7 @@ from functools import partial
 import anyio
 import anyio.to_thread
 import msgspec
+from anyio.abc import TaskStatus
 
 from toolbus_actors.executor.store.activity import OUTCOMES, ending_of
 from toolbus_actors.executor.store.changes import Changes
@@ -231,10 +232,11 @@ class Ledger(Lookups):
         """How much the index has yet to be given, counted in small calls."""
         return (self._bytes - self._flushed_bytes) // 1000
 
-    async def flush(self) -> None:
+    async def flush(self, *, task_status: TaskStatus[None] = anyio.TASK_STATUS_IGNORED) -> None:
         """Bring the index up to the journal, and let go of what it then holds."""
         wanted = self.bookmark.sequence
         async with self.writing:
+            task_status.started()
             with anyio.CancelScope(shield=True):
                 if self.index.is_deleted:
                     log.warning("The index has been deleted, and is being written again.")
