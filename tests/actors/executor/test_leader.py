@@ -1,7 +1,13 @@
+import sqlite3
+
+import anyio
 import pytest
 
-from tests.promises.harness import Shop, record_types
+from tests.promises.harness import Shop, record_types, restart_core
 from toolbus_actors.executor.calls.waiters import Waiters
+from toolbus_actors.executor.store import writer
+from toolbus_actors.executor.store.index import Index
+from toolbus_actors.executor.store.journal import Journal
 
 
 @pytest.mark.logs_error("failed in the middle of its work")
@@ -22,3 +28,48 @@ async def test_a_failure_in_the_middle_of_a_change_stores_none_of_it(testbed, mo
     assert (result.ok, shop.started) == (True, ["a"])
     assert [call.call_id for call in await bus.calls()] == [result.call_id] != half_made
     assert await record_types(bus, result) == ["Accepted", "Started", "Finished"]
+
+
+async def test_a_stored_result_is_given_at_once_only_while_the_lead_is_not_in_doubt(testbed, monkeypatch):
+    shop = Shop()
+    session = shop.session(await testbed.start(shop.worker()))
+    await session.call("write", {"name": "a"}, key="k")
+    journal_is_back, confirm = anyio.Event(), Journal.confirm
+
+    async def slow_to_confirm(journal, end):
+        await journal_is_back.wait()
+        await confirm(journal, end)
+
+    monkeypatch.setattr(Journal, "confirm", slow_to_confirm)
+    monkeypatch.setattr(writer, "_TRUSTED_FOR", 3600)
+    assert (await session.call("write", {"name": "a"}, key="k")).replayed
+    monkeypatch.setattr(writer, "_TRUSTED_FOR", 0)
+    with anyio.move_on_after(0.3) as waiting:
+        await session.call("write", {"name": "a"}, key="k")
+    journal_is_back.set()
+    assert waiting.cancelled_caught
+    assert (await session.call("write", {"name": "a"}, key="k")).replayed
+
+
+@pytest.mark.logs_error("Cannot write the index")
+async def test_an_executor_does_not_lead_until_its_rebuilt_index_can_find_keys(testbed, monkeypatch):
+    shop, tries, index_names = Shop(), [], Index.index_names
+    session = shop.session(await testbed.start(shop.worker()))
+    await session.call("write", {"name": "a"}, key="k")
+    led_with_names, take_lead = [], writer.Writer.take_lead
+
+    def full_disk_at_first(index):
+        tries.append(index)
+        if len(tries) < 4:
+            raise sqlite3.OperationalError("database or disk is full")
+        index_names(index)
+
+    def noted(self, end):
+        led_with_names.append(self._ledger.index.has_names)
+        return take_lead(self, end)
+
+    monkeypatch.setattr(Index, "index_names", full_disk_at_first)
+    monkeypatch.setattr(writer.Writer, "take_lead", noted)
+    await restart_core(testbed, cold=True)
+    assert (await session.call("write", {"name": "a"}, key="k")).replayed
+    assert (led_with_names, len(tries)) == ([True], 4)
