@@ -7,8 +7,9 @@ process that can be stopped. Outside `quickly` they do nothing.
 
 from collections.abc import Callable
 from contextvars import ContextVar
-from dataclasses import dataclass
 from typing import TypeVar
+
+import msgspec
 
 T = TypeVar("T")
 
@@ -22,8 +23,7 @@ class Costly(BaseException):
     """This check may take long. It is no Exception, so that no check mistakes it for a fault in its input."""
 
 
-@dataclass(slots=True)
-class _Allowance:
+class _Allowance(msgspec.Struct, gc=False):
     steps: float
     size: int = 1
 
@@ -49,7 +49,8 @@ def reading(data: bytes) -> int:
     if size * _STEPS_TO_READ <= QUICK_STEPS:
         size += len(data) - len(data.translate(None, b",[{"))
     if allowance := _allowance.get():
-        allowance.size = max(size, allowance.size)
+        if size > allowance.size:
+            allowance.size = size
         allowance.steps -= size * _STEPS_TO_READ
         if allowance.steps < 0:
             raise Costly

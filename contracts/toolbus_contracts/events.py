@@ -63,21 +63,22 @@ class EventNote(Part, frozen=True, kw_only=True):
     artifact: str | None = None
 
 
-_NOTED = (Progressed, Produced, Finished, Refused, LateResult, Paused)
+_NO_NOTE = EventNote()
+_SHOW_THEIR_ERROR = frozenset((Finished, Refused, LateResult, Paused))
 
 
-def note_of(record: CallRecord) -> EventNote | None:
-    if not isinstance(record, _NOTED):
-        return None
-    if isinstance(record, Progressed):
+def note_of(record: CallRecord) -> EventNote:
+    # Each record passes here, and `isinstance` is slow to say no to a struct.
+    if type(record) is Progressed:
         return EventNote(data=record.data)
-    if isinstance(record, Produced):
+    if type(record) is Produced:
         return EventNote(artifact=record.artifact)
-    return EventNote(code=record.error.code, message=record.error.message) if record.error else None
+    error = getattr(record, "error") if type(record) in _SHOW_THEIR_ERROR else None  # noqa: B009
+    return EventNote(code=error.code, message=error.message) if error else _NO_NOTE
 
 
 def events_of(
-    position: int, at: float, types: Iterable[str], note: EventNote | None, identity: Sequence[Any]
+    position: int, at: float, types: Iterable[str], note: EventNote, identity: Sequence[Any]
 ) -> list[CallEvent]:
     """`identity` is the call's id, app, principal, session, tool, key and parent."""
     call_id, app, principal, session, tool, key, parent = identity
@@ -92,10 +93,10 @@ def events_of(
             session=session,
             tool=tool,
             key=key,
-            code=note.code if note else None,
-            message=note.message if note else None,
-            data=note.data if note else NULL,
-            artifact=note.artifact if note else None,
+            code=note.code,
+            message=note.message,
+            data=note.data,
+            artifact=note.artifact,
             parent=parent,
         )
         for number, event_type in enumerate(types, position * EVENTS_PER_RECORD)

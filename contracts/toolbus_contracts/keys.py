@@ -8,6 +8,7 @@ from toolbus_contracts.wire import encode
 
 KEY_BYTES = 16
 _CALL_ID = re.compile(r"([0-9a-f]{13,15})[0-9a-f]{8}")
+_tails: list[str] = []
 
 
 def _digest(*parts: str) -> bytes:
@@ -28,9 +29,16 @@ def gone(key: bytes) -> bytes:
     return b"G" + key
 
 
+def _random_tail() -> str:
+    """One request to the system serves many ids."""
+    if not _tails:
+        _tails.extend(os.urandom(4096).hex(" ", 4).split())
+    return _tails.pop()
+
+
 def new_call_id(position: int) -> str:
     """An id holds the position of the call's first record, so finding a call needs no index of ids."""
-    return f"{position:013x}{os.urandom(4).hex()}"
+    return f"{position:013x}{_random_tail()}"
 
 
 def position_of(call_id: str) -> int | None:

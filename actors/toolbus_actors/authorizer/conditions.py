@@ -1,7 +1,6 @@
 """CEL expressions over a call: a rule's `when`, and those that give other values."""
 
 import re
-from functools import cached_property
 from typing import Any
 
 import msgspec
@@ -32,12 +31,16 @@ class Variables:
     def __init__(self, question: Question, schema: Schema | None = None) -> None:
         self._question = question
         self._schema = schema
+        self._fields: dict[str, msgspec.Raw] = {}
         self._typed: dict[str, Any] = {}
 
     def input(self, fields: frozenset[str] | None) -> dict[str, Any]:
         """These fields of the input, or all. The input may be large, so the others are not decoded."""
         if fields is None:
             reading(bytes(self._question.input))
+        if not self._fields:
+            spend(len(self._question.input))
+            self._fields = _split_input(self._question.input)
         return {
             name: self._field(name) for name in (self._fields if fields is None else fields) if name in self._fields
         }
@@ -57,11 +60,6 @@ class Variables:
             except OverflowError:
                 raise ExpressionFailed(f"a number in {name[:100]!r} is too large for a double") from None
         return self._typed[name]
-
-    @cached_property
-    def _fields(self) -> dict[str, msgspec.Raw]:
-        spend(len(self._question.input))
-        return _split_input(self._question.input)
 
 
 class CallExpression(Expression):

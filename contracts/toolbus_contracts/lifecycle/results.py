@@ -18,7 +18,7 @@ def result_of(call: Call, *, replayed: bool = False, alias: Aliased | None = Non
     error = call.over_all_runs(outcome.error, declined=outcome.declined) if outcome and outcome.error else None
     return CallResult(
         call_id=accepted.call_id,
-        order=position_of(accepted.call_id) or 0,
+        order=call.position,
         tool=accepted.tool,
         key=(alias or accepted).key,
         state=call.state,
@@ -26,7 +26,7 @@ def result_of(call: Call, *, replayed: bool = False, alias: Aliased | None = Non
         projected=outcome.projected if outcome else False,
         model_output=outcome.model_output if outcome else NULL,
         error=call.flow.pause.error if call.flow and call.flow.pause else error,
-        waiting_for=waiting_for(call),
+        waiting_for=waiting_for(call) if call.flow else [],
         replayed=replayed,
         repeatable=accepted.repeatable,
         effect_possible=error is not None and accepted.effect != "read" and not call.changed_nothing,

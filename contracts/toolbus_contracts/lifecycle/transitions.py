@@ -114,7 +114,7 @@ class IllegalTransition(Exception):
 
 
 def check(stage: Stage, record: CallRecord, *, flow: bool = False) -> None:
-    step = record.state if isinstance(record, Finished) else type(record)
+    step = record.state if type(record) is Finished else type(record)
     if step not in TRANSITIONS[stage] and not (flow and step in FLOW_TRANSITIONS.get(stage, ())):
         name = f"The outcome {step}" if isinstance(step, str) else step.__name__
         raise IllegalTransition(f"{name} cannot follow in call {record.call_id}, whose stage is {stage}.")

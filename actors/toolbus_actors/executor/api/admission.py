@@ -58,17 +58,18 @@ class Admission:
             routed = screened
         request, route = routed.request, routed.route
         identity = keys.identity(routed.app, request.principal, request.session, request.tool, request.key)
-        earlier = self._ledger.find_key(identity)
+        met = self._ledger.has_met(identity, routed.app, request.request_id)
+        earlier = self._ledger.find_key(identity) if met else None
         if earlier and earlier.accepted.request_id == request.request_id:
             self._waiters.add(earlier, routed.reply, request.until, progress=request.progress)
-        elif withdrawn := self._ledger.find_withdrawn(routed.app, request.request_id):
+        elif met and (withdrawn := self._ledger.find_withdrawn(routed.app, request.request_id)):
             self._writer.send(routed.reply, refusal_result(self._refusal(routed, withdrawn.call_id, withdrawn.error)))
         elif routed.revision is not None and routed.revision != self._roster.entry(request.tool).revision:
             self._link.send(subjects.CATALOG_CHANGED, CatalogChanged(tool=request.tool))
             self._link.send(routed.reply, Retry())
         elif earlier and (not earlier.frees_key or request.if_new == "cancel"):
             self._replay_or_refuse(routed, earlier, by_business_id=False)
-        elif self._ledger.is_gone(identity):
+        elif met and self._ledger.is_gone(identity):
             self._refuse(routed, failure("result-gone"))
         elif request.tool in CAPABILITIES and not self._roster.complete:
             # With half of the live models known, it would be refused, or accepted without its fallbacks.

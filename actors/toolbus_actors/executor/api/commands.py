@@ -83,7 +83,7 @@ class Commands:
             return
         if isinstance(request, Wait):
             plain = not (request.progress or peer.only_approves)
-            if plain and call.state == "succeeded" and self._ledger.is_final(call):
+            if plain and self._ledger.has_succeeded_for_good(call):
                 self._writer.send_final(reply, result_of(call))
             else:
                 self._waiters.add(call, reply, request.until, progress=request.progress, outputs=not peer.only_approves)

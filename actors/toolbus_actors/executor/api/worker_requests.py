@@ -143,7 +143,7 @@ class WorkerRequests:
         result = result_of(call) if call else refusal_result(refused) if refused else None
         if result is None or tool not in (result.tool, subjects.ALL_TOOLS):
             self._replies.reject(reply, CallNotFound(f"No call has the id {message.call_id!r}."))
-        elif isinstance(message, FetchResult) and call and call.state == "succeeded" and self._ledger.is_final(call):
+        elif isinstance(message, FetchResult) and call and self._ledger.has_succeeded_for_good(call):
             self._writer.send_final(reply, result)
         elif isinstance(message, FetchResult):
             self._writer.send(reply, result)

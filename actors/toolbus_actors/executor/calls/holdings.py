@@ -1,7 +1,6 @@
 """Who is refused first when a tool's queue or the store is nearly full: those who hold most of it."""
 
-from collections import Counter
-from typing import TypeVar
+from collections import Counter, defaultdict
 
 import msgspec
 
@@ -29,11 +28,31 @@ _RECORD_BYTES = 700
 # An app and a principal, or a group of `fair_by`. "" stands for the whole app, and as the app for the whole bus.
 Holder = tuple[str, str]
 _EVERYONE = ("", "")
-_Key = TypeVar("_Key")
 
 
 def _hashed(holder: Holder) -> str:
     return keys.business_id(*holder)[:8].hex()
+
+
+class _Tally:
+    """A count of calls, also by app and by group."""
+
+    def __init__(self) -> None:
+        self.total = 0
+        self._apps: dict[str, dict[str, int]] = {}
+
+    def of(self, app: str, group: str) -> int:
+        """As in a `Holder`, "" stands for all."""
+        return self._apps.get(app, {}).get(group, 0) if app else self.total
+
+    def add(self, app: str, group: str, step: int) -> None:
+        self.total += step
+        groups = self._apps.get(app) or self._apps.setdefault(app, {"": 0})
+        groups[""] += step
+        if count := groups.get(group, 0) + step:
+            groups[group] = count
+        else:
+            del groups[group]
 
 
 class Holdings:
@@ -43,20 +62,19 @@ class Holdings:
         self._term = term
         # For each active call, whether it waits.
         self._calls: dict[LedgerCall, bool] = {}
-        self._active: dict[Holder, int] = {}
+        self._active = _Tally()
         self._flows = 0
-        self._waiting: dict[tuple[str, str, str], int] = {}
+        # By tool.
+        self._waiting: defaultdict[str, _Tally] = defaultdict(_Tally)
         memo = term.ledger.recall(_WRITERS_KEY)
         self._written: Counter[str] = Counter(msgspec.json.decode(memo.value) if memo else {})
         self._recent: dict[Holder, int] = {}
         self._unsaved_bytes = 0
 
     def admits(self, tool: str, app: str, group: str, size: int, *, child: bool = False) -> bool:
-        waiting, budget = self._waiting, self._term.budget
-        free = self._term.settings.max_waiting - waiting.get((tool, "", ""), 0)
-        if waiting.get((tool, app, group), 0) >= free * _PRINCIPAL_PLACES:
-            return False
-        if waiting.get((tool, app, ""), 0) >= free * _APP_PLACES:
+        waiting, budget = self._waiting[tool], self._term.budget
+        free = self._term.settings.max_waiting - waiting.total
+        if waiting.of(app, group) >= free * _PRINCIPAL_PLACES or waiting.of(app, "") >= free * _APP_PLACES:
             return False
         # A child may use what is set aside for flows, or a store that they fill would let none of them finish.
         active = len(self._calls) - (self._flows * (CALL_BYTES - ENDING_BYTES) // CALL_BYTES if child else 0)
@@ -67,25 +85,25 @@ class Holdings:
         return budget.to_accept(size, active, reserve=max(1 - held, 0))
 
     def update(self, call: LedgerCall) -> None:
-        waited, waits = self._calls.get(call), call.state in _WAITING
-        if waited is waits and call.active:
+        waited, waits, active = self._calls.get(call), call.state in _WAITING, call.active
+        if waited is waits and active:
             return
         accepted = call.accepted
-        app, group, tool = accepted.app, accepted.group or accepted.principal, accepted.tool
-        if step := waits - bool(waited):
-            _add(self._waiting, ((tool, "", ""), (tool, app, ""), (tool, app, group)), step)
-        if step := call.active - (waited is not None):
+        holder = accepted.app, accepted.group or accepted.principal
+        if waits is not bool(waited):
+            self._waiting[accepted.tool].add(*holder, 1 if waits else -1)
+        if step := active - (waited is not None):
             self._flows += step * accepted.flow
-            _add(self._active, (_EVERYONE, (app, ""), (app, group)), step)
-            self._wrote((app, group), len(call.outcome.output) if call.outcome else len(accepted.input) + _RECORD_BYTES)
-        if call.active:
+            self._active.add(*holder, step)
+            self._wrote(holder, len(call.outcome.output) if call.outcome else len(accepted.input) + _RECORD_BYTES)
+        if active:
             self._calls[call] = waits
         else:
             self._calls.pop(call, None)
 
     def _bytes_of(self, holder: Holder) -> float:
         self._fold()
-        return self._written[_hashed(holder)] + self._active.get(holder, 0) * CALL_BYTES
+        return self._written[_hashed(holder)] + self._active.of(*holder) * CALL_BYTES
 
     def _wrote(self, holder: Holder, size: int) -> None:
         self._recent[holder] = self._recent.get(holder, 0) + size
@@ -110,11 +128,3 @@ class Holdings:
         self._recent.clear()
         if len(self._written) > _RECENT_WRITERS:
             self._written = Counter(dict(self._written.most_common(_KEPT_WRITERS)))
-
-
-def _add(counts: dict[_Key, int], names: tuple[_Key, ...], step: int) -> None:
-    for name in names:
-        if count := counts.get(name, 0) + step:
-            counts[name] = count
-        else:
-            del counts[name]

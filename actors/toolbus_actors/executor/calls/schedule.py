@@ -50,29 +50,30 @@ class Schedule:
         return len(self._where)
 
     def update(self, call: LedgerCall) -> None:
-        tool = call.accepted.tool
+        tool, state, active = call.accepted.tool, call.state, call.active
         where = self._where.get(call)
         if where is None:
-            if not call.active:
+            if not active:
                 return
             where = self._where[call] = _Where()
             self.by_tool.setdefault(tool, {})[call] = None
         else:
             self.counts[tool, where.state] -= 1
         self._set_timer(call, where)
-        if call.state != "queued":
+        if state != "queued":
             where.offered = False
-            self._dequeue(call, where, had_turn=call.state == "running")
-        if not call.active:
+            self._dequeue(call, where, had_turn=state == "running")
+        if not active:
             del self._where[call], self.by_tool[tool][call]
             self._leave_lane(call, where)
             return
-        where.state = call.state
-        self.counts[tool, call.state] += 1
+        where.state = state
+        self.counts[tool, state] += 1
         if call.runnable and where.lane is None and (lane := call.lane):
             where.lane = lane
             self._lanes.setdefault(lane, OrderedDict())[call] = None
-        self._enqueue(call, where, "first" if call.runs else "last")
+        if state == "queued":
+            self._enqueue(call, where, "first" if call.runs else "last")
 
     def offer(self, call: LedgerCall) -> None:
         """Take the call out of its queue until `put_back`, while a worker is asked whether it is there."""
@@ -118,10 +119,13 @@ class Schedule:
                 calls.clear()
         if tick is not None:
             if tick not in self._timers:
+                self._drop_empty_ticks()
                 self._timers[tick] = set()
                 heapq.heappush(self._ticks, tick)
             self._timers[tick].add(call)
         where.tick = tick
+
+    def _drop_empty_ticks(self) -> None:
         if len(self._ticks) > 2 * len(self._where) + 10_000:
             self._timers = {tick: calls for tick, calls in self._timers.items() if calls}
             self._ticks = sorted(self._timers)

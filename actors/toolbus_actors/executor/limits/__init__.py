@@ -102,6 +102,8 @@ class Limits:
 
     def longest_wait(self, verdict: Verdict) -> float:
         """The longest window that the call may have to sit out before it starts."""
+        if not verdict.shares:
+            return 0
         return max((self.books.terms[each.limit].window for each in verdict.shares if each.waits), default=0)
 
     def full_count(self, call: LedgerCall) -> CountKey | None:

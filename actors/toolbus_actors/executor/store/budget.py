@@ -52,7 +52,8 @@ class Budget:
         self._ledger = ledger
         self._writer = writer
         self._settings = settings
-        self._running: set[LedgerCall] = set()
+        # The room that is set aside for each running call's result.
+        self._running: dict[LedgerCall, int] = {}
         self._running_bytes = 0
         self._large: set[LedgerCall] = set()
         self._pruning_bytes = _PRUNING_BYTES
@@ -107,21 +108,21 @@ class Budget:
 
     def to_prune(self, size: int) -> bool:
         """The copies are freed again at once, but must not take the room of the running calls' results meanwhile."""
-        return self._below(self._running_bytes + size, self._journal.limit_bytes * _PRUNE_BELOW)
+        limit, used = self._journal.limit_bytes, self._journal.used_bytes + self._writer.unstored_bytes
+        return used + self._running_bytes + size < limit * _PRUNE_BELOW or limit < 0
 
     def _fits(self, size: int, share: float) -> bool:
-        limit = self._journal.limit_bytes
-        return self._below(size, min(limit * share, limit - self._pruning_bytes))
-
-    def _below(self, size: int, mark: float) -> bool:
-        return self._journal.limit_bytes < 0 or self._journal.used_bytes + self._writer.unstored_bytes + size < mark
+        limit, needed = self._journal.limit_bytes, self._journal.used_bytes + self._writer.unstored_bytes + size
+        return (needed < limit * share and needed < limit - self._pruning_bytes) or limit < 0
 
     def update(self, call: LedgerCall) -> None:
         if call.size > _PRUNING_BYTES:
             self._large.add(call)
-        if call.held != (call in self._running):
-            self._running ^= {call}
-            self._running_bytes += _largest_ending(call) * (1 if call.held else -1)
+        if not call.held:
+            self._running_bytes -= self._running.pop(call, 0)
+        elif call not in self._running:
+            room = self._running[call] = _largest_ending(call)
+            self._running_bytes += room
 
     def measure(self) -> None:
         now = time.monotonic()

@@ -39,6 +39,14 @@ _UPDATE_STANDING = ", ".join(
     else f"{column} = excluded.{column}"
     for column in Standing.__struct_fields__
 )
+_HOLDERS = (
+    "SELECT position, position FROM calls WHERE key_hash = ?1 AND key_hash != 0"
+    " UNION ALL SELECT position, position FROM calls WHERE once_hash = ?1 AND once_hash != 0"
+    " UNION ALL SELECT position, call FROM aliases WHERE key_hash = ?1"
+)
+_ANY_TRACE = (
+    f"{_HOLDERS} UNION ALL SELECT 0, 0 FROM memos WHERE key = ?2 UNION ALL SELECT 0, 0 FROM facts WHERE name = ?3"
+)
 
 
 class Whereabouts(NamedTuple):
@@ -153,13 +161,12 @@ class Index:
 
     def holders(self, key: bytes) -> list[int]:
         """The calls that may have this key, the latest to take it first."""
-        rows = self._lookups().execute(
-            "SELECT position, position FROM calls WHERE key_hash = ?1 AND key_hash != 0"
-            " UNION ALL SELECT position, position FROM calls WHERE once_hash = ?1 AND once_hash != 0"
-            " UNION ALL SELECT position, call FROM aliases WHERE key_hash = ?1 ORDER BY 1 DESC LIMIT 8",
-            (key_hash(key),),
-        )
-        return [call for _, call in rows]
+        rows = self._lookups().execute(_HOLDERS, (key_hash(key),)).fetchall()
+        return [call for _, call in sorted(rows, reverse=True)[:8]]
+
+    def may_know(self, key: bytes, memo: bytes, fact: str) -> bool:
+        """False if `holders`, `memo` and `fact` would all find nothing. One query is faster than those three."""
+        return self._lookups().execute(_ANY_TRACE, (key_hash(key), memo, fact)).fetchone() is not None
 
     def size_of(self, call: int) -> int:
         """The bytes of a call's records, compressed."""

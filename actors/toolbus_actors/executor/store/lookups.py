@@ -72,6 +72,16 @@ class Lookups:
         entry = self._entry_of(call_id)
         return entry.call if entry else None
 
+    def has_met(self, key: bytes, app: str, request_id: str) -> bool:
+        """False if `find_key`, `is_gone` and `find_withdrawn` would all find nothing, as for most calls."""
+        gone, withdrawn = keys.gone(key), withdrawn_name(app, request_id)
+        return (
+            key in self._new_keys
+            or gone in self._new_memos
+            or withdrawn in self._new_withdrawn
+            or self.index.may_know(key, gone, withdrawn)
+        )
+
     def find_key(self, key: bytes) -> LedgerCall | None:
         """The call that took this key or business id last."""
         for position in [new.position] if (new := self._new_keys.get(key)) else self.index.holders(key):
@@ -102,6 +112,9 @@ class Lookups:
     def is_final(self, call: LedgerCall) -> bool:
         """It is done, and that is stored."""
         return call.done_at is not None and call.last <= self.stored_position
+
+    def has_succeeded_for_good(self, call: LedgerCall) -> bool:
+        return call.state == "succeeded" and self.is_final(call)
 
     def input_of(self, call: Call) -> msgspec.Raw:
         """What the tool gets: the caller's input, unless an approver changed it."""

@@ -103,7 +103,7 @@ class Fleet:
             return
         # The copy may have left, or left and come back, while the output was being checked.
         live = self._roster.get(copy.worker, copy.id)
-        self._result(live or copy, result)
+        self._result(live or copy, result, call)
         if live:
             live.acknowledge(result.run)
         self._writer.wake()
@@ -121,7 +121,8 @@ class Fleet:
             self._roster.review(copy)
             self._writer.wake()
             for run in [run for run, carried_by in copy.runs.items() if carried_by == int(number)]:
-                self._result(copy, RunResult(run=run, ended="unstarted", detail="The worker was not connected."))
+                unstarted = RunResult(run=run, ended="unstarted", detail="The worker was not connected.")
+                self._result(copy, unstarted, self._call_of(copy, run))
 
     def check_leases(self, listening_since: float) -> None:
         """Silence counts only for as long as this executor was able to hear."""
@@ -144,7 +145,7 @@ class Fleet:
         for run in [run for run, carried_by in copy.runs.items() if carried_by <= obeyed and run not in held]:
             call = self._call_of(copy, run)
             if call and call.held:
-                self._result(copy, RunResult(run=run, ended="unstarted", detail=detail))
+                self._result(copy, RunResult(run=run, ended="unstarted", detail=detail), call)
             else:
                 copy.end(run)
 
@@ -155,13 +156,13 @@ class Fleet:
         """Only the copy that a run was started on can speak for it, and only for the call's latest run."""
         call = self._ledger.find(run.partition(".")[0])
         started = call and call.started
-        if call and started and call.run == run and (started.worker, started.instance) == (copy.worker, copy.id):
+        if call and started and started.instance == copy.id and started.worker == copy.worker and call.run == run:
             return call
         return None
 
-    def _result(self, copy: WorkerCopy, result: RunResult) -> None:
+    def _result(self, copy: WorkerCopy, result: RunResult, call: LedgerCall | None) -> None:
         copy.end(result.run)
-        if call := self._call_of(copy, result.run):
+        if call:
             if call.accepted.models:
                 self._store_progress(call, self._streamed.take(call))
             if result.ended == "model-failed":

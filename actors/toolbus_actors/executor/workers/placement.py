@@ -34,6 +34,10 @@ def _preferred_by_flow(call: LedgerCall, able: list[WorkerCopy]) -> WorkerCopy |
     return next((each for each in able if each.id == call.started.instance), None)
 
 
+def _idleness(copy: WorkerCopy) -> tuple[float, int]:
+    return copy.free_slots / copy.concurrency, -copy.given_at
+
+
 class ToolPlacement:
     def __init__(self, term: Term, schedule: Schedule, roster: Roster) -> None:
         self._ledger, self._writer, self._schedule, self._roster = term.ledger, term.writer, schedule, roster
@@ -47,9 +51,7 @@ class ToolPlacement:
         ]
         if not able:
             return None
-        copy = _preferred_by_flow(call, able) or max(
-            able, key=lambda each: (each.free_slots / each.concurrency, -each.given_at)
-        )
+        copy = able[0] if len(able) == 1 else _preferred_by_flow(call, able) or max(able, key=_idleness)
         version = copy.versions[tool]
         fits = version == call.accepted.version or self._fits(call, self._ledger.facts.tools[tool].versions[version])
         if fits:
