@@ -88,14 +88,16 @@ async def test_a_session_asks_for_its_large_calls_together_and_they_keep_their_o
 
     def lose_the_first(connection, subject, data, *rest):
         if subject == credit.subject(APP):
-            asked.append(Decoder(AskCredit)(data).reply)
+            asked.append(Decoder(AskCredit)(data))
             if len(asked) == 1:
                 return
         post(connection, subject, data, *rest)
 
     monkeypatch.setattr(Connection, "post", lose_the_first)
     await together(*(call(bus, "chat", name=str(n), text=LARGE[:100_000]) for n in range(6)))
-    assert len(set(asked[:6])) == 6
+    assert len({each.reply for each in asked[:6]}) == 6
+    # The others give their credit back while they wait for the first.
+    assert {each.reply for each in asked if not each.size} >= {each.reply for each in asked[1:6]}
     assert warehouse.stored == list("012345")
 
 

@@ -205,7 +205,7 @@ class JetStream:
         try:
             yield
         finally:
-            watch.alarm.discard(watch.leave)
+            watch.alarm.pop(watch.leave, None)
 
     async def _message(self, exchange: Exchange, operation: str) -> Stored | None:
         try:

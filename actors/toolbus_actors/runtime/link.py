@@ -88,7 +88,7 @@ class Exchange:
             try:
                 await self._waiter
             finally:
-                alarm.discard(self.wake)
+                alarm.pop(self.wake, None)
         if self._denied:
             raise Forbidden(f"The credentials of {self._link.credentials.user} may not use {self.subject}.")
         if self._link.closed and not self._answers:

@@ -94,15 +94,15 @@ class Alarms:
 
     def __init__(self) -> None:
         self._loop = asyncio.get_running_loop()
-        self._by_tick: dict[float, set[Callable[[], None]]] = {}
+        self._by_tick: dict[float, dict[Callable[[], None], None]] = {}
 
-    def add(self, seconds: float, callback: Callable[[], None]) -> set[Callable[[], None]]:
-        """To cancel it, discard the callback from the set that this returns."""
+    def add(self, seconds: float, callback: Callable[[], None]) -> dict[Callable[[], None], None]:
+        """To cancel it, pop the callback from what this returns. Alarms of one tick go off in the order of adding."""
         tick = (self._loop.time() + min(seconds, _LONGEST_ALARM)) // _ALARM_TICK + 1
         if (due := self._by_tick.get(tick)) is None:
-            due = self._by_tick[tick] = set()
+            due = self._by_tick[tick] = {}
             self._loop.call_at(tick * _ALARM_TICK, self._ring, tick, context=Context())
-        due.add(callback)
+        due[callback] = None
         return due
 
     def _ring(self, tick: float) -> None:

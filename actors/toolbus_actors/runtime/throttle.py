@@ -4,6 +4,7 @@ import asyncio
 import time
 from collections import deque
 from collections.abc import Hashable
+from itertools import islice
 
 from toolbus_actors.runtime.link import Exchange, Link, rejection
 from toolbus_contracts import credit
@@ -20,13 +21,6 @@ _MAX_ASKING = 16
 _MAX_ASKING_IN_LINE = 12
 
 
-class _Line:
-    def __init__(self) -> None:
-        self.asking = asyncio.Semaphore(_MAX_ASKING_IN_LINE)
-        # For each message that waits, whether those before it have gone.
-        self.messages: deque[asyncio.Event] = deque()
-
-
 class Throttle:
     """Decides when a peer may send a message to the core over one link.
 
@@ -38,7 +32,8 @@ class Throttle:
         self._peer = peer
         self._free_bytes = FREE_BYTES
         self._asking = asyncio.Semaphore(_MAX_ASKING)
-        self._lines: dict[Hashable, _Line] = {}
+        # For each message that waits in a line, whether it may ask.
+        self._lines: dict[Hashable, deque[asyncio.Event]] = {}
         # A long wait for credit is no outage while the executor answers.
         self._heard_at = 0.0
 
@@ -58,23 +53,29 @@ class Throttle:
 
         False means that an earlier copy of it has been answered, or that the bus was silent for `patience` seconds.
         """
-        began, is_first = time.monotonic(), asyncio.Event()
-        waiting = self._lines.get(line) or self._lines.setdefault(line, _Line())
-        waiting.messages.append(is_first)
-        waiting.messages[0].set()
+        began, may_ask, waiting = time.monotonic(), asyncio.Event(), self._lines.setdefault(line, deque())
+        waiting.append(may_ask)
+        if len(waiting) <= _MAX_ASKING_IN_LINE:
+            may_ask.set()
         try:
-            async with waiting.asking:
+            while True:
+                await may_ask.wait()
                 async with self._asking:
                     granted = await self._ask(exchange, min(size, MAX_MESSAGE_BYTES), began, patience)
-                # Credit comes in order, unless a request or a grant was lost.
-                await is_first.wait()
-                return granted
+                if not granted or waiting[0] is may_ask:
+                    return granted
+                # Credit comes in order unless a request or a grant was lost. Then it goes back, until the line moves.
+                self._withdraw(exchange)
+                may_ask.clear()
         finally:
-            waiting.messages.remove(is_first)
-            if waiting.messages:
-                waiting.messages[0].set()
-            else:
+            waiting.remove(may_ask)
+            for each in islice(waiting, _MAX_ASKING_IN_LINE):
+                each.set()
+            if not waiting:
                 del self._lines[line]
+
+    def _withdraw(self, exchange: Exchange) -> None:
+        self._link.send(credit.subject(self._peer), AskCredit(reply=exchange.reply, size=0))
 
     async def _ask(self, exchange: Exchange, size: int, began: float, patience: float) -> bool:
         subject, request = credit.subject(self._peer), encode(AskCredit(reply=exchange.reply, size=size))
@@ -92,4 +93,4 @@ class Throttle:
                 return False
             finally:
                 if asking.subject and not granted:
-                    self._link.send(subject, AskCredit(reply=exchange.reply, size=0))
+                    self._withdraw(exchange)

@@ -19,7 +19,7 @@ from toolbus_contracts.wire import encode, in_batches
 
 log = logging.getLogger("toolbus.executor")
 
-# In small calls. With more in memory, the garbage collector takes a quarter of the time.
+# In small calls. Larger batches are no faster, as they give the garbage collector more to walk.
 _BACKLOG = 2048
 
 

@@ -40,7 +40,7 @@ _TEXT = (
 )
 _DICTIONARY = zstandard.ZstdCompressionDict(_TABLES + _TEXT, dict_type=zstandard.DICT_TYPE_FULLDICT)
 _FORMAT = zstandard.FORMAT_ZSTD1_MAGICLESS
-# From here on the dictionary saves about a hundredth of the bytes, and takes a third of the time. A frame that was
+# From here on the dictionary saves about a hundredth of the bytes, and takes half as long again. A frame that was
 # made without it is read with it all the same, as it starts from Zstandard's own repeat offsets.
 _LARGE_BYTES = 16 * 1024
 
