@@ -286,6 +286,8 @@ class StepBegun(CallRecord, frozen=True, kw_only=True):
     child: str | None = None
     # The child is no read, so a replay must ask for it again.
     writes: bool = False
+    # A read that a replay asked for before it had reached its recorded writes.
+    guarded: bool = False
     # The flow wants to hear the child's progress.
     progress: bool = False
     # When the sleep or the wait ends; 0 if it need not.

@@ -101,3 +101,69 @@ async def test_a_cancel_that_comes_while_an_added_step_is_under_way_still_reache
     assert (await bus.wait(call.call_id)).state == "cancelled"
     assert orders.done == ["charge", "hold refund"]
     assert not await orders.records(call, "Paused")
+
+
+async def test_a_slow_added_step_holds_the_cancel_back_from_the_other_branches(orders):
+    def two_branches(*, added):
+        async def order(flow: toolbus.Flow) -> None:
+            charged = []
+
+            async def charge():
+                if added:
+                    await flow.call("look", {"name": "stock"})
+                    await flow.step("slow", asyncio.sleep, 0.2)
+                charged.append(await flow.call("parallel", {"name": "charge"}))
+
+            async def reserve():
+                await flow.call("parallel", {"name": "reserve"})
+                await flow.wait("go")
+
+            try:
+                await asyncio.gather(reserve(), charge())
+            except toolbus.FlowCancelled:
+                await flow.undo("do", {"name": f"refund {len(charged)}"})
+                raise
+
+        return order
+
+    bus = await orders.start(two_branches(added=False))
+    call = await orders.order()
+    await orders.stop_worker()
+    await bus.cancel(call.call_id)
+    await orders.deploy(two_branches(added=True))
+    assert (await bus.wait(call.call_id)).state == "cancelled"
+    assert sorted(orders.done) == ["charge", "refund 1", "reserve"]
+
+
+async def test_a_read_of_the_first_run_that_the_cancel_cut_short_is_not_made_again(orders):
+    async def order(flow: toolbus.Flow) -> None:
+        async def late():
+            await asyncio.sleep(0.5)
+            await version()(flow)
+
+        [read, _] = await asyncio.gather(flow.call("look", {"name": "hold"}), late(), return_exceptions=True)
+        raise read
+
+    bus = await orders.start(order)
+    call = await orders.session.submit("order")
+    await until(lambda: orders.done)
+    await orders.stop_worker()
+    await bus.cancel(call.call_id)
+    await orders.deploy(order)
+    await until(lambda: orders.records(call, "Interrupted"))
+    orders.release("hold")
+    await bus.wait(call.call_id)
+    assert orders.looked == ["hold"]
+
+
+async def test_code_that_never_asks_for_its_recorded_write_stops_reading(orders, monkeypatch):
+    monkeypatch.setattr("toolbus_actors.worker.flows.replay._MAX_CATCH_UPS", 3)
+
+    async def order(flow: toolbus.Flow) -> None:
+        while True:
+            await flow.call("look", {"name": "stock"})
+
+    call = await cancelled_with_no_worker(orders)
+    await orders.deploy(order)
+    assert (await orders.bus.wait(call.call_id)).error.code == "flow-diverged"
+    assert orders.looked == ["stock"] * 3

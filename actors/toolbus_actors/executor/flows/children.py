@@ -88,6 +88,7 @@ class Children:
             seen=origin.seen,
             child=child.id,
             writes=child.accepted.effect != "read",
+            guarded=origin.guarded and child.accepted.effect == "read",
             progress=routed.request.progress,
         )
         self._writer.add(step)

@@ -21,6 +21,8 @@ from toolbus_contracts.steps import StepKind, call_name, describe, step_id
 _SETTLING_TURNS = 10
 # Seconds to wait for a step that should come first. It halves each time that it runs out.
 _FIRST_PATIENCE = 0.5
+# Code that never asks for a recorded write again must not go on reading, or asking a model, after a cancel.
+_MAX_CATCH_UPS = 20
 
 
 @dataclass(eq=False, slots=True)
@@ -30,6 +32,8 @@ class Step:
     recorded: bool = False
     child: str | None = None
     writes: bool = False
+    # A read that was begun in mid-replay, before recorded writes.
+    guarded: bool = False
     until: float = 0
     result: StepEnded | None = None
     position: int = 0
@@ -48,6 +52,11 @@ class Step:
     future: asyncio.Future[StepEnded] | None = None
 
 
+def _second_name(read: Step) -> str:
+    """For making a read again whose own name is on record."""
+    return call_name(describe(read.id)[1], read.id.encode())
+
+
 class Replay:
     def __init__(self) -> None:
         # How far the log has been read, and the position of the latest result that the code has been given.
@@ -63,7 +72,7 @@ class Replay:
         self.undoing = False
         # How many steps have yet to learn whether they catch up. The others hear of the cancel together with them.
         self.hesitating = 0
-        self._interrupted_at = 0
+        self._interrupted_at = self._caught_up = 0
         self._writes_before_cancel: set[str] = set()
         self._steps: dict[str, Step] = {}
         self._counts: Counter[tuple[str, str]] = Counter()
@@ -132,6 +141,7 @@ class Replay:
 
     def _note_recorded(self, step: Step, seen: int, record: StepBegun | StepEnded) -> None:
         step.recorded, step.dropped, step.catches_up = True, False, seen < self._interrupted_at
+        step.cut_short = False
         self.steps_on_record += 1
         if not step.asked:
             heapq.heappush(self._owed, (seen, step.id))
@@ -139,7 +149,7 @@ class Replay:
             return
         step.until = record.until
         if record.child:
-            step.child, step.writes = record.child, record.writes
+            step.child, step.writes, step.guarded = record.child, record.writes, record.guarded
             self.open_children.add(step)
             if record.writes and not step.asked:
                 self.missing_writes[step.id] = step
@@ -151,13 +161,23 @@ class Replay:
             step = self._steps[id] = Step(id)
         step.asked, step.new, self._stalled_since = True, not step.recorded, 0
         step.cut_short = step.cut_short or bool(step.new and self.interruption and not self.undoing)
+        self._caught_up += step.catches_up
         self.missing_writes.pop(id, None)
         return step
 
+    def may_catch_up(self, step: Step) -> bool:
+        """Whether it may be a step that a deploy has added, and that the cancel has cut short."""
+        return step.cut_short and (step.guarded or not step.recorded) and self._caught_up < _MAX_CATCH_UPS
+
+    def has_caught_up(self, step: Step) -> bool:
+        """An earlier run has made this cut-short read again, so every later one must take that result."""
+        return step.cut_short and step.guarded and step_id("call", _second_name(step), 1) in self._steps
+
     def catch_up(self, step: Step) -> Step:
-        """Let a step that the cancel has cut short be made after all. A read that is on record so needs a new name."""
+        """Let a step that the cancel has cut short be made after all."""
         if step.recorded:
-            step = self.ask("call", call_name(describe(step.id)[1], step.id.encode()))
+            step = self.ask("call", _second_name(step))
+        self._caught_up += not step.catches_up
         step.catches_up, step.cut_short = True, False
         return step
 
@@ -187,7 +207,8 @@ class Replay:
             self._settling -= 1
             return True
         if interrupts and (step is None or step.position > self._interrupted_at):
-            return not self.hesitating and self._may_pass(self._interrupted_at, computing) and self._interrupt()
+            catching_up = self.hesitating or (computing and self.is_behind_cancel)
+            return not catching_up and self._may_pass(self._interrupted_at, computing) and self._interrupt()
         assert step is not None and step.future is not None and step.result is not None
         if not (step.new or step.catches_up) and not self._may_pass(step.position, computing):
             return False

@@ -148,7 +148,9 @@ class FlowRun:
             await asyncio.sleep(0)
             raise asyncio.CancelledError
         step = self.replay.ask(kind, name)
-        if step.cut_short and not step.writes and kind in ("call", "step") and await self._is_stuck_behind_cancel():
+        if self.replay.has_caught_up(step) or (
+            kind in ("call", "step") and self.replay.may_catch_up(step) and await self._is_stuck_behind_cancel()
+        ):
             step = self.replay.catch_up(step)
         if (task := asyncio.current_task()) is not self._main:
             self._has_branches = True
