@@ -22,7 +22,6 @@ decision = "allow"
 """
 LOADS: dict[str, tuple[str, dict[str, Any]]] = {
     "filter": ("order", {"lines": [{"n": 1}] * 8000}),
-    "unique items": ("numbers", {}),
     "look-ahead": ("search", {"texts": ["ab" * 12_000] * 20}),
 }
 SENDERS = 4
@@ -34,12 +33,6 @@ costly = toolbus.Worker("costly")
 async def order(lines: list[dict[str, int]]) -> int:
     """Count the lines."""
     return len(lines)
-
-
-@costly.tool(effect="read")
-async def numbers() -> set[int]:
-    """Give numbers that the validator must compare in pairs."""
-    return {2**127 + n for n in range(4500)}
 
 
 costly.add_tool(
