@@ -34,7 +34,7 @@ ENVIRONMENTS = {
 _SECONDS = 4
 
 worker = toolbus.Worker("noisy", concurrency=300)
-_TOOLS = ["order", "numbers", "take", "give", "chatter", "ping", "hang", "leave"]
+_TOOLS = ["order", "texts", "take", "give", "chatter", "ping", "hang", "leave"]
 
 
 # 500 kB of JSON that does not compress away.
@@ -47,10 +47,14 @@ async def order(lines: list[dict[str, int]]) -> int:
     return len(lines)
 
 
-@worker.tool(effect="read")
-async def numbers() -> set[int]:
-    """Give 4,500 neighbouring 128-bit numbers."""
-    return set(range(2**127, 2**127 + 4500))
+worker.add_tool(
+    lambda input, ctx: ["ab" * 12_000] * 20,
+    name="texts",
+    description="Give texts that a look-ahead must scan again at each letter.",
+    effect="read",
+    input_schema={"type": "object"},
+    output_schema={"items": {"pattern": "(?=.*c)a|$"}},
+)
 
 
 @worker.tool(effect="read")
@@ -111,7 +115,7 @@ async def slow_rule(bus: toolbus.Bus) -> list[Any]:
 
 
 async def slow_output(bus: toolbus.Bus) -> list[Any]:
-    return await _again_and_again(lambda: _call(bus, "numbers"))
+    return await _again_and_again(lambda: _call(bus, "texts"))
 
 
 async def _from_16_clients(input: dict[str, Any], calls_each: int) -> list[Any]:
