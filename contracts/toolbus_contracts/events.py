@@ -64,17 +64,17 @@ class EventNote(Part, frozen=True, kw_only=True):
 
 
 _NO_NOTE = EventNote()
-_SHOW_THEIR_ERROR = frozenset((Finished, Refused, LateResult, Paused))
+_NOTED = (Progressed, Produced, Finished, Refused, LateResult, Paused)
 
 
 def note_of(record: CallRecord) -> EventNote:
-    # Each record passes here, and `isinstance` is slow to say no to a struct.
-    if type(record) is Progressed:
+    if not isinstance(record, _NOTED):
+        return _NO_NOTE
+    if isinstance(record, Progressed):
         return EventNote(data=record.data)
-    if type(record) is Produced:
+    if isinstance(record, Produced):
         return EventNote(artifact=record.artifact)
-    error = getattr(record, "error") if type(record) in _SHOW_THEIR_ERROR else None  # noqa: B009
-    return EventNote(code=error.code, message=error.message) if error else _NO_NOTE
+    return EventNote(code=record.error.code, message=record.error.message) if record.error else _NO_NOTE
 
 
 def events_of(

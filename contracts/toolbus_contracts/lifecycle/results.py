@@ -26,7 +26,7 @@ def result_of(call: Call, *, replayed: bool = False, alias: Aliased | None = Non
         projected=outcome.projected if outcome else False,
         model_output=outcome.model_output if outcome else NULL,
         error=call.flow.pause.error if call.flow and call.flow.pause else error,
-        waiting_for=waiting_for(call) if call.flow else [],
+        waiting_for=waiting_for(call),
         replayed=replayed,
         repeatable=accepted.repeatable,
         effect_possible=error is not None and accepted.effect != "read" and not call.changed_nothing,

@@ -72,8 +72,7 @@ class Schedule:
         if call.runnable and where.lane is None and (lane := call.lane):
             where.lane = lane
             self._lanes.setdefault(lane, OrderedDict())[call] = None
-        if state == "queued":
-            self._enqueue(call, where, "first" if call.runs else "last")
+        self._enqueue(call, where, "first" if call.runs else "last")
 
     def offer(self, call: LedgerCall) -> None:
         """Take the call out of its queue until `put_back`, while a worker is asked whether it is there."""

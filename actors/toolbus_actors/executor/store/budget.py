@@ -108,12 +108,14 @@ class Budget:
 
     def to_prune(self, size: int) -> bool:
         """The copies are freed again at once, but must not take the room of the running calls' results meanwhile."""
-        limit, used = self._journal.limit_bytes, self._journal.used_bytes + self._writer.unstored_bytes
-        return used + self._running_bytes + size < limit * _PRUNE_BELOW or limit < 0
+        return self._below(self._running_bytes + size, self._journal.limit_bytes * _PRUNE_BELOW)
 
     def _fits(self, size: int, share: float) -> bool:
-        limit, needed = self._journal.limit_bytes, self._journal.used_bytes + self._writer.unstored_bytes + size
-        return (needed < limit * share and needed < limit - self._pruning_bytes) or limit < 0
+        limit = self._journal.limit_bytes
+        return self._below(size, min(limit * share, limit - self._pruning_bytes))
+
+    def _below(self, size: int, mark: float) -> bool:
+        return self._journal.limit_bytes < 0 or self._journal.used_bytes + self._writer.unstored_bytes + size < mark
 
     def update(self, call: LedgerCall) -> None:
         if call.size > _PRUNING_BYTES:

@@ -143,7 +143,7 @@ class Entry(msgspec.Struct, eq=False):
                 lane = as_text(first.lane)
             if first.after is not None:
                 after = keys.position_of(first.after) or 0
-        once_text = once and as_text(once)
+        once_text = as_text(once)
         names = f"{principal} {session} {tool} {key} {once_text} {lane}"
         return Identity(
             self.position,

@@ -126,6 +126,7 @@ class Writer:
         self._work.set()
 
     async def stored(self) -> None:
+        """Return when `when_stored` would call back."""
         done = anyio.Event()
         self.when_stored(done.set)
         await done.wait()

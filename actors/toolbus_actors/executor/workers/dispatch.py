@@ -5,7 +5,6 @@
 it is "offered": it has a slot, and the copy is probed.
 """
 
-import functools
 import itertools
 import time
 from collections import deque
@@ -79,13 +78,13 @@ class Dispatch:
 
     def _settle_offers(self, copy: WorkerCopy) -> None:
         """Start the calls that waited for this copy to speak. Those that it cannot take go back to their queues."""
-        offered, serving = copy.take_offered(), functools.cache(self._roster.serving)
+        offered = copy.take_offered()
         for call in offered:
             tool = call.accepted.tool
             if (
                 call.state == "queued"
                 and copy.free_slots > 0
-                and copy in serving(tool)
+                and copy in self._roster.serving(tool)
                 and not self._schedule.waiting.full_count(call)
                 and self._may_start(call)
             ):
