@@ -68,7 +68,10 @@ async def test_its_timer_runs_out_under_a_new_leader(orders, packed):
 async def test_an_erasure_finds_it_and_lets_it_undo(orders, packed):
     bus = await orders.start(order)
     call = await orders.order(input={"name": "tea"})
+    # With a worker, the flow could undo and end before the erasure answers.
+    await orders.stop_worker()
     await packed(call)
     assert (await bus.erase(principal="ann", by="olga")).unfinished == [call.call_id]
+    await orders.deploy(order)
     await until(lambda: is_gone(bus, call))
     assert orders.done == ["charge", "refund"]
