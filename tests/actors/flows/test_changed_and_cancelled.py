@@ -167,3 +167,57 @@ async def test_code_that_never_asks_for_its_recorded_write_stops_reading(orders,
     await orders.deploy(order)
     assert (await orders.bus.wait(call.call_id)).error.code == "flow-diverged"
     assert orders.looked == ["stock"] * 3
+
+
+def with_check(check, *, first=True):
+    async def order(flow: toolbus.Flow) -> None:
+        if first:
+            try:
+                await flow.step("check", check)
+            except ValueError:
+                # This puts the error on record, so that the pause has to drop it.
+                await flow.step("note", int)
+                raise
+        await flow.call("do", {"name": "charge"})
+        try:
+            if not first:
+                await flow.step("check", check)
+            await flow.wait("go")
+            await flow.wait("go")
+        except toolbus.FlowCancelled:
+            await flow.undo("do", {"name": "hold refund"})
+            raise
+
+    return order
+
+
+def broken():
+    raise ValueError("A bug.")
+
+
+@pytest.mark.logs_error("A bug")
+async def test_a_step_that_failed_before_the_cancel_and_caught_up_after_it_is_replayed(orders):
+    bus = await orders.start(version())
+    call = await orders.order()
+    await orders.deploy(with_check(broken))
+    await bus.signal(call.call_id, "go")
+    await orders.reaches(call, "paused")
+    await orders.stop_worker()
+    await bus.cancel(call.call_id)
+    await orders.deploy(with_check(int))
+    await until(lambda: "hold refund" in orders.started)
+    await orders.deploy(with_check(int))
+    orders.release("hold refund")
+    assert (await bus.wait(call.call_id, 5)).state == "cancelled"
+    assert orders.done == ["charge", "hold refund"]
+
+
+@pytest.mark.logs_error("A bug")
+async def test_a_step_that_failed_to_catch_up_hears_of_the_cancel_once_a_fix_has_moved_it(orders):
+    call = await cancelled_with_no_worker(orders)
+    await orders.deploy(with_check(broken))
+    await orders.reaches(call, "paused")
+    orders.release("hold refund")
+    await orders.deploy(with_check(int, first=False))
+    await orders.reaches(call, "cancelled")
+    assert orders.done == ["charge", "hold refund"]

@@ -125,7 +125,7 @@ class Replay:
         if isinstance(record, StepDropped):
             step.dropped = True
             if step.child is None:
-                step.recorded, step.result = False, None
+                step.recorded, step.result, step.catches_up = False, None, False
             return step
         if record.seen is not None:
             self._note_recorded(step, record.seen, record)
