@@ -1,7 +1,9 @@
 """A cancel that meets code which asks for steps that are not on record."""
 
 import asyncio
+import time
 import uuid
+from unittest.mock import patch
 
 import anyio
 import pytest
@@ -221,3 +223,102 @@ async def test_a_step_that_failed_to_catch_up_hears_of_the_cancel_once_a_fix_has
     await orders.deploy(with_check(int, first=False))
     await orders.reaches(call, "cancelled")
     assert orders.done == ["charge", "hold refund"]
+
+
+def overtaken(quote, before_charge):
+    """The cancel finds one branch in a step, and the other past its write."""
+
+    async def order(flow: toolbus.Flow) -> None:
+        async def price():
+            try:
+                await flow.step("quote", quote)
+            except toolbus.FlowCancelled:
+                await flow.undo("do", {"name": "hold release"})
+                await flow.undo("do", {"name": "refund"})
+                raise
+
+        async def charge():
+            await before_charge(flow)
+            await flow.call("do", {"name": "charge"})
+
+        await asyncio.gather(price(), charge())
+
+    return order
+
+
+async def two_reads(flow):
+    await asyncio.gather(flow.call("look", {"name": "stock"}), flow.call("look", {"name": "price"}))
+
+
+async def cancelled_in_a_step(orders, before_charge, *, undo_begins):
+    bus = await orders.start(overtaken(anyio.sleep_forever, before_charge))
+    call = await orders.session.submit("order")
+    await until(lambda: orders.done)
+    if undo_begins:
+        await bus.cancel(call.call_id)
+        await until(lambda: "hold release" in orders.started)
+    with patch("toolbus_actors.worker.flows.host._DRAIN_PATIENCE", 0):
+        await orders.stop_worker()
+    await bus.cancel(call.call_id)
+    orders.release("hold release")
+    return call
+
+
+async def assert_undone(orders, call):
+    assert (await orders.bus.wait(call.call_id, 5)).state == "cancelled"
+    assert orders.done == ["charge", "hold release", "refund"]
+
+
+async def test_a_busy_worker_does_not_take_an_overtaken_step_for_an_added_one(orders, monkeypatch):
+    monkeypatch.setattr("toolbus_actors.worker.flows.run._STUCK_AFTER", 0.02)
+
+    def hog(turns):
+        time.sleep(0.02)
+        if turns:
+            asyncio.get_running_loop().call_soon(hog, turns - 1)
+
+    async def busy(flow):
+        hog(30)
+        await two_reads(flow)
+
+    call = await cancelled_in_a_step(orders, two_reads, undo_begins=False)
+    await orders.deploy(overtaken(int, busy))
+    await assert_undone(orders, call)
+
+
+async def test_a_slow_branch_does_not_lead_a_replay_past_an_undo_that_has_begun(orders):
+    call = await cancelled_in_a_step(orders, two_reads, undo_begins=True)
+
+    async def slow(flow):
+        await two_reads(flow)
+        await asyncio.sleep(0.7)
+
+    await orders.deploy(overtaken(int, slow))
+    await assert_undone(orders, call)
+
+
+async def test_a_step_that_catches_up_is_stopped_once_the_writes_are_reached_without_it(orders):
+    begun = anyio.Event()
+
+    async def quote() -> None:
+        begun.set()
+        await anyio.sleep_forever()
+
+    async def slow(flow):
+        await two_reads(flow)
+        await begun.wait()
+
+    call = await cancelled_in_a_step(orders, two_reads, undo_begins=False)
+    await orders.deploy(overtaken(quote, slow))
+    await assert_undone(orders, call)
+
+
+async def test_steps_that_a_deploy_adds_in_mid_undo_are_made_so_that_the_undo_goes_on(orders, monkeypatch):
+    monkeypatch.setattr("toolbus_actors.worker.flows.run._STUCK_IN_UNDO_AFTER", 0.3)
+    call = await cancelled_with_no_worker(orders)
+    await orders.deploy(version(last="hold refund"))
+    await until(lambda: "hold refund" in orders.started)
+    await orders.deploy(version(reads=True, last="hold refund"))
+    orders.release("hold refund")
+    assert (await orders.bus.wait(call.call_id)).state == "cancelled"
+    assert (orders.done, orders.looked) == (["charge", "hold refund"], ["stock"])

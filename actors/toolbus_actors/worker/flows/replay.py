@@ -63,6 +63,8 @@ class Replay:
         self.cursor = 0
         self.seen = 0
         self.steps_on_record = 0
+        # How often the code has asked for a step or been given a result.
+        self.moves = 0
         self.open_children: set[Step] = set()
         self.awaited: set[Step] = set()
         # The guard: recorded calls that are not reads, and that the code has not asked for again.
@@ -70,6 +72,8 @@ class Replay:
         # A cancel is in the log, and whether the code has been told.
         self.interruption: Interrupted | None = None
         self.undoing = False
+        # The log shows that an earlier run has reached its undo, and this one has not needed to catch up.
+        self.retraces_undo = False
         # How many steps have yet to learn whether they catch up. The others hear of the cancel together with them.
         self.hesitating = 0
         self._interrupted_at = self._caught_up = 0
@@ -143,6 +147,7 @@ class Replay:
         step.recorded, step.dropped, step.catches_up = True, False, seen < self._interrupted_at
         step.cut_short = False
         self.steps_on_record += 1
+        self.retraces_undo = self.retraces_undo or 0 < self._interrupted_at <= seen
         if not step.asked:
             heapq.heappush(self._owed, (seen, step.id))
         if isinstance(record, StepEnded):
@@ -155,6 +160,7 @@ class Replay:
                 self.missing_writes[step.id] = step
 
     def ask(self, kind: StepKind, name: str) -> Step:
+        self.moves += 1
         self._counts[kind, name] += 1
         id = step_id(kind, name, self._counts[kind, name])
         if (step := self._steps.get(id)) is None:
@@ -178,6 +184,7 @@ class Replay:
         if step.recorded:
             step = self.ask("call", _second_name(step))
         self._caught_up += not step.catches_up
+        self.retraces_undo = self.retraces_undo and not step.new
         step.catches_up, step.cut_short = True, False
         return step
 
@@ -213,6 +220,7 @@ class Replay:
         if not (step.new or step.catches_up) and not self._may_pass(step.position, computing):
             return False
         self.awaited.remove(step)
+        self.moves += 1
         self.seen = self.seen if step.catches_up else max(self.seen, step.position)
         if not step.future.done():
             step.future.set_result(step.result)

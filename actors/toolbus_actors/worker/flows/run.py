@@ -32,8 +32,11 @@ log = logging.getLogger("toolbus.worker")
 _SUSPEND_AFTER = 0.1
 # Another branch of the code may still be on its way to the writes that the guard waits for.
 _DIVERGED_AFTER = 1.0
-# A replay that has not moved for this long is stuck.
+# A replay that has not moved for this long is stuck. If an earlier run got to its undo, it is more likely just slow.
 _STUCK_AFTER = 0.2
+_STUCK_IN_UNDO_AFTER = 5.0
+# That time is taken in naps, so that on a busy worker too the event loop turns often enough for a replay to move.
+_NAPS = 20
 # After this many checks without a change, the code has done what it had to. Checks slow down on a busy machine.
 _AT_REST_AFTER = 4
 
@@ -69,7 +72,7 @@ class FlowRun:
         self._loop = asyncio.get_running_loop()
         self._log_is_read = asyncio.Event()
         self._abandoned: set[Step] = set()
-        self._computing: set[asyncio.Timeout] = set()
+        self._computing: dict[asyncio.Timeout, Step] = {}
         self._new_steps: set[Step] = set()
         self._result: RunResult | None = None
         # The task of its function, whether others have made steps, and those that have yet to hear of a cancel.
@@ -148,6 +151,8 @@ class FlowRun:
             await asyncio.sleep(0)
             raise asyncio.CancelledError
         step = self.replay.ask(kind, name)
+        if step.writes and self.replay.interruption and not self.replay.is_behind_cancel:
+            self._stop_catching_up()
         if self.replay.has_caught_up(step) or (
             kind in ("call", "step") and self.replay.may_catch_up(step) and await self._is_stuck_behind_cancel()
         ):
@@ -175,15 +180,23 @@ class FlowRun:
 
         The step may as well be one that the cancel overtook, so the other branches first get as far as they can.
         """
-        replay, stood_at = self.replay, None
+        replay, naps = self.replay, 0
         replay.hesitating += 1
         try:
-            while replay.is_behind_cancel and (reached := (replay.seen, len(replay.missing_writes))) != stood_at:
-                stood_at = reached
-                await asyncio.sleep(_STUCK_AFTER)
+            while replay.is_behind_cancel and naps < _NAPS:
+                moves = replay.moves
+                await asyncio.sleep((_STUCK_IN_UNDO_AFTER if replay.retraces_undo else _STUCK_AFTER) / _NAPS)
+                naps = naps + 1 if replay.moves == moves else 0
         finally:
             replay.hesitating -= 1
         return replay.is_behind_cancel
+
+    def _stop_catching_up(self) -> None:
+        """The writes were reached without the steps that still compute, so a replay would cut those short too."""
+        for alarm, step in self._computing.items():
+            if step.catches_up:
+                step.catches_up, step.cut_short = False, True
+                alarm.reschedule(0)
 
     def ask(self, step: Step, **fields: Any) -> None:
         self.asks.add_step(step, self._ask_for(step, **fields))
@@ -220,7 +233,7 @@ class FlowRun:
     @contextmanager
     def computing(self, step: Step, alarm: asyncio.Timeout) -> Iterator[None]:
         """Around the function of a `flow.step`. The alarm goes off when the flow is cancelled or dropped."""
-        self._computing.add(alarm)
+        self._computing[alarm] = step
         try:
             yield
         except BaseException:
@@ -228,7 +241,7 @@ class FlowRun:
                 self._new_steps.discard(step)
             raise
         finally:
-            self._computing.discard(alarm)
+            del self._computing[alarm]
             self.check_soon()
 
     @property
