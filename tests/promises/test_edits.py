@@ -1,5 +1,7 @@
 """An approver may change a call's input, or say why not. What runs is what the history says."""
 
+from functools import partial
+
 import anyio
 import msgspec
 import pytest
@@ -173,6 +175,26 @@ async def test_an_approved_call_outwaits_a_worker_that_is_down_unless_its_caller
         await bus.approve(call.call_id, by="dana")
     assert ending(await bus.wait(hurried.call_id)) == ("failed", "timeout", "no", True)
     await testbed.add_worker(shop.worker())
+    assert (await bus.wait(patient.call_id)).ok
+
+
+async def test_an_approved_model_call_outwaits_its_worker_until_the_approval_would_have_run_out(testbed, monkeypatch):
+    monkeypatch.setattr("toolbus.fast_clock._QUEUED_PATIENCE", 0)
+    worker = toolbus.Worker("models")
+    worker.add_model(talker("a"))
+    bus = await testbed.start()
+    copy = await testbed.add_worker(worker)
+    ask = partial(bus.session("chat", principal="ann", tools=[TEXT]).call, TEXT, {"prompt": "a"}, needs_approval=True)
+    early = await ask()
+    await testbed.advance(3600)
+    patient, hurried = await ask(), await ask(start_within=60)
+    await copy.stop()
+    for call in (early, patient, hurried):
+        await bus.approve(call.call_id, by="dana")
+    assert (await bus.wait(hurried.call_id)).error.code == "no-model"
+    await testbed.advance(23.5 * 3600)
+    assert (await bus.wait(early.call_id)).error.code == "timeout"
+    await testbed.add_worker(worker)
     assert (await bus.wait(patient.call_id)).ok
 
 

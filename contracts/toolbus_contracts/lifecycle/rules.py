@@ -128,8 +128,8 @@ def _may_fall_back(call: Call) -> bool:
 
 def strand(call: Call, now: float) -> Records:
     """None of the models that could take this queued call is live any more."""
-    if call.accepted.parent and call.accepted.patient:
-        # An outage must not undo a flow's work.
+    if call.accepted.patient and (call.accepted.parent or not call.attempts):
+        # An outage must not undo a flow's work, or waste an approval.
         return []
     gone = failure("no-model", "The models that could take this call are gone.", ran=_ran_while_waiting(call))
     return [end(call, now, call.model_error or gone)] if call.state == "queued" else []
