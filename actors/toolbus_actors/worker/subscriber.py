@@ -57,7 +57,7 @@ class Subscriber:
         self._copy_id = copy_id
         self._handler = handler
         self._tool = tool
-        # NATS checks the grant for this subject at each request, so one that has been taken away counts at once.
+        # NATS checks the grant for this subject at each request, so one that is taken away counts from the next.
         self._subject = subjects.listen(peer.name, tool) if tool else subjects.work(peer.name)
         self._settings = settings
         self._held: set[str] = set()
