@@ -192,6 +192,8 @@ async def test_a_turn_ends_while_the_network_is_away_and_the_page_then_gets_all_
     await site.ran_once()
     proxy.down = False
     await ends_whole(site, tab)
+    await tab.reload()
+    await ends_whole(site, tab)
 
 
 @pytest.mark.parametrize("trouble", ["503", "offline"])

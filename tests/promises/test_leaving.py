@@ -61,6 +61,22 @@ async def test_the_work_is_done_once_when_the_key_comes_again(testbed, shop, sen
     assert shop.ended == ["hold the lane", "unstarted", "hold read", "hold upsert", "hold write"]
 
 
+@pytest.mark.parametrize(("tool", "name"), [("write", "unstarted"), ("upsert", "hold")])
+async def test_the_work_is_done_once_if_the_connection_closes_with_the_task(testbed, shop, tool, name):
+    async def serve():
+        async with toolbus.connect() as own:
+            await by_session(shop.session(own), tool, name)
+
+    bus = await testbed.start(shop.worker())
+    if name == "unstarted":
+        await shop.session(bus).submit("write", {"name": "hold"})
+    async with leaving(bus, serve):
+        await shop.running("hold")
+    shop.release("hold")
+    assert (await by_session(shop.session(bus), tool, name)).output == name
+    assert shop.started.count(name) == 1
+
+
 async def test_a_call_goes_on_if_its_key_came_again_before_the_first_caller_left(testbed, shop):
     bus = await testbed.start(shop.worker())
     session = shop.session(bus)

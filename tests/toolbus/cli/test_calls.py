@@ -66,7 +66,8 @@ def test_an_approver_changes_the_input_or_says_why_not(shell):
 def test_a_call_that_is_denied_or_cancelled_never_runs(shell, command, state):
     waiting = shell.spawn("call", "erase", '{"name": "never"}', "--wait", "--json")
     call_id = block_until(waiting.log.read_text).split()[0]
-    assert shell.json(command, call_id)["state"] == state
+    assert shell.json(command, call_id, "--by", "grace")["state"] == state
+    assert f"grace already {state}" in shell.error("deny", call_id, code=6)
     assert waiting.wait(PATIENCE) == 1 and json.load(waiting.stdout)["state"] == state
     assert not shell.runs("never")
 
@@ -84,6 +85,7 @@ def test_an_unknown_call_is_resolved_and_the_record_says_by_whom(shell):
     call_id = shell.json("call", "lose", "--key", "lost", code=5)["call_id"]
     assert "not an output of lose" in shell.error("resolve", call_id, "succeeded", "--output", '"7"', code=6)
     shell.run("resolve", call_id, "succeeded", "--output", "7", "--by", "grace")
+    assert "grace already" in shell.error("resolve", call_id, "failed", code=6)
     assert shell.json("call", "lose", "--key", "lost")["output"] == 7
     assert shell.json("calls", call_id)["records"][-1]["by"] == "grace"
     assert "No call has the id" in shell.error("resolve", "nothing", "failed", code=6)

@@ -14,6 +14,7 @@ from tests.kit import until
 from tests.promises.harness import STORE, Shop, accepting, all_so_far_is_purged, noise, record_types, restart_core
 from toolbus_actors.executor.events import subscriptions
 from toolbus_actors.executor.events.retries import tries_by
+from toolbus_actors.executor.store.lookups import Lookups
 from toolbus_actors.runtime.link import open_link
 from toolbus_contracts import subjects
 from toolbus_contracts.calls import Rejected
@@ -60,6 +61,21 @@ async def test_failing_events_hold_up_no_later_one_and_arrive_after_a_restart(te
 
     await until(all_delivered)
     assert set(mailer.sent) == {*keys, "fine"}
+
+
+async def test_an_event_is_tried_for_a_day(testbed, monkeypatch):
+    monkeypatch.setattr(subscriptions, "_LONGEST_WAIT", 0.02)
+    shop, mailer, age = Shop(), Mailer(), Lookups.age.fget
+    bus = await testbed.start(shop.worker(), mailer.worker, handler_attempts=1, handler_backoff=0.02)
+    await shop.session(bus).call("write", {"name": "a"}, key="a")
+    await until(lambda: mailer.tries["a"] > 1)
+    # The bus's age does not follow the wall clock, which is all that a testbed moves.
+    for hours in (23, 23.9):
+        monkeypatch.setattr(Lookups, "age", property(lambda self, hours=hours: age(self) + hours * 3600))
+        await until(lambda before=mailer.tries["a"]: mailer.tries["a"] > before)
+    assert await set_aside(bus) == 0
+    monkeypatch.setattr(Lookups, "age", property(lambda self: age(self) + 24.1 * 3600))
+    await until(lambda: set_aside(bus))
 
 
 async def test_an_operator_has_set_aside_events_delivered_again(testbed):

@@ -374,6 +374,7 @@ async def test_a_write_keeps_its_result_and_a_caller_may_send_the_same_values(te
 
     class Booking(pydantic.BaseModel):
         at: datetime
+        until: time = time(11)
         seats: list[int]
         note: str
 
@@ -394,7 +395,7 @@ async def test_a_write_keeps_its_result_and_a_caller_may_send_the_same_values(te
 
     session = (await testbed.start(worker)).session("chat", principal="ann", tools=list(worker.tools))
     assert (await session.call("pairs")).unwrap() == [[1, "a"]]
-    booked = {"at": "2030-01-31T09:30:00", "seats": [1, 2], "note": "\ufffd"}
+    booked = {"at": "2030-01-31T09:30:00", "until": "11:00:00", "seats": [1, 2], "note": "\ufffd"}
     for input in (
         {"booking": {"at": pd.Timestamp(2030, 1, 31, 9, 30), "seats": np.array([1, 2]), "note": "\ud83d"}},
         json.dumps({"booking": booked | {"note": "\ud83d"}}),
