@@ -101,6 +101,21 @@ async def test_a_session_asks_for_its_large_calls_together_and_they_keep_their_o
     assert warehouse.stored == list("012345")
 
 
+async def test_no_credit_is_given_back_while_nothing_is_lost(testbed, monkeypatch):
+    warehouse, sizes, post = Warehouse(), [], Connection.post
+    bus = await testbed.start(warehouse.worker)
+
+    def note(connection, subject, data, *rest):
+        if subject == credit.subject(APP):
+            sizes.append(Decoder(AskCredit)(data).size)
+        post(connection, subject, data, *rest)
+
+    monkeypatch.setattr(Connection, "post", note)
+    await together(*(call(bus, "chat", name=str(n), text=LARGE[:100_000]) for n in range(150)))
+    assert 0 not in sizes
+    assert warehouse.stored == [str(n) for n in range(150)]
+
+
 async def test_large_outputs_that_end_at_once_reach_the_core_a_few_at_a_time(testbed, monkeypatch):
     warehouse, sizes, append = Warehouse(), [], Journal.append
 

@@ -62,6 +62,11 @@ class Throttle:
                 await may_ask.wait()
                 async with self._asking:
                     granted = await self._ask(exchange, min(size, MAX_MESSAGE_BYTES), began, patience)
+                # Grants that came together may wake their tasks in any order.
+                first = None
+                while granted and waiting[0] not in (may_ask, first):
+                    first = waiting[0]
+                    await asyncio.sleep(0)
                 if not granted or waiting[0] is may_ask:
                     return granted
                 # Credit comes in order unless a request or a grant was lost. Then it goes back, until the line moves.
