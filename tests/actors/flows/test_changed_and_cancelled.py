@@ -11,6 +11,19 @@ import pytest
 import toolbus
 from tests.kit import until
 
+PATIENCE = "toolbus_actors.worker.flows.replay._PATIENCE_BEFORE_UNDO"
+
+
+@pytest.fixture(autouse=True)
+def short_patience(request, monkeypatch):
+    if "real_patience" not in request.fixturenames:
+        monkeypatch.setattr(PATIENCE, 0.2)
+
+
+@pytest.fixture
+def real_patience():
+    """For code that is slow, and has not changed."""
+
 
 def version(*, reads=False, writes=False, last="refund"):
     async def order(flow: toolbus.Flow) -> None:
@@ -137,7 +150,7 @@ async def test_a_slow_added_step_holds_the_cancel_back_from_the_other_branches(o
     assert sorted(orders.done) == ["charge", "refund 1", "reserve"]
 
 
-async def test_a_read_of_the_first_run_that_the_cancel_cut_short_is_not_made_again(orders):
+async def test_a_read_of_the_first_run_that_the_cancel_cut_short_is_not_made_again(orders, real_patience):
     async def order(flow: toolbus.Flow) -> None:
         async def late():
             await asyncio.sleep(0.5)
@@ -270,7 +283,8 @@ async def assert_undone(orders, call):
 
 
 async def test_a_busy_worker_does_not_take_an_overtaken_step_for_an_added_one(orders, monkeypatch):
-    monkeypatch.setattr("toolbus_actors.worker.flows.run._STUCK_AFTER", 0.02)
+    monkeypatch.setattr(PATIENCE, 0.02)
+    quoted = []
 
     def hog(turns):
         time.sleep(0.02)
@@ -282,11 +296,12 @@ async def test_a_busy_worker_does_not_take_an_overtaken_step_for_an_added_one(or
         await two_reads(flow)
 
     call = await cancelled_in_a_step(orders, two_reads, undo_begins=False)
-    await orders.deploy(overtaken(int, busy))
+    await orders.deploy(overtaken(lambda: quoted.append(1), busy))
     await assert_undone(orders, call)
+    assert not quoted
 
 
-async def test_a_slow_branch_does_not_lead_a_replay_past_an_undo_that_has_begun(orders):
+async def test_a_slow_branch_does_not_lead_a_replay_past_an_undo_that_has_begun(orders, real_patience):
     call = await cancelled_in_a_step(orders, two_reads, undo_begins=True)
 
     async def slow(flow):
@@ -313,8 +328,7 @@ async def test_a_step_that_catches_up_is_stopped_once_the_writes_are_reached_wit
     await assert_undone(orders, call)
 
 
-async def test_steps_that_a_deploy_adds_in_mid_undo_are_made_so_that_the_undo_goes_on(orders, monkeypatch):
-    monkeypatch.setattr("toolbus_actors.worker.flows.run._STUCK_IN_UNDO_AFTER", 0.3)
+async def test_steps_that_a_deploy_adds_in_mid_undo_are_made_so_that_the_undo_goes_on(orders):
     call = await cancelled_with_no_worker(orders)
     await orders.deploy(version(last="hold refund"))
     await until(lambda: "hold refund" in orders.started)
@@ -322,3 +336,30 @@ async def test_steps_that_a_deploy_adds_in_mid_undo_are_made_so_that_the_undo_go
     orders.release("hold refund")
     assert (await orders.bus.wait(call.call_id)).state == "cancelled"
     assert (orders.done, orders.looked) == (["charge", "hold refund"], ["stock"])
+
+
+async def test_the_result_of_a_write_comes_before_the_cancel_though_its_branch_is_slow(orders, real_patience):
+    def charging_after(seconds):
+        async def order(flow: toolbus.Flow) -> None:
+            charged = []
+
+            async def charge():
+                await asyncio.sleep(seconds)
+                charged.append(await flow.call("do", {"name": "charge"}))
+
+            try:
+                await asyncio.gather(charge(), flow.wait("go"))
+            except toolbus.FlowCancelled:
+                await flow.undo("do", {"name": f"refund {len(charged)}"})
+                raise
+
+        return order
+
+    bus = await orders.start(charging_after(0))
+    call = await orders.session.submit("order")
+    await until(lambda: orders.done)
+    await orders.stop_worker()
+    await bus.cancel(call.call_id)
+    await orders.deploy(charging_after(0.8))
+    assert (await bus.wait(call.call_id)).state == "cancelled"
+    assert orders.done == ["charge", "refund 1"]

@@ -21,6 +21,8 @@ from toolbus_contracts.steps import StepKind, call_name, describe, step_id
 _SETTLING_TURNS = 10
 # Seconds to wait for a step that should come first. It halves each time that it runs out.
 _FIRST_PATIENCE = 0.5
+# Before a cancel, code that is slow to reach a recorded write gets longer, as its undo would leave that write out.
+_PATIENCE_BEFORE_UNDO = 5.0
 # Code that never asks for a recorded write again must not go on reading, or asking a model, after a cancel.
 _MAX_CATCH_UPS = 20
 
@@ -72,8 +74,6 @@ class Replay:
         # A cancel is in the log, and whether the code has been told.
         self.interruption: Interrupted | None = None
         self.undoing = False
-        # The log shows that an earlier run has reached its undo, and this one has not needed to catch up.
-        self.retraces_undo = False
         # How many steps have yet to learn whether they catch up. The others hear of the cancel together with them.
         self.hesitating = 0
         self._interrupted_at = self._caught_up = 0
@@ -86,6 +86,7 @@ class Replay:
         self._settling = 0
         self._stalled_since = 0.0
         self._patience = _FIRST_PATIENCE
+        self._has_changed = False
 
     @property
     def has_news(self) -> bool:
@@ -102,6 +103,10 @@ class Replay:
     def is_behind_cancel(self) -> bool:
         """The code has yet to hear of a cancel, and to ask again for a write that came before it."""
         return not self.undoing and not self._writes_before_cancel.isdisjoint(self.missing_writes)
+
+    def patience(self, usual: float) -> float:
+        """Seconds to wait for code that stands still. Once it has proved to be changed, the usual time will do."""
+        return _PATIENCE_BEFORE_UNDO if self.is_behind_cancel and not self._has_changed else usual
 
     @property
     def replaying(self) -> bool:
@@ -147,7 +152,6 @@ class Replay:
         step.recorded, step.dropped, step.catches_up = True, False, seen < self._interrupted_at
         step.cut_short = False
         self.steps_on_record += 1
-        self.retraces_undo = self.retraces_undo or 0 < self._interrupted_at <= seen
         if not step.asked:
             heapq.heappush(self._owed, (seen, step.id))
         if isinstance(record, StepEnded):
@@ -184,7 +188,7 @@ class Replay:
         if step.recorded:
             step = self.ask("call", _second_name(step))
         self._caught_up += not step.catches_up
-        self.retraces_undo = self.retraces_undo and not step.new
+        self._has_changed = self._has_changed or step.new
         step.catches_up, step.cut_short = True, False
         return step
 
@@ -261,8 +265,9 @@ class Replay:
             return True
         now = time.monotonic()
         self._stalled_since = now if computing else self._stalled_since or now
-        if now - self._stalled_since <= self._patience:
+        if now - self._stalled_since <= self.patience(self._patience):
             return False
+        self._has_changed = self._has_changed or self.is_behind_cancel
         self._patience, self._stalled_since = self._patience / 2, 0
         while self._owed and self._owed[0][0] < position:
             heapq.heappop(self._owed)

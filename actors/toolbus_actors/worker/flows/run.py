@@ -32,9 +32,8 @@ log = logging.getLogger("toolbus.worker")
 _SUSPEND_AFTER = 0.1
 # Another branch of the code may still be on its way to the writes that the guard waits for.
 _DIVERGED_AFTER = 1.0
-# A replay that has not moved for this long is stuck. If an earlier run got to its undo, it is more likely just slow.
+# A replay that has not moved for this long is stuck.
 _STUCK_AFTER = 0.2
-_STUCK_IN_UNDO_AFTER = 5.0
 # That time is taken in naps, so that on a busy worker too the event loop turns often enough for a replay to move.
 _NAPS = 20
 # After this many checks without a change, the code has done what it had to. Checks slow down on a busy machine.
@@ -185,7 +184,7 @@ class FlowRun:
         try:
             while replay.is_behind_cancel and naps < _NAPS:
                 moves = replay.moves
-                await asyncio.sleep((_STUCK_IN_UNDO_AFTER if replay.retraces_undo else _STUCK_AFTER) / _NAPS)
+                await asyncio.sleep(replay.patience(_STUCK_AFTER) / _NAPS)
                 naps = naps + 1 if replay.moves == moves else 0
         finally:
             replay.hesitating -= 1
