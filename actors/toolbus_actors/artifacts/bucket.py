@@ -42,8 +42,8 @@ log = logging.getLogger("toolbus.artifacts")
 
 STREAM = f"OBJ_{BUCKET}"
 _PATIENCE = 3.0
-# A removal takes many requests, and should not be left half done for one that is lost.
-_REMOVAL_PATIENCE = 10.0
+# A removal takes many requests, and so does reading the inventory. Neither should start over for one that is lost.
+_LONG_PATIENCE = 10.0
 
 
 class _Overtaken(TryAgain):
@@ -80,7 +80,8 @@ class Bucket:
         return decode_record(*found) if found else None
 
     async def record_after(self, sequence: int) -> Record | None:
-        found = await self._jetstream.get(STREAM, seq=sequence + 1, next_by_subj=ALL_RECORDS)
+        read = partial(self._jetstream.get, STREAM, seq=sequence + 1, next_by_subj=ALL_RECORDS)
+        found = await self._jetstream.persistently(read, _LONG_PATIENCE)
         return decode_record(*found) if found else None
 
     async def chunk_after(self, id: str, sequence: int) -> Stored | None:
@@ -152,7 +153,7 @@ class Bucket:
 
     async def _overwrite_all(self, subject: str, last: float) -> None:
         first = partial(self._jetstream.get, STREAM, seq=1, next_by_subj=subject)
-        while (found := await self._jetstream.persistently(first, _REMOVAL_PATIENCE)) and found.sequence <= last:
+        while (found := await self._jetstream.persistently(first, _LONG_PATIENCE)) and found.sequence <= last:
             await self._overwrite(found.sequence)
 
     async def _overwrite(self, sequence: int) -> None:
@@ -164,7 +165,7 @@ class Bucket:
                 if await self._jetstream.get(STREAM, seq=sequence):
                     raise
 
-        await self._jetstream.persistently(overwrite, _REMOVAL_PATIENCE)
+        await self._jetstream.persistently(overwrite, _LONG_PATIENCE)
 
     async def _write(self, subject: str, data: bytes, headers: dict[str, str]) -> int:
         try:

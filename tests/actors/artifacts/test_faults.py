@@ -1,5 +1,6 @@
 """Lost messages, and the deaths of store copies and servers."""
 
+import itertools
 import os
 import random
 
@@ -43,6 +44,7 @@ async def read_interrupted(artifacts, artifact, interrupt):
 
 
 async def test_transfers_survive_lost_requests_and_answers_on_every_hop(testbed, monkeypatch):
+    monkeypatch.setattr(bucket, "_PATIENCE", 0.2)
     mine = artifacts_of(await testbed.start())
     await testbed.add_core(["artifacts"])
     chance, lost = random.Random(1), []
@@ -59,7 +61,6 @@ async def test_transfers_survive_lost_requests_and_answers_on_every_hop(testbed,
 
     monkeypatch.setattr(transfer, "_FIRST_WAIT", 0.1)
     monkeypatch.setattr(transfer, "_LONGEST_WAIT", 0.4)
-    monkeypatch.setattr(bucket, "_PATIENCE", 0.2)
     monkeypatch.setattr(Exchange, "send", lossy(Exchange.send))
     monkeypatch.setattr(Exchange, "deliver", lossy(Exchange.deliver))
     artifact = await mine.put(iter([DATA]))
@@ -67,6 +68,25 @@ async def test_transfers_survive_lost_requests_and_answers_on_every_hop(testbed,
     assert (len(await mine.list()), await stored_chunks(testbed)) == (1, 25)
     await mine.delete(artifact)
     assert len(lost) > 5
+
+
+async def test_a_new_copy_of_the_store_reads_its_inventory_although_every_tenth_read_is_lost(testbed, monkeypatch):
+    await testbed.add_core(WITHOUT_STORE)
+    first = await testbed.add_core(["artifacts"])
+    mine = artifacts_of(await testbed.connect())
+    stored = {(await mine.put(b"%d" % number)).id for number in range(12)}
+    await first.stop()
+    reads, send = itertools.count(), Exchange.send
+
+    def lose_some(exchange, subject, *rest):
+        if not subject.endswith(f"MSG.GET.{bucket.STREAM}") or next(reads) % 10:
+            send(exchange, subject, *rest)
+
+    monkeypatch.setattr(bucket, "_PATIENCE", 0.1)
+    monkeypatch.setattr(Exchange, "send", lose_some)
+    await testbed.add_core(["artifacts"])
+    with anyio.fail_after(20):
+        assert {artifact.id for artifact in await mine.list()} == stored
 
 
 async def test_a_transfer_goes_on_when_its_copy_of_the_store_is_killed(testbed):
