@@ -19,8 +19,8 @@ from toolbus_contracts.wire import encode, in_batches
 
 log = logging.getLogger("toolbus.executor")
 
-# In small calls. Larger batches are no faster, as they give the garbage collector more to walk.
-_BACKLOG = 2048
+# In small calls. A larger batch makes enough objects to start the garbage collector, and so takes a fifth longer.
+_BACKLOG = 640
 
 
 async def catch_up(journal: Journal, ledger: Ledger, extent: StreamState) -> None:

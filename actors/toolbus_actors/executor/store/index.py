@@ -7,6 +7,7 @@ import logging
 import sqlite3
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
+from operator import itemgetter
 from pathlib import Path
 from typing import NamedTuple
 
@@ -203,8 +204,10 @@ class Index:
 
     def write(self, changes: Changes, rows: CallRows, bookmark: Bookmark) -> None:
         with self._writing as db:
-            execute_rows(db, f"INSERT INTO calls VALUES {{}} ON CONFLICT DO UPDATE SET {_UPDATE_STANDING}", rows.calls)
-            execute_rows(db, "INSERT OR REPLACE INTO parts VALUES {}", rows.parts)
+            # SQLite fills its pages only with rows that come in order.
+            calls, parts = (sorted(each, key=itemgetter(0)) for each in (rows.calls, rows.parts))
+            execute_rows(db, f"INSERT INTO calls VALUES {{}} ON CONFLICT DO UPDATE SET {_UPDATE_STANDING}", calls)
+            execute_rows(db, "INSERT OR REPLACE INTO parts VALUES {}", parts)
             execute_rows(db, "INSERT OR REPLACE INTO aliases VALUES {}", rows.aliases)
             execute_rows(db, "INSERT OR IGNORE INTO named VALUES {}", rows.named)
             execute_rows(db, "INSERT OR REPLACE INTO deliveries VALUES {}", changes.deliveries)
