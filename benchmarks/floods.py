@@ -15,6 +15,7 @@ import msgspec
 import uvloop
 
 import toolbus
+from benchmarks.slow_checks import SLOW_SCHEMA, SLOW_TEXTS
 from toolbus_actors.runtime.credentials import load_credentials
 
 POLICY = """
@@ -48,12 +49,12 @@ async def order(lines: list[dict[str, int]]) -> int:
 
 
 worker.add_tool(
-    lambda input, ctx: ["ab" * 12_000] * 20,
+    lambda input, ctx: SLOW_TEXTS,
     name="texts",
-    description="Give texts that a look-ahead must scan again at each letter.",
+    description="Give texts that are slow to check.",
     effect="read",
     input_schema={"type": "object"},
-    output_schema={"items": {"pattern": "(?=.*c)a|$"}},
+    output_schema=SLOW_SCHEMA,
 )
 
 

@@ -20,9 +20,11 @@ decision = "deny"
 tools = ["*"]
 decision = "allow"
 """
+# A look-ahead must scan these texts again at each letter.
+SLOW_TEXTS, SLOW_SCHEMA = ["ab" * 12_000] * 20, {"items": {"pattern": "(?=.*c)a|$"}}
 LOADS: dict[str, tuple[str, dict[str, Any]]] = {
     "filter": ("order", {"lines": [{"n": 1}] * 8000}),
-    "look-ahead": ("search", {"texts": ["ab" * 12_000] * 20}),
+    "look-ahead": ("search", {"texts": SLOW_TEXTS}),
 }
 SENDERS = 4
 
@@ -38,9 +40,9 @@ async def order(lines: list[dict[str, int]]) -> int:
 costly.add_tool(
     lambda input, ctx: None,
     name="search",
-    description="Take texts that a look-ahead must scan again at each letter.",
+    description="Take texts that are slow to check.",
     effect="read",
-    input_schema={"properties": {"texts": {"items": {"pattern": "(?=.*c)a|$"}}}},
+    input_schema={"properties": {"texts": SLOW_SCHEMA}},
 )
 
 
