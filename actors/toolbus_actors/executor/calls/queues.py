@@ -28,6 +28,8 @@ class QueueKey(msgspec.Struct, frozen=True, cache_hash=True, gc=False):
     misfits: frozenset[str] = frozenset()
     # For a capability: the models that may take them.
     offers: frozenset[str] = frozenset()
+    # Retries and flows that wake have taken their amounts, so they must not stand behind calls that wait for a window.
+    returning: bool = False
 
 
 @dataclass(slots=True)

@@ -134,8 +134,11 @@ class Schedule:
             return
         if where.lane is not None and next(iter(self._lanes[where.lane])) is not call:
             return
-        tool = call.accepted.tool
-        where.queue = QueueKey(tool, offers=call.offers_left) if call.accepted.models else QueueKey(tool, where.misfits)
+        returning = bool(call.first_started_at) and any(share.waits for share in call.shares)
+        if call.accepted.models:
+            where.queue = QueueKey(call.accepted.tool, offers=call.offers_left, returning=returning)
+        else:
+            where.queue = QueueKey(call.accepted.tool, where.misfits, returning=returning)
         self.waiting.add(call, where.queue, joining)
 
     def _dequeue(self, call: LedgerCall, where: _Where, *, had_turn: bool = False) -> None:
