@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from toolbus_actors.executor.store import queries
 from toolbus_actors.executor.store.counts import AGE_MARGIN, prefix_of
-from toolbus_actors.executor.store.limit_books import FOR_GOOD, Books
+from toolbus_actors.executor.store.limit_books import CALL_PREFIX, FOR_GOOD, Books
 from toolbus_actors.executor.term import Term
 from toolbus_actors.runtime.tasks import Signal
 from toolbus_contracts.lifecycle.bus_records import Memo, Remembered
@@ -37,24 +37,25 @@ class Lengthening:
         while True:
             for name, terms in self._books.terms.items():
                 if terms.window > self._windows.get(name, terms.window):
-                    await self._rewrite(name, terms.window)
+                    await self._rewrite(prefix_of(name), terms.window)
+                    # A call in doubt may give its amount back for as long as that counts.
+                    await self._rewrite(CALL_PREFIX, terms.window)
                     if self._books.terms.get(name) == terms:
                         self._keep(self._windows | {name: terms.window})
             await self._work.wait()
 
-    async def _rewrite(self, limit: str, window: float) -> None:
+    async def _rewrite(self, prefix: bytes, window: float) -> None:
         term, after = self._term, b""
         await term.writer.stored()
-        while page := await term.queries.run(queries.memos, prefix_of(limit), after, _AT_ONCE):
+        while page := await term.queries.run(queries.memos, prefix, after, _AT_ONCE):
             if not term.budget.to_note(len(encode(page)), 0):
                 await anyio.sleep(1)
                 continue
             # The page may be out of date by now.
             self._save()
             until, current = term.ledger.age + window + AGE_MARGIN, (term.ledger.recall(each.key) for each in page)
-            term.writer.add(
-                Remembered(at=self._term.ledger.now(), memos=[replace(each, until=until) for each in current if each])
-            )
+            memos = [replace(each, until=max(until, each.until)) for each in current if each]
+            term.writer.add(Remembered(at=term.ledger.now(), memos=memos))
             await term.writer.stored()
             after = page[-1].key
 

@@ -62,6 +62,8 @@ class LimitUsage:
     async def _info(self, terms: Terms, app: str | None, request: ReadLimits, *, operator: bool) -> LimitInfo:
         prefix, per = prefix_of(terms.name, app), request.per if terms.per else ""
         ids = [id_of((terms.name, app or "", per))] if per is not None else await self._ranked(terms, prefix)
+        # The file may have changed meanwhile, and a count that is read for an old window is stored for only that long.
+        terms = self._limits.books.terms.get(terms.name, terms)
         # Counts that are not in memory are read from their memos, which must be up to date.
         self._limits.save()
         live = {each.id: each for each in self._limits.books.counts.in_use.values() if each.id.startswith(prefix)}

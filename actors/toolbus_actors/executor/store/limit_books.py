@@ -17,7 +17,7 @@ from toolbus_contracts.limits import EXACT, Share, Terms
 from toolbus_contracts.wire import encode
 
 _TERMS_KEY = b"Lt"
-_CALL_PREFIX = b"Lk"
+CALL_PREFIX = b"Lk"
 FOR_GOOD = 100 * 365 * 86_400
 
 _decode_terms = msgspec.json.Decoder(list[Terms]).decode
@@ -166,4 +166,4 @@ class Books:
 
 
 def _key_of(call: LedgerCall) -> bytes:
-    return _CALL_PREFIX + call.id.encode()
+    return CALL_PREFIX + call.id.encode()
