@@ -144,6 +144,13 @@ def bar(call: Call, now: float, seconds: float) -> Records:
     return [end(call, now, call.model_error or error)]
 
 
+def shut_out(call: Call, now: float, error: Failure) -> Records:
+    """A limit will never let this queued call start. One that has run before is not said to be denied."""
+    if call.stage != "runnable":
+        return []
+    return [_too_late_to_start(call, now) if call.attempts else end(call, now, error)]
+
+
 def restore(call: Call, now: float) -> Records:
     """The call comes from a backup. Left as it is, it would run again, or be reported as never having run."""
     if not call.active or call.accepted.effect == "read":

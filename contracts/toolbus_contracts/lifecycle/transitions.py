@@ -87,7 +87,7 @@ TRANSITIONS: dict[Stage, set[Move]] = {
     "new": {Accepted},
     "awaiting-approval": _WHILE_WAITING | {Decided, "denied"},
     "rechecking": _WHILE_WAITING | {Rechecked, "denied"},
-    "runnable": _WHILE_WAITING | {Started},
+    "runnable": _WHILE_WAITING | {Started, "denied"},
     "backing-off": _WHILE_WAITING | {Requeued},
     "running": _WHILE_RUNNING | {Released, Tried, BackingOff, "succeeded", "failed", "cancelled", "unknown"},
     "unknown": _AFTER_OUTCOME | {Inconclusive, "succeeded", "failed", "unknown"},

@@ -22,6 +22,7 @@ from toolbus_actors.executor.store.limit_books import Books
 from toolbus_actors.executor.term import Term
 from toolbus_contracts import subjects
 from toolbus_contracts.errors import BusUnavailable, Failure, failure
+from toolbus_contracts.lifecycle import rules
 from toolbus_contracts.lifecycle.bus_records import Remembered
 from toolbus_contracts.limits import EXACT, CountKey, Share, Terms
 from toolbus_contracts.policy import AskTerms, TermsInForce, Verdict
@@ -115,15 +116,23 @@ class Limits:
             terms = self.books.terms.get(share.limit)
             if terms is None:
                 continue
-            if share.needs_place and terms.concurrent is not None and count.running >= terms.concurrent:
+            if terms.concurrent is not None and count.running >= terms.concurrent:
                 return count.key
             # A flow that wakes makes no new attempt.
             takes_again = terms.every_attempt and not call.begun_flow
             takes_now = share.waits and terms.max is not None and (takes_again or not holding.taken_at)
             if takes_now and (wait := self._wait_for(share, count, terms, self._now())):
                 self._alarms.set(count.key, wait)
+                if terms.max is not None and share.amount > terms.max:
+                    # Not at once, since its queue is being read.
+                    self._tasks.start_soon(self._shut_out, call, terms)
                 return count.key
         return None
+
+    async def _shut_out(self, call: LedgerCall, terms: Terms) -> None:
+        """`max` was lowered below the call's amount. It would never fit, and would hold up all behind it."""
+        if self._writer.add_all(rules.shut_out(call, self._ledger.now(), _exceeded(terms, math.inf))):
+            self.stopped[terms.name, "deny"] += 1
 
     def update(self, call: LedgerCall) -> None:
         if call.shares:

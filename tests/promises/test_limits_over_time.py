@@ -1,0 +1,113 @@
+"""Limits, where a call comes back to its queue or the policy file changes under it."""
+
+import sqlite3
+from contextlib import closing
+
+import pytest
+
+import toolbus
+from tests.kit import until
+from tests.promises.harness import ending, reaches
+from tests.promises.test_limits import Bank, cap, limit
+from toolbus_actors.executor.limits.usage import LimitUsage
+from toolbus_actors.executor.store.ledger import Ledger
+
+
+@pytest.fixture
+def bank(testbed, monkeypatch):
+    monkeypatch.setattr("toolbus_actors.authorizer.policy._POLL_SECONDS", 0.02)
+    return Bank(testbed)
+
+
+def all_last_for_days(testbed):
+    """Whether the memos of the limits have been stored, and with the longer window."""
+    [index] = (testbed.folder / "index").glob("*.sqlite")
+    with closing(sqlite3.connect(index)) as db:
+        ends = [end for key, end in db.execute("SELECT key, until FROM memos") if key[:2] in (b"Lc", b"Lk")]
+    return ends and min(ends) > 86_400
+
+
+def age_by(monkeypatch, seconds):
+    age = Ledger.age.fget
+    monkeypatch.setattr(Ledger, "age", property(lambda ledger: age(ledger) + seconds))
+
+
+@pytest.mark.parametrize("places", [{}, {"concurrent": 1}], ids=["window", "window and places"])
+async def test_a_flow_that_wakes_and_a_retry_do_not_wait_behind_calls_that_wait_for_the_window(testbed, places):
+    worker, path = toolbus.Worker("shop"), testbed.folder / "policy.toml"
+
+    @worker.flow(effect="write", tools=[])
+    async def order(flow: toolbus.Flow) -> None:
+        """Wait for a word."""
+        await flow.wait("go")
+
+    @worker.tool(effect="write", lane=None, retry=toolbus.Retry(attempts=2, backoff=0.01))
+    async def charge(ctx: toolbus.Context) -> None:
+        """Be busy until another call waits."""
+        if ctx.attempt == 1:
+            await until(lambda: "charge" in waiting)
+            raise toolbus.ToolError("Busy.", retryable=True)
+
+    path.write_text("".join(limit(name, max=1, window="1h", over="wait", **places) for name in ("order", "charge")))
+    bus, waiting = await testbed.start(worker, policy=path), {}
+    session = bus.session("chat", principal="ann", tools=["order", "charge"])
+    flow, retried = await session.call("order"), await session.submit("charge")
+    await reaches(bus, retried, "running")
+    for tool in ("order", "charge"):
+        waiting[tool] = await session.submit(tool)
+    await bus.signal(flow.call_id, "go", None)
+    await reaches(bus, retried, "succeeded")
+    await reaches(bus, flow, "succeeded")
+    assert [(each.counts[0].used, each.waiting) for each in await bus.limits()] == [(1, 1), (1, 1)]
+
+
+async def test_a_waiting_call_that_is_over_a_lowered_max_is_denied_and_holds_up_no_other(bank):
+    bus = await bank.open(cap("pay", over="wait"), "pay")
+    assert (await bank.call("pay", 30)).ok
+    large, small = await bank.submit("pay", 80), await bank.submit("pay", 10)
+    await bank.edit(cap("pay", over="wait", max=50), lambda limits: limits["pay"].max == 50)
+    await reaches(bus, small, "succeeded")
+    denied = await bus.wait(large.call_id)
+    assert (ending(denied), denied.error.limit) == (("denied", "limit-exceeded", "no", False), "pay")
+    assert bank.paid["ann"] == await bank.used("pay") == 40
+
+
+async def test_places_that_are_added_to_a_limit_hold_for_the_calls_that_wait_for_it(bank):
+    bus = await bank.open(cap("pay", over="wait", max=1), "pay")
+    calls = [await bank.submit("pay", how="hold") for _ in range(4)]
+    await bank.edit(cap("pay", over="wait", concurrent=2), lambda limits: limits["pay"].running >= 2)
+    [found] = await bus.limits()
+    assert (found.running, found.waiting) == (2, 2)
+    bank.gates["hold"].set()
+    assert all([(await bus.wait(call.call_id)).ok for call in calls])
+
+
+async def test_an_unknown_call_gives_its_amount_back_under_a_window_that_was_made_longer(bank, monkeypatch):
+    bus = await bank.open(cap("pay", window="1h"), "pay")
+    unknown = await bank.call("pay", 70, how="unsure")
+    await bank.edit(cap("pay", window="30d"), lambda limits: limits["pay"].window > 3600)
+    await until(lambda: all_last_for_days(bank.testbed))
+    age_by(monkeypatch, 7200)
+    assert await bank.used("pay") == 70
+    await bus.resolve(unknown.call_id, state="failed", ran="no", by="ops")
+    assert await bank.used("pay") == 0
+
+
+async def test_reading_the_counts_while_the_window_is_made_longer_loses_none(bank, monkeypatch):
+    bus, ranked = await bank.open(cap("pay", window="1h"), "pay"), LimitUsage._ranked
+    await reaches(bus, await bank.submit("pay", 10, how="hold"), "running")
+
+    async def slowly(usage, terms, prefix):
+        bank.policy.write_text(cap("pay", window="30d"))
+        await until(lambda: all_last_for_days(bank.testbed))
+        return await ranked(usage, terms, prefix)
+
+    monkeypatch.setattr(LimitUsage, "_ranked", slowly)
+    await bus.limits()
+    assert (await bank.call("pay", 60)).ok
+    monkeypatch.setattr(LimitUsage, "_ranked", ranked)
+    age_by(monkeypatch, 7200)
+    # An edit has the counts read again from what is stored.
+    await bank.edit(cap("pay", window="30d", max=99), lambda limits: limits["pay"].max == 99)
+    assert await bank.used("pay") == 70
+    bank.gates["hold"].set()
