@@ -30,7 +30,9 @@ _TURN = "langchain"
 _DECISIONS = ["approve", "edit", "reject"]
 # Where each provider says why a response ended, and what it says there of one that did not end by itself.
 _END_FIELDS = ("finish_reason", "stop_reason", "stopReason", "done_reason", "status")
-_CUT_SHORT = ("length", "max_tokens", "content_filter", "refusal", "model_context_window_exceeded", "incomplete")
+_CUT_SHORT = ("length", "max_tokens", "content_filter", "refusal", "context_window", "incomplete", "error", "failed")
+# A response of these that has none of those fields is a stream that broke off.
+_SAY_WHY = ("openai", "anthropic")
 
 
 class _Placed(NamedTuple):
@@ -49,7 +51,7 @@ class ToolbusTools(AgentMiddleware[Any, Any]):
         self._options = options
         self._source = ToolScope(session, turn=_TURN, **options) if isinstance(session, Session) else session
         # The calls of one response share a scope, which keeps their order.
-        self._in_use: WeakValueDictionary[bytes, ToolScope] = WeakValueDictionary()
+        self._in_use: WeakValueDictionary[tuple[object, bytes], ToolScope] = WeakValueDictionary()
 
     @property
     def scope(self) -> ToolScope:
@@ -57,7 +59,8 @@ class ToolbusTools(AgentMiddleware[Any, Any]):
         if isinstance(self._source, ToolScope):
             return self._source
         session = self._source(get_runtime().context)
-        identity = to_json([session.id, session.principal, session.tools, session.claims])
+        # With the connection, since another app may use the same names.
+        identity = (session._caller, to_json([session.id, session.principal, session.tools, session.claims]))
         return self._in_use.setdefault(identity, ToolScope(session, turn=_TURN, **self._options))
 
     async def definitions(self) -> list[dict[str, Any]]:
@@ -134,14 +137,20 @@ def _calls_of(response: AIMessage) -> list[_Placed]:
 
 def _placed(response: AIMessage, position: int, call: Mapping[str, Any]) -> _Placed:
     about = response.response_metadata
-    # LangChain makes an object out of half a streamed input, and that may well be valid.
-    cut = position == len(response.tool_calls) + len(response.invalid_tool_calls) - 1 and any(
-        str(about.get(field)).lower() in _CUT_SHORT for field in _END_FIELDS
-    )
+    # LangChain makes an object out of half a streamed input, and that may well be valid. It lists malformed calls
+    # apart, so the last valid one may be the one that was cut.
+    cut = position >= len(response.tool_calls) - 1 and _was_cut_short(about)
     input = CUT_OFF if cut else call["args"]
     return _Placed(
         position, ToolCall(call["name"] or "", input, call["id"], about.get("model_provider"), about.get("model_name"))
     )
+
+
+def _was_cut_short(about: Mapping[str, Any]) -> bool:
+    if not (ends := [str(about[field]).lower() for field in _END_FIELDS if field in about]):
+        return about.get("model_provider") in _SAY_WHY
+    # LangChain joins the reasons of a server that sends one twice.
+    return any(reason in end for reason in _CUT_SHORT for end in ends)
 
 
 async def _answer(scope: ToolScope, response: AIMessage, calls: list[_Placed]) -> list[ToolMessage]:

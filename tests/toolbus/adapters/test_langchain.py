@@ -43,7 +43,7 @@ both = pytest.mark.parametrize("build", [as_agent, as_graph])
 @asynccontextmanager
 async def agent_of(build, tools, *responses, ends="tool_calls", saver=None, **more):
     async with scripted(*responses, ends=ends) as url:
-        model = ChatOpenAI(model="stand-in", base_url=url, api_key="x", streaming=ends == "length")
+        model = ChatOpenAI(model="stand-in", base_url=url, api_key="x", streaming=ends != "tool_calls")
         yield build(model, tools, saver or InMemorySaver(), **more)
 
 
@@ -133,11 +133,46 @@ async def test_an_answer_about_one_step_of_a_flow_does_not_approve_the_next(shop
 
 
 @both
-async def test_an_input_that_was_cut_off_does_not_run(shop, build):
+@pytest.mark.parametrize("ends", ["length", "error", None])
+async def test_an_input_that_was_cut_off_does_not_run(shop, build, ends):
     session, half = shop.session("refund"), call("refund", '{"order_id": "A", "cents": 12', "b")
-    async with agent_of(build, ToolbusTools(session), [refund(1), half], ends="length") as agent:
+    async with agent_of(build, ToolbusTools(session), [refund(1), half], ends=ends) as agent:
         assert "invalid-input" in told(await agent.ainvoke(GO, THREAD))[1]
     assert shop.did(session) == ["refund A 1"]
+
+
+@both
+async def test_an_input_that_was_cut_off_does_not_run_after_a_malformed_one(shop, build):
+    session, half = shop.session("refund"), call("refund", '{"order_id": "A", "cents": 12', "b")
+    async with agent_of(build, ToolbusTools(session), [call("refund", "["), half], ends="length") as agent:
+        await agent.ainvoke(GO, THREAD)
+    assert not shop.did(session)
+
+
+async def test_a_stream_that_ends_by_itself_runs_its_last_call(shop):
+    session = shop.session("refund")
+    async with agent_of(as_agent, ToolbusTools(session), [refund(12)], ends="stop") as agent:
+        assert told(await agent.ainvoke(GO, THREAD)) == ["refunded 12"]
+
+
+async def test_sessions_of_the_same_name_on_two_connections_stay_apart(shop, testbed):
+    ours = shop.session("slow_write")
+    worker = toolbus.Worker("other")
+
+    @worker.tool(effect="write")
+    async def slow_write() -> str:
+        """Write on another bus."""
+        return "elsewhere"
+
+    theirs = (await testbed.start(worker)).session(ours.id, principal=ours.principal, tools=ours.tools)
+    tools = ToolbusTools(lambda context: [ours, theirs][context["tenant"]])
+    async with agent_of(as_agent, tools, *[[call("slow_write", {})]] * 2) as agent, anyio.create_task_group() as group:
+        group.start_soon(lambda: agent.ainvoke(GO, THREAD, context={"tenant": 0}))
+        await shop.until_did(ours, "slow_write")
+        with anyio.fail_after(10):
+            state = await agent.ainvoke(GO, {"configurable": {"thread_id": "2"}}, context={"tenant": 1})
+        shop.gate(ours.id).set()
+    assert (told(state), shop.did(ours)) == (["elsewhere"], ["slow_write"])
 
 
 async def test_failures_reach_the_model_or_are_raised(shop):
