@@ -2,11 +2,12 @@
 
 import json
 
+import anyio
 import pytest
 from pydantic_ai import Agent, BinaryContent
 
 import toolbus
-from tests.actors.models.talker import talker
+from tests.actors.models.talker import EVERYTHING, TEXT, talker
 from toolbus import ModelError, ModelReply
 from toolbus.adapters.pydantic_ai import FlowToolset, ToolbusModel
 
@@ -98,6 +99,25 @@ async def test_an_agent_with_no_tools_needs_only_a_model_that_takes_a_prompt(tes
 
     session = (await testbed.start(worker)).session("chat", principal="ann", tools=["greet"])
     assert ((await session.call("greet")).unwrap(), model.run.requests[0].input) == ("ok", {"prompt": "Hello"})
+
+
+async def test_a_reply_that_ends_with_an_error_is_asked_for_again_and_its_text_starts_over(run):
+    heard, updates = anyio.Event(), []
+
+    async def model(request):
+        if heard.is_set():
+            return ModelReply(text="I have paid.")
+        request.stream("I have not")
+        await heard.wait()
+        return ModelReply(text="I have not", finish_reason="error")
+
+    def listen(update):
+        updates.append(update.data)
+        heard.set()
+
+    flaky = toolbus.Model(model, provider="acme", model="m", capabilities=[TEXT], parameters=EVERYTHING)
+    result = await run(lambda flow: flow.agent("Refund me.", on_progress=listen), flaky)
+    assert (result.unwrap(), updates) == ("I have paid.", [{"text": "I have not"}, {"text": "", "restart": True}])
 
 
 async def test_an_answer_that_was_cut_off_is_no_success(run):

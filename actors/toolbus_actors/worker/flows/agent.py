@@ -1,11 +1,13 @@
 """A durable agent: a short loop over `flow.call`. To change how it works, copy `run_agent`."""
 
 import asyncio
+import inspect
 import itertools
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any, TypedDict, cast
 
-from toolbus_actors.client.caller import OnProgress
+from toolbus_actors.client.caller import OnProgress, ProgressUpdate
 from toolbus_actors.client.requests import CallOptions
 from toolbus_actors.client.result import Result
 from toolbus_contracts.calls import Provenance
@@ -70,14 +72,39 @@ async def run_agent(flow: "Flow", first: Json, max_steps: int, options: ModelCal
 
 async def ask_model(flow: "Flow", input: Json, options: ModelCallOptions) -> Result:
     """Call `text-generation`, and again after an outage. A conversation that is under way is worth a longer wait."""
+    listener = _Listener(on_progress) if (on_progress := options.get("on_progress")) else None
     for failures in itertools.count():
-        result = await flow.call(TEXT, input, **cast(CallOptions, options))
+        result = await flow.call(TEXT, input, **cast(CallOptions, {**options, "on_progress": listener}))
         if not (result.error and result.error.code in _OUTAGES):
             break
         if failures == (_RETRIES_UNDER_WAY if "after" in input else _RETRIES):
             break
+        if listener:
+            await listener.start_over()
         await flow.sleep(2**failures)
     return result
+
+
+class _Listener:
+    """Passes a model's text on. The bus starts it over between the attempts of one call, but not between two calls."""
+
+    def __init__(self, on_progress: OnProgress) -> None:
+        self._on_progress = on_progress
+        self._last: ProgressUpdate | None = None
+
+    def __call__(self, update: ProgressUpdate) -> object:
+        self._last = update
+        return self._on_progress(update)
+
+    async def start_over(self) -> None:
+        last, self._last = self._last, None
+        if last is None:
+            return
+        # As with any other update, a listener's failure does not end the flow.
+        with suppress(Exception):
+            told = self._on_progress(ProgressUpdate({"text": "", "restart": True}, last.attempt, last.number + 1))
+            if inspect.isawaitable(told):
+                await told
 
 
 async def _answer(flow: "Flow", call: Json, reply: Json) -> Json:

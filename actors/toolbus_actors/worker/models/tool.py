@@ -153,10 +153,10 @@ class _Served:
         return _tidied(reply)
 
     async def _text_output(self, input: Json, reply: ModelReply, settings: Settings) -> Json:
-        if not isinstance(reply.text, str) or reply.finish_reason == "error":
-            raise ModelError("model-failed", may_be_input=True) from ValueError(
-                "The reply has no text, or ended with an error."
-            )
+        if reply.finish_reason == "error":
+            raise ModelError("model-unavailable", may_be_input=True) from ValueError("The reply ended with an error.")
+        if not isinstance(reply.text, str):
+            raise ModelError("model-failed", may_be_input=True) from ValueError("The reply has no text.")
         # Silence is a transcript, and text-generation has `finish_reason` to say why there is no text.
         if self.capability == "image-to-text" and not reply.text.strip():
             raise ModelError("model-failed", may_be_input=True) from ValueError(
