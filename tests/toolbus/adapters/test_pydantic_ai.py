@@ -1,12 +1,16 @@
 import anyio
 import pytest
+from openai import AsyncOpenAI
 from pydantic_ai import Agent, DeferredToolRequests, DeferredToolResults, ToolApproved, ToolDenied, WrapperToolset
 from pydantic_ai.capabilities import ProcessHistory
 from pydantic_ai.messages import ModelMessagesTypeAdapter, ModelResponse, TextPart, ToolCallPart, ToolReturnPart
 from pydantic_ai.models.function import FunctionModel
+from pydantic_ai.models.openai import OpenAIChatModel
 from pydantic_ai.models.test import TestModel
+from pydantic_ai.providers.openai import OpenAIProvider
 
 import toolbus
+from tests.toolbus.adapters.scripted import call, scripted
 from toolbus.adapters.pydantic_ai import ToolbusToolset
 
 
@@ -87,6 +91,29 @@ async def test_failures_reach_the_model_as_results_or_are_raised(shop):
     assert "appears twice" in invalid.content and not shop.did(session)
     with pytest.raises(toolbus.CallFailed):
         await agent_that_calls([refund(-1)]).run("go", toolsets=[ToolbusToolset(session, turn="u", errors="raise")])
+
+
+@pytest.mark.parametrize("ends", ["length", "content_filter", "error"])
+async def test_an_object_that_was_made_of_half_an_input_does_not_run(shop, ends):
+    script = iter([ModelResponse([refund(1, "a"), refund(12, "b")], finish_reason=ends)])
+
+    async def model(messages, info):
+        return next(script, ModelResponse([TextPart("done")]))
+
+    session = shop.session("refund")
+    run = await Agent(FunctionModel(model)).run("go", toolsets=[ToolbusToolset(session, turn="t")])
+    assert "invalid-input" in returns(run)[1].content and shop.did(session) == ["refund A 1"]
+
+
+@pytest.mark.parametrize("ends", ["tool_calls", "length", "error", None])
+async def test_a_call_without_arguments_runs_only_if_its_stream_ended_by_itself(shop, ends):
+    session = shop.session("slow_write")
+    shop.gate(session.id).set()
+    async with scripted([call("slow_write", "")], ends=ends) as url, AsyncOpenAI(base_url=url, api_key="x") as client:
+        agent = Agent(OpenAIChatModel("stand-in", provider=OpenAIProvider(openai_client=client)))
+        async with agent.run_stream("go", toolsets=[ToolbusToolset(session, turn="t")]) as run:
+            assert ("invalid-input" in await run.get_output()) == (ends != "tool_calls")
+    assert shop.did(session) == (["slow_write"] if ends == "tool_calls" else [])
 
 
 async def test_a_deferred_approval_runs_the_parked_call_once(shop):

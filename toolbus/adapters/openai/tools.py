@@ -17,6 +17,8 @@ from toolbus.adapters.provider import CUT_OFF, ProviderTools, as_data, offered_s
 from toolbus_actors.client.scope import ToolCall
 from toolbus_contracts.tools import ToolSpec
 
+_CUT_SHORT = ("length", "content_filter", "error")
+
 
 def _function(spec: ToolSpec, strict: bool) -> Any:
     tight = strict_schema(spec.input_schema) if strict else None
@@ -50,7 +52,7 @@ class ChatTools(ProviderTools):
             function = call.get("function") or call.get("custom") or {}
             arguments = function.get("arguments", CUT_OFF if call.get("custom") else None)
             # No text at all would pass for a call without arguments.
-            if not arguments and call is made[-1] and choice.get("finish_reason") in ("length", "content_filter"):
+            if not arguments and call is made[-1] and choice.get("finish_reason") in _CUT_SHORT:
                 arguments = CUT_OFF
             calls.append(ToolCall(function.get("name") or "", arguments, call.get("id"), "openai", saved.get("model")))
         answers = await self._answer(calls, step, leave)

@@ -7,7 +7,8 @@ from pydantic_ai import RunContext, ToolFailed
 from pydantic_ai.messages import ModelResponse
 from pydantic_ai.toolsets import AbstractToolset, ToolsetTool
 
-from toolbus.adapters.provider import input_of
+from toolbus.adapters.provider import CUT_OFF, input_of
+from toolbus.adapters.pydantic_ai.endings import is_cut_off
 from toolbus.adapters.pydantic_ai.tools import bus_tool
 from toolbus_actors.worker.flows.agent import TEXT, output_budget
 from toolbus_actors.worker.flows.flow import Flow
@@ -45,7 +46,7 @@ class FlowToolset(AbstractToolset[Any]):
         response = next((each for each in reversed(ctx.messages) if isinstance(each, ModelResponse)), ModelResponse([]))
         result = await self._flow.call(
             name,
-            input_of(tool_args),
+            CUT_OFF if is_cut_off(ctx.model, response, ctx.tool_call_id) else input_of(tool_args),
             provenance=Provenance(
                 provider=response.provider_name, model=response.model_name, tool_call_id=ctx.tool_call_id
             ),

@@ -4,12 +4,12 @@ from typing import Any, Unpack, cast
 
 from pydantic_ai import ToolDefinition, exceptions, messages, models
 from pydantic_ai.direct import model_request_stream
-from pydantic_ai.models.wrapper import WrapperModel
 from pydantic_ai.output import OutputObjectDefinition
 from pydantic_ai.settings import ModelSettings
 
 from toolbus.adapters.model_requests import free_options, http_failure, system_text
 from toolbus.adapters.provider import offered_schema
+from toolbus.adapters.pydantic_ai.endings import broke_off, unwrapped
 from toolbus.adapters.pydantic_ai.history import history_of, state_of
 from toolbus_actors.worker.models.model import (
     FinishReason,
@@ -55,12 +55,8 @@ def vision_model(model: models.Model | str, /, **options: Unpack[ModelOptions]) 
     return _model(models.infer_model(model), "image-to-text", [], options)
 
 
-def _unwrapped(model: models.Model) -> models.Model:
-    return _unwrapped(model.wrapped) if isinstance(model, WrapperModel) else model
-
-
 def _ignored_settings(model: models.Model) -> set[str]:
-    model = _unwrapped(model)
+    model = unwrapped(model)
     profile: dict[str, Any] = dict(model.profile)
     drops = any(profile.get(flag) for flag in _DROPS_SAMPLING)
     return {*model.unsupported_settings, *(_SAMPLING if drops else ())}
@@ -158,9 +154,7 @@ async def _ask(model: models.Model, request: ModelRequest, settings: dict[str, A
                 request.stream(event.delta.content_delta)
         response = stream.get()
     details, usage = response.provider_details or {}, response.usage
-    # pydantic-ai reports "stop" for a Chat Completions stream that broke off. By name, as openai may not be installed.
-    is_chat = any(kind.__name__ == "OpenAIChatModel" for kind in type(_unwrapped(model)).__mro__)
-    if is_chat and response.finish_reason == "stop" and "finish_reason" not in details:
+    if broke_off(model, response):
         raise ModelError("model-unavailable") from EOFError("The stream ended before the reply did.")
     counted = not usage.unmeasured_requests and usage.input_tokens > 0
     return ModelReply(

@@ -8,7 +8,8 @@ from pydantic_ai.messages import ModelMessage, ModelResponse, ToolReturnPart
 from pydantic_ai.tools import ToolAnnotations
 from pydantic_ai.toolsets import AbstractToolset, ToolsetTool
 
-from toolbus.adapters.provider import UNPARSED, has_failed, input_of, offered_schema
+from toolbus.adapters.provider import CUT_OFF, UNPARSED, has_failed, input_of, offered_schema
+from toolbus.adapters.pydantic_ai.endings import is_cut_off
 from toolbus_actors.client.requests import Input
 from toolbus_actors.client.scope import Approve, ScopeOptions, ToolCall, ToolScope, parsed_input
 from toolbus_actors.client.session import Session
@@ -65,6 +66,7 @@ class ToolbusToolset(AbstractToolset[Any]):
             answer = Approve(call.input if changed else None)
             result = await self.scope.resume(parked, step=step, position=position, approved=answer)
         else:
+            call = replace(call, input=CUT_OFF) if is_cut_off(ctx.model, _response_of(ctx), call.id) else call
             result = await self.scope.call(call, step=step, position=position)
         if result.state == "awaiting-approval" and result.approver == "principal":
             if not ctx.tool_call_approved:

@@ -4,9 +4,15 @@ import base64
 import socket
 
 import anyio
-from pydantic_ai.models.openai import OpenAIChatModel
+import pytest
+from anthropic import AsyncAnthropic
+from openai import AsyncOpenAI
+from pydantic_ai.models.anthropic import AnthropicModel
+from pydantic_ai.models.openai import OpenAIChatModel, OpenAIResponsesModel
+from pydantic_ai.providers.anthropic import AnthropicProvider
 from pydantic_ai.providers.openai import OpenAIProvider
 
+from tests.toolbus.adapters.stand_in import anthropic_message, events, stand_in
 from toolbus.adapters import pydantic_ai
 
 TEXT = "text-generation"
@@ -96,6 +102,7 @@ async def test_each_provider_error_has_its_code_and_costs_one_request(make, serv
         "long": ({"status": 400, "code": "context_length_exceeded"}, "model-rejected-input"),
         "filtered": ({"finish": "content_filter"}, "model-refused"),
         "refusing": ({"field": "refusal"}, "model-refused"),
+        "gateway": ({"finish": "error"}, "model-unavailable"),
         "cut": ({"cut": True}, "model-unavailable"),
     }
     provider.script = {name: how for name, (how, _) in failures.items()}
@@ -111,6 +118,39 @@ async def test_each_provider_error_has_its_code_and_costs_one_request(make, serv
     assert [body["model"] for _, body in provider.requests] == list(failures)
     cooling = {each.envelope.model: each.cooling_for for each in await serve.bus.models()}
     assert (cooling["limited"] > 10, cooling["long"]) == (True, 0)
+
+
+RESPONSE = {"id": "r", "object": "response", "created_at": 1, "model": "m", "output": []}
+STREAMS = {
+    "messages": [
+        {"type": "message_start", "message": anthropic_message([], None)},
+        {"type": "content_block_start", "index": 0, "content_block": {"type": "text", "text": "Hello"}},
+        {"type": "message_delta", "delta": {"stop_reason": "end_turn"}, "usage": {"output_tokens": 1}},
+    ],
+    "responses": [
+        {"type": "response.created", "response": RESPONSE | {"status": "in_progress"}},
+        {"type": "response.output_text.delta", "item_id": "i", "output_index": 0, "content_index": 0, "delta": "Hello"},
+        {"type": "response.completed", "response": RESPONSE | {"status": "completed"}},
+    ],
+}
+
+
+@pytest.mark.parametrize("api", STREAMS)
+async def test_half_a_reply_is_no_success_in_other_protocols_either(serve, api):
+    replies = iter([STREAMS[api], STREAMS[api][:-1]])
+    async with (
+        stand_in(lambda *_: events(*next(replies))) as url,
+        AsyncAnthropic(base_url=url, api_key="x") as anthropic,
+        AsyncOpenAI(base_url=f"{url}/v1", api_key="x") as openai,
+    ):
+        model = (
+            AnthropicModel("m", provider=AnthropicProvider(anthropic_client=anthropic))
+            if api == "messages"
+            else OpenAIResponsesModel("m", provider=OpenAIProvider(openai_client=openai))
+        )
+        session = await serve(pydantic_ai.language_model(model))
+        whole, half = [await session.call(TEXT, HI) for _ in range(2)]
+    assert (whole.unwrap()["text"], half.error and half.error.code) == ("Hello", "model-unavailable")
 
 
 async def test_cancel_closes_the_providers_stream(make, serve, provider):
