@@ -12,11 +12,11 @@ from toolbus_actors.client.event import Event as Event
 from toolbus_actors.client.requests import CallOptions as CallOptions
 from toolbus_actors.client.result import CallFailed as CallFailed
 from toolbus_actors.client.result import Result as Result
-from toolbus_actors.client.scope import Approve as Approve
-from toolbus_actors.client.scope import ScopeOptions as ScopeOptions
-from toolbus_actors.client.scope import ToolCall as ToolCall
-from toolbus_actors.client.scope import ToolRoute as ToolRoute
 from toolbus_actors.client.scope import ToolScope as ToolScope
+from toolbus_actors.client.scope_types import Approve as Approve
+from toolbus_actors.client.scope_types import ScopeOptions as ScopeOptions
+from toolbus_actors.client.scope_types import ToolCall as ToolCall
+from toolbus_actors.client.scope_types import ToolRoute as ToolRoute
 from toolbus_actors.client.session import Session as Session
 from toolbus_actors.client.sync import SyncBus as SyncBus
 from toolbus_actors.client.sync import connect_sync as connect_sync

@@ -5,22 +5,27 @@ import inspect
 import logging
 from collections.abc import Awaitable, Callable, Container, Iterable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
-from typing import Any, Literal, TypedDict, TypeVar, Unpack
+from typing import Any, TypeVar, Unpack
 from urllib.parse import quote
 
 import anyio
 import msgspec
 
 from toolbus_actors.client.arguments import ArgumentChecks, Arguments
-from toolbus_actors.client.caller import ProgressUpdate
 from toolbus_actors.client.requests import CallOptions, Input, checked_text
 from toolbus_actors.client.result import CallFailed, Result
+from toolbus_actors.client.scope_types import Approve as Approve
+from toolbus_actors.client.scope_types import OfCall
+from toolbus_actors.client.scope_types import ScopeOptions as ScopeOptions
+from toolbus_actors.client.scope_types import ToolCall as ToolCall
+from toolbus_actors.client.scope_types import ToolRoute as ToolRoute
+from toolbus_actors.client.scope_types import UserAnswer as UserAnswer
 from toolbus_actors.client.session import Session
 from toolbus_actors.runtime.checks import Unfinished
 from toolbus_actors.runtime.tasks import task_group
-from toolbus_contracts.calls import Component, Provenance, Until
+from toolbus_contracts.calls import Provenance, Until
 from toolbus_contracts.errors import AlreadyDecided, ToolbusError
 from toolbus_contracts.inputs import InputProblem, parse_json, to_json, whole_json_text
 from toolbus_contracts.policy import Deny
@@ -35,73 +40,6 @@ _MAX_TEXT = 512
 _MAX_DEPTH = 100
 # How long a cancelled task stays to tell a bus that does not answer.
 _CANCEL_PATIENCE = 10
-
-
-@dataclass(frozen=True, slots=True)
-class ToolCall:
-    """One tool call as a model made it. Providers may reuse an `id`, or send none."""
-
-    name: str
-    input: Input = None
-    id: str | None = None
-    provider: str | None = None
-    model: str | None = None
-    # A key that the caller chose, in place of the scope's.
-    key: str | None = None
-
-
-@dataclass(frozen=True, slots=True)
-class ToolRoute:
-    """The tool behind a name that a model sees. What is left out here is taken from the tool."""
-
-    tool: str
-    description: str | None = None
-    component: Component | None = None
-    needs_approval: bool = False
-    # What the model gets for a success, in place of the output.
-    for_model: Callable[[Result], Any] | None = None
-
-
-@dataclass(frozen=True, slots=True)
-class Approve:
-    """An end user's yes, from a scope's `approve` function. With `input`, the tool gets that whole input instead."""
-
-    input: Input = None
-
-
-UserAnswer = bool | Approve | Deny
-
-# A function of a tool's definition and a call's input. It may be async.
-OfCall = Callable[[ToolSpec, dict[str, Any]], T | Awaitable[T]]
-
-
-class ScopeOptions(TypedDict, total=False):
-    """The keyword arguments of a tool scope, and of the adapters that make one. The functions may be async."""
-
-    tools: Iterable[str] | Mapping[str, str | ToolRoute]
-    """Offer only these of the session's tools. A mapping gives them other names for the model."""
-    key: OfCall[str | None]
-    """`key(tool, input)` gives the key for a call, or None for the default one."""
-    needs_approval: OfCall[bool]
-    """`needs_approval(tool, input)` parks the call if it is true, even if policy would allow it."""
-    approve: OfCall[UserAnswer | None]
-    """`approve(tool, input)` asks the end user about a parked call that they may approve, also a flow's child.
-
-    It gives True, False, `Approve(input)` to change the input, `Deny(message)` to tell the model why not, or None to
-    leave the call parked.
-    """
-    wait_for_approval: bool
-    """Wait for the outcome of a parked call or a waiting flow, instead of telling the model that it waits."""
-    errors: Literal["return", "raise"]
-    """By default a failure is a result for the model. "raise" raises `CallFailed` once all calls have ended."""
-    timeout: float | None
-    """Seconds from the start of an attempt. It can only shorten the tool's own."""
-    start_within: float | None
-    """Seconds that each call may wait in queue and lane."""
-    max_output_bytes: int
-    """The output budget of each call. A larger output gives `output-too-large`, never a cut one."""
-    on_progress: Callable[[ToolCall, ProgressUpdate], object]
-    """`on_progress(call, update)` gets what a tool reports while it runs."""
 
 
 def default_key(turn: str, step: int | str, position: int, call_id: str | None) -> str:
