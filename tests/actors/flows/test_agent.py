@@ -5,6 +5,8 @@ import json
 import anyio
 import pytest
 from pydantic_ai import Agent, BinaryContent
+from pydantic_ai.messages import ModelResponse, TextPart, ToolCallPart
+from pydantic_ai.models.function import FunctionModel
 
 import toolbus
 from tests.actors.models.talker import EVERYTHING, TEXT, talker
@@ -118,6 +120,19 @@ async def test_a_reply_that_ends_with_an_error_is_asked_for_again_and_its_text_s
     flaky = toolbus.Model(model, provider="acme", model="m", capabilities=[TEXT], parameters=EVERYTHING)
     result = await run(lambda flow: flow.agent("Refund me.", on_progress=listen), flaky)
     assert (result.unwrap(), updates) == ("I have paid.", [{"text": "I have not"}, {"text": "", "restart": True}])
+
+
+async def test_a_flow_runs_no_call_that_a_model_outside_the_bus_left_unfinished(run):
+    calls = [ToolCallPart("refund", {"cents": cents}, str(cents)) for cents in (5, 12)]
+    script = iter([ModelResponse(calls, finish_reason="length"), ModelResponse([TextPart("Done.")])])
+
+    async def model(messages, info):
+        return next(script)
+
+    async def agent(flow):
+        return (await Agent(FunctionModel(model)).run("Refund me.", toolsets=[FlowToolset(flow)])).output
+
+    assert ((await run(agent, talker("unused"))).unwrap(), run.refunds) == ("Done.", [5])
 
 
 async def test_an_answer_that_was_cut_off_is_no_success(run):
