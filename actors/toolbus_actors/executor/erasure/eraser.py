@@ -18,6 +18,7 @@ from toolbus_actors.executor.store.sleepers import of_principal
 from toolbus_actors.executor.term import Term
 from toolbus_actors.runtime.tasks import Signal
 from toolbus_contracts import keys, subjects
+from toolbus_contracts.artifacts import ARTIFACT_ID
 from toolbus_contracts.calls import Rejected, Retry
 from toolbus_contracts.erasure import MAX_NAMED, ArtifactsErased, Erase, EraseArtifacts, Erasure
 from toolbus_contracts.errors import BusUnavailable, Forbidden, RequestRejected
@@ -26,7 +27,7 @@ from toolbus_contracts.lifecycle.bus_records import Erased, Memo, Remembered
 from toolbus_contracts.lifecycle.records import Aliased, EraseRequested
 from toolbus_contracts.settings import KIB
 from toolbus_contracts.subjects import CORE, Peer
-from toolbus_contracts.wire import Decoder
+from toolbus_contracts.wire import Decoder, encode
 
 log = logging.getLogger("toolbus.executor")
 
@@ -40,6 +41,13 @@ _TRY_AGAIN_AFTER = 5.0
 class _Asker(NamedTuple):
     by: str
     via: str
+
+
+class _Made(NamedTuple):
+    """The artifacts that erased calls have named after a position."""
+
+    after: int
+    artifacts: set[str]
 
 
 def _app_of(peer: Peer, request: Erase) -> str:
@@ -73,17 +81,18 @@ class Eraser:
         app, principal = _app_of(peer, request), request.principal
         # Who asked stays on record, but not under the name that is to go.
         asker = _Asker("the principal" if request.by == principal else request.by, f"{peer.role} {peer.name}")
+        made = _Made(self._writer.next_position - 1, set())
         # First, so that nothing is half done if the artifact store is away.
         artifacts = await self._erase_artifacts(EraseArtifacts(app=app, principal=principal))
         async with self._erasing:
-            count, left = await self._erase_principal(app, principal, asker)
+            count, left = await self._erase_principal(app, principal, asker, made)
         aliases = await self._queries.run(erasure_queries.aliases_of, app, principal)
         for start in range(0, len(aliases), _AT_ONCE):
             self._erase_aliases(aliases[start : start + _AT_ONCE], asker)
         # Also with no call: the files may still hold one that has been pruned.
         self._scrubber.note_erasure()
-        # Those of a call that ended meanwhile.
-        artifacts += await self._erase_artifacts(EraseArtifacts(app=app, principal=principal))
+        # Only those of calls that ended meanwhile: a flow that has begun to undo its work still needs its own.
+        artifacts += await self._erase_named(app, principal, sorted(made.artifacts))
         log.info("The %s erased a principal of %s, with %d calls and %d artifacts.", asker.via, app, count, artifacts)
         return Erasure(
             calls=count,
@@ -93,7 +102,9 @@ class Eraser:
             unknown=[call.id for call in left if call.state == "unknown"][:MAX_NAMED],
         )
 
-    async def _erase_principal(self, app: str, principal: str, asker: _Asker) -> tuple[int, list[LedgerCall]]:
+    async def _erase_principal(
+        self, app: str, principal: str, asker: _Asker, made: _Made
+    ) -> tuple[int, list[LedgerCall]]:
         active = [each for each in of_principal(self._ledger.calls.values(), principal) if each.active]
         self._need_room(len(active))
         for call in active:
@@ -102,7 +113,7 @@ class Eraser:
         await self._writer.stored()
         count, before, left = 0, self._writer.next_position, list[LedgerCall]()
         while page := await self._queries.run(erasure_queries.calls_of, app, principal, before):
-            erased, marked = self._erase_calls(page, asker)
+            erased, marked = self._erase_calls(page, asker, made)
             count, before, left = count + erased, page[-1], left + marked
         if self._ledger.index_failing:
             raise RequestRejected("The executor cannot write its index. Free its disk, and erase again.")
@@ -117,7 +128,9 @@ class Eraser:
             if call.accepted.parent is None:
                 self._writer.add_all(rules.cancel(call, now, asker.by))
 
-    def _erase_calls(self, positions: Sequence[int], asker: _Asker) -> tuple[int, list[LedgerCall]]:
+    def _erase_calls(
+        self, positions: Sequence[int], asker: _Asker, made: _Made | None = None
+    ) -> tuple[int, list[LedgerCall]]:
         """Returns how many were erased, and those that are not done."""
         self._need_room(len(positions))
         gone: list[Entry] = []
@@ -129,6 +142,9 @@ class Eraser:
                 left.append(entry.call)
             elif not self._is_needed_by_a_flow(entry):
                 gone.append(entry)
+                if made and entry.last > made.after:
+                    for _, record in self._ledger.records_of(entry.position, made.after):
+                        made.artifacts.update(ARTIFACT_ID.findall(encode(record).decode(errors="replace")))
         if gone:
             self._record(
                 (key for entry in gone for key in _used_keys(entry)), [entry.position for entry in gone], [], asker
@@ -162,6 +178,13 @@ class Eraser:
     def _need_room(self, calls: int) -> None:
         if not self._term.budget.to_work(KIB + calls * KIB // 4):
             raise RequestRejected("The store is too full to record this. Raise TOOLBUS_STORE_BYTES on the executor.")
+
+    async def _erase_named(self, app: str, principal: str, artifacts: list[str]) -> int:
+        count = 0
+        for start in range(0, len(artifacts), MAX_NAMED):
+            ids = artifacts[start : start + MAX_NAMED]
+            count += await self._erase_artifacts(EraseArtifacts(app=app, principal=principal, ids=ids))
+        return count
 
     async def _erase_artifacts(self, request: EraseArtifacts) -> int:
         count, more = 0, True
@@ -205,9 +228,7 @@ class Eraser:
         records = (record for _, record in self._ledger.records_of(position))
         asker = next(_Asker(each.by, each.via) for each in records if isinstance(each, EraseRequested))
         family, artifacts = await self._queries.run(erasure_queries.family_of, position)
-        for start in range(0, len(artifacts), MAX_NAMED):
-            ids = artifacts[start : start + MAX_NAMED]
-            await self._erase_artifacts(EraseArtifacts(app=entry.first.app, principal=entry.first.principal, ids=ids))
+        await self._erase_named(entry.first.app, entry.first.principal, artifacts)
         # The marked call is last, so a new leader can take this up again.
         for start in range(0, len(family), _AT_ONCE):
             async with self._erasing:

@@ -12,6 +12,7 @@ from tests.actors.shop import events_until, granted
 from tests.deployments import add_app, add_operator
 from tests.kit import until
 from tests.promises.harness import Shop, all_so_far_is_purged, ending, is_gone, reaches, restart_core
+from toolbus_actors.executor.erasure.eraser import Eraser
 from toolbus_contracts.lifecycle.records import Aliased
 
 SERVER = Path(__file__).parents[4] / "bridge" / "web" / "server" / "index.js"
@@ -170,3 +171,38 @@ async def test_a_flow_that_undoes_its_work_when_cancelled_goes_with_all_its_chil
     shop.release("hold-undone")
     await until(lambda: is_gone(bus, flow))
     assert (await bus.calls(), shop.started) == ([], ["done", "hold-undone"])
+
+
+async def test_an_erasure_leaves_an_undo_its_files_and_takes_those_of_a_call_that_ended_meanwhile(testbed, monkeypatch):
+    worker, notes, go, erase_principal = toolbus.Worker("shop"), [], anyio.Event(), Eraser._erase_principal
+
+    @worker.tool(effect="write")
+    async def report(ctx: toolbus.Context) -> None:
+        """Store a file."""
+        await ctx.artifacts.put(b"a report")
+
+    @worker.flow(effect="write", tools=[])
+    async def order(flow: toolbus.Flow) -> None:
+        """Wait, and store a file to undo."""
+        try:
+            await flow.wait("address")
+        except toolbus.FlowCancelled:
+            notes.append((await flow.artifacts.put(b"a credit note")).id)
+            await go.wait()
+            raise
+
+    async def slowly(*arguments):
+        assert (await session.call("report")).ok
+        erased = await erase_principal(*arguments)
+        await until(lambda: notes)
+        return erased
+
+    monkeypatch.setattr(Eraser, "_erase_principal", slowly)
+    bus = await testbed.start(worker)
+    session = bus.session("chat", principal="ann", tools=["order", "report"])
+    flow = await session.call("order")
+    await bus.erase(principal="ann", by="ops")
+    assert [each.id for each in await bus.artifacts.list()] == notes
+    go.set()
+    await until(lambda: is_gone(bus, flow))
+    assert await bus.artifacts.list() == []
