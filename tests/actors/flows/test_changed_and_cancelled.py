@@ -363,3 +363,34 @@ async def test_the_result_of_a_write_comes_before_the_cancel_though_its_branch_i
     await orders.deploy(charging_after(0.8))
     assert (await bus.wait(call.call_id)).state == "cancelled"
     assert orders.done == ["charge", "refund 1"]
+
+
+@pytest.mark.parametrize("added", ["read", "step"])
+async def test_the_undo_goes_on_though_a_deploy_adds_an_early_step_like_one_of_its_own(orders, added):
+    def looking(*, early):
+        async def order(flow: toolbus.Flow) -> None:
+            def look():
+                return flow.call("look", {"name": "stock"}) if added == "read" else flow.step("now", time.time)
+
+            if early:
+                await look()
+            await flow.call("do", {"name": "charge"})
+            try:
+                await flow.wait("go")
+            except toolbus.FlowCancelled:
+                await look()
+                await flow.undo("do", {"name": "hold refund"})
+                await flow.undo("do", {"name": "hold release"})
+                raise
+
+        return order
+
+    bus = await orders.start(looking(early=False))
+    call = await orders.order()
+    await bus.cancel(call.call_id)
+    for name in ("hold refund", "hold release"):
+        await until(lambda name=name: name in orders.started)
+        await orders.deploy(looking(early=True))
+        orders.release(name)
+    assert (await bus.wait(call.call_id)).state == "cancelled"
+    assert orders.done == ["charge", "hold refund", "hold release"]

@@ -47,6 +47,8 @@ class Step:
     half_done: StepEnded | None = None
     # A read or a value that changed code needs on its way to where a cancel found it. It is recorded after the cancel.
     catches_up: bool = False
+    # The code had heard of the cancel when it asked for this.
+    of_undo: bool = False
     # From this run of the code.
     asked: bool = False
     # It was not on record when the code asked.
@@ -150,7 +152,7 @@ class Replay:
 
     def _note_recorded(self, step: Step, seen: int, record: StepBegun | StepEnded) -> None:
         step.recorded, step.dropped, step.catches_up = True, False, seen < self._interrupted_at
-        step.cut_short = False
+        step.cut_short, step.of_undo = False, 0 < self._interrupted_at <= seen
         self.steps_on_record += 1
         if not step.asked:
             heapq.heappush(self._owed, (seen, step.id))
@@ -176,7 +178,10 @@ class Replay:
         return step
 
     def may_catch_up(self, step: Step) -> bool:
-        """Whether it may be a step that a deploy has added, and that the cancel has cut short."""
+        """Whether it may be a step that a deploy has added, and that the cancel would cut short."""
+        if step.recorded and step.of_undo:
+            # It has the name of one in the undo, whose result would otherwise come only after the cancel.
+            return not step.writes
         return step.cut_short and (step.guarded or not step.recorded) and self._caught_up < _MAX_CATCH_UPS
 
     def has_caught_up(self, step: Step) -> bool:
@@ -184,11 +189,11 @@ class Replay:
         return step.cut_short and step.guarded and step_id("call", _second_name(step), 1) in self._steps
 
     def catch_up(self, step: Step) -> Step:
-        """Let a step that the cancel has cut short be made after all."""
-        if step.recorded:
+        """Let a step have its result before the cancel after all."""
+        if step.recorded and not step.of_undo:
             step = self.ask("call", _second_name(step))
         self._caught_up += not step.catches_up
-        self._has_changed = self._has_changed or step.new
+        self._has_changed = self._has_changed or step.new or step.of_undo
         step.catches_up, step.cut_short = True, False
         return step
 
