@@ -1,4 +1,4 @@
-"""Telling every task of a cancelled flow.
+"""Telling every task of a cancelled flow, and letting each finish its undo.
 
 A task that awaits a step gets `FlowCancelled` there, and hands it on to the tasks that wait for it. One that waits for
 something else, such as a semaphore, hears nothing, and its next call would pass for part of the undo. So it gets
@@ -8,6 +8,8 @@ something else, such as a semaphore, hears nothing, and its next call would pass
 import asyncio
 import sys
 from typing import Any
+
+import anyio
 
 from toolbus_contracts.errors import FlowCancelled
 
@@ -35,3 +37,35 @@ def is_cleaning_up() -> bool:
     """Whether the caller is in an `except` or `finally` block that a cancel has led to."""
     error = sys.exception()
     return error is not None and bool(BaseExceptionGroup("", [error]).subgroup((FlowCancelled, asyncio.CancelledError)))
+
+
+class Shield:
+    """The first task to raise has its task group cancel the others, which must not stop a `flow.undo` of theirs."""
+
+    def __init__(self) -> None:
+        # Tasks that were cancelled behind it, and have yet to hear of that.
+        self._cancelled: set[asyncio.Task[Any]] = set()
+
+    async def wait(self, future: asyncio.Future[Any]) -> None:
+        """Wait for the future, and put a cancel of this task off until its next wait."""
+        task = asyncio.current_task()
+        assert task is not None
+        with anyio.CancelScope(shield=True):
+            while not future.done():
+                try:
+                    await asyncio.wait([future])
+                except asyncio.CancelledError:
+                    self._cancelled.add(task)
+        if task in self._cancelled:
+            task.get_loop().call_soon(self._cancel_again, task)
+
+    async def let_cancel_in(self) -> None:
+        """Before any other step, which would be sent by the time that its task heard."""
+        if self._cancelled and asyncio.current_task() in self._cancelled:
+            await asyncio.sleep(0)
+
+    def _cancel_again(self, task: asyncio.Task[Any]) -> None:
+        self._cancelled.discard(task)
+        # An `asyncio.timeout` has taken its cancel back by now.
+        if task.cancelling() and task.cancel():
+            task.uncancel()

@@ -81,7 +81,8 @@ class Flow(Context):
     async def undo(self, tool: str, input: Input = None, **options: Unpack[CallOptions]) -> Result:
         """As `call`, for a call that takes back earlier work. If a cancel of the flow stops it unrun, it is made again.
 
-        The task then gets `FlowCancelled` from its next step that is not an `undo`.
+        The task then gets `FlowCancelled` from its next step that is not an `undo`. A cancel of the task, as by its
+        task group, also waits until the call has ended.
         """
         try:
             return await self._call(tool, input, options, undo=True)

@@ -53,6 +53,9 @@ class Step:
     asked: bool = False
     # It was not on record when the code asked.
     new: bool = False
+    # It is part of an undo, so the flow does not end before it. A cancel of its task may have to wait for it too.
+    cleans_up: bool = False
+    shielded: bool = False
     future: asyncio.Future[StepEnded] | None = None
 
 

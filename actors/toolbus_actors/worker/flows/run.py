@@ -38,6 +38,8 @@ _STUCK_AFTER = 0.2
 _NAPS = 20
 # After this many checks without a change, the code has done what it had to. Checks slow down on a busy machine.
 _AT_REST_AFTER = 4
+# How its code may end on purpose.
+_ENDINGS = ("returned", "error", "cancelled")
 
 
 class Host(Protocol):
@@ -80,6 +82,7 @@ class FlowRun:
         self._unaware: set[asyncio.Task[Any]] = set()
         # Tasks from which `flow.undo` has kept a cancel.
         self.spared: set[asyncio.Task[Any] | None] = set()
+        self._shield, self._has_undone = branches.Shield(), False
         # What the function of a step raised last.
         self._failure: tuple[Exception, Step] | None = None
         self._quiet_checks = 0
@@ -149,7 +152,12 @@ class FlowRun:
             # Even code that swallows every exception must let the event loop turn.
             await asyncio.sleep(0)
             raise asyncio.CancelledError
+        if not undo:
+            await self._shield.let_cancel_in()
         step = self.replay.ask(kind, name)
+        step.shielded = undo and not step.dropped
+        step.cleans_up = undo or (self.replay.undoing and branches.is_cleaning_up())
+        self._has_undone = self._has_undone or undo
         if step.writes and self.replay.interruption and not self.replay.is_behind_cancel:
             self._stop_catching_up()
         if self.replay.has_caught_up(step) or (
@@ -165,6 +173,9 @@ class FlowRun:
             self.spared.remove(task)
             step.cut_short = step.cut_short or step.new
         if step.new and not step.cut_short:
+            if self._result and self._may_be_undoing and not step.cleans_up:
+                # Only an undo outlives the function. This is never sent, and waits until the flow is dropped.
+                await self.result_of(step)
             if self.replay.steps_on_record + len(self._new_steps) >= self._limits.max_steps:
                 await asyncio.sleep(0)
                 raise ToolbusError(
@@ -216,6 +227,8 @@ class FlowRun:
         future = self.replay.expect(step)
         self.check_soon()
         try:
+            if step.shielded:
+                await self._shield.wait(future)
             ended = await future
         except asyncio.CancelledError:
             self._abandon(step)
@@ -246,6 +259,18 @@ class FlowRun:
     @property
     def is_computing(self) -> bool:
         return bool(self._computing) or (not self.replay.awaited and self._result is None)
+
+    @property
+    def _may_be_undoing(self) -> bool:
+        return self._has_branches and (self.replay.undoing or self._has_undone)
+
+    @property
+    def _is_over(self) -> bool:
+        """Its function has ended, and no branch that it left behind is at an undo. After a bug, a replay does that."""
+        if self._result is None or self.asks.queued:
+            return False
+        steps = (*self.replay.awaited, *self._computing.values())
+        return self._result.ended not in _ENDINGS or not any(step.cleans_up for step in steps)
 
     def _abandon(self, step: Step) -> None:
         self.replay.awaited.discard(step)
@@ -303,7 +328,7 @@ class FlowRun:
             return
         if not self.attached:
             # Its code has gone on without a result, as after `asyncio.sleep`.
-            if self.asks.can_send(self._limits) or (self._result and not self.asks.queued):
+            if self.asks.can_send(self._limits) or self._is_over:
                 self._host.watch(self)
                 self._ask_now_and_then(self.job.run)
         elif self._starts_over:
@@ -323,12 +348,15 @@ class FlowRun:
             if replay.undoing and not was_undoing and self._has_branches:
                 self._unaware = branches.unaware_tasks()
             self.check_soon()
-        elif asks.under_way or (self._computing and not self._result):
+        elif asks.under_way or (self._computing and not self._is_over):
             # The news may have been lost that an ask was recorded, or that the flow was cancelled.
             if time.monotonic() - self._active_at > RESEND_AFTER:
                 self._ask_now_and_then(ReadLog(run=self.job.run, after=replay.cursor))
-        elif self._result and not asks.queued:
-            diverged = replay.missing_writes and self._result.ended in ("returned", "error", "cancelled")
+        elif self._result and self._is_over:
+            if self._may_be_undoing and self._quiet_checks <= _AT_REST_AFTER:
+                # A branch may be between two steps of its undo.
+                return
+            diverged = replay.missing_writes and self._result.ended in _ENDINGS
             if not diverged and self._result.ended == "returned" and (unused := replay.unasked_reads):
                 log.warning(
                     "The flow %s did not ask again for %d of its recorded reads or model calls, so it may have made "
