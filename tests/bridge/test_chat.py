@@ -1,6 +1,7 @@
 """The chat endpoint, with transcripts that no honest client would post. test_web.py runs the real clients."""
 
 import json
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 
 import anyio
@@ -14,6 +15,9 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from tests.bridge.rig import MANIFEST, PLANTED, Page, eventually, named, worker_tools
+from tests.toolbus.adapters.scripted import call, scripted
+from toolbus.adapters.vercel import Prompt, Question
+from toolbus.adapters.vercel.pydantic_ai import PydanticModel
 from toolbus_actors.runtime.http import serve_app
 
 APPLIED = {"status": "applied"}
@@ -291,6 +295,18 @@ async def test_an_openai_model_gets_the_tools_and_a_history_that_its_api_takes(r
     asked = [call["id"] for message in last["messages"] for call in message.get("tool_calls", [])]
     results = {message["tool_call_id"]: message["content"] for message in last["messages"] if message["role"] == "tool"}
     assert list(results) == asked and list(results.values()) == ['{"count":2}', '{"status":"applied"}'] * 2
+
+
+@pytest.mark.parametrize("ends", ["tool_calls", "length", "error", None])
+async def test_a_call_without_arguments_counts_only_if_its_reply_ended_by_itself(ends):
+    async def say(*_):
+        pass
+
+    async with scripted([call("pay", "")], ends=ends) as url:
+        model = PydanticModel(OpenAIChatModel("m", provider=OpenAIProvider(base_url=url, api_key="unused")))
+        with pytest.raises(EOFError) if ends in ("error", None) else nullcontext():
+            [asked] = (await model.respond(Prompt([Question("Pay.")], [], None), say)).parts
+            assert asked.call.input == ("{" if ends == "length" else "")
 
 
 async def test_half_an_emoji_in_an_earlier_message_does_not_end_the_chat(chat):

@@ -26,6 +26,8 @@ from pydantic_ai.models import Model, ModelRequestParameters, infer_model
 from pydantic_ai.settings import ModelSettings
 from pydantic_ai.tools import ToolDefinition
 
+from toolbus.adapters.provider import CUT_OFF
+from toolbus.adapters.pydantic_ai.endings import broke_off, is_cut_off
 from toolbus.adapters.vercel.model import Asked, Exchange, Kind, Prompt, Question, Response, Say, Step, Words
 from toolbus_actors.client.scope import ToolCall
 
@@ -53,21 +55,25 @@ class PydanticModel:
                     await say(event.part.content, _kind(event.part), event.index)
                 elif isinstance(event, PartDeltaEvent) and isinstance(event.delta, TextPartDelta | ThinkingPartDelta):
                     await say(event.delta.content_delta or "", _kind(event.delta), event.index)
-            return _response(stream.get())
+            response = stream.get()
+        if broke_off(self._model, response) or response.finish_reason == "error":
+            raise EOFError("The stream ended before the reply did.")
+        return _response(self._model, response)
 
 
 def _kind(part: object) -> Kind:
     return "text" if isinstance(part, TextPart | TextPartDelta) else "reasoning"
 
 
-def _response(response: ModelResponse) -> Response:
+def _response(model: Model, response: ModelResponse) -> Response:
     parts: list[Words | Asked] = []
     for part in response.parts:
         provider = {name: value for name in _WANTED_BACK if (value := getattr(part, name, None))}
         if isinstance(part, TextPart | ThinkingPart):
             parts.append(Words(part.content, _kind(part), provider))
         elif isinstance(part, ToolCallPart):
-            call = ToolCall(part.tool_name, part.args, part.tool_call_id, response.provider_name, response.model_name)
+            input = CUT_OFF if is_cut_off(model, response, part.tool_call_id) else part.args
+            call = ToolCall(part.tool_name, input, part.tool_call_id, response.provider_name, response.model_name)
             parts.append(Asked(call, provider))
     if response.finish_reason == "content_filter":
         return Response(parts, "content-filter")
