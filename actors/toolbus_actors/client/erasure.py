@@ -16,7 +16,7 @@ _decode_erasure: Decoder[Erasure] = Decoder(Erasure | Rejected | Retry)
 _decode_scrubbing: Decoder[Scrubbing] = Decoder(Scrubbing | Rejected | Retry)
 
 _RESEND_AFTER = 3.0
-_NEED_OPERATOR = ("unknown", "paused")
+_MAY_TAKE_LONG = ("unknown", "paused", "waiting")
 
 
 async def erase(caller: Caller, request: Erase, *, wait: bool) -> Erasure:
@@ -48,11 +48,11 @@ async def erase(caller: Caller, request: Erase, *, wait: bool) -> Erasure:
 
 
 async def _what_stays(caller: Caller, call_id: str) -> Result | None:
-    """Wait until the call has been erased, or only an operator can get it to its end."""
+    """Wait until the call has been erased, or waits for a person, a signal or a long timer."""
     with suppress(CallNotFound):
         while True:
             result = await caller.wait(Wait(call_id=call_id, until="parked"), None, None)
-            if result.state in _NEED_OPERATOR or any(each.kind in _NEED_OPERATOR for each in result.waiting_for):
+            if result.state in _MAY_TAKE_LONG:
                 return result
             await anyio.sleep(0.1)
     return None

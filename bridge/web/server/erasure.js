@@ -35,17 +35,14 @@ export async function erase(link, { principal, by, wait = false }) {
 }
 
 /**
- * Wait until the call has been erased, or only an operator can get it to its end.
+ * Wait until the call has been erased, or waits for a person, a signal or a long timer.
  * @param {import("./link.js").Link} link @param {string} id
  */
 async function whatStays(link, id) {
   try {
     for (;;) {
       const result = await link.ask({ type: "Wait", call_id: id, until: "parked" });
-      /** @type {{kind: string}[]} */
-      const waits = result.waiting_for ?? [];
-      const reasons = [result.state, ...waits.map(({ kind }) => kind)];
-      if (reasons.includes("unknown") || reasons.includes("paused")) return result;
+      if (["unknown", "paused", "waiting"].includes(result.state)) return result;
       await new Promise((resolve) => setTimeout(resolve, ASK_AGAIN_MS));
     }
   } catch (error) {

@@ -74,6 +74,23 @@ async def test_flows_that_fill_the_store_can_still_make_their_calls(orders):
     await until(lambda: len(orders.done) == len(calls))
 
 
+@pytest.mark.parametrize("wait", ["approval", "signal", "timer"])
+async def test_an_erasure_does_not_wait_for_an_undo_that_may_take_long(orders, wait):
+    async def order(flow: toolbus.Flow) -> None:
+        try:
+            await flow.wait("go")
+        except toolbus.FlowCancelled:
+            if wait == "approval":
+                await flow.call("erase", {"name": "undo"})
+            await (flow.wait("undone") if wait == "signal" else flow.sleep(3600))
+
+    bus = await orders.start(order)
+    call = await orders.order()
+    erasure = await bus.erase(principal="ann", by="olga", app=(await bus.calls())[0].app, wait=True)
+    assert erasure.unfinished == [call.call_id]
+    assert [each.kind for each in (await bus.wait(call.call_id, 0)).waiting_for] == [wait]
+
+
 async def test_erasure_takes_flows_in_any_state_and_names_those_that_need_an_operator(orders):
     async def order(mode: str, flow: toolbus.Flow) -> None:
         await flow.call("parallel", {"name": mode})
