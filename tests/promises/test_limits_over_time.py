@@ -111,3 +111,24 @@ async def test_reading_the_counts_while_the_window_is_made_longer_loses_none(ban
     await bank.edit(cap("pay", window="30d", max=99), lambda limits: limits["pay"].max == 99)
     assert await bank.used("pay") == 70
     bank.gates["hold"].set()
+
+
+async def test_a_retry_that_is_over_a_lowered_max_ends_with_the_error_of_its_last_attempt(bank, testbed):
+    worker = toolbus.Worker("shop")
+
+    @worker.tool(effect="write", retry=toolbus.Retry(attempts=2, backoff=0.01))
+    async def charge(cents: int) -> None:
+        """Be busy."""
+        raise toolbus.ToolError("Busy.", retryable=True)
+
+    bank.policy.write_text(cap("charge", over="wait", every_attempt=True))
+    bus = await testbed.start(worker, policy=bank.policy)
+    call = await bus.session("chat", principal="ann", tools=["charge"]).submit("charge", {"cents": 80})
+
+    async def has_run():
+        return (await bus.wait(call.call_id, 0)).attempts
+
+    await until(has_run)
+    bank.policy.write_text(cap("charge", over="wait", every_attempt=True, max=50))
+    result = await reaches(bus, call, "failed")
+    assert (result.error.message, result.attempts) == ("Busy.", 1)
