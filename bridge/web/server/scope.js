@@ -101,14 +101,14 @@ class Turn {
     );
     this.#order = accepted.catch(() => {});
     const until = waitForApproval ? "outcome" : "parked";
-    const told = onProgress && ((/** @type {unknown} */ data) => onProgress(data, id));
+    const told = onProgress && ((/** @type {unknown} */ data) => notify(onProgress, data, id));
     const result = await accepted
       .then((first) => this.#session.follow(first, { until, onProgress: told, signal }))
       .catch((error) => {
         // The SDK shows the message to the model, which must not take it for a call that failed.
         throw error instanceof BusUnavailable ? new Error(NO_ANSWER, { cause: error }) : error;
       });
-    onResult?.(result, id);
+    notify(onResult, result, id);
     if (errors === "throw" && result.error && result.finished) throw new CallFailed(result);
     return result.forModel();
   }
@@ -183,6 +183,18 @@ class Turn {
     const { model, timeout, startWithin, maxOutputBytes = 32 * 1024 } = this.#options;
     const source = typeof model === "object" ? { provider: model.provider, model: model.modelId } : { model };
     return { provenance: { ...source, toolCallId: id }, timeout, startWithin, maxOutputBytes };
+  }
+}
+
+/**
+ * The SDK would give the model a callback's error as the call's own, and the model would make the call again.
+ * @template T @param {((value: T, id: string) => void) | undefined} callback @param {T} value @param {string} id
+ */
+async function notify(callback, value, id) {
+  try {
+    await callback?.(value, id);
+  } catch (error) {
+    console.error(error);
   }
 }
 

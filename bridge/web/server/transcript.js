@@ -28,20 +28,24 @@ export function answeredCalls(messages, names) {
     const { toolCallId } = parts.find(isRequest);
     const results = messages.slice(index + 1).flatMap(partsOf);
     /** @param {string} id */
-    const outputOf = (id) => results.find((part) => part.type === "tool-result" && part.toolCallId === id)?.output.type;
+    const outputOf = (id) => results.find((part) => part.type === "tool-result" && part.toolCallId === id)?.output;
     // The SDK answers a call whose input is not JSON by itself, so that one never took a position.
     const calls = parts
       .filter((part) => part.type === "tool-call" && names.includes(part.toolName))
-      .filter((part) => !(outputOf(part.toolCallId) === "error-text" && !hasArguments(part.input)));
+      .filter((part) => !wasUnreadable(part.input, outputOf(part.toolCallId)));
     const position = calls.findIndex((part) => part.toolCallId === toolCallId);
-    if (position < 0 || (outputOf(toolCallId) ?? "execution-denied") !== "execution-denied") return [];
+    if (position < 0 || (outputOf(toolCallId)?.type ?? "execution-denied") !== "execution-denied") return [];
     const step = responsesIn(messages.slice(0, index));
     return [{ call: calls[position], step, position, approvalId, approved, reason }];
   });
 }
 
-/** @param {unknown} input */
-const hasArguments = (input) => typeof input === "object" && Object.keys(input ?? {}).length > 0;
+/**
+ * A page's transcript keeps such an input as text. The SDK's own has `{}`, like a call without arguments that threw.
+ * @param {unknown} input @param {{type: string, value?: unknown} | undefined} output
+ */
+const wasUnreadable = (input, output) =>
+  output?.type === "error-text" && (typeof input !== "object" || /^(\w+: )?Invalid input for tool /.test(`${output.value}`));
 
 /** The messages, with a denial in the last one turned into an approval. @param {ModelMessage[]} messages @param {Answered} denial */
 export function withoutDenial(messages, { approvalId, call }) {

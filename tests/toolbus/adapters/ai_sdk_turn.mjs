@@ -10,7 +10,11 @@ import { call, finish, modelThatCalls } from "./stand_in.mjs";
 const bus = await connect();
 let stop = new AbortController();
 
-async function turn({ session: id, tools, responses = [], chat, earlier = [], ends, askAbove, byOrder, window, options }) {
+function refuse() {
+  throw new Error("The page has gone.");
+}
+
+async function turn({ session: id, tools, responses = [], chat, earlier = [], ends, askAbove, byOrder, window, deaf, history, options }) {
   stop = new AbortController();
   const script = responses.map((calls) => [...calls.map((each) => call(...each)), ...(ends ? [finish(ends)] : [])]);
   const model = modelThatCalls(...script);
@@ -18,11 +22,12 @@ async function turn({ session: id, tools, responses = [], chat, earlier = [], en
   const ui = [...earlier, { role: "user", parts: [{ type: "text", text: "Go." }] }, ...(chat ? [chat] : [])];
   const scope = await toolScope(bus.session(id, { principal: "ann", tools }), {
     turn: "t",
-    messages: await convertToModelMessages(ui),
+    messages: history ?? (await convertToModelMessages(ui)),
     model,
     needsApproval: (_, input) => input.cents > askAbove,
     key: (_, input) => (byOrder ? input.order_id.toUpperCase() : undefined),
     onProgress: (data) => progress.push(data),
+    ...(deaf && { [deaf]: refuse }),
     ...options,
   });
   const result = streamText({
@@ -37,7 +42,8 @@ async function turn({ session: id, tools, responses = [], chat, earlier = [], en
   for await (message of readUIMessageStream({ message: chat, stream: result.toUIMessageStream() }));
   const said = message.parts.findLast((part) => part.type === "text");
   const offered = model.doStreamCalls[0]?.tools ?? [];
-  return { chat: message, told: said ? JSON.parse(said.text) : null, offered, progress };
+  const made = await result.responseMessages.then(undefined, () => []);
+  return { chat: message, told: said ? JSON.parse(said.text) : null, offered, progress, made };
 }
 
 /** Uses a session by itself: `steps` are its methods with their arguments. */

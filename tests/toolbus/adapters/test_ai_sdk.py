@@ -105,6 +105,19 @@ async def test_an_approval_from_the_page_runs_the_parked_call_once(shop, node):
     assert shop.did(session) == ["refund A 1", "refund A 2", "refund A 9"]
 
 
+async def test_an_approval_finds_its_call_after_one_without_arguments_threw(shop, node):
+    session = shop.session("refund")
+    calls = [("refund", {}, "a"), ("refund", "{not json", "b"), refund(9, "c")]
+    asked = await node.turn(session, calls, askAbove=5, options={"errors": "throw"})
+    assert (await node.answer(session, asked["chat"], True))[-1] == "refunded 9"
+    # A backend without a page keeps the SDK's own messages.
+    [id] = [part["approvalId"] for part in asked["made"][0]["content"] if "approvalId" in part]
+    answer = {"role": "tool", "content": [{"type": "tool-approval-response", "approvalId": id, "approved": True}]}
+    history = [{"role": "user", "content": "Go."}, *asked["made"], answer]
+    assert (await node.turn(session, history=history, chat=asked["chat"]))["told"][-1] == "refunded 9"
+    assert shop.did(session) == ["refund A 9"]
+
+
 async def test_an_approval_runs_neither_changed_input_nor_a_call_that_was_never_parked(shop, node):
     session, other = shop.session("delete_order"), shop.session("delete_order")
     chat = (await node.turn(session, [DELETE]))["chat"]
@@ -189,6 +202,12 @@ async def test_a_key_function_that_throws_runs_nothing_and_leaks_nothing(shop, n
 async def test_progress_arrives_from_a_calls_first_instant(shop, node):
     calls = [("count", {"up_to": 2}, id) for id in "abc"]
     assert (await node.turn(shop.session("count"), calls))["progress"] == [0, 1] * 3
+
+
+@pytest.mark.parametrize("callback", ["onResult", "onProgress"])
+async def test_a_callback_that_throws_does_not_turn_a_success_into_an_error(shop, node, callback):
+    calls = [refund(1, "a"), ("count", {"up_to": 1}, "b")]
+    assert (await node.turn(shop.session("refund", "count"), calls, deaf=callback))["told"] == ["refunded 1", "json"]
 
 
 async def test_schemas_are_offered_as_in_python(shop, node):
