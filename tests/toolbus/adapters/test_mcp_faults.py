@@ -7,7 +7,9 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from pathlib import Path
 
 import anyio
+import mcp_types as types
 import pytest
+from mcp import MCPError
 from mcp.server.mcpserver import MCPServer
 from starlette.responses import PlainTextResponse
 
@@ -162,6 +164,23 @@ async def test_a_write_that_the_server_refuses_waits_and_runs_once(shop, tmp_pat
             statuses += [404]
             assert (await call(shop, add, {"text": "renewed"})).ok and not statuses
     assert (tmp_path / "notes").read_text().split() == ["waited", "renewed"]
+
+
+async def test_a_write_whose_own_error_comes_with_a_400_is_not_sent_again(shop, tmp_path):
+    server, paid = MCPServer("bank"), []
+
+    @server.tool()
+    async def pay() -> str:
+        paid.append(True)
+        if len(paid) == 1:
+            raise MCPError(code=types.MISSING_REQUIRED_CLIENT_CAPABILITY, message="Cannot ask about a receipt.")
+        return "paid"
+
+    app = server.streamable_http_app()
+    async with app.router.lifespan_context(app), serve_app(app, grace=1) as address:
+        entry = {"url": f"{address}/mcp", "toolbus": {"effects": {"pay": "write"}}}
+        async with imported(shop, tmp_path, bank=entry):
+            assert ((await call(shop, "bank_pay")).state, len(paid)) == ("unknown", 1)
 
 
 async def test_a_stuck_server_holds_up_no_other_and_its_writes_finish_when_the_worker_stops(

@@ -7,7 +7,6 @@ from typing import Any
 import httpx2
 import mcp_types as types
 from mcp.shared._per_request_error import PerRequestError
-from mcp_types import HEADER_MISMATCH
 
 from toolbus.adapters.mcp.mending import WholeLines
 
@@ -18,7 +17,7 @@ _SESSION_GONE = (400, 404, 410)
 _TOO_LARGE = (413, 414, 431)
 _NOT_SENT = (httpx2.ConnectError, httpx2.ConnectTimeout, httpx2.PoolTimeout, httpx2.ProxyError)
 # Errors about the call itself, which since 2026 come with a 400 or a 404.
-_OF_THE_CALL = (types.INVALID_PARAMS, types.METHOD_NOT_FOUND, HEADER_MISMATCH)
+_OF_THE_CALL = (types.INVALID_PARAMS, types.METHOD_NOT_FOUND, types.HEADER_MISMATCH)
 # Node and uvicorn close an idle connection after 5 s. A call that is sent at that moment would end `unknown`.
 _LIMITS = httpx2.Limits(max_connections=None, keepalive_expiry=2)
 
@@ -65,7 +64,7 @@ class HttpClient(httpx2.AsyncClient):
         if response.is_success:
             if not response.is_closed and "content-encoding" not in response.headers:
                 response.stream = _Mended(response.stream)
-        elif ours and await self._is_failure(response):
+        elif ours and await self._is_failure(response, message.get("id")):
             await response.aclose()
             why = f"HTTP {status} {httpx2.codes.get_reason_phrase(status)}"
             if begun or status not in _NOT_TAKEN:
@@ -75,19 +74,23 @@ class HttpClient(httpx2.AsyncClient):
             raise Refused(why, status, float(seconds) if seconds.isdecimal() else 0, in_session)
         return response
 
-    async def _is_failure(self, response: httpx2.Response) -> bool:
+    async def _is_failure(self, response: httpx2.Response, id: object) -> bool:
         """Other answers are left to the SDK, which reads the error in their body."""
         status = response.status_code
         if self._legacy_sse:
             return status in _NOT_TAKEN or response.is_error
-        return status in _NOT_TAKEN and not (status in _SESSION_GONE and await _is_about_the_call(response))
+        return status in _NOT_TAKEN and not (status in _SESSION_GONE and await _is_about_the_call(response, id))
 
 
-async def _is_about_the_call(response: httpx2.Response) -> bool:
+async def _is_about_the_call(response: httpx2.Response, id: object) -> bool:
     try:
-        return json.loads(await response.aread())["error"]["code"] in _OF_THE_CALL
+        answer = json.loads(await response.aread())
+        code = answer["error"]["code"]
     except (ValueError, TypeError, KeyError, httpx2.RequestError):
         return False
+    # A tool that has begun can fail with a 400 too. In a session, a 400 says that the session is gone.
+    answers_it = id is not None and answer.get("id") == id and "mcp-session-id" not in response.request.headers
+    return code in _OF_THE_CALL or (answers_it and code != types.UNSUPPORTED_PROTOCOL_VERSION)
 
 
 class _Mended(httpx2.AsyncByteStream):
