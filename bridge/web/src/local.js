@@ -45,6 +45,7 @@ export class LocalTools {
   tools(addresses, turn = randomId()) {
     /** @type {Record<string, SdkTool>} */
     const tools = {};
+    const stepOf = stepCounter();
     for (const address of addresses) {
       const [name, tool] = [modelName(address), this.#host.component(address.component).tool(address.tool)];
       const about = `The tool "${address.tool}" of the component "${address.component}"`;
@@ -70,8 +71,7 @@ export class LocalTools {
           }
         },
         execute: (input, { toolCallId, messages, abortSignal }) => {
-          // The length of the history tells a turn's steps apart.
-          const [key, request] = [canonical([turn, messages?.length, toolCallId]), canonical([name, input])];
+          const [key, request] = [canonical([turn, stepOf(messages ?? []), toolCallId]), canonical([name, input])];
           const first = this.#calls.get(key);
           if (first) return first.request === request ? first.result : Promise.resolve(toldOf(known("adapter-failed")));
           const result = this.#run(address, input, toolCallId, abortSignal ?? new AbortController().signal);
@@ -124,6 +124,22 @@ export class LocalTools {
       return toldOf(error);
     }
   }
+}
+
+/** The length of the history tells a turn's steps apart, but one that `prepareStep` shortens gives a length twice. */
+function stepCounter() {
+  /** The SDK hands all calls of one response the same array. */
+  const steps = /** @type {WeakMap<unknown[], number>} */ (new WeakMap());
+  let last = 0;
+  return (/** @type {any[]} */ messages) => {
+    if (!steps.has(messages)) {
+      const { role, content } = messages.at(-1) ?? {};
+      // A question or an approval begins a request, which may be a repeated one.
+      const goesOn = role === "tool" && content.every((/** @type {any} */ part) => part.type === "tool-result");
+      steps.set(messages, (last = Math.max(messages.length, goesOn ? last + 1 : 0)));
+    }
+    return steps.get(messages);
+  };
 }
 
 /** @param {unknown} error */

@@ -137,14 +137,14 @@ for (const sdk of ["ai6", "ai"]) {
     const { convertArrayToReadableStream, MockLanguageModelV3 } = await import(`${sdk}/test`);
 
     /** One turn in which the model makes a call in each of its first steps, always under the same id. */
-    async function turn(controller, inputs) {
+    async function turn(controller, inputs, options) {
       const left = [...inputs];
       const finish = { type: "finish", finishReason: { unified: "tool-calls" }, usage: { inputTokens: {}, outputTokens: {} } };
       const call = () => ({ type: "tool-call", toolCallId: "call_0", toolName: SHOW, input: JSON.stringify(left.shift()) });
       const model = new MockLanguageModelV3({
         doStream: async () => ({ stream: convertArrayToReadableStream([...(left.length ? [call()] : []), finish]) }),
       });
-      const result = streamText({ model, tools: controller.tools(), prompt: "Go.", stopWhen: stepCountIs(5) });
+      const result = streamText({ model, tools: controller.tools(), prompt: "Go.", stopWhen: stepCountIs(5), ...options });
       let message;
       for await (message of readUIMessageStream({ stream: result.toUIMessageStream() })) {
         message.parts.forEach(controller.applyToolPart);
@@ -160,6 +160,16 @@ for (const sdk of ["ai6", "ai"]) {
       for (const history of [requests.at(-1).prompt, await convertToModelMessages([message])]) {
         assert.equal(JSON.stringify(history).match(/"status":"applied"/g).length, 2);
         assert.doesNotMatch(JSON.stringify(history), /point-0/);
+      }
+    });
+
+    test("each step's call runs although the history is shortened, and runs once if the turn is repeated", async () => {
+      const { controller, runs } = setUp();
+      const prepareStep = ({ messages }) => ({ messages: [messages[0], ...messages.slice(1).slice(-2)] });
+      const [first, second] = [controller.tools({ turn: "t" }), controller.tools({ turn: "t" })];
+      for (const tools of [first, first, second]) {
+        await turn(controller, [{ n: 1 }, { n: 1 }, { n: 1 }, { n: 2 }], { tools, prepareStep });
+        assert.deepEqual(runs, [1, 1, 1, 2]);
       }
     });
 
