@@ -36,6 +36,9 @@ _MAX_OPEN_EVENTS = 10_000
 _LONGEST_WAIT = 1.0
 # Events that were put off and are being handled at one time, so that slow failures leave room for new events.
 _RETRIES_AT_ONCE = 8
+# Once only copies with another definition of a handler have asked for so long, theirs counts. Giving up a type loses
+# its waiting events, so if they lack nothing, a copy that has it gets longer to come back.
+_WIDEN_AFTER, _NARROW_AFTER = 10.0, 300.0
 
 
 @dataclass(slots=True)
@@ -72,13 +75,37 @@ class _Window:
         return {"at": now, "event_id": event_id, **names}
 
 
+@dataclass(slots=True)
+class _Claim:
+    """The cursor at which a copy with a handler's stored definition was last heard."""
+
+    cursor: int
+    # When a copy with another definition first asked since then, on the monotonic clock.
+    disputed_at: float | None = None
+
+
+def _lacks(subscribed: Subscribed, tool: str | None, request: TakeEvents) -> bool:
+    """Whether the copy wants events that are not kept for the handler."""
+    return bool(request.types) and (tool != subscribed.tool or not set(request.types) <= set(subscribed.types))
+
+
 class Subscriptions:
     def __init__(self, term: Term, roster: Roster, feed: Feed) -> None:
         self._term, self._ledger, self._facts, self._writer = term, term.ledger, term.ledger.facts, term.writer
         self._budget, self._settings, self._roster, self._feed = term.budget, term.settings, roster, feed
         self._windows: dict[tuple[str, str], _Window] = {}
+        self._claims = {name: _Claim(self._next_cursor) for name in self._facts.handlers}
+
+    @property
+    def _next_cursor(self) -> int:
+        return self._writer.next_position * EVENTS_PER_RECORD
 
     def subscribe(self, worker: str, tool: str | None, request: Subscribe) -> None:
+        self._define(worker, tool, request, self._next_cursor)
+        self._claims[worker, request.handler] = _Claim(self._next_cursor)
+
+    def _define(self, worker: str, tool: str | None, request: Subscribe, start: int) -> None:
+        """What is new to the handler, it gets from the cursor `start` on."""
         if unknown := set(request.types) - set(EVENT_TYPES):
             raise RequestRejected(f"No event has the type {min(unknown)!r}.")
         earlier = self._facts.handlers.get((worker, request.handler))
@@ -88,18 +115,18 @@ class Subscriptions:
             return
         if not self._budget.to_work(KIB):
             raise RequestRejected("The store is too full to record a handler. Raise TOOLBUS_STORE_BYTES.")
-        name, types, now = (worker, request.handler), request.types, self._writer.next_position * EVENTS_PER_RECORD
+        name, types = (worker, request.handler), request.types
         if earlier is None or earlier.tool != tool:
             # A handler for another tool is a new one: it is not given the past.
             self._windows.pop(name, None)
             self._writer.add(
                 Subscribed(
-                    at=self._ledger.now(), worker=worker, handler=request.handler, types=types, tool=tool, cursor=now
+                    at=self._ledger.now(), worker=worker, handler=request.handler, types=types, tool=tool, cursor=start
                 )
             )
         else:
-            # It keeps its place for the types that it had, and gets the others from now on.
-            since = earlier.since | dict.fromkeys(set(types) - set(earlier.types), now)
+            # It keeps its place for the types that it had, and gets the others from `start` on.
+            since = earlier.since | dict.fromkeys(set(types) - set(earlier.types), start)
             self._writer.add(replace(earlier, at=self._ledger.now(), types=types, since=since))
 
     def hear(self, worker: str, request: TakeEvents) -> None:
@@ -107,18 +134,33 @@ class Subscriptions:
         if (worker, request.handler) in self._facts.handlers:
             self._roster.hear(worker, request.instance).handlers.add(request.handler)
 
+    def _follow_copies(self, worker: str, tool: str | None, request: TakeEvents) -> None:
+        """A copy subscribes only as it starts, and may outlast one that did so later, or the journal that knew it."""
+        name, now = (worker, request.handler), time.monotonic()
+        subscribed, claim = self._facts.handlers[name], self._claims[name]
+        if (tool, set(request.types)) == (subscribed.tool, set(subscribed.types)) or not request.types:
+            self._claims[name] = _Claim(self._next_cursor)
+        elif claim.disputed_at is None:
+            claim.disputed_at = now
+        elif now - claim.disputed_at >= (_WIDEN_AFTER if _lacks(subscribed, tool, request) else _NARROW_AFTER):
+            self._define(worker, tool, Subscribe(handler=request.handler, types=request.types), claim.cursor)
+            self._claims[name] = _Claim(self._next_cursor)
+
     async def take(self, worker: str, granted: str | None, request: TakeEvents) -> EventBatch:
         """`granted` is the tool in the request's subject, which shows that the worker may still have its events."""
         name = (worker, request.handler)
         if name not in self._facts.handlers:
             raise RequestRejected("This handler has not subscribed.")
+        if request.room and self._budget.to_work(KIB):
+            self._follow_copies(worker, granted, request)
         if (window := self._windows.get(name)) is None:
             window = self._windows[name] = _Window(name, self._facts.handlers[name].cursor, Rounds(self._term, *name))
         self._settle(window, request)
         # A copy that is busy comes back soon, to report. One that is idle and wants nothing is stopping.
         give_up = time.monotonic() + (0.05 if request.held else _LONGEST_WAIT if request.room else 0)
-        while (left := give_up - time.monotonic()) > 0 and not await self._fill(window, granted, request, left):
-            pass
+        while (left := give_up - time.monotonic()) > 0 and self._roster.get(worker, request.instance):
+            if await self._fill(window, granted, request, left):
+                break
         # An event that went to a copy which has left would lose one of its attempts.
         ready = self._ready(window, granted, request) if self._roster.get(worker, request.instance) else []
         events = next(in_batches(each.event for each in ready), [])
@@ -128,7 +170,11 @@ class Subscriptions:
 
     async def _fill(self, window: _Window, granted: str | None, request: TakeEvents, wait: float) -> bool:
         """Read more, or wait a while. Returns whether there are events to give."""
-        can_read = request.room and not window.reading.locked()
+        subscribed = self._facts.handlers.get(window.name)
+        # Reading for a copy that wants other events would pass over those.
+        can_read = (
+            request.room and not window.reading.locked() and not (subscribed and _lacks(subscribed, granted, request))
+        )
         if can_read and not window.retries and window.rounds.due:
             async with window.reading:
                 await self._read_retries(window)
@@ -138,7 +184,9 @@ class Subscriptions:
         if can_read and len(window.events) < _MAX_OPEN_EVENTS:
             others_soon = window.events or window.retries or window.rounds.due
             async with window.reading:
-                await self._read_more(window, 0 if ready else min(wait, 0.05) if others_soon else wait)
+                await self._read_more(
+                    window, request.instance, 0 if ready else min(wait, 0.05) if others_soon else wait
+                )
         elif not ready:
             await anyio.sleep(0.05)
         return bool(self._ready(window, granted, request))
@@ -165,6 +213,7 @@ class Subscriptions:
 
     def forget(self, worker: str, handler: str) -> None:
         self._windows.pop((worker, handler), None)
+        self._claims.pop((worker, handler), None)
 
     def _settle(self, window: _Window, request: TakeEvents) -> None:
         for handled in request.handled:
@@ -252,13 +301,14 @@ class Subscriptions:
         due = [each for each in await window.rounds.next_page() if each.event.id not in window.events]
         window.retries.update((event.id, _Open(event, delivery)) for delivery, event in due)
 
-    async def _read_more(self, window: _Window, wait: float) -> None:
+    async def _read_more(self, window: _Window, copy_id: str, wait: float) -> None:
         if (subscribed := self._facts.handlers.get(window.name)) is None:
             raise RequestRejected("This handler has been retired.")
         tools = self._tools_of(subscribed)
         page = await self._feed.read(ReadEvents(after=str(window.read_to), types=subscribed.types), tools, wait)
-        # If what the handler wants has changed meanwhile, this page has passed over some of it.
-        current = self._facts.handlers.get(window.name)
+        # If what the handler wants has changed meanwhile, this page has passed over some of it. It may also be about
+        # to change, if the copy has left.
+        current = self._facts.handlers.get(window.name) if self._roster.get(subscribed.worker, copy_id) else None
         if current and (current.types, self._tools_of(current)) == (subscribed.types, tools):
             wanted = [event for event in page.events if int(event.id) > current.since.get(event.event, 0)]
             window.events.update((event.id, _Open(event)) for event in wanted if event.id not in window.retries)
