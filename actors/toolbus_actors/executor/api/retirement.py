@@ -41,7 +41,7 @@ class Retirement:
         via = f"{peer.role} {peer.name}"
         if isinstance(request, RetireTool):
             return await self._retire_tool(request.tool, via)
-        return self._retire_handler(request.worker, request.handler, via)
+        return await self._retire_handler(request.worker, request.handler, via)
 
     async def _retire_tool(self, tool: str, via: str) -> Done | Retry:
         if tool in CAPABILITIES:
@@ -68,7 +68,7 @@ class Retirement:
         log.info("The %s retired the tool %s.", via, tool)
         return Done()
 
-    def _retire_handler(self, worker: str, handler: str, via: str) -> Done | Retry:
+    async def _retire_handler(self, worker: str, handler: str, via: str) -> Done | Retry:
         if (worker, handler) not in self._facts.handlers:
             return Done()
         if any(handler in copy.handlers for copy in self._roster.copies(worker)):
@@ -76,7 +76,7 @@ class Retirement:
         if not self._knows_all_of(worker, _TAKES_WITHIN):
             return Retry()
         self._record(HandlerRetired(at=self._writer.now(), worker=worker, handler=handler, via=via))
-        self._subscriptions.forget(worker, handler)
+        await self._subscriptions.forget(worker, handler)
         log.info("The %s retired the handler %r of %s.", via, handler, worker)
         return Done()
 

@@ -84,6 +84,10 @@ class _Claim:
     disputed_at: float | None = None
 
 
+def _about(row: DeliveryRow) -> dict[str, Any]:
+    return {name: getattr(row, name) for name in ("call_id", "worker", "handler", "event", "event_id")}
+
+
 def _lacks(subscribed: Subscribed, tool: str | None, request: TakeEvents) -> bool:
     """Whether the copy wants events that are not kept for the handler."""
     return bool(request.types) and (tool != subscribed.tool or not set(request.types) <= set(subscribed.types))
@@ -202,18 +206,27 @@ class Subscriptions:
             if not self._budget.to_note(len(page) * KIB // 4, 0):
                 raise RequestRejected("The store is too full to record this. Raise TOOLBUS_STORE_BYTES.")
             for row in page:
-                about = {name: getattr(row, name) for name in ("call_id", "worker", "handler", "event", "event_id")}
                 self._writer.add(
-                    Retrying(at=self._ledger.now(), **about, since=self._ledger.age, via=f"operator {peer.name}")
+                    Retrying(at=self._ledger.now(), **_about(row), since=self._ledger.age, via=f"operator {peer.name}")
                 )
             count, after = count + len(page), page[-1].event_id
             if window := self._windows.get(name):
                 window.rounds.expect_more()
         return Redelivered(events=count)
 
-    def forget(self, worker: str, handler: str) -> None:
+    async def forget(self, worker: str, handler: str) -> None:
         self._windows.pop((worker, handler), None)
         self._claims.pop((worker, handler), None)
+        # The events that it failed on are kept with their calls, where a new handler of this name would find them.
+        end = self._next_cursor
+        await self._writer.stored()
+        for status in ("Retrying", "SetAside"):
+            after = 0
+            while page := await self._term.queries.run(deliveries, worker, handler, status, after):
+                if not self._budget.to_note(len(page) * KIB // 4, 0):
+                    return
+                now, after = self._ledger.now(), page[-1].event_id
+                self._writer.add_all([Delivered(at=now, **_about(row)) for row in page if row.event_id < end])
 
     def _settle(self, window: _Window, request: TakeEvents) -> None:
         for handled in request.handled:

@@ -1,10 +1,11 @@
-"""A handler whose copies disagree on its types or its tool, as in a deploy that is rolled back."""
+"""Handlers through deploys: copies that disagree on the types or the tool, and a name that is retired."""
 
 import pytest
 
 import toolbus
 from tests.actors.shop import CountingShop
 from tests.kit import until
+from tests.promises.harness import record_types
 from toolbus_actors.executor.events import subscriptions
 
 ORDER = {"order_id": "A-1"}
@@ -46,3 +47,23 @@ async def test_events_of_a_type_that_was_rolled_back_do_not_hold_up_the_rest(tes
         await session.call("refund", ORDER, key=key)
     monkeypatch.setattr(subscriptions, "_NARROW_AFTER", 0)
     await until(lambda: sorted(seen) == ["a", "b", "c"])
+
+
+@pytest.mark.parametrize(("retry_for", "record"), [(0, "SetAside"), (1000, "Retrying")])
+async def test_a_retired_handler_comes_back_without_the_events_that_it_had_failed_on(testbed, retry_for, record):
+    shop, broken, seen = CountingShop(), toolbus.Worker("audit"), []
+    broken.on("call.succeeded", tool="refund", name="note")(lambda event: 1 / 0)
+    bus = await testbed.start(shop.worker, handler_attempts=1, handler_retry_for=retry_for)
+    part = await testbed.add_worker(broken, drain=30)
+    call = await shop.session(bus).call("refund", ORDER, key="old")
+
+    async def put_off():
+        return record in await record_types(bus, call)
+
+    await until(put_off)
+    await part.stop()
+    await bus.retire_handler("audit", "note")
+    await testbed.add_worker(listener(seen, "call.succeeded"))
+    await shop.session(bus).call("refund", ORDER, key="new")
+    await until(lambda: "new" in seen)
+    assert (seen, (await bus.status()).handlers[0].set_aside) == (["new"], 0)
