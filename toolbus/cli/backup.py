@@ -88,3 +88,5 @@ def restore(
         print(f"Unfinished calls that are now unknown: {ended['unknown']:,}. See: toolbus calls --state unknown")
     if ended["failed"]:
         print(f"Unfinished idempotent calls that have failed, though they may have run: {ended['failed']:,}.")
+    if not resume:
+        print("Any flow that was under way and can write is paused. See: toolbus calls --state paused")

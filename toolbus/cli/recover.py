@@ -48,6 +48,7 @@ def recover(
     run_async(work)
     print("The bus goes on without the lost calls." if discard else "The lost calls are back, and the bus goes on.")
     print("For the writes that were unfinished, see: toolbus calls --state unknown")
+    print("For the flows, see: toolbus calls --state paused")
 
 
 async def _discard(journal: Journal) -> None:

@@ -112,6 +112,7 @@ async def test_a_restore_over_the_same_bus_replays_keys_and_runs_nothing_twice(o
     assert "could run them again" in await command(shell, "error", *resuming, code=6)
     said = await command(shell, "run", "restore", old.file, "--replace", "--creds", core)
     assert "now unknown: 3" in said.stdout
+    assert "toolbus calls --state paused" in said.stdout
 
     # The executor's index and the worker are those from before the restore.
     await old.testbed.add_core()
