@@ -306,6 +306,8 @@ class Call(msgspec.Struct, eq=False):
                 return self._become("queued")
             case Paused():
                 flow.pause, flow.losses = record, 0
+                # It may have written since the backup, whatever its records say.
+                flow.wrote |= record.error.code == "flow-restored"
                 return self._become("paused")
             case Ending():
                 flow.ending, flow.pause = record, None

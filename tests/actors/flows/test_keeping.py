@@ -8,6 +8,9 @@ from tests.kit import until
 from tests.promises.harness import all_so_far_is_purged, is_gone, restart_core
 from tests.toolbus.cli.processes import Shell
 from toolbus.testing import open_testbed
+from toolbus_actors.executor.store.journal import Journal
+from toolbus_actors.executor.store.recovery import end_unfinished
+from toolbus_actors.runtime.link import open_link
 
 
 async def order(flow: toolbus.Flow) -> list[str]:
@@ -40,3 +43,20 @@ async def test_a_flow_outlives_the_retention_an_index_rebuild_and_a_restore(tmp_
         await bus.resume(call.call_id, by="olga")
         assert (await bus.wait(call.call_id)).output == ["charge", "ship"]
         assert (old.done, new.done) == (["charge"], ["ship"])
+
+
+async def test_a_flow_that_may_have_paid_since_a_backup_keeps_its_business_id_when_it_is_cancelled(testbed):
+    async def order(ref: str, flow: toolbus.Flow) -> None:
+        await flow.wait("go")
+        await flow.call("do", {"name": "charge"})
+
+    orders = Orders(testbed)
+    bus = await orders.start(order, once="order:{ref}")
+    call = await orders.order(input={"ref": "A"})
+    await testbed.core.stop()
+    async with open_link(testbed.server.credentials("core"), "restore") as link:
+        await end_unfinished(Journal(link, toolbus.Settings()))
+    await testbed.add_core()
+    cancelled = await bus.cancel(call.call_id, by="olga")
+    assert (cancelled.state, cancelled.error.ran, cancelled.error.retryable) == ("cancelled", "maybe", False)
+    assert (await orders.order(input={"ref": "A"})).call_id == call.call_id
