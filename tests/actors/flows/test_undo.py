@@ -7,6 +7,7 @@ import pytest
 
 import toolbus
 from tests.kit import until
+from toolbus_actors.worker.flows import host
 
 
 async def gather(*branches):
@@ -167,3 +168,67 @@ async def test_a_branch_that_was_left_behind_starts_nothing_while_another_is_at_
     orders.release("hold refund")
     assert (await bus.wait(call.call_id)).error.code == "declined"
     assert orders.done == ["hold refund", "release"]
+
+
+async def test_a_busy_worker_replays_a_branchs_undo_to_its_end(orders, monkeypatch):
+    # Each turn of a busy event loop takes longer than a tick.
+    monkeypatch.setattr(host, "_TICK", 1e-9)
+
+    async def order(flow: toolbus.Flow) -> None:
+        async def charge():
+            try:
+                await asyncio.gather(flow.wait("go"), *(flow.step("id", int) for _ in range(5)))
+            finally:
+                await asyncio.gather(*(flow.undo("do", {"name": "tell"}) for _ in range(5)))
+                await flow.undo("do", {"name": "hold refund"})
+
+        await gather(flow.wait("address"), charge())
+
+    bus = await orders.start(order)
+    call = await orders.order()
+    await bus.cancel(call.call_id)
+    assert (await replayed_in_mid_undo(orders, order, call)).state == "cancelled"
+    assert orders.done == ["tell"] * 5 + ["hold refund"]
+
+
+async def test_a_branch_goes_on_with_its_undo_after_waiting_for_a_step_that_a_deploy_removed(orders):
+    def version(looks):
+        async def order(flow: toolbus.Flow) -> None:
+            async def charge():
+                try:
+                    await flow.wait("go")
+                finally:
+                    if looks:
+                        await flow.undo("look", {"name": "a"})
+                    await flow.undo("do", {"name": "tell"})
+                    await take_back(flow)
+
+            await gather(flow.wait("address"), charge())
+
+        return order
+
+    bus = await orders.start(version(True))
+    call = await orders.order()
+    await bus.cancel(call.call_id)
+    assert (await replayed_in_mid_undo(orders, version(False), call)).state == "cancelled"
+    assert orders.done == ["tell", "hold refund", "release"]
+
+
+async def test_a_cancel_reaches_nested_branches_that_a_last_result_starts(orders):
+    async def order(flow: toolbus.Flow) -> None:
+        async def ship(depth):
+            await (task_group(ship(depth - 1)) if depth else flow.call("do", {"name": "ship"}))
+
+        await flow.call("do", {"name": "hold charge"})
+        await asyncio.gather(flow.wait("address"), ship(4), return_exceptions=True)
+
+    bus = await orders.start(order)
+    call = await orders.session.submit("order")
+    await until(lambda: orders.started)
+    await orders.stop_worker()
+    await bus.cancel(call.call_id)
+    orders.release("hold charge")
+    await until(lambda: orders.records(call, "Interrupted"))
+    await orders.deploy(order)
+    await bus.wait(call.call_id)
+    assert orders.started == ["hold charge"]

@@ -179,7 +179,7 @@ class FlowHost:
                 with anyio.move_on_after(min(self._linger, 1) if self._suspended else None):
                     await self._started.wait()
             for flow in list(self._watched):
-                flow.check()
+                flow.tick()
             now = time.monotonic()
             while self._suspended and next(iter(self._suspended.values())) < now:
                 self._drop(next(iter(self._suspended)))

@@ -125,7 +125,7 @@ class Replay:
         """Take in the next record of the log, and return the step that it is about."""
         self.cursor = position
         if isinstance(record, Interrupted):
-            self.interruption, self._interrupted_at = record, position
+            self.interruption, self._interrupted_at, self._settling = record, position, _SETTLING_TURNS
             self._writes_before_cancel = set(self.missing_writes)
             for each in self._steps.values():
                 each.cut_short = each.result is None
@@ -205,6 +205,9 @@ class Replay:
         if step.cut_short and self.undoing:
             future.set_exception(self.cancellation())
             return future
+        if step.cut_short:
+            # Other branches may still be starting. Once the cancel is raised, their calls would pass for the undo.
+            self._settling = _SETTLING_TURNS
         self.awaited.add(step)
         if step.result is not None:
             heapq.heappush(self._ready, (step.position, step.id))
@@ -237,7 +240,7 @@ class Replay:
         if not step.future.done():
             step.future.set_result(step.result)
         self._settling = _SETTLING_TURNS if self.awaited else 0
-        return bool(self.awaited)
+        return True
 
     def cancellation(self) -> FlowCancelled:
         timed_out = self.interruption is not None and self.interruption.timed_out

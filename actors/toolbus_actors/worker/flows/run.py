@@ -293,7 +293,7 @@ class FlowRun:
     def hear(self, page: LogPage) -> None:
         replay = self.replay
         self._head = max(self._head, page.head)
-        # After a gap, `check` asks for what is missing.
+        # After a gap, `_check` asks for what is missing.
         for position, record in page.records if page.after <= replay.cursor else ():
             if position <= replay.cursor:
                 continue
@@ -319,10 +319,14 @@ class FlowRun:
         self._active_at, self._quiet_checks = time.monotonic(), 0
         if not self._check_is_due:
             self._check_is_due = True
-            self._loop.call_soon(self.check)
+            self._loop.call_soon(self._check)
 
-    def check(self) -> None:
-        """Do whatever is due. Called after each change, and every few milliseconds while the flow is attached."""
+    def tick(self) -> None:
+        """Called every few milliseconds. Checks count turns of the event loop, so none is added to one that is due."""
+        if not self._check_is_due:
+            self._check()
+
+    def _check(self) -> None:
         self._check_is_due = False
         if self.dropped:
             return
