@@ -227,3 +227,30 @@ async def test_a_flow_ends_if_a_cancel_overtakes_the_drop_of_a_races_loser(order
     await until(lambda: drops)
     await bus.cancel(call.call_id)
     await orders.reaches(call, "cancelled")
+
+
+async def test_a_cancel_reaches_the_tasks_that_a_branch_starts_once_it_has_its_turn(orders):
+    async def order(flow: toolbus.Flow) -> None:
+        turn = asyncio.Semaphore(1)
+
+        async def pack(number):
+            async with asyncio.TaskGroup() as tasks:
+                tasks.create_task(flow.call("do", {"name": f"pack {number}"}))
+
+        async def send(number):
+            async with turn:
+                sent = flow.wait("sent", timeout=0 if number else None)
+                await asyncio.gather(sent, pack(number), return_exceptions=True)
+                await asyncio.gather(flow.call("do", {"name": f"undo {number}"}))
+
+        await asyncio.gather(*map(send, range(3)))
+        await flow.wait("go")
+
+    bus = await orders.start(order)
+    call = await orders.order()
+    await bus.cancel(call.call_id)
+    await until(lambda: waits_for(bus, call, "go"))
+    await orders.deploy(order)
+    await bus.signal(call.call_id, "go")
+    assert (await bus.wait(call.call_id)).ok
+    assert orders.done == ["pack 0", "undo 0", "undo 1", "undo 2"]

@@ -79,7 +79,7 @@ class FlowRun:
         # The task of its function, whether others have made steps, and those that have yet to hear of a cancel.
         self._main: asyncio.Task[Any] | None = None
         self._has_branches = False
-        self._unaware: set[asyncio.Task[Any]] = set()
+        self._unaware = branches.Unaware()
         # Tasks from which `flow.undo` has kept a cancel.
         self.spared: set[asyncio.Task[Any] | None] = set()
         self._shield, self._has_undone = branches.Shield(), False
@@ -110,6 +110,7 @@ class FlowRun:
     async def run_code(self, call: Callable[[], Awaitable[Any]]) -> Any:
         """Run the flow's function, and raise what a plain tool would in its place."""
         self._main = asyncio.current_task()
+        branches.unaware.set(self._unaware)
         try:
             if self.replay.cursor < self._head:
                 self.check_soon()
@@ -166,8 +167,7 @@ class FlowRun:
             step = self.replay.catch_up(step)
         if (task := asyncio.current_task()) is not self._main:
             self._has_branches = True
-            if task in self._unaware:
-                self._unaware.remove(task)
+            if self._unaware.tell():
                 step.cut_short = step.cut_short or (step.new and not branches.is_cleaning_up())
         if task in self.spared and not undo:
             self.spared.remove(task)
@@ -234,7 +234,7 @@ class FlowRun:
             self._abandon(step)
             raise
         except FlowCancelled:
-            self._unaware.discard(asyncio.current_task())
+            self._unaware.tell()
             raise
         finally:
             self._new_steps.discard(step)
@@ -350,7 +350,7 @@ class FlowRun:
         was_undoing = replay.undoing
         if replay.hand_over(computing=bool(self._computing or replay.hesitating)):
             if replay.undoing and not was_undoing and self._has_branches:
-                self._unaware = branches.unaware_tasks()
+                self._unaware.find(self._main)
             self.check_soon()
         elif asks.under_way or (self._computing and not self._is_over):
             # The news may have been lost that an ask was recorded, or that the flow was cancelled.
