@@ -41,11 +41,16 @@ class Scrubbing(Answer, frozen=True, kw_only=True):
 
 
 class EraseArtifacts(Message, frozen=True, kw_only=True):
-    """The executor has the artifact store erase a principal's artifacts, or those of them in `ids`."""
+    """The executor has the artifact store erase a principal's artifacts: those in `ids`, and those that `calls` stored.
+
+    Without `ids`, those that no call stored go, and the answer names the calls that stored the others, from `after` on.
+    """
 
     app: str
     principal: str
     ids: list[str] | None = None
+    calls: list[str] = []
+    after: str = ""
 
 
 class ScrubArtifacts(Message, frozen=True, kw_only=True):
@@ -53,10 +58,11 @@ class ScrubArtifacts(Message, frozen=True, kw_only=True):
 
 
 class ArtifactsErased(Answer, frozen=True, kw_only=True):
-    """With `more`, ask again."""
+    """With `more`, ask again. `calls` is one page, in order."""
 
     count: int
     more: bool = False
+    calls: list[str] = []
 
 
 class Scrubbed(Answer, frozen=True, kw_only=True):

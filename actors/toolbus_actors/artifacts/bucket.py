@@ -113,7 +113,7 @@ class Bucket:
     async def remove(self, record: Record, request_id: str = "", *, owner: Owner | None = None) -> None:
         """With `owner`, the record of the removal names that one."""
         gone = {"stage": "removed", "size": 0, "media_type": "", "sha256": "", "chunks": "", "request_id": request_id}
-        changes = gone | {"owner": owner or record.owner}
+        changes = gone | {"owner": owner or record.owner, "call_id": ""}
         # A record from the inventory does not say where its chunks are.
         whole = record if record.chunks or record.stage != "stored" else await self.record(record.id) or record
         try:

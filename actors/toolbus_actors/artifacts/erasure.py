@@ -17,6 +17,7 @@ _decode: Decoder[EraseArtifacts | ScrubArtifacts] = Decoder(EraseArtifacts | Scr
 
 # Before the executor sends its request again.
 _ANSWER_WITHIN = 0.5
+_CALLS_AT_ONCE = 1000
 
 
 class ArtifactEraser:
@@ -44,12 +45,15 @@ class ArtifactEraser:
 
     async def _erase(self, request: EraseArtifacts) -> ArtifactsErased:
         owner, ids = Owner(request.app, request.principal), None if request.ids is None else set(request.ids)
-        count, more = 0, False
+        count, more, calls, others = 0, False, set(request.calls), set[str]()
         try:
             await self._inventory.catch_up()
             give_up = time.monotonic() + _ANSWER_WITHIN
             for record in [each for each in self._inventory.newest_first() if each.owner == owner]:
-                if ids is None or record.id in ids:
+                if ids is None and record.call_id:
+                    # Only the executor knows whether that call still needs it.
+                    others.add(record.call_id)
+                elif ids is None or record.id in ids or record.call_id in calls:
                     if more := time.monotonic() > give_up:
                         break
                     # The record of a removal stays for a while, so it must not have the name either.
@@ -59,4 +63,5 @@ class ArtifactEraser:
             if not count:
                 raise
             more = True
-        return ArtifactsErased(count=count, more=more)
+        page = sorted(each for each in others if each > request.after)[:_CALLS_AT_ONCE]
+        return ArtifactsErased(count=count, more=more, calls=page)

@@ -44,6 +44,8 @@ class Record(msgspec.Struct, frozen=True, kw_only=True, gc=False):
     sha256: str = ""
     # Where its chunks are in the stream, as `to_ranges` writes them.
     chunks: str = ""
+    # The call that stored it, if one did. Its worker may die before the journal learns of that.
+    call_id: str = ""
     # The request that removed it.
     request_id: str = ""
     # Where the record itself is; 0 before it is written.
@@ -67,6 +69,7 @@ class _Metadata(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     at: str
     media_type: str = ""
     positions: str = ""
+    call_id: str = ""
     request_id: str = ""
 
 
@@ -129,6 +132,7 @@ def encode_record(record: Record) -> bytes:
                 at=repr(record.at),
                 media_type=record.media_type,
                 positions=record.chunks,
+                call_id=record.call_id,
                 request_id=record.request_id,
             ),
         )
@@ -150,6 +154,7 @@ def decode_record(subject: str, data: bytes, sequence: int) -> Record:
                 media_type=metadata.media_type,
                 sha256=base64.urlsafe_b64decode(info.digest.removeprefix(_DIGEST)).hex(),
                 chunks=metadata.positions,
+                call_id=metadata.call_id,
                 request_id=metadata.request_id,
                 sequence=sequence,
             )

@@ -90,7 +90,9 @@ class Uploads:
         id, key = artifact_id(*owner, request.upload), (peer, request.upload)
         record = await self._bucket.record(id)
         if record is None and not request.again:
-            upload = _Upload(Record(id=id, owner=owner, stage="opened", at=0))
+            # Only a worker's run has been checked.
+            call_id = request.run.partition(".")[0] if request.run and peer.role == "worker" else ""
+            upload = _Upload(Record(id=id, owner=owner, stage="opened", at=0, call_id=call_id))
             upload.behind = False
         elif record is None or record.stage == "removed":
             raise UploadExpired("The upload was silent for too long, and was removed. Put the data again.")

@@ -44,9 +44,10 @@ class _Asker(NamedTuple):
 
 
 class _Made(NamedTuple):
-    """The artifacts that erased calls have named after a position."""
+    """The erased calls that have changed after a position, and the artifacts that they have named since."""
 
     after: int
+    calls: list[str]
     artifacts: set[str]
 
 
@@ -81,9 +82,9 @@ class Eraser:
         app, principal = _app_of(peer, request), request.principal
         # Who asked stays on record, but not under the name that is to go.
         asker = _Asker("the principal" if request.by == principal else request.by, f"{peer.role} {peer.name}")
-        made = _Made(self._writer.next_position - 1, set())
+        made = _Made(self._writer.next_position - 1, [], set())
         # First, so that nothing is half done if the artifact store is away.
-        artifacts = await self._erase_artifacts(EraseArtifacts(app=app, principal=principal))
+        artifacts = await self._erase_all_artifacts(app, principal)
         async with self._erasing:
             count, left = await self._erase_principal(app, principal, asker, made)
         aliases = await self._queries.run(erasure_queries.aliases_of, app, principal)
@@ -92,7 +93,7 @@ class Eraser:
         # Also with no call: the files may still hold one that has been pruned.
         self._scrubber.note_erasure()
         # Only those of calls that ended meanwhile: a flow that has begun to undo its work still needs its own.
-        artifacts += await self._erase_named(app, principal, sorted(made.artifacts))
+        artifacts += await self._erase_artifacts_of(app, principal, made.calls, sorted(made.artifacts))
         log.info("The %s erased a principal of %s, with %d calls and %d artifacts.", asker.via, app, count, artifacts)
         return Erasure(
             calls=count,
@@ -143,6 +144,7 @@ class Eraser:
             elif not self._is_needed_by_a_flow(entry):
                 gone.append(entry)
                 if made and entry.last > made.after:
+                    made.calls.append(entry.first.call_id)
                     for _, record in self._ledger.records_of(entry.position, made.after):
                         made.artifacts.update(ARTIFACT_ID.findall(encode(record).decode(errors="replace")))
         if gone:
@@ -175,18 +177,38 @@ class Eraser:
             parent = flow.accepted.parent
         return False
 
+    def _goes_later(self, call_id: str | None) -> bool:
+        """Whether an earlier erasure has marked this call or a flow above it, and waits for that to end."""
+        while call_id and (call := self._ledger.find(call_id)):
+            if call.erasing and call.done_at is None:
+                return True
+            call_id = call.accepted.parent
+        return False
+
     def _need_room(self, calls: int) -> None:
         if not self._term.budget.to_work(KIB + calls * KIB // 4):
             raise RequestRejected("The store is too full to record this. Raise TOOLBUS_STORE_BYTES on the executor.")
 
-    async def _erase_named(self, app: str, principal: str, artifacts: list[str]) -> int:
+    async def _erase_all_artifacts(self, app: str, principal: str) -> int:
+        """All but what calls have stored since an earlier erasure cancelled them: an undo needs its files."""
+        count, after = 0, ""
+        while True:
+            erased, calls = await self._erase_artifacts(EraseArtifacts(app=app, principal=principal, after=after))
+            due = [each for each in calls if not self._goes_later(each)]
+            count += erased + await self._erase_artifacts_of(app, principal, due, [])
+            if not calls:
+                return count
+            after = calls[-1]
+
+    async def _erase_artifacts_of(self, app: str, principal: str, calls: list[str], named: list[str]) -> int:
         count = 0
-        for start in range(0, len(artifacts), MAX_NAMED):
-            ids = artifacts[start : start + MAX_NAMED]
-            count += await self._erase_artifacts(EraseArtifacts(app=app, principal=principal, ids=ids))
+        for start in range(0, max(len(calls), len(named)), MAX_NAMED):
+            part = slice(start, start + MAX_NAMED)
+            request = EraseArtifacts(app=app, principal=principal, ids=named[part], calls=calls[part])
+            count += (await self._erase_artifacts(request))[0]
         return count
 
-    async def _erase_artifacts(self, request: EraseArtifacts) -> int:
+    async def _erase_artifacts(self, request: EraseArtifacts) -> tuple[int, list[str]]:
         count, more = 0, True
         while more:
             try:
@@ -196,7 +218,7 @@ class Eraser:
             except BusUnavailable:
                 raise RequestRejected("The artifact store does not answer. Start it, and erase again.") from None
             count, more = count + answer.count, answer.more
-        return count
+        return count, answer.calls
 
     def update(self, call: LedgerCall) -> None:
         if call.erasing and call.done_at is not None:
@@ -227,8 +249,8 @@ class Eraser:
             return
         records = (record for _, record in self._ledger.records_of(position))
         asker = next(_Asker(each.by, each.via) for each in records if isinstance(each, EraseRequested))
-        family, artifacts = await self._queries.run(erasure_queries.family_of, position)
-        await self._erase_named(entry.first.app, entry.first.principal, artifacts)
+        family, ids, artifacts = await self._queries.run(erasure_queries.family_of, position)
+        await self._erase_artifacts_of(entry.first.app, entry.first.principal, ids, artifacts)
         # The marked call is last, so a new leader can take this up again.
         for start in range(0, len(family), _AT_ONCE):
             async with self._erasing:

@@ -30,13 +30,14 @@ def being_erased(db: sqlite3.Connection) -> list[int]:
     return [position for (position,) in db.execute("SELECT position FROM calls WHERE erasing")]
 
 
-def family_of(db: sqlite3.Connection, call: int) -> tuple[list[int], list[str]]:
-    """The call and all below it, newest first, and the artifacts that they name."""
-    family, artifacts = [call], set[str]()
+def family_of(db: sqlite3.Connection, call: int) -> tuple[list[int], list[str], list[str]]:
+    """The call and all below it, newest first, their ids, and the artifacts that they name."""
+    family, ids, artifacts = [call], list[str](), set[str]()
     for position in family:
         for (body,) in db.execute("SELECT body FROM parts WHERE position = ?", (position,)).fetchall():
             call_id = unpack(position, body)[0][2].call_id
+            ids.append(call_id)
             children = db.execute("SELECT position FROM calls WHERE parent = ? AND parent != ''", (call_id,))
             family += [child for (child,) in children]
         artifacts.update(name for (name,) in db.execute("SELECT artifact FROM named WHERE call = ?", (position,)))
-    return sorted(family, reverse=True), sorted(artifacts)
+    return sorted(family, reverse=True), ids, sorted(artifacts)
