@@ -132,3 +132,15 @@ async def test_a_retry_that_is_over_a_lowered_max_ends_with_the_error_of_its_las
     bank.policy.write_text(cap("charge", over="wait", every_attempt=True, max=50))
     result = await reaches(bus, call, "failed")
     assert (result.error.message, result.attempts) == ("Busy.", 1)
+
+
+async def test_a_limit_that_is_removed_and_added_again_with_a_longer_window_keeps_its_counts_for_it(bank, monkeypatch):
+    await bank.open(cap("pay", window="1h"), "pay")
+    assert (await bank.call("pay", 70)).ok
+    await bank.edit(cap("other", "pay"), lambda limits: "pay" not in limits)
+    await bank.edit(cap("pay", window="30d"), lambda limits: "pay" in limits)
+    assert await bank.used("pay") == 70
+    await until(lambda: all_last_for_days(bank.testbed))
+    age_by(monkeypatch, 7200)
+    await bank.edit(cap("pay", window="30d", max=99), lambda limits: limits["pay"].max == 99)
+    assert (await bank.call("pay", 70)).error.code == "limit-exceeded"

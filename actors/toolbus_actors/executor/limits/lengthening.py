@@ -29,8 +29,9 @@ class Lengthening:
         self._work = Signal()
 
     def note_terms(self) -> None:
-        terms = self._books.terms
-        self._keep({name: min(each.window, self._windows.get(name, each.window)) for name, each in terms.items()})
+        terms, old = self._books.terms, self._windows
+        # A limit that is removed stays here, since its counts are still there if it comes back.
+        self._keep(old | {name: min(each.window, old.get(name, each.window)) for name, each in terms.items()})
         self._work.set()
 
     async def run(self) -> None:
