@@ -862,7 +862,9 @@ components:
         $ref: schemas/Scrubbing.json
     EraseArtifacts:
       name: EraseArtifacts
-      summary: The executor has the artifact store erase a principal's artifacts, or those of them in `ids`.
+      summary: 'The executor has the artifact store erase a principal''s artifacts: those in `ids`, and those that `calls`
+        stored. Without `ids`, those that no call stored go, and the answer names the calls that stored the others, from `after`
+        on.'
       payload:
         $ref: schemas/EraseArtifacts.json
     ScrubArtifacts:
@@ -872,7 +874,7 @@ components:
         $ref: schemas/ScrubArtifacts.json
     ArtifactsErased:
       name: ArtifactsErased
-      summary: With `more`, ask again.
+      summary: With `more`, ask again. `calls` is one page, in order.
       payload:
         $ref: schemas/ArtifactsErased.json
     Scrubbed:

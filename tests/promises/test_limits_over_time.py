@@ -144,3 +144,31 @@ async def test_a_limit_that_is_removed_and_added_again_with_a_longer_window_keep
     age_by(monkeypatch, 7200)
     await bank.edit(cap("pay", window="30d", max=99), lambda limits: limits["pay"].max == 99)
     assert (await bank.call("pay", 70)).error.code == "limit-exceeded"
+
+
+async def test_small_calls_do_not_take_the_room_that_a_retry_waits_for(bank, testbed):
+    worker = toolbus.Worker("shop")
+
+    @worker.tool(effect="write", lane=None, retry=toolbus.Retry(attempts=2, backoff=0))
+    async def charge(cents: int) -> None:
+        """Be too busy for a large amount."""
+        if cents > 50:
+            raise toolbus.ToolError("Busy.", retryable=True)
+
+    bank.policy.write_text(cap("charge", over="wait", every_attempt=True))
+    bus = await testbed.start(worker, policy=bank.policy)
+    session = bus.session("chat", principal="ann", tools=["charge"])
+    large = await session.submit("charge", {"cents": 60})
+
+    async def waits_again():
+        result = await bus.wait(large.call_id, 0)
+        return result.attempts and result.state == "queued"
+
+    await until(waits_again)
+    await testbed.advance(1)
+    small = await session.submit("charge", {"cents": 10})
+    await testbed.advance(1)
+    [found] = await bus.limits()
+    assert (found.counts[0].used, found.waiting) == (60, 2)
+    await bus.cancel(large.call_id, by="ops")
+    await reaches(bus, small, "succeeded")

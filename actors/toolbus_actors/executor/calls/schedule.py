@@ -3,6 +3,7 @@
 import heapq
 import math
 from collections import Counter, OrderedDict
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from toolbus_actors.executor.calls.fair_queue import Joining
@@ -41,6 +42,7 @@ class Schedule:
         self._ticks: list[int] = []
         self.waiting = Queues()
         self.queues = self.waiting.ready
+        self.passes_a_window: Callable[[LedgerCall], bool] = lambda _: False
         # Active calls by (tool, state).
         self.counts: Counter[tuple[str, str]] = Counter()
         # Active calls of each tool, oldest first.
@@ -134,7 +136,7 @@ class Schedule:
             return
         if where.lane is not None and next(iter(self._lanes[where.lane])) is not call:
             return
-        returning = bool(call.first_started_at) and any(share.waits for share in call.shares)
+        returning = bool(call.first_started_at) and self.passes_a_window(call)
         if call.accepted.models:
             where.queue = QueueKey(call.accepted.tool, offers=call.offers_left, returning=returning)
         else:

@@ -118,9 +118,7 @@ class Limits:
                 continue
             if terms.concurrent is not None and count.running >= terms.concurrent:
                 return count.key
-            # A flow that wakes makes no new attempt.
-            takes_again = terms.every_attempt and not call.begun_flow
-            takes_now = share.waits and terms.max is not None and (takes_again or not holding.taken_at)
+            takes_now = share.waits and terms.max is not None and (_takes_again(call, terms) or not holding.taken_at)
             if takes_now and (wait := self._wait_for(share, count, terms, self._now())):
                 self._alarms.set(count.key, wait)
                 if terms.max is not None and share.amount > terms.max:
@@ -128,6 +126,11 @@ class Limits:
                     self._tasks.start_soon(self._shut_out, call, terms)
                 return count.key
         return None
+
+    def passes_a_window(self, call: LedgerCall) -> bool:
+        """For a call that has run before. One that must wait as new calls do stays in their line, ahead of them."""
+        waited_for = (self.books.terms.get(share.limit) for share in call.shares if share.waits)
+        return any(terms is None or not _takes_again(call, terms) for terms in waited_for)
 
     async def _shut_out(self, call: LedgerCall, terms: Terms) -> None:
         """`max` was lowered below the call's amount. It would never fit, and would hold up all behind it."""
@@ -184,6 +187,11 @@ class Limits:
         self.books.counts.forget()
         for key in self.books.counts.in_use:
             self._alarms.set(key, 0)
+
+
+def _takes_again(call: LedgerCall, terms: Terms) -> bool:
+    """A flow that wakes makes no new attempt."""
+    return terms.every_attempt and not call.begun_flow
 
 
 def _exceeded(terms: Terms, wait: float) -> Failure:
