@@ -161,13 +161,12 @@ async def test_small_calls_do_not_take_the_room_that_a_retry_waits_for(bank, tes
     large = await session.submit("charge", {"cents": 60})
 
     async def waits_again():
-        result = await bus.wait(large.call_id, 0)
+        [result] = await bus.calls()
         return result.attempts and result.state == "queued"
 
     await until(waits_again)
     await testbed.advance(1)
     small = await session.submit("charge", {"cents": 10})
-    await testbed.advance(1)
     [found] = await bus.limits()
     assert (found.counts[0].used, found.waiting) == (60, 2)
     await bus.cancel(large.call_id, by="ops")
