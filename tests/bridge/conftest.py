@@ -1,11 +1,10 @@
-import os
-import shutil
 from contextlib import AsyncExitStack
 
 import pytest
-from playwright.async_api import async_playwright, expect
+from playwright.async_api import expect
 
 from tests.bridge.rig import Page, Rig
+from tests.chromium import open_chromium
 from toolbus.testing import open_testbed
 
 expect.set_options(timeout=30_000)
@@ -45,7 +44,5 @@ def page(open_page):
 
 @pytest.fixture(scope="module")
 async def browser():
-    path = os.environ.get("TOOLBUS_TEST_CHROMIUM") or shutil.which("chromium") or shutil.which("chromium-browser")
-    assert path, "Install Chromium, or set TOOLBUS_TEST_CHROMIUM to its path."
-    async with async_playwright() as playwright, await playwright.chromium.launch(executable_path=path) as browser:
-        yield browser
+    async with open_chromium() as opened:
+        yield opened

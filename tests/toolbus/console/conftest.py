@@ -1,9 +1,9 @@
-import shutil
 from contextlib import AsyncExitStack
 
 import pytest
-from playwright.async_api import async_playwright, expect
+from playwright.async_api import expect
 
+from tests.chromium import open_chromium
 from tests.toolbus.console.scene import open_scene, signed_in
 
 expect.set_options(timeout=30_000)
@@ -17,10 +17,8 @@ async def scene(anyio_backend, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 async def browser(anyio_backend):
-    path = shutil.which("chromium")
-    assert path, "These tests need chromium on PATH."
-    async with async_playwright() as playwright:
-        yield await playwright.chromium.launch(executable_path=path)
+    async with open_chromium() as opened:
+        yield opened
 
 
 @pytest.fixture
