@@ -1,3 +1,4 @@
+import gc
 import inspect
 import logging
 import os
@@ -68,6 +69,12 @@ def pytest_collection_modifyitems(items):
         return next((place for place, start in enumerate(LONG_FILES) if item.nodeid.startswith(start)), len(LONG_FILES))
 
     items.sort(key=rank)
+
+
+def pytest_collection_finish():
+    # Otherwise each full collection walks all the SDKs that the tests have imported.
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.hookimpl(tryfirst=True)
