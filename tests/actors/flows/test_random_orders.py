@@ -36,9 +36,7 @@ async def test_each_write_happens_once_and_is_undone_once_unless_its_flow_succee
     bus = await testbed.start(effects.worker, flow_linger=chance.choice([0.01, 0.3, 30]))
     copy = await testbed.add_worker(flow_worker())
     async with asyncio.TaskGroup() as tasks:
-        orders = {
-            id: tasks.create_task(place(bus, id, random.Random(f"{seed} {id}"))) for id in map(str, range(ORDERS))
-        }
+        orders = {id: tasks.create_task(place(bus, id, random.Random(f"{seed} {id}"))) for id in ORDERS}
         for _ in range(RESTARTS):
             await asyncio.sleep(chance.random() * 0.8)
             if chance.random() < 0.15:
