@@ -7,7 +7,7 @@ tool starts, since asyncio lets these two end the event loop.
 
 import asyncio
 import logging
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine
 from contextvars import ContextVar, copy_context
 from typing import Any, Self
 
@@ -17,6 +17,8 @@ log = logging.getLogger("toolbus.worker")
 
 _stopping: set[asyncio.Task[Any] | None] = set()
 _in_user_code = ContextVar("in_user_code", default=False)
+# Told of each task that is started in its context. Only a task factory can see which task starts another.
+on_new_task: ContextVar[Callable[[asyncio.Task[Any]], None] | None] = ContextVar("on_new_task", default=None)
 
 
 class TaskExited(Exception):
@@ -31,8 +33,8 @@ async def _contained(work: Coroutine[Any, Any, Any]) -> Any:
         raise TaskExited(f"A task raised {error!r}.") from error
 
 
-def _contain_exits(loop: asyncio.AbstractEventLoop) -> None:
-    """Wrap each task that users' code starts on this loop. All other tasks are made as before."""
+def watch_new_tasks(loop: asyncio.AbstractEventLoop) -> None:
+    """Wrap each task that users' code starts on this loop, and tell `on_new_task`. Others are made as before."""
     earlier: Any = loop.get_task_factory()
     if getattr(earlier, "contains_exits", False):
         return
@@ -43,6 +45,8 @@ def _contain_exits(loop: asyncio.AbstractEventLoop) -> None:
         if wrapped is not work:
             # If the task is cancelled before it starts, Python would warn that `work` was never awaited.
             task.add_done_callback(lambda _: work.close())
+        if tell := on_new_task.get():
+            tell(task)
         return task
 
     vars(make_task)["contains_exits"] = True
@@ -75,7 +79,7 @@ class UserTasks:
             log.error("A tool's or handler's task failed with %s.", type(error).__name__)
 
     async def __aenter__(self) -> Self:
-        _contain_exits(asyncio.get_running_loop())
+        watch_new_tasks(asyncio.get_running_loop())
         return self
 
     async def __aexit__(self, failure: type[BaseException] | None, *_: object) -> None:

@@ -7,11 +7,11 @@ something else, such as a semaphore, hears nothing, and its next call would pass
 
 import asyncio
 import sys
-from contextvars import ContextVar
 from typing import Any
 
 import anyio
 
+from toolbus_actors.worker.user_tasks import watch_new_tasks
 from toolbus_contracts.errors import FlowCancelled
 
 # Where a task waits for a step, for a task group, in `asyncio.wait` and in `asyncio.as_completed`.
@@ -28,7 +28,7 @@ class Unaware:
     def find(self, main: asyncio.Task[Any] | None) -> None:
         """Note those that wait neither for a step nor for other tasks. Those of other code are among them."""
         self._tasks = {task: None for task in asyncio.all_tasks() if task is not main and not _will_hear(task)}
-        _watch_new_tasks(asyncio.get_running_loop())
+        watch_new_tasks(asyncio.get_running_loop())
 
     def note_new(self, task: asyncio.Task[Any]) -> None:
         if self._tasks and (parent := asyncio.current_task()) in self._tasks and not is_cleaning_up():
@@ -42,26 +42,6 @@ class Unaware:
         while parent and parent in self._tasks and _will_hear(parent):
             parent = self._tasks.pop(parent)
         return True
-
-
-# Of the flow whose code is running.
-unaware: ContextVar[Unaware | None] = ContextVar("unaware", default=None)
-
-
-def _watch_new_tasks(loop: asyncio.AbstractEventLoop) -> None:
-    """Only a task factory can see which task starts another. The worker has set one, and this keeps its marks."""
-    earlier: Any = loop.get_task_factory()
-    if getattr(earlier, "tells_flows", False):
-        return
-
-    def make_task(loop: asyncio.AbstractEventLoop, work: Any, **options: Any) -> Any:
-        task = earlier(loop, work, **options) if earlier else asyncio.Task(work, loop=loop, **options)
-        if tasks := unaware.get():
-            tasks.note_new(task)
-        return task
-
-    vars(make_task).update(getattr(earlier, "__dict__", {}), tells_flows=True)
-    loop.set_task_factory(make_task)
 
 
 def _will_hear(task: asyncio.Task[Any]) -> bool:

@@ -19,6 +19,7 @@ from toolbus_actors.worker.flows import branches, step_errors
 from toolbus_actors.worker.flows.asks import Asks
 from toolbus_actors.worker.flows.post import Post
 from toolbus_actors.worker.flows.replay import Replay, Step
+from toolbus_actors.worker.user_tasks import on_new_task
 from toolbus_contracts.calls import Progress
 from toolbus_contracts.errors import FlowCancelled, RunNotStarted, ToolbusError, ToolError
 from toolbus_contracts.flows import LogPage, ReadLog, StepAsk
@@ -110,7 +111,7 @@ class FlowRun:
     async def run_code(self, call: Callable[[], Awaitable[Any]]) -> Any:
         """Run the flow's function, and raise what a plain tool would in its place."""
         self._main = asyncio.current_task()
-        branches.unaware.set(self._unaware)
+        on_new_task.set(self._unaware.note_new)
         try:
             if self.replay.cursor < self._head:
                 self.check_soon()
