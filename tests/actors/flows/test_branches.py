@@ -12,6 +12,17 @@ from tests.kit import until
 from toolbus_actors.worker.flows.post import Post
 
 
+async def cancel_and_replay(orders, order):
+    """For a flow that swallows its cancel, and then waits for "go"."""
+    bus = await orders.start(order)
+    call = await orders.order()
+    await bus.cancel(call.call_id)
+    await until(lambda: waits_for(bus, call, "go"))
+    await orders.deploy(order)
+    await bus.signal(call.call_id, "go")
+    assert (await bus.wait(call.call_id)).ok
+
+
 async def test_a_cancel_stops_the_branches_that_wait_for_their_turn(orders):
     async def order(flow: toolbus.Flow) -> None:
         turn = asyncio.Semaphore(1)
@@ -36,13 +47,7 @@ async def test_a_cancel_stops_the_branches_that_wait_for_their_turn(orders):
         await asyncio.gather(batch(), group())
         await flow.wait("go")
 
-    bus = await orders.start(order)
-    call = await orders.order()
-    await bus.cancel(call.call_id)
-    await until(lambda: waits_for(bus, call, "go"))
-    await orders.deploy(order)
-    await bus.signal(call.call_id, "go")
-    assert (await bus.wait(call.call_id)).ok
+    await cancel_and_replay(orders, order)
     assert sorted(orders.done) == ["send 0", "undo batch", "undo group", "undo in a new task"]
 
 
@@ -246,11 +251,5 @@ async def test_a_cancel_reaches_the_tasks_that_a_branch_starts_once_it_has_its_t
         await asyncio.gather(*map(send, range(3)))
         await flow.wait("go")
 
-    bus = await orders.start(order)
-    call = await orders.order()
-    await bus.cancel(call.call_id)
-    await until(lambda: waits_for(bus, call, "go"))
-    await orders.deploy(order)
-    await bus.signal(call.call_id, "go")
-    assert (await bus.wait(call.call_id)).ok
+    await cancel_and_replay(orders, order)
     assert orders.done == ["pack 0", "undo 0", "undo 1", "undo 2"]
