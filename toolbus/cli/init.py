@@ -77,9 +77,12 @@ def init(
         deployment = Deployment.open(folder)
         _check_unchanged(deployment, placed, True if own else tls, server_dir, store_dir)
         before, configs = deployment.plan, _server_files(deployment)
-        added += options.read_grants(events, calls, [*before.users, *added])
+        if listen and tls is None:
+            _check_not_exposed(deployment, listen)
+        staying = users.without(before.users, options.names(remove))
+        added += options.read_grants(events, calls, [*staying, *added])
         # Find a mistake in the users before anything is written.
-        users.merged(users.without(before.users, options.names(remove)), added)
+        users.merged(staying, added)
         if own:
             deployment.renew_certificates(own)
         deployment.tune(listen=listen, max_file_store=max_file_store, monitor_port=monitor_port)
@@ -93,7 +96,7 @@ def init(
     _check_empty(folder)
     placed = placed or (Node(LOOPBACK, CLIENT_PORT, CLUSTER_PORT),)
     if tls is None:
-        tls = not all(map(is_loopback, [listen or LOOPBACK, *(node.host for node in placed)]))
+        tls = not _only_loopback(listen, placed)
     deployment = Deployment.create(
         folder,
         nodes=[(node.host, node.port, node.cluster_port) for node in placed],
@@ -171,6 +174,19 @@ def _check_unchanged(
                 f"{deployment.folder} was made with another {flag}, which its credentials or data depend on. "
                 "Leave that option out, or use a new --dir."
             )
+
+
+def _only_loopback(listen: str | None, nodes: tuple[Node, ...]) -> bool:
+    return all(map(is_loopback, [listen or LOOPBACK, *(node.host for node in nodes)]))
+
+
+def _check_not_exposed(deployment: Deployment, listen: str) -> None:
+    plan = deployment.plan
+    if not plan.tls_ca and _only_loopback(plan.listen, plan.nodes) and not is_loopback(listen):
+        raise ConfigError(
+            f"{deployment.folder} has no TLS, so on {listen} passwords and calls would cross the network unencrypted. "
+            "Use a new --dir, or add --no-tls if that network is private."
+        )
 
 
 def _server_files(deployment: Deployment) -> list[bytes]:

@@ -5,7 +5,7 @@ import os
 import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO
 from weakref import WeakSet
@@ -42,7 +42,7 @@ def make_private_folder(folder: Path) -> None:
 
 
 def write_private(path: Path, content: bytes) -> None:
-    """Replace a file in one step, with mode 0600. A file that already has this content is left alone."""
+    """Replace a file in one step. A new one has mode 0600, and one that already has this content is left alone."""
     make_private_folder(path.parent)
     with explained(f"write {path}"):
         if path.exists() and path.read_bytes() == content:
@@ -50,12 +50,24 @@ def write_private(path: Path, content: bytes) -> None:
         handle, temporary = tempfile.mkstemp(dir=path.parent, prefix=f".{path.name}.")
         try:
             with open(handle, "wb") as file:
+                if path.exists():
+                    _keep_readers(handle, path.stat())
                 file.write(content)
                 file.flush()
                 os.fsync(handle)
             os.replace(temporary, path)
         finally:
             Path(temporary).unlink(missing_ok=True)
+
+
+def _keep_readers(handle: int, old: os.stat_result) -> None:
+    """A server that runs as a user of its own must still be able to read a config that root has written again."""
+    # Only root may give a file away.
+    with suppress(PermissionError):
+        os.fchown(handle, old.st_uid, old.st_gid)
+        # A file that everyone could read was not opened to its group on purpose.
+        if old.st_mode & 0o044 == 0o040:
+            os.fchmod(handle, 0o640)
 
 
 @contextmanager

@@ -1,3 +1,4 @@
+import os
 import shlex
 
 import pytest
@@ -62,6 +63,28 @@ def test_users_are_added_extended_and_removed_without_touching_the_others_creden
     assert (users["shop"].tools, users["shop"].events) == (("lookup", "refund"), ("mail",))
     assert (users["admin"].approver, users["gate"].app, "old" in users) == (True, "web", False)
     assert "restart" in init("--max-store 1GiB")
+
+
+@pytest.mark.parametrize(("before", "after"), [(0o640, 0o640), (0o644, 0o600)])
+def test_a_config_that_is_written_again_can_still_be_read_by_its_server(folder, before, after):
+    init()
+    config = folder / "node1/nats.conf"
+    owner = (1234, 1235) if os.getuid() == 0 else (os.getuid(), os.getgid())
+    os.chown(config, *owner)
+    config.chmod(before)
+    assert "SIGHUP" in init("--remove operator")
+    now = config.stat()
+    assert (now.st_uid, now.st_gid, now.st_mode & 0o777) == (*owner, after)
+
+
+def test_a_later_run_opens_no_unencrypted_port_unasked_and_revives_no_removed_worker(folder):
+    init("--worker shop=pay")
+    before = files(folder)
+    for mistake, said in [("--listen 0.0.0.0", "unencrypted"), ("--remove shop --calls shop=pay", "not a worker")]:
+        with pytest.raises(ConfigError, match=said):
+            init(mistake)
+    assert files(folder) == before
+    assert "restart" in init("--listen 0.0.0.0 --no-tls")
 
 
 def test_a_worker_is_granted_calls_and_an_approver_one_app(folder):
