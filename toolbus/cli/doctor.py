@@ -13,7 +13,7 @@ from toolbus.cli.exits import Exit
 from toolbus.cli.invoke import run_async
 from toolbus.cli.options import Creds, Json, Url
 from toolbus.cli.terminal import as_json, one_line
-from toolbus.deploy.deployment import Deployment
+from toolbus.doctor.access import deployment_of
 from toolbus.doctor.examination import examine
 from toolbus.doctor.findings import Finding
 from toolbus_actors.runtime.credentials import data_dir
@@ -42,6 +42,7 @@ def doctor(
 ) -> None:
     """Check version, flushing, replicas, disk, permissions and clocks, and find missing actors and workers.
 
+    It also warns of unknown calls, paused flows and events that were set aside.
     It needs the core's credentials, and changes nothing. The exit code is 0 only if the bus can serve calls safely.
     """
     credentials = core_credentials(url, creds)
@@ -62,10 +63,8 @@ def doctor(
 
 
 def _neighbours(own: Path) -> list[Path]:
-    folder = own.absolute().parent.parent
-    if not Deployment.exists(folder):
+    if (deployment := deployment_of(own)) is None:
         return []
-    deployment = Deployment.open(folder)
     paths = [deployment.credentials_path(name) for name in deployment.users]
     return [path for path in paths if os.access(path, os.R_OK) and not path.samefile(own)]
 

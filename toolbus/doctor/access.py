@@ -1,9 +1,12 @@
 """Checks of who can do what on the bus."""
 
+import os
 from collections.abc import AsyncIterator, Iterator
+from contextlib import suppress
 from pathlib import Path
 from urllib.parse import urlsplit
 
+from toolbus.deploy.deployment import PLAN_FILE, Deployment
 from toolbus.deploy.nodes import is_loopback
 from toolbus.doctor.findings import Finding, listed, ok, problem, warning
 from toolbus_actors.runtime.credentials import Credentials, load_credentials
@@ -36,11 +39,33 @@ def check_doors(core: Credentials, reports: list[Json], files: list[Path]) -> It
     ):
         found = "Passwords and calls cross the network unencrypted."
         yield warning(_CHECK, found, "Unless that network is private, make the deployment with `toolbus init --tls`.")
-    if exposed := [str(path) for path in files if _others_can_read(path)]:
+    secrets = dict.fromkeys(each for path in files for each in _with_secrets(core, path))
+    if exposed := [str(path) for path in secrets if _others_can_read(path)]:
         yield warning(_CHECK, f"Every user of this machine can read {listed(exposed)}.", "Run `chmod 600` on each.")
 
 
+def deployment_of(credentials: Path) -> Deployment | None:
+    """The one whose folder holds this file, if its plan can be read."""
+    with suppress(ConfigError):
+        return Deployment.open(credentials.absolute().parent.parent)
+    return None
+
+
+def _with_secrets(core: Credentials, credentials: Path) -> Iterator[Path]:
+    """A credentials file or else the key that it names, and the files of its deployment that hold every password."""
+    key_file = None
+    # `check_users` reports a file that cannot be read.
+    with suppress(ConfigError):
+        key_file = load_credentials("core", ",".join(core.urls), credentials).key_file
+    if deployment := deployment_of(credentials):
+        yield deployment.folder / PLAN_FILE
+        yield from (path for config in deployment.config_paths for path in (config, config.with_name("key.pem")))
+    yield Path(key_file or credentials)
+
+
 def _others_can_read(path: Path) -> bool:
+    if not os.path.exists(path):
+        return False
     return bool(path.stat().st_mode & 0o004) and all(each.stat().st_mode & 0o001 for each in path.resolve().parents)
 
 
@@ -49,7 +74,11 @@ async def check_users(core: Credentials, files: list[Path]) -> AsyncIterator[Fin
     confined: list[str] = []
     tried = False
     for path in files:
-        user = load_credentials("app", ",".join(core.urls), path)
+        try:
+            user = load_credentials("app", ",".join(core.urls), path)
+        except ConfigError as error:
+            yield warning(_CHECK, str(error), "Mend it. In a deployment, delete it and run `toolbus init` again.")
+            continue
         if user.core or (peer := _own_peer(user)) is None:
             continue
         tried = True

@@ -81,15 +81,18 @@ def check_status(status: Status) -> Iterator[Finding]:
     if status.unknown_calls:
         found = f"Calls with an unknown outcome: {status.unknown_calls:,}."
         yield warning("calls", found, "List them with `toolbus calls --state unknown`, and `toolbus resolve` each.")
+    if paused := sum(queue.paused for queue in status.queues):
+        advice = "List them with `toolbus calls --state paused`. Deploy a fix, or `toolbus resume` or `cancel` each."
+        yield warning("flows", f"Paused flows, whose work may be half done: {paused:,}.", advice)
     for handler in status.handlers:
+        name = shlex.quote(f"{handler.worker}:{handler.handler}")
         if not handler.copies:
-            name = shlex.quote(f"{handler.worker}:{handler.handler}")
             advice = f"Start the worker {handler.worker}. If the handler is gone: toolbus retire --handler {name}"
             yield warning("handlers", f"No worker runs the handler {name}, so its events wait.", advice)
         if handler.set_aside:
             found = f"Events that {handler.worker}'s handler {handler.handler} failed on: {handler.set_aside:,}."
             advice = (
                 f"For the latest error, see: toolbus calls {handler.set_aside_calls[0]}. "
-                f"To try them again: toolbus redeliver {handler.worker}:{handler.handler}"
+                f"To try them again: toolbus redeliver {name}"
             )
             yield warning("handlers", found, advice)

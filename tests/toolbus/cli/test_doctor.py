@@ -1,6 +1,8 @@
 """`serve` and `doctor`, on deployments that `init` writes."""
 
+import tempfile
 import time
+from pathlib import Path
 
 import pytest
 
@@ -10,7 +12,7 @@ from toolbus.deploy.binary import find_server
 from toolbus.deploy.deployment import Deployment
 from toolbus.deploy.process import NatsProcess
 from toolbus.deploy.replicas import Replication, lacking_nodes
-from toolbus.doctor import actors, servers
+from toolbus.doctor import access, actors, servers
 from toolbus.presence import skew
 
 
@@ -66,10 +68,23 @@ def test_a_server_that_does_not_flush_or_confine_its_users_is_found_out(shell, d
     config = deployment.config_paths[0]
     text = config.read_text().replace('sync_interval: "always"', "")
     config.write_text(text.replace('"toolbus.app.web.>"', '">"'))
+    deployment.credentials_path("ops").write_text("{")
     with server(deployment):
         assert "does not flush" in shell.error("serve")
-        found = problems(shell.json("doctor", code=1))
+        found = problems(report := shell.json("doctor", code=1))
+    assert "ops.json is not a toolbus credentials file" in str(report)
     assert "power cut" in found and "web can use JetStream" in found and "shop can" not in found
+
+
+def test_an_open_file_with_every_password_or_a_servers_key_is_found():
+    # Not tmp_path, whose parents keep other users out.
+    with tempfile.TemporaryDirectory(dir="/tmp") as folder:
+        deployment = Deployment.create(folder, tls=True)
+        opened = [Path(folder, name) for name in ("deployment.json", "node1/nats.conf", "node1/key.pem")]
+        for path in (Path(folder), Path(folder, "node1"), *opened):
+            path.chmod(0o755)
+        [finding] = access.check_doors(deployment.credentials("core"), [], [deployment.credentials_path("core")])
+    assert finding.found == f"Every user of this machine can read {', '.join(map(str, opened))}."
 
 
 def test_a_slow_answer_is_not_taken_for_a_wrong_clock():

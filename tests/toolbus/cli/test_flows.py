@@ -34,6 +34,7 @@ def test_an_operator_follows_a_flow_through_a_signal_a_pause_and_an_approval(tmp
         assert "flow-diverged" in shell.run("signal", call_id, "city", '"Oslo"', "--wait", code=4).stderr
         shown = shell.run("calls", call_id).stdout
         assert 'on record  pay {"name": "ada"}' in shown and 'now asks   pay {"name":"bob"}' in shown
+        assert "Paused flows, whose work may be half done: 1." in shell.run("doctor").stdout
 
         (parked,) = shell.json("resume", call_id, "--skip", "--wait", code=4)["waiting_for"]
         shown = shell.run("calls", call_id).stdout
