@@ -14,6 +14,7 @@ import anyio
 import typer
 from typer.core import TyperGroup
 
+from toolbus.cli.arguments import refuse_empty_values
 from toolbus.cli.exits import Exit
 from toolbus.cli.logs import configure_logging
 from toolbus.cli.terminal import complain
@@ -41,6 +42,7 @@ def load_command(name: str, module: str) -> Any:
     if isinstance(command, TyperGroup) and name in command.commands:
         command = command.commands[name]
     command.params = [each for each in command.params if each.name not in ("install_completion", "show_completion")]
+    refuse_empty_values(command)
     return command
 
 

@@ -19,7 +19,8 @@ _INTRODUCTION = """\
 
 Results go to standard output; logs, notes and errors go to standard error. An error is one line, and
 `TOOLBUS_LOG_LEVEL=debug` adds its traceback. Control codes in text from models, tools or users are shown as escapes.
-A JSON file may be UTF-8 or UTF-16, with or without a byte order mark.
+A JSON file may be UTF-8 or UTF-16, with or without a byte order mark. An empty argument, as a variable that is not set
+leaves it, is refused, except for `--reason`, `--message` and `--per`.
 
 A service prints a line that starts with `ready` once it works. SIGTERM or Ctrl-C stops it in good order, and a second
 signal stops it at once.

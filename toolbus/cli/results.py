@@ -7,6 +7,7 @@ from typing import TypeVar
 
 import msgspec
 
+from toolbus.cli.arguments import past_a_bound
 from toolbus.cli.exits import Exit
 from toolbus.cli.invoke import run_async
 from toolbus.cli.options import CONNECT_WITHIN
@@ -15,7 +16,7 @@ from toolbus.cli.terminal import as_json, note, one_line
 from toolbus_actors.client.bus import Bus, connect
 from toolbus_actors.client.result import Result
 from toolbus_contracts.calls import WaitingFor
-from toolbus_contracts.errors import BusUnavailable, ConfigError
+from toolbus_contracts.errors import BusUnavailable, ConfigError, RequestRejected
 
 T = TypeVar("T")
 
@@ -33,6 +34,12 @@ def with_bus(url: str | None, creds: Path | None, work: Callable[[Bus], Awaitabl
         if error.key is None:
             raise
         raise BusUnavailable(f"{error} Use --key {shlex.quote(error.key)}") from None
+    except RequestRejected as error:
+        if (mistake := past_a_bound(str(error))) is None:
+            raise
+        raise ConfigError(mistake) from error
+    except UnicodeEncodeError as error:
+        raise ConfigError("An argument is not UTF-8 text. Check the terminal's encoding.") from error
     except ValueError as error:
         # How the client refuses an argument.
         raise ConfigError(str(error)) from error
@@ -51,6 +58,7 @@ def print_result(result: Result, *, json: bool) -> None:
         fields = ("call_id", "tool", "key", "state", "output", "error", "replayed", "attempts", "approver")
         fields += ("tried",) if result.tried else ()
         fields += ("edited_input",) if result.edited_input is not None else ()
+        fields += ("parked_by",) if result.parked_by else ()
         fields += ("waiting_for",) if result.waiting_for else ()
         print(as_json({name: msgspec.to_builtins(getattr(result, name)) for name in fields}))
         return
@@ -80,7 +88,8 @@ def _waiting_for(reason: WaitingFor) -> str:
 
 def _explanation(result: Result) -> str:
     if result.state == "awaiting-approval":
-        return f". To let it run: toolbus approve {result.call_id}"
+        over = f": over the limit {', '.join(result.parked_by)}" if result.parked_by else ""
+        return f"{over}. To let it run: toolbus approve {result.call_id}"
     if result.error is None:
         return ""
     said = f": {result.error.code}: {result.error.message}"

@@ -129,6 +129,9 @@ def answer(
 ) -> Decide:
     """The request that approves or denies a call."""
     try:
+        # A model's empty text means `{}`. From an approver, it would set every field to its default.
+        if isinstance(input, str | bytes) and not input.strip():
+            raise InputProblem("It is empty.")
         edit = NULL if input is None else _encoded(input)
         if input is not None and not bytes(edit).startswith(b"{"):
             raise InputProblem("$: the input must be a JSON object.")

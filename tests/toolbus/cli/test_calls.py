@@ -9,6 +9,7 @@ import toolbus
 from tests.kit import block_until
 from tests.toolbus.cli.processes import PATIENCE, TOOLBUS, Shell
 from toolbus.cli.json_argument import json_text
+from toolbus.cli.results import with_bus
 
 HOSTILE = "\x1b[2J\x9b31m\u202e[bold]x[/nope]\r\nready Zoë"
 
@@ -58,8 +59,30 @@ def test_an_approver_changes_the_input_or_says_why_not(shell):
     result = shell.json("approve", edited, "--wait", "--by", "grace", "--input", '{"name": "some"}')
     assert (result["output"], result["edited_input"]) == ("some", {"name": "some"})
     assert "grace already approved this call, with a changed input" in shell.error("approve", edited, code=6)
-    assert shell.json("deny", denied, "--message", "Name one.")["error"]["message"] == "Name one."
+    assert shell.json("deny", denied, "--message", "No.", "--reason", "")["error"]["message"] == "No."
     assert not shell.runs("all")
+
+
+@pytest.mark.parametrize(
+    ("ask", "said"),
+    [
+        (lambda bus: bus.deny("id", by="grace", reason="x" * 1001), "reason: it takes at most 1,000 characters"),
+        (lambda bus: bus.tools(["x" * 513]), "names: it takes at most 512 characters"),
+        (lambda bus: bus.session("s", principal="p", tools=[]).call("echo", timeout=1e12), "at most 31,622,400"),
+        (lambda bus: bus.calls(principal="Zo\udceb"), "not UTF-8"),
+    ],
+)
+def test_an_argument_that_no_request_can_carry_is_refused_in_plain_words(shell, ask, said):
+    with pytest.raises(toolbus.ConfigError, match=said):
+        with_bus(None, shell.folder / ".toolbus/creds/dev-app.json", ask)
+
+
+async def test_an_empty_changed_input_does_not_approve_the_defaults(shell):
+    async with toolbus.connect(creds=shell.folder / ".toolbus/creds/dev-app.json") as bus:
+        parked = await bus.session("s", principal="p", tools=["echo"]).call("echo", {"value": 1}, needs_approval=True)
+        with pytest.raises(toolbus.RequestRejected, match="It is empty"):
+            await bus.approve(parked.call_id, by="grace", input="")
+        assert (await bus.deny(parked.call_id, by="grace")).state == "denied"
 
 
 @pytest.mark.parametrize(("command", "state"), [("deny", "denied"), ("cancel", "cancelled")])

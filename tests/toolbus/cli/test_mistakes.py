@@ -3,9 +3,12 @@ import sys
 from importlib.metadata import version
 
 import pytest
+import typer
 
 from tests.toolbus.cli.processes import Shell
 from toolbus.cli import COMMANDS
+from toolbus.cli.invoke import load_command
+from toolbus.cli.json_argument import json_text
 from toolbus.cli.reference import cli_reference
 from toolbus.cli.worker_source import load_worker
 from toolbus_contracts.errors import ConfigError
@@ -48,6 +51,7 @@ def test_the_reference_covers_every_command():
         (["call", "echo", "-"], "Standard input is empty"),
         (["call", "echo", "@/dev/zero"], "larger than"),
         (["call", '{"value": 1}'], "cannot name a tool"),
+        (["calls", ""], "'CALL_ID': it is empty"),
         (["worker", "missing.py"], "no Python file"),
         (["dev", "--policy", "shop.py"], "shop.py:decide"),
         (["restore", "shop.py"], "not a toolbus backup"),
@@ -69,6 +73,23 @@ def here(tmp_path, monkeypatch):
     for name, module in list(sys.modules.items()):
         if str(vars(module).get("__file__")).startswith(str(tmp_path)):
             del sys.modules[name]
+
+
+@pytest.mark.parametrize(
+    "line",
+    ["approve ID --input", "call pay", "init --store-dir", "init --dir", "retire a", "artifacts get", "tools --url"],
+)
+def test_a_variable_that_is_not_set_is_not_taken_for_a_default_or_for_this_folder(here, line):
+    name, *rest = line.split()
+    with pytest.raises(typer.BadParameter, match="it is empty"):
+        load_command(name, COMMANDS[name].module).main([*rest, ""], standalone_mode=False)
+    assert not list(here.iterdir())
+
+
+@pytest.mark.parametrize(("given", "said"), [(" \n", "is empty"), ('{"name": "Zo\udceb"}', "not UTF-8")])
+def test_json_on_the_command_line_is_not_guessed_at(given, said):
+    with pytest.raises(ConfigError, match=said):
+        json_text(given)
 
 
 TWO = "import toolbus\nfirst = same = toolbus.Worker('one')\nsecond = toolbus.Worker('two')\n"

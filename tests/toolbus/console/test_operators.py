@@ -17,6 +17,7 @@ from tests.kit import until
 from tests.toolbus.console.browsing import PHONE, press
 from tests.toolbus.deploy import company
 from toolbus.cli import permissions
+from toolbus.cli.results import print_result
 from toolbus.console import serve_console
 from toolbus.core import Core
 from toolbus.deploy.binary import find_server
@@ -65,6 +66,31 @@ async def test_a_cancel_or_a_resolution_after_the_calls_own_result_records_nothi
         await scene.reaches(made.call_id, "succeeded")
         await press(page, button)
         await expect(page.locator("#notice.warn")).to_contain_text(f"Nothing was recorded. {said}")
+
+
+async def test_an_approval_passes_no_limit_that_its_page_did_not_show(page, scene, capsys):
+    first, second = [await scene.park(f"V-{n}", 4000, principal="vip-late", needs_approval=True) for n in "12"]
+    await page.goto("./approvals")
+    await expect(page.get_by_text("Over limit")).to_have_count(0)
+    await scene.bus.approve(first, by="grace")
+    print_result(await scene.bus.approve(second, by="grace"), json=False)
+    assert "awaiting-approval: over the limit daily-refunds." in capsys.readouterr().err
+    card = page.locator("article", has_text='"V-2"')
+    await press(card, "Approve")
+    await expect(page.locator("#notice")).to_contain_text("Nothing was recorded. grace already approved")
+    await expect(card).to_contain_text("Over limit")
+    await press(card, "Approve")
+    assert (await scene.bus.wait(second, 30)).output == 4000
+
+
+async def test_no_effect_from_an_old_page_does_not_overrule_a_colleagues_resolution(page, scene):
+    call_id = (await scene.call("charge_card", {"order_id": "O-1"})).call_id
+    await page.goto("./unknown")
+    await page.get_by_label("It had no effect").check()
+    await scene.bus.resolve(call_id, state="failed", ran="yes", by="grace")
+    await press(page, "Resolve")
+    await expect(page.locator("#notice")).to_contain_text("Nothing was recorded. grace already resolved")
+    assert (await scene.bus.wait(call_id, 0)).error.ran == "yes"
 
 
 async def test_call_back_call_makes_one_call_unless_the_operator_asks_for_another(page, scene):
