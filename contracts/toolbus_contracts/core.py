@@ -123,6 +123,8 @@ class WhichNamed(Message, frozen=True, kw_only=True):
     """Which of these artifacts, each as (id, app, principal), does a kept call of its owner name?"""
 
     artifacts: list[tuple[str, str, str]]
+    # By an artifact's id, the call that stored it. That counts as naming it, though its worker may never say so.
+    stored_by: dict[str, str] = {}
 
 
 class Named(Answer, frozen=True, kw_only=True):

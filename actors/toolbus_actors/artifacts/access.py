@@ -55,7 +55,13 @@ async def reach_of(link: Link, peer: Peer, request: ArtifactRequest) -> Reach:
     return Reach(owner.app, owner.principal)
 
 
-async def named_by_calls(link: Link, records: Sequence[Record]) -> set[str]:
-    """Raises BusUnavailable if no executor answers."""
-    question = WhichNamed(artifacts=[(record.id, record.owner.app, record.owner.principal) for record in records])
+async def named_by_calls(link: Link, records: Sequence[Record], *, or_stored: bool = False) -> set[str]:
+    """With `or_stored`, also those that a kept call has stored and not reported, as yet or ever.
+
+    Raises BusUnavailable if no executor answers.
+    """
+    question = WhichNamed(
+        artifacts=[(record.id, record.owner.app, record.owner.principal) for record in records],
+        stored_by={record.id: record.call_id for record in records if record.call_id and or_stored},
+    )
     return set((await link.ask(CORE, subjects.ARTIFACT_FACTS, question, _decode_named, _PATIENCE)).ids)

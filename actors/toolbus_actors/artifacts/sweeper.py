@@ -79,7 +79,7 @@ class Sweeper:
         ]
         for start in range(0, len(expired), MAX_ASKED):
             batch = expired[start : start + MAX_ASKED]
-            named = await named_by_calls(self._link, batch)
+            named = await named_by_calls(self._link, batch, or_stored=True)
             self._reprieves |= dict.fromkeys(named, now + min(retention / 4, _LONGEST_REPRIEVE))
             for record in batch:
                 # Asked again, as a call may have come to name it while the others were being removed.

@@ -226,6 +226,30 @@ def keeper():
     return worker
 
 
+async def test_an_artifact_lives_as_long_as_a_call_that_stored_it_and_never_said_so(testbed):
+    worker, stored = toolbus.Worker("bank"), []
+
+    @worker.tool(effect="write")
+    async def pay(ctx: toolbus.Context) -> None:
+        """Store a receipt, and never report."""
+        stored.append(await ctx.artifacts.put(b"receipt"))
+        await anyio.sleep_forever()
+
+    bus = await testbed.start(artifact_retention=0.2)
+    part = await testbed.add_worker(worker, drain=0)
+    session = bus.session("chat", principal="ann", tools=["pay"])
+    await session.submit("pay")
+    await until(lambda: stored)
+    await part.stop()
+    younger = await session.artifacts.put(b"younger")
+
+    async def left_once_the_younger_has_gone():
+        ids = [entry.id for entry in await session.artifacts.list()]
+        return None if younger.id in ids else [ids]
+
+    assert await until(left_once_the_younger_has_gone) == [[stored[0].id]]
+
+
 async def test_an_artifact_expires_but_lives_as_long_as_a_call_that_names_it(testbed):
     bus = await testbed.start(keeper(), artifact_retention=3600)
     session, stranger = (bus.session("chat", principal=name, tools=["keep"]) for name in ("ann", "eve"))

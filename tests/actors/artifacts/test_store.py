@@ -103,6 +103,15 @@ async def test_text_is_never_taken_as_a_path_or_url(mine, tmp_path):
     assert await mine.list() == []
 
 
+async def test_a_piece_that_is_none_is_refused_and_does_not_pass_for_the_end(mine):
+    async def with_a_gap():
+        for piece in (b"a", None, b"b"):
+            yield piece
+
+    with pytest.raises(TypeError, match="not NoneType"):
+        await mine.put(with_a_gap())
+
+
 @pytest.mark.parametrize("stated", ["", "png", "image/png\r\nX-Evil: 1", "a/b\n", "a/" + "b" * 300])
 async def test_a_malformed_media_type_is_refused(mine, stated):
     with pytest.raises(ValueError, match="not a media type"):

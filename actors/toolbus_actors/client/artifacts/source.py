@@ -94,6 +94,14 @@ def _gather(pieces: Iterator[Any]) -> bytes | None:
     return b"".join(gathered) or None
 
 
+async def _next_piece(pieces: AsyncIterator[Any]) -> memoryview | None:
+    """Checked here, or a piece that is None would pass for the end."""
+    try:
+        return _view(await anext(pieces))
+    except StopAsyncIteration:
+        return None
+
+
 def _blocks(file: Any) -> Iterator[Any]:
     while (block := file.read(CHUNK_BYTES)) != b"":
         yield block
@@ -116,6 +124,7 @@ class Source:
                 piece = await self._more()
                 self._ended = piece is None
                 self._rest = _view(b"" if piece is None else piece)
+                del piece
             wanted = CHUNK_BYTES - len(chunk)
             part, self._rest = self._rest[:wanted], self._rest[wanted:]
             if len(part) == CHUNK_BYTES and isinstance(part.obj, bytes):
@@ -148,7 +157,7 @@ async def open_source(data: Data) -> AsyncIterator[Source]:
         with await anyio.to_thread.run_sync(lambda: path.open("rb", buffering=0)) as file:
             yield Source(_in_thread(_blocks(file)), os.fstat(file.fileno()).st_size, path.name)
     elif isinstance(data, AsyncIterable):
-        yield Source(partial(anext, aiter(data), None))
+        yield Source(partial(_next_piece, aiter(data)))
     elif hasattr(data, "read"):
         name = getattr(data, "name", None)
         yield Source(_in_thread(_blocks(data)), name=os.path.basename(name) if isinstance(name, str) else None)

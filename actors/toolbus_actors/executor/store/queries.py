@@ -78,7 +78,11 @@ def set_aside(db: sqlite3.Connection, handlers: Sequence[tuple[str, str]]) -> li
 
 def named_artifacts(db: sqlite3.Connection, question: WhichNamed) -> Named:
     query = "SELECT 1 FROM named CROSS JOIN calls ON position = call WHERE artifact = ? AND app = ? AND principal = ?"
-    return Named(ids=[each[0] for each in question.artifacts if db.execute(query, each).fetchone()])
+    named = {each[0] for each in question.artifacts if db.execute(query, each).fetchone()}
+    for artifact, call_id in question.stored_by.items():
+        if db.execute("SELECT 1 FROM calls WHERE position = ?", (keys.position_of(call_id),)).fetchone():
+            named.add(artifact)
+    return Named(ids=sorted(named))
 
 
 def memos(db: sqlite3.Connection, prefix: bytes, after: bytes, limit: int) -> list[Memo]:
