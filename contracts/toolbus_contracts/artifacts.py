@@ -52,7 +52,7 @@ class ArtifactInUse(RequestRejected):
 
 
 class UploadExpired(RequestRejected):
-    """The upload was silent for too long, and what it had sent was removed."""
+    """The upload was silent for too long or its principal was erased, and what it had sent was removed."""
 
     code = "upload-expired"
 

@@ -50,6 +50,8 @@ class EraseArtifacts(Message, frozen=True, kw_only=True):
     principal: str
     ids: list[str] | None = None
     calls: list[str] = []
+    # Those of `calls` whose uploads may go on, as the call will be erased with its files when it ends.
+    unfinished: list[str] = []
     after: str = ""
 
 

@@ -46,6 +46,7 @@ class ArtifactEraser:
     async def _erase(self, request: EraseArtifacts) -> ArtifactsErased:
         owner, ids = Owner(request.app, request.principal), None if request.ids is None else set(request.ids)
         count, more, calls, others = 0, False, set(request.calls), set[str]()
+        unfinished = set(request.unfinished)
         try:
             await self._inventory.catch_up()
             give_up = time.monotonic() + _ANSWER_WITHIN
@@ -53,6 +54,8 @@ class ArtifactEraser:
                 if ids is None and record.call_id:
                     # Only the executor knows whether that call still needs it.
                     others.add(record.call_id)
+                elif record.unfinished and record.call_id in unfinished:
+                    continue
                 elif ids is None or record.id in ids or record.call_id in calls:
                     if more := time.monotonic() > give_up:
                         break

@@ -95,7 +95,7 @@ class Uploads:
             upload = _Upload(Record(id=id, owner=owner, stage="opened", at=0, call_id=call_id))
             upload.behind = False
         elif record is None or record.stage == "removed":
-            raise UploadExpired("The upload was silent for too long, and was removed. Put the data again.")
+            raise UploadExpired("The upload has been removed: it was silent for too long, or its principal was erased.")
         elif (known := self._open.get(key)) and known.record.id == id:
             known.record, known.behind = max(record, known.record, key=lambda seen: seen.sequence), True
             self._use(*key)

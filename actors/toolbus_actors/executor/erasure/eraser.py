@@ -190,7 +190,10 @@ class Eraser:
             raise RequestRejected("The store is too full to record this. Raise TOOLBUS_STORE_BYTES on the executor.")
 
     async def _erase_all_artifacts(self, app: str, principal: str) -> int:
-        """All but what calls have stored since an earlier erasure cancelled them: an undo needs its files."""
+        """All but what calls have stored since an earlier erasure cancelled them, or are storing now.
+
+        An undo needs its files, and a write that has started is not to be broken off.
+        """
         count, after = 0, ""
         while True:
             erased, calls = await self._erase_artifacts(EraseArtifacts(app=app, principal=principal, after=after))
@@ -201,10 +204,13 @@ class Eraser:
             after = calls[-1]
 
     async def _erase_artifacts_of(self, app: str, principal: str, calls: list[str], named: list[str]) -> int:
-        count = 0
+        count, active = 0, self._ledger.calls
         for start in range(0, max(len(calls), len(named)), MAX_NAMED):
             part = slice(start, start + MAX_NAMED)
-            request = EraseArtifacts(app=app, principal=principal, ids=named[part], calls=calls[part])
+            unfinished = [each for each in calls[part] if each in active and active[each].done_at is None]
+            request = EraseArtifacts(
+                app=app, principal=principal, ids=named[part], calls=calls[part], unfinished=unfinished
+            )
             count += (await self._erase_artifacts(request))[0]
         return count
 

@@ -49,6 +49,31 @@ async def test_erasing_again_leaves_an_undo_its_files_and_takes_all_others(testb
     assert (refunded, await bus.artifacts.list()) == ([b"a report"], [])
 
 
+async def test_a_running_write_finishes_its_upload_which_then_goes_with_it(testbed):
+    worker, uploading, go, sent = toolbus.Worker("shop"), anyio.Event(), anyio.Event(), []
+
+    async def receipt():
+        yield b"first half, "
+        uploading.set()
+        await go.wait()
+        yield b"second half"
+
+    @worker.tool(effect="write")
+    async def pay(ctx: toolbus.Context) -> None:
+        """Store a draft and a receipt, and send that."""
+        await ctx.artifacts.put(b"a draft")
+        sent.append(await ctx.artifacts.get(await ctx.artifacts.put(receipt())))
+
+    bus = await testbed.start(worker)
+    call = await bus.session("chat", principal="ann", tools=["pay"]).submit("pay")
+    await until(uploading.is_set)
+    erasure = await bus.erase(principal="ann", by="ops")
+    assert (erasure.artifacts, await bus.artifacts.list()) == (1, [])
+    go.set()
+    await until(lambda: is_gone(bus, call))
+    assert (sent, await bus.artifacts.list()) == ([b"first half, second half"], [])
+
+
 @pytest.mark.parametrize("stores", ["during the erasure", "after it"])
 async def test_a_file_goes_with_its_call_though_the_worker_never_reports_it(testbed, monkeypatch, stores):
     worker, go, stored = toolbus.Worker("shop"), anyio.Event(), anyio.Event()
