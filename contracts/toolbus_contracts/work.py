@@ -210,7 +210,10 @@ class Inquiries(Answer, frozen=True, kw_only=True):
 
 
 class Reconciled(Message, frozen=True, kw_only=True):
-    """`returned` says that the call succeeded, and `error` that it had no effect. Else it is asked again later."""
+    """`returned` says that the call succeeded, and an `error` that is not retryable that it had no effect.
+
+    Else it is asked again later.
+    """
 
     finding: RunResult
     # As in `Inquiries`.

@@ -1,6 +1,7 @@
 """`retry=` runs a call again only where that is safe, and `reconcile=` settles one that nobody saw end."""
 
 import math
+import threading
 import time
 
 import anyio
@@ -8,10 +9,14 @@ import pytest
 
 import toolbus
 from tests.kit import until
+from tests.promises.hand_worker import hand_worker, spec
 from tests.promises.harness import ending, reaches, record_types, restart_core
-from toolbus_actors.executor.store import clock
+from toolbus_actors.executor.store import clock, queries
+from toolbus_actors.executor.workers.roster import Roster
+from toolbus_contracts import subjects
 from toolbus_contracts.errors import RunLost
 from toolbus_contracts.lifecycle.records import BackingOff, Inconclusive, Started
+from toolbus_contracts.work import Beat, Goodbye, TakeInquiries
 
 QUICK = toolbus.Retry(attempts=3, backoff=0.02)
 
@@ -191,6 +196,57 @@ async def test_reconcile_is_not_asked_while_the_tool_runs_nor_believed_while_its
     assert ending(await reaches(bus, dropped, "failed")) == ("failed", "not-sent", "no", True)
     assert await record_types(bus, dropped) == ["Accepted", "Started", "Finished", "Finished"]
     assert (await session.call("transfer", {"order": "dropped"})).output == "sent"
+
+
+async def test_a_reconcile_that_finds_the_bank_busy_or_hangs_is_asked_again(testbed, monkeypatch):
+    asked, over = [], threading.Event()
+
+    async def run(order, ctx):
+        raise toolbus.OutcomeUnknown
+
+    def reconcile(input, ctx):
+        asked.append(order := input["order"])
+        if asked.count(order) == 1:
+            if order == "busy":
+                raise toolbus.ToolError("The bank is busy.", retryable=True)
+            over.wait()
+        return "sent"
+
+    # So that "it did not happen" would be believed at once.
+    monkeypatch.setattr(queries, "age_at", lambda *_: -3600)
+    bus = await testbed.start(transfers(run, reconcile=reconcile, timeout=0.3), lease=1)
+    session = bus.session("chat", principal="ann", tools=["transfer"])
+    try:
+        for call in [await session.submit("transfer", {"order": order}) for order in ("busy", "hangs")]:
+            await reaches(bus, call, "succeeded")
+    finally:
+        over.set()
+
+
+async def test_a_new_leader_asks_no_reconcile_before_it_can_know_what_still_runs(testbed, monkeypatch):
+    bus, credentials = await testbed.start(overrun=0), testbed.server.credentials("worker")
+    async with hand_worker(credentials, "bank") as stuck, hand_worker(credentials, "bank", "other") as other:
+
+        async def inquiries():
+            return (await other.ask(subjects.work("bank"), TakeInquiries(tool="pay", room=1)))["jobs"]
+
+        async def is_given_up():
+            return "Released" in await record_types(bus, call)
+
+        await stuck.offer(spec("pay", timeout=0.05))
+        call = await bus.session("chat", principal="ann", tools=["pay"]).submit("pay")
+        job = await stuck.take()
+        await until(is_given_up)
+        assert not await inquiries()
+        monkeypatch.setattr(Roster, "complete", False)
+        await restart_core(testbed)
+        assert not await inquiries()
+        await stuck.report(held=[job.run])
+        await stuck.ask(subjects.work("bank"), Beat(instance=stuck.instance))
+        monkeypatch.setattr(Roster, "complete", True)
+        assert not await inquiries()
+        await stuck.ask(subjects.work("bank"), Goodbye(instance=stuck.instance))
+        assert await inquiries()
 
 
 @pytest.mark.parametrize("days_at_start", [0, -30])

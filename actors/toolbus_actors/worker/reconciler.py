@@ -1,5 +1,6 @@
 """Running one tool's `reconcile` function on its `unknown` calls."""
 
+import time
 from collections.abc import Callable
 from contextlib import suppress
 
@@ -22,6 +23,8 @@ _decode_done: Decoder[Done] = Decoder(Done | Rejected)
 
 # Beside the worker's slots, so that a long queue does not keep an `unknown` call waiting.
 _AT_ONCE = 4
+# A plain function cannot be interrupted. Past its timeout it makes way for others, and keeps only its thread.
+_THREADS = 64
 _PATIENCE = 30.0
 
 
@@ -33,14 +36,16 @@ class Reconciler:
     ) -> None:
         self._link, self._peer, self._subject = link, peer, subjects.work(peer.name)
         self._tool, self._heartbeat, self._make_run = tool, heartbeat, make_run
-        self._threads = anyio.CapacityLimiter(_AT_ONCE)
-        self._open: set[str] = set()
+        self._threads = anyio.CapacityLimiter(_THREADS)
+        # The calls that are being asked after, and when the time for each is up.
+        self._open: dict[str, float] = {}
 
     async def run(self) -> None:
         async with UserTasks() as tasks:
             while True:
-                inquiries = None
-                if room := _AT_ONCE - len(self._open):
+                inquiries, now = None, time.monotonic()
+                self._open = {call_id: until for call_id, until in self._open.items() if until > now}
+                if room := int(min(_AT_ONCE - len(self._open), self._threads.available_tokens)):
                     request = TakeInquiries(tool=self._tool.spec.name, room=room)
                     with suppress(BusUnavailable, RequestRejected):
                         inquiries = await self._link.ask(
@@ -49,12 +54,12 @@ class Reconciler:
                 if inquiries is not None:
                     for job in inquiries.jobs:
                         if job.call_id not in self._open:
-                            self._open.add(job.call_id)
-                            tasks.start(self._inquire(job, inquiries.asked_at))
+                            until = self._open[job.call_id] = time.monotonic() + job.timeout
+                            tasks.start(self._inquire(job, inquiries.asked_at, until))
                 busy = not room or (inquiries is not None and inquiries.jobs)
                 await anyio.sleep(0.05 if busy else self._heartbeat.lease / BEATS_PER_LEASE)
 
-    async def _inquire(self, job: Job, asked_at: float) -> None:
+    async def _inquire(self, job: Job, asked_at: float, until: float) -> None:
         try:
             run = self._make_run(job, self._tool, float("inf"))
             run.control.progress.close()
@@ -62,4 +67,5 @@ class Reconciler:
             with suppress(BusUnavailable, RequestRejected):
                 await self._link.ask(self._peer, self._subject, message, _decode_done, _PATIENCE)
         finally:
-            self._open.remove(job.call_id)
+            if self._open.get(job.call_id) == until:
+                del self._open[job.call_id]

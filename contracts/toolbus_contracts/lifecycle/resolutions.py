@@ -66,6 +66,12 @@ def _what_happened(call: Call, outcome: Finished) -> str:
     return f"This call has already ended as {call.state}, with {outcome.error.code}, so there is nothing to resolve."
 
 
+def says_it_did_not_happen(finding: RunResult) -> bool:
+    """A retryable error is about the question: the outside system was too busy to answer."""
+    unsure = finding.retryable or finding.retry_after is not None or finding.may_have_acted
+    return finding.ended == "error" and not unsure
+
+
 def reconcile(call: Call, now: float, finding: RunResult, via: str, *, quiet: bool) -> Records:
     """`finding` is how the tool's `reconcile` function ended.
 
@@ -75,8 +81,7 @@ def reconcile(call: Call, now: float, finding: RunResult, via: str, *, quiet: bo
         return []
     if finding.ended == "returned":
         return [replace(outcome_of(call, now, finding), by=RECONCILE, via=via)]
-    # With `retry_after`, the outside system was only too busy to answer.
-    if finding.ended == "error" and finding.retry_after is None and not finding.may_have_acted:
+    if says_it_did_not_happen(finding):
         if not quiet:
             return []
         error = replace(tool_error(finding), ran="no", retryable=True)

@@ -16,6 +16,6 @@ class Workers:
         self.models = Models(term, calls.schedule, self.roster)
         self.dispatch = Dispatch(term, calls.schedule, self.roster, self.models)
         self.fleet = Fleet(term, calls, self.roster, self.models)
-        self.reconciliation = Reconciliation(term, self.fleet)
+        self.reconciliation = Reconciliation(term, self.fleet, self.roster)
         self.registration = Registration(term, self.roster)
         term.writer.observers += [self.fleet.update, self.models.update]

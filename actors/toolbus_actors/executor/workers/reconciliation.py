@@ -15,6 +15,7 @@ from toolbus_actors.executor.store.ledger import LedgerCall
 from toolbus_actors.executor.term import Term
 from toolbus_actors.executor.workers.fleet import Fleet
 from toolbus_actors.executor.workers.jobs import job_for
+from toolbus_actors.executor.workers.roster import Roster
 from toolbus_contracts.calls import Done
 from toolbus_contracts.errors import Forbidden
 from toolbus_contracts.lifecycle import resolutions
@@ -49,12 +50,15 @@ class _Sweep:
 
 
 class Reconciliation:
-    def __init__(self, term: Term, fleet: Fleet) -> None:
-        self._term, self._fleet = term, fleet
+    def __init__(self, term: Term, fleet: Fleet, roster: Roster) -> None:
+        self._term, self._fleet, self._roster = term, fleet, roster
         self._sweeps: dict[str, _Sweep] = {}
 
     async def take(self, worker: str, request: TakeInquiries) -> Inquiries:
         term, sweep = self._term, self._sweep_of(worker, request.tool)
+        if not self._roster.complete:
+            # Only its worker can tell a new leader that a run which was given up is still at work.
+            return Inquiries(jobs=[], asked_at=term.ledger.age)
         wanted = ListCalls(tool=request.tool, state="unknown", before=sweep.before, limit=_PAGE)
         page, now, size = await term.queries.run(listing.list_calls, wanted), time.monotonic(), 0
         jobs: list[Job] = []
@@ -109,7 +113,7 @@ class Reconciliation:
             pause = min(term.settings.lease / 10 * 2**pace.tries, _LONGEST_PAUSE)
             if finding.retry_after is not None:
                 pause = min(max(pause, finding.retry_after), _LONGEST_PAUSE)
-            elif finding.ended == "error" and not finding.may_have_acted:
+            elif resolutions.says_it_did_not_happen(finding):
                 # It said so too early to be believed.
                 pause = min(pause, pace.quiet_at - term.ledger.age)
             pace.next_at, pace.tries = time.monotonic() + pause, min(pace.tries + 1, 20)

@@ -43,7 +43,7 @@ class Roster:
 
     @property
     def complete(self) -> bool:
-        """Whether a model that is not known by now is not live. Unlike tools, models are not in the journal."""
+        """Whether each live copy has had time to tell what the journal does not hold, such as its models."""
         return time.monotonic() >= self._complete_at
 
     def __iter__(self) -> Iterator[WorkerCopy]:

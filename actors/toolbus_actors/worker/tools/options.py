@@ -49,8 +49,8 @@ class ToolOptions(TypedDict, total=False):
     reconcile: Callable[[dict[str, Any], Context], Any] | None
     """`reconcile(input, ctx)` asks the outside system how an `unknown` call ended. It may be async.
 
-    It returns the call's output if the effect happened, and raises `ToolError` if it did not. After any other exception
-    it is asked again later.
+    It returns the call's output if the effect happened, and raises `ToolError` if it did not. After a retryable
+    `ToolError`, or any other exception, it is asked again later.
     """
 
     model_output: ModelOutput | None
