@@ -1151,7 +1151,8 @@ components:
         $ref: schemas/Inquiries.json
     Reconciled:
       name: Reconciled
-      summary: '`returned` says that the call succeeded, and `error` that it had no effect. Else it is asked again later.'
+      summary: '`returned` says that the call succeeded, and an `error` that is not retryable that it had no effect. Else
+        it is asked again later.'
       payload:
         $ref: schemas/Reconciled.json
     Subscribe:

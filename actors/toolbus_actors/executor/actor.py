@@ -14,6 +14,7 @@ import anyio.to_thread
 from anyio.abc import TaskStatus
 
 from toolbus_actors.executor.leader import Leader
+from toolbus_actors.executor.quarantine import Quarantine
 from toolbus_actors.executor.store.catching_up import catch_up
 from toolbus_actors.executor.store.index import Index, open_index
 from toolbus_actors.executor.store.journal import Diverged, Journal
@@ -40,6 +41,7 @@ class Executor:
         self._link = link
         self._settings = settings
         self._index_folder = index_folder
+        self._quarantine = Quarantine()
         self._ready = anyio.Event()
         self._leading = False
         # Whether it was leading when its last term ended.
@@ -96,7 +98,8 @@ class Executor:
                 tasks.start_soon(keep_index, ledger)
                 tasks.start_soon(self._heed_labels)
                 end = await self._follow(ledger)
-                await Leader(self._link, self._journal, ledger, tasks, self._settings).lead(end, self._on_leading)
+                leader = Leader(self._link, self._journal, ledger, tasks, self._settings, self._quarantine)
+                await leader.lead(end, self._on_leading)
         finally:
             self._led, self._leading = self._leading, False
             with anyio.CancelScope(shield=True):

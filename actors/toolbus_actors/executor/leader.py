@@ -16,6 +16,7 @@ from toolbus_actors.executor.calls.schedule import TICKS_PER_SECOND
 from toolbus_actors.executor.erasure import Erasing
 from toolbus_actors.executor.events import Events
 from toolbus_actors.executor.flows import Flows
+from toolbus_actors.executor.quarantine import Quarantine, name_of
 from toolbus_actors.executor.retention import Retention
 from toolbus_actors.executor.store.journal import Journal
 from toolbus_actors.executor.store.ledger import Ledger
@@ -33,8 +34,10 @@ _TIMERS_PER_TICK = 2000
 
 
 class Leader:
-    def __init__(self, link: Link, journal: Journal, ledger: Ledger, tasks: TaskGroup, settings: Settings) -> None:
-        self._term = term = Term(link, journal, ledger, tasks, settings)
+    def __init__(
+        self, link: Link, journal: Journal, ledger: Ledger, tasks: TaskGroup, settings: Settings, quarantine: Quarantine
+    ) -> None:
+        self._term = term = Term(link, journal, ledger, tasks, settings, quarantine)
         self._calls = calls = Calls(term)
         self._workers = workers = Workers(term, calls)
         self._flows = flows = Flows(term, calls, workers.roster)
@@ -59,6 +62,7 @@ class Leader:
             await listening.enter_async_context(term.link.listen(subjects.LEADER, from_core(self._on_ping)))
             await term.writer.take_lead(journal_end)
             self._take_over_calls()
+            term.quarantine.begin_term()
             for subject, handler in self._handlers.items():
                 await listening.enter_async_context(term.link.listen(subject, self._ending_on_failure(handler)))
             for chore in (
@@ -96,13 +100,14 @@ class Leader:
         self._workers.dispatch.run_round()
 
     def _ending_on_failure(self, handler: Handler) -> Handler:
-        """A handler that raises may have made half of a change. The next term starts from what the journal holds."""
+        admits = self._term.quarantine.admits
 
         def guarded(subject: str, reply: str, data: bytes | None) -> None:
             try:
-                handler(subject, reply, data)
+                if admits(subject, data):
+                    handler(subject, reply, data)
             except Exception as error:
-                self._term.writer.abort(error)
+                self._term.fail_on(name_of(subject, data), error)
 
         return guarded
 

@@ -1,13 +1,21 @@
 import sqlite3
+from functools import partial
 
 import anyio
 import pytest
 
+import toolbus
+from tests.kit import until
 from tests.promises.harness import Shop, record_types, restart_core
+from toolbus_actors.client import caller
+from toolbus_actors.executor.api.admission import Admission
 from toolbus_actors.executor.calls.waiters import Waiters
-from toolbus_actors.executor.store import writer
+from toolbus_actors.executor.flows.steps import Steps
+from toolbus_actors.executor.quarantine import Quarantine
+from toolbus_actors.executor.store import listing, writer
 from toolbus_actors.executor.store.index import Index
 from toolbus_actors.executor.store.journal import Journal
+from toolbus_contracts.lifecycle import rules
 
 
 @pytest.mark.logs_error("failed in the middle of its work")
@@ -28,6 +36,53 @@ async def test_a_failure_in_the_middle_of_a_change_stores_none_of_it(testbed, mo
     assert (result.ok, shop.started) == (True, ["a"])
     assert [call.call_id for call in await bus.calls()] == [result.call_id] != half_made
     assert await record_types(bus, result) == ["Accepted", "Started", "Finished"]
+
+
+@pytest.mark.logs_error("failed in the middle of its work", "failed twice")
+@pytest.mark.parametrize("what", ["call", "query", "result", "step"])
+async def test_a_message_that_always_makes_the_executor_fail_does_so_only_twice(testbed, monkeypatch, what):
+    shop, terms, barred = Shop(), [], []
+    owner, name, is_bad = {
+        "call": (Admission, "admit", lambda _, routed: routed.request.key == "bad"),
+        "query": (listing, "list_calls", lambda _, request: request.search == "bad"),
+        "result": (rules, "report", lambda _call, _now, result, _settings: bytes(result.output) == b'"bad"'),
+        "step": (Steps, "_begin", lambda _, _call, _flow, ask: bytes(ask.value) == b'"bad"'),
+    }[what]
+    sound, worker, bars, take_lead = getattr(owner, name), shop.worker(), Quarantine.bars, writer.Writer.take_lead
+
+    def buggy(*args):
+        if is_bad(*args):
+            raise KeyError("a bug")
+        return sound(*args)
+
+    @worker.flow(effect="read", tools=["read"])
+    async def order(flow: toolbus.Flow) -> None:
+        """Record a value."""
+        await flow.step("value", lambda: "bad")
+
+    monkeypatch.setattr(owner, name, buggy)
+    monkeypatch.setattr(Quarantine, "bars", lambda *args: bars(*args) and not barred.append(args))
+    monkeypatch.setattr(writer.Writer, "take_lead", lambda *args: terms.append(args) or take_lead(*args))
+    monkeypatch.setattr(caller, "RESEND_AFTER", 0.2)
+    monkeypatch.setattr(caller.Caller.ask, "__defaults__", (0.2,))
+    monkeypatch.setattr("toolbus_actors.worker.flows.asks.RESEND_AFTER", 0.2)
+    bus = await testbed.start(worker)
+    session = bus.session("chat", principal="ann", tools=["write", "order"])
+    async with anyio.create_task_group() as tasks:
+        if what == "query":
+            tasks.start_soon(partial(bus.calls, search="bad"))
+        elif what == "step":
+            flow = await session.submit("order")
+        elif what == "call":
+            tasks.start_soon(partial(session.call, "write", {"name": "bad"}, key="bad"))
+        else:
+            assert (await session.call("write", {"name": "bad"})).state == "unknown"
+        await until(lambda: barred or len(terms) > 3)
+        assert (await session.call("write", {"name": "good"})).ok
+        tasks.cancel_scope.cancel()
+    if what == "step":
+        await bus.cancel(flow.call_id, force=True)
+    assert (len(terms), shop.started.count("bad")) == (3, what == "result")
 
 
 async def test_a_stored_result_is_given_at_once_only_while_the_lead_is_not_in_doubt(testbed, monkeypatch):

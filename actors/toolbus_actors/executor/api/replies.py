@@ -4,6 +4,7 @@ import logging
 import sqlite3
 from collections.abc import Awaitable, Callable
 
+from toolbus_actors.executor.quarantine import name_of
 from toolbus_actors.executor.term import Term
 from toolbus_actors.runtime.actor import rejected
 from toolbus_contracts.calls import Retry
@@ -19,7 +20,7 @@ _MAX_OPEN_QUERIES_PER_PEER = 20_000
 
 class Replies:
     def __init__(self, term: Term) -> None:
-        self._writer, self._tasks = term.writer, term.tasks
+        self._term, self._writer, self._tasks = term, term.writer, term.tasks
         self._open: dict[Peer, set[str]] = {}
 
     def reject(self, reply: str, error: RequestRejected) -> None:
@@ -29,7 +30,7 @@ class Replies:
 
     def later(self, peer: Peer, reply: str, query: Callable[[], Awaitable[Message | None]]) -> None:
         """Run the query in a task, unless it is a resend of one that is under way. None sends no answer."""
-        replies = self._open.setdefault(peer, set())
+        replies, request = self._open.setdefault(peer, set()), self._term.quarantine.handling
 
         async def answer() -> None:
             try:
@@ -43,6 +44,8 @@ class Replies:
             except sqlite3.OperationalError:
                 log.exception("A query of the index failed.")
                 self._writer.send(reply, Retry())
+            except Exception as error:
+                self._term.fail_on(name_of(*request), error)
             finally:
                 replies.remove(reply)
 

@@ -20,18 +20,22 @@ class Steps:
 
     def __init__(self, term: Term, roster: Roster, news: News) -> None:
         self._ledger, self._writer, self._budget, self._settings = term.ledger, term.writer, term.budget, term.settings
-        self._roster, self._news = roster, news
+        self._roster, self._news, self._quarantine = roster, news, term.quarantine
 
     def report(self, worker: str, report: FlowReport) -> None:
         for ask in report.asks:
-            if (found := latest_run(self._ledger, worker, ask.run)) and self._may_store(ask):
-                (self._drop if ask.drop else self._begin)(*found, ask)
+            if not self._quarantine.bars(name := (worker, ask.run.partition(".")[0], ask.step)):
+                self._quarantine.attempt(name, self._hear, worker, ask)
         for wanted in report.logs:
             if found := latest_run(self._ledger, worker, wanted.run):
                 self._news.add_page(*found, wanted.after)
         for run in report.woken:
             if (found := latest_run(self._ledger, worker, run)) and found[0].state == "waiting" and not found[1].ending:
                 self._writer.add(Woken(call_id=found[0].id, at=self._ledger.now()))
+
+    def _hear(self, worker: str, ask: StepAsk) -> None:
+        if (found := latest_run(self._ledger, worker, ask.run)) and self._may_store(ask):
+            (self._drop if ask.drop else self._begin)(*found, ask)
 
     def _may_store(self, ask: StepAsk) -> bool:
         """The worker has made these checks too, and has told the flow's code."""

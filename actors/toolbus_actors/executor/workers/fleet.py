@@ -26,6 +26,7 @@ log = logging.getLogger("toolbus.executor")
 
 # Past this, a call's progress still reaches its caller but is no longer stored or published.
 _STORED_PROGRESS_BYTES = 1024 * 1024
+_FAILED_ON = "The executor failed on the worker's result. Its log says why."
 
 
 class Fleet:
@@ -66,11 +67,11 @@ class Fleet:
 
     def report(self, worker: str, report: Report, when_taken: Callable[[], None]) -> None:
         """`when_taken` is called once each of its results has been checked and dealt with."""
-        left = len(report.results)
+        left, quarantine = len(report.results), self._term.quarantine
 
         def take(result: RunResult) -> None:
             nonlocal left
-            self._take_result(copy, result)
+            quarantine.attempt((worker, result.run), self._take_result, copy, result)
             if not (left := left - 1):
                 when_taken()
 
@@ -80,8 +81,10 @@ class Fleet:
         for progress in report.progress:
             self._progress(copy, progress)
         for result in report.results:
-            if result.ended == "returned" and (call := self._call_of(copy, result.run)):
-                check_output(self._term, result, call, take)
+            if quarantine.bars(name := (worker, result.run)):
+                take(RunResult(run=result.run, ended="unknown", detail=_FAILED_ON))
+            elif result.ended == "returned" and (call := self._call_of(copy, result.run)):
+                quarantine.attempt(name, check_output, self._term, result, call, take)
             else:
                 take(result)
         if report.obeyed is not None:
