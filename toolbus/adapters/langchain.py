@@ -16,7 +16,7 @@ from langgraph.func import task
 from langgraph.runtime import get_runtime
 from langgraph.types import Command, interrupt
 
-from toolbus.adapters.provider import CUT_OFF, has_failed, offered_schema
+from toolbus.adapters.provider import CUT_OFF, has_failed, is_cut_short, offered_schema
 from toolbus_actors.client.result import Result
 from toolbus_actors.client.scope import Approve, ScopeOptions, ToolCall, ToolScope, UserAnswer, parked_for_the_user
 from toolbus_actors.client.session import Session
@@ -28,9 +28,8 @@ from toolbus_contracts.policy import MAX_VERDICT_MESSAGE_CHARS, Deny
 # A message's id is unique and is checkpointed with it, so it serves as the step, and no turn needs a name.
 _TURN = "langchain"
 _DECISIONS = ["approve", "edit", "reject"]
-# Where each provider says why a response ended, and what it says there of one that did not end by itself.
+# Where each provider says why a response ended.
 _END_FIELDS = ("finish_reason", "stop_reason", "stopReason", "done_reason", "status")
-_CUT_SHORT = ("length", "max_tokens", "content_filter", "refusal", "context_window", "incomplete", "error", "failed")
 # A response of these that has none of those fields is a stream that broke off.
 _SAY_WHY = ("openai", "anthropic")
 
@@ -147,10 +146,9 @@ def _placed(response: AIMessage, position: int, call: Mapping[str, Any]) -> _Pla
 
 
 def _was_cut_short(about: Mapping[str, Any]) -> bool:
-    if not (ends := [str(about[field]).lower() for field in _END_FIELDS if field in about]):
+    if not (ends := [about[field] for field in _END_FIELDS if field in about]):
         return about.get("model_provider") in _SAY_WHY
-    # LangChain joins the reasons of a server that sends one twice.
-    return any(reason in end for reason in _CUT_SHORT for end in ends)
+    return any(map(is_cut_short, ends))
 
 
 async def _answer(scope: ToolScope, response: AIMessage, calls: list[_Placed]) -> list[ToolMessage]:

@@ -17,6 +17,8 @@ UNPARSED = "<not a JSON object>"
 NOT_AT_THE_ROOT = ("allOf", "anyOf", "oneOf", "not", "enum", "const")
 # OpenAI refuses a request with a pattern that Python cannot read: a Unicode class, or a group named as in JavaScript.
 _UNREADABLE = re.compile(r"\\[pP]\{|\(\?<[A-Za-z_]")
+# What providers say of a response that did not end by itself.
+_CUT_SHORT = ("length", "max_tokens", "content_filter", "refusal", "context_window", "incomplete", "error", "failed")
 _SCHEMAS_BY_NAME = ("properties", "$defs", "definitions")
 _SCHEMAS = ("items", "prefixItems", "additionalProperties", "allOf", "anyOf", "oneOf")
 
@@ -47,6 +49,11 @@ class ProviderTools:
 def has_failed(result: Result) -> bool:
     """A paused flow has an error too, but a model that is told of a failure may try again."""
     return result.finished and result.error is not None
+
+
+def is_cut_short(reason: object) -> bool:
+    """Whether a response that ended for this reason may lack its end. Frameworks may join several reasons into one."""
+    return any(each in str(reason).lower() for each in _CUT_SHORT)
 
 
 def input_of(tool_args: dict[str, Any]) -> Input:

@@ -123,6 +123,8 @@ async def test_a_call_that_was_cut_off_does_not_run(shop):
     assert "invalid-input" in (await ChatTools(session, turn="t").run(made, step=0))[0]["content"]
     made = await streamed(piece("", 0, "a", "slow_write"), completion({}, "error", "delta"))
     assert "invalid-input" in (await ChatTools(session, turn="t").run(made, step=2))[0]["content"]
+    made = await streamed(piece(" ", 0, "a", "slow_write"), completion({}, "max_tokens", "delta"))
+    assert "invalid-input" in (await ChatTools(session, turn="t").run(made, step=3))[0]["content"]
     item = {"type": "function_call", "call_id": "a", "name": "slow_write", "arguments": "", "status": "incomplete"}
     assert "invalid-input" in (await ResponsesTools(session, turn="t").run({"output": [item]}, step=1))[0]["output"]
     assert not shop.did(session)

@@ -13,11 +13,9 @@ from openai.types.responses import FunctionToolParam, Response
 from openai.types.responses.response_input_param import FunctionCallOutput
 
 from toolbus.adapters.openai.strict import strict_schema
-from toolbus.adapters.provider import CUT_OFF, ProviderTools, as_data, offered_schema
+from toolbus.adapters.provider import CUT_OFF, ProviderTools, as_data, is_cut_short, offered_schema
 from toolbus_actors.client.scope import ToolCall
 from toolbus_contracts.tools import ToolSpec
-
-_CUT_SHORT = ("length", "content_filter", "error")
 
 
 def _function(spec: ToolSpec, strict: bool) -> Any:
@@ -52,7 +50,7 @@ class ChatTools(ProviderTools):
             function = call.get("function") or call.get("custom") or {}
             arguments = function.get("arguments", CUT_OFF if call.get("custom") else None)
             # No text at all would pass for a call without arguments.
-            if not arguments and call is made[-1] and choice.get("finish_reason") in _CUT_SHORT:
+            if call is made[-1] and is_cut_short(choice.get("finish_reason")) and not str(arguments or "").strip():
                 arguments = CUT_OFF
             calls.append(ToolCall(function.get("name") or "", arguments, call.get("id"), "openai", saved.get("model")))
         answers = await self._answer(calls, step, leave)

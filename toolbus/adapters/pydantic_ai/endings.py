@@ -4,6 +4,8 @@ from pydantic_ai.messages import ModelResponse
 from pydantic_ai.models import AbstractModel, Model
 from pydantic_ai.models.wrapper import WrapperModel
 
+from toolbus.adapters.provider import is_cut_short
+
 # Their protocols end every reply with a reason. By name, as their SDKs may not be installed.
 _SAY_WHY = ("OpenAIChatModel", "OpenAIResponsesModel", "AnthropicModel")
 
@@ -31,7 +33,7 @@ def is_cut_off(model: AbstractModel, response: ModelResponse, tool_call_id: str 
     # Half a text is not JSON. But no text passes for no arguments, and a provider may make an object of half an input.
     if isinstance(last.args, str) and last.args.strip():
         return False
-    if response.finish_reason in ("length", "content_filter", "error"):
+    if is_cut_short(response.finish_reason):
         return True
     # A stream gives text. A history that was rebuilt by hand has objects, and no reason either.
     return not isinstance(last.args, dict) and broke_off(model, response)
