@@ -26,7 +26,7 @@ from toolbus_actors.client.session import Session
 from toolbus_actors.runtime.checks import Unfinished
 from toolbus_actors.runtime.tasks import task_group
 from toolbus_contracts.calls import Provenance, Until
-from toolbus_contracts.errors import AlreadyDecided, ToolbusError
+from toolbus_contracts.errors import AlreadyDecided, Forbidden, ToolbusError
 from toolbus_contracts.inputs import InputProblem, parse_json, to_json, whole_json_text
 from toolbus_contracts.policy import Deny
 from toolbus_contracts.settings import KIB
@@ -277,7 +277,8 @@ class ToolScope:
             return await self.session.deny(
                 parked.call_id, message=approved.message if isinstance(approved, Deny) else ""
             )
-        except AlreadyDecided:
+        except (AlreadyDecided, Forbidden):
+            # After the earlier one, the call may wait for an operator.
             return await self.session.wait(parked.call_id, 0)
 
     async def _find(self, call: ToolCall, options: CallOptions) -> Result:

@@ -273,6 +273,29 @@ async def test_a_client_is_not_asked_what_only_an_operator_may_approve(testbed):
     assert not asked and about(parked)["state"] == about(unasked)["state"] == "awaiting-approval"
 
 
+async def test_a_yes_for_a_call_that_was_changed_meanwhile_and_now_needs_an_operator_says_so(testbed):
+    worker = toolbus.Worker("bank")
+    worker.add_tool(lambda *_: 1, name="pay", description="Pay.", effect="destructive", input_schema={"type": "object"})
+    (policy := testbed.folder / "policy.toml").write_text(
+        '[[rule]]\ntools = ["pay"]\nwhen = "has(input.tip)"\ndecision = "ask"\napprover = "operator"\n'
+        '[[rule]]\ntools = ["pay"]\ndecision = "ask"\napprover = "principal"\n'
+    )
+    bus = await testbed.start(worker, policy=policy)
+    session = bus.session("s", principal="ann", tools=["pay"])
+
+    async def changed_in_another_window(*_):
+        [parked] = await bus.calls(session="s", limit=1)
+        assert (await session.approve(parked.call_id, input={"tip": 1})).approver == "operator"
+        return types.ElicitResult(action="accept", content={"approve": True})
+
+    for mode in ("auto", "legacy"):
+        async with client_of(session, mode, elicitation_callback=changed_in_another_window) as client:
+            assert about(await client.call_tool("pay")).get("state") == "awaiting-approval"
+    scope = toolbus.ToolScope(session, turn="t", approve=changed_in_another_window)
+    [result] = await scope.run([toolbus.ToolCall("pay", {}, "1")], step=0)
+    assert (result.state, result.approver) == ("awaiting-approval", "operator")
+
+
 @pytest.mark.parametrize(("mode", "limit"), [("auto", 16 * 2**20), ("legacy", 700 * 2**10)])
 async def test_an_artifact_is_a_resource_for_its_principal_alone(shop, mode, limit):
     theirs = await shop.bus.session("s", principal="bob", tools=[]).artifacts.put(b"private", media_type="text/plain")
@@ -310,8 +333,15 @@ async def test_json_text_is_taken_for_an_object_only_where_the_schema_allows_no_
 
 
 @both_protocols
-async def test_the_user_is_asked_about_a_flow_and_then_about_each_parked_child(shop, mode):
-    session, asked = shop.session("close_orders"), []
+async def test_the_user_is_asked_about_a_flow_and_then_about_each_parked_child(shop, mode, monkeypatch):
+    session, asked, waits = shop.session("close_orders"), [], []
+    wait = session.wait
+
+    async def noted_wait(call_id, timeout=None, **options):
+        waits.append(timeout)
+        return await wait(call_id, timeout, **options)
+
+    monkeypatch.setattr(session, "wait", noted_wait)
 
     async def all_but_b(_context, params):
         asked.append(params.message.split()[1])
@@ -321,6 +351,9 @@ async def test_the_user_is_asked_about_a_flow_and_then_about_each_parked_child(s
         result = await client.call_tool("close_orders")
     assert result.structured_content == {"result": ["succeeded", "denied", "succeeded"]}
     assert asked == ["close_orders", *["delete_order"] * 3] and shop.did(session) == ["delete A", "delete C"]
+    if mode == "legacy":
+        # All of it is one request, which must end before its client gives up and starts the flow again.
+        assert waits.count(server.FLOW_PATIENCE) == 1
 
 
 @both_protocols

@@ -14,7 +14,7 @@ from toolbus.adapters.mcp import shapes
 from toolbus_actors.client.caller import OnProgress
 from toolbus_actors.client.result import Result
 from toolbus_actors.client.session import Session
-from toolbus_contracts.errors import AlreadyDecided, ToolbusError
+from toolbus_contracts.errors import AlreadyDecided, Forbidden, ToolbusError
 
 Context = ServerRequestContext[Any, Any]
 
@@ -24,7 +24,7 @@ _LEAVE_PATIENCE = 10
 
 
 class Following:
-    """`patience` is how many seconds to wait for a call that goes on by itself. None waits for its outcome."""
+    """`patience` is how many seconds to wait in all for a call that goes on by itself. None waits for its outcome."""
 
     def __init__(
         self,
@@ -87,7 +87,11 @@ class Following:
         return {name: call_id for name, call_id in parked.items() if call_id not in self._asked}
 
     async def _wait(self, result: Result) -> Result:
-        return await self._session.wait(result.call_id, self._patience, until="parked", on_progress=self._on_progress)
+        began = anyio.current_time()
+        result = await self._session.wait(result.call_id, self._patience, until="parked", on_progress=self._on_progress)
+        if self._patience is not None:
+            self._patience = max(0, self._patience - (anyio.current_time() - began))
+        return result
 
     async def _question(self, call_id: str) -> types.ElicitRequestFormParams:
         parked = await self._session.wait(call_id, 0)
@@ -105,7 +109,8 @@ class Following:
     async def _decide(self, call_id: str, approved: bool | None) -> None:
         self._asked.add(call_id)
         if approved is not None:
-            with suppress(AlreadyDecided):
+            # Another answer may have come first, after which the call may wait for an operator.
+            with suppress(AlreadyDecided, Forbidden):
                 await (self._session.approve if approved else self._session.deny)(call_id)
 
 
