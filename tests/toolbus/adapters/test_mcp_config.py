@@ -65,6 +65,38 @@ def test_numbers_may_be_text_and_a_shells_own_variables_are_left_to_it(tmp_path)
     assert (one.args, one.rules.timeout, two.headers) == (["-c", "run ${1}", "8"], 30, {"X-Version": "2"})
 
 
+def test_an_argument_that_names_a_variable_of_the_entry_is_left_to_its_command(tmp_path, monkeypatch):
+    monkeypatch.setenv("API_KEY", "of the shell")
+    monkeypatch.setenv("REGION", "eu")
+    args = ["mcp-remote", "--header", "Authorization:${AUTH_HEADER}", "--header", "Key: ${API_KEY}", "${REGION}"]
+    env = {"AUTH_HEADER": "Bearer abc", "API_KEY": "of the entry", "REGION": "${REGION}"}
+    [server] = read_config(saved(tmp_path / "c.json", {"servers": {"a": {"command": "npx", "args": args, "env": env}}}))
+    assert server.args == [*args[:-1], "eu"]
+
+
+@pytest.mark.parametrize(
+    ("secret", "entry"),
+    [
+        ("abcdefghijklm", {"env": {"AUTH_HEADER": "Bearer %s"}}),
+        ("abcdefghijklm", {"env": {"HEADERS": '{"Version": "2022-06-28-beta", "Authorization": "Bearer %s"}'}}),
+        ("abcdefghijklm", {"args": ["--config", '{"db":{"apiKey":"%s"}}']}),
+        ("abcdefghijklm", {"args": ["--header", "X-Api-Key:%s"]}),
+        ("abcdefghijklm", {"args": ["-token", "%s"]}),
+        ("pa#ss&word 0123", {"args": ["-e", "PGPASSWORD=%s"]}),
+        ("correct horse battery", {"env": {"SSH_PASSPHRASE": "%s"}}),
+        ("rk_live_0123456789abc", {"env": {"STRIPE_API_KEY_LIVE": "%s"}}),
+    ],
+    ids=range(8),
+)
+def test_a_secret_is_found_wherever_configs_keep_one(tmp_path, secret, entry):
+    settings = {"TOKEN_FILE": "/srv/tokens/2030.json", "AUTH_MODE": "client_credentials", "MAX_TOKENS": "100000"}
+    server = json.loads(json.dumps(entry).replace("%s", secret))
+    server |= {"command": "x", "env": server.get("env", {}) | settings}
+    secrets = Secrets(read_config(saved(tmp_path / "mcp.json", {"servers": {"a": server}})))
+    ordinary = " ".join([*settings.values(), "2022-06-28-beta"])
+    assert secrets.mask_output(f"{secret} {ordinary}") == secrets.mask(f"{secret} {ordinary}") == f"*** {ordinary}"
+
+
 @pytest.mark.logs_error("NO_SUCH is not set")
 def test_a_server_with_a_mistake_is_left_out_and_the_others_are_read(tmp_path, caplog):
     servers = {"bad": {"command": "x", "args": ["${NO_SUCH}"]}, "good": {"command": "x"}}

@@ -154,6 +154,7 @@ async def test_only_a_current_token_of_the_issuer_for_this_audience_names_a_user
     facts = {"iss": issuer.url, "aud": AUDIENCE, "sub": "ann", "scope": "a tools", "tenant": "acme"}
     assert await users.verify(issuer.token(tenant="acme")) == User("ann", "mcp", facts)
     assert (await users.verify(issuer.token(chat="c7", scope=None, scp=["tools"]))).session == "c7"
+    assert (await users.verify(issuer.token(chat=7))).session == "7"
     stranger, whole = ec.generate_private_key(ec.SECP256R1()), facts | {"exp": time.time() + 300}
     for token in [
         issuer.token(aud="https://other.example"),

@@ -7,6 +7,7 @@ import os
 import re
 import shlex
 import shutil
+from collections.abc import Container
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal
@@ -191,8 +192,8 @@ def _read_env_file(path: Path) -> dict[str, str]:
 
 
 def _resolved(name: str, entry: _Entry, variables: Variables) -> ServerConfig:
-    def expanded(value: Scalar) -> str:
-        return variables.expand(value) if isinstance(value, str) else json.dumps(value)
+    def expanded(value: Scalar, leave: Container[str] = ()) -> str:
+        return variables.expand(value, leave) if isinstance(value, str) else json.dumps(value)
 
     def path_of(value: str) -> Path:
         return variables.workspace / os.path.expanduser(expanded(value))
@@ -208,20 +209,23 @@ def _resolved(name: str, entry: _Entry, variables: Variables) -> ServerConfig:
     headers = {key: expanded(value).strip() for key, value in entry.headers.items() if value is not None}
     if url:
         _check_address(target, headers)
-    args = [expanded(argument) for argument in entry.args]
+    env = _read_env_file(path_of(entry.env_file)) if entry.env_file else {}
+    env |= {key: expanded(value) for key, value in entry.env.items() if value is not None}
+    # Commands such as `mcp-remote` and `sh` fill these in themselves, which keeps a secret off the command line.
+    its_own = {key for key, value in env.items() if value != os.environ.get(key)}
+    args = [expanded(argument, its_own) for argument in entry.args]
     if not url:
         # Cursor also takes a whole command line. It is split first, since a variable's value may hold spaces.
         if not args and not shutil.which(os.path.expanduser(target)):
             with suppress(ValueError):
                 target, *args = map(expanded, shlex.split(entry.command or ""))
         target = os.path.expanduser(target)
-    env = _read_env_file(path_of(entry.env_file)) if entry.env_file else {}
     return ServerConfig(
         name=name,
         transport=transport,
         target=target,
         args=args,
-        env=env | {key: expanded(value) for key, value in entry.env.items() if value is not None},
+        env=env,
         cwd=str(path_of(entry.cwd or ".")),
         headers=headers,
         rules=entry.toolbus,

@@ -17,9 +17,17 @@ _MASK = "***"
 _USERINFO = re.compile(r"://([^/@:\s]*)(?::([^/\s]*))?@")
 _ASSIGNMENT = re.compile(r"([\w-]+)=([^&;#\s]+)")
 _SECRET_NAME = re.compile(
-    r"password|secret|(passwd|pwd|token|key|auth|authorization|credentials?|cookie|signature|(\b|_)(pass|pat|sig))$",
+    r"password|passphrase|secret"
+    r"|(passwd|pwd|token|key|auth|authorization|credentials?|cookie|signature|(\b|_)(pass|pat|sig))$",
     re.IGNORECASE,
 )
+# With such a word elsewhere in its name, the value decides: API_KEY_LIVE holds a secret, and TOKEN_FILE a path.
+_MAYBE_SECRET_NAME = re.compile(r"token|key|auth(?!or)|credential", re.IGNORECASE)
+_RANDOM = re.compile(r"(?=.*\d)\w[\w+/=.-]{15,}")
+_BEARER = re.compile(r"\bBearer +([\w+/=.~-]{6,})")
+# A whole argument, as in `-e PASSWORD=a#b` and `--header "Authorization: Basic ..."`.
+_NAMED_ARGUMENT = re.compile(r"([\w-]+)[=:] *(.+)")
+_JSON_FIELD = re.compile(r'"([\w-]+)"\s*:\s*"((?:[^"\\]|\\.)*)"')
 _NAME_BEFORE = re.compile(r"""([\w-]+)(?:[\\"' ]*[:=]| )[\\"' ]*(?:(?:Bearer|Basic|Token) )?$""")
 _PATH_TOKEN = re.compile(r"/(?=[^/]*\d)([\w%=~-]{20,})")
 _LIBRARIES = ("mcp", "httpx", "httpcore", "client")
@@ -106,11 +114,11 @@ def _any_of(patterns: Iterable[str]) -> re.Pattern[str]:
 
 def _secrets_of(server: ServerConfig) -> Iterator[str]:
     named = [*server.env.items(), *server.headers.items(), *server.variables.items()]
-    named += [(flag, value) for flag, value in itertools.pairwise(server.args) if re.fullmatch(r"--[\w-]+", flag)]
-    # As in `--header "Authorization: Bearer ..."`.
-    named += [(name, value) for name, _, value in (argument.partition(": ") for argument in server.args)]
-    for text in (server.target, *server.args, *server.env.values()):
-        named += _ASSIGNMENT.findall(text)
+    named += [(flag, value) for flag, value in itertools.pairwise(server.args) if re.fullmatch(r"-[\w-]+", flag)]
+    named += [(found[1], found[2]) for argument in server.args if (found := _NAMED_ARGUMENT.fullmatch(argument))]
+    for text in (server.target, *server.args, *server.env.values(), *server.headers.values()):
+        named += _ASSIGNMENT.findall(text) + _JSON_FIELD.findall(text)
+        yield from _BEARER.findall(text)
         for user, password in _USERINFO.findall(text):
             yield password or user
             yield base64.b64encode(unquote(f"{user}:{password}").encode()).decode()
@@ -120,3 +128,5 @@ def _secrets_of(server: ServerConfig) -> Iterator[str]:
         # A short value is a switch, such as "false".
         if _SECRET_NAME.search(name) and len(value) > 5 and name != "PWD" and not value.startswith("--"):
             yield from (value, re.sub(r"^(Bearer|Basic|Token) +", "", value, flags=re.IGNORECASE))
+        elif _MAYBE_SECRET_NAME.search(name) and _RANDOM.fullmatch(value):
+            yield value

@@ -122,7 +122,7 @@ class IssuerUsers:
             return None
         principal, session = claims[self._principal_claim], claims.get(self._session_claim, "mcp")
         facts = {name: value for name, value in claims.items() if name not in _OF_THE_TOKEN}
-        return User(str(principal) if type(principal) is int else principal, session, facts)
+        return User(_as_id(principal), _as_id(session), facts)
 
     async def _claims_of(self, token: str) -> dict[str, Any]:
         key_id = jwt.get_unverified_header(token).get("kid")
@@ -167,6 +167,11 @@ class IssuerUsers:
                     raise ConfigError(f"The issuer calls itself {about.get('issuer')!r}. Write it exactly so.")
                 return _safe_url(str(about.get("jwks_uri")))
         raise ConfigError(f"{self.issuer} publishes no metadata. Give the address of its keys (--keys-url).")
+
+
+def _as_id(claim: Any) -> Any:
+    """Some issuers give an id as a number."""
+    return str(claim) if type(claim) is int else claim
 
 
 def _safe_url(url: str) -> str:

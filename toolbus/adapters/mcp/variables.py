@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Container
 from pathlib import Path
 from typing import Any
 
@@ -29,9 +30,9 @@ class Variables:
             "/": os.sep,
         }
 
-    def expand(self, text: str) -> str:
-        """Raises ConfigError for a variable that has no value."""
-        return _VARIABLE.sub(self._value_of, text)
+    def expand(self, text: str, leave: Container[str] = ()) -> str:
+        """Raises ConfigError for a variable that has no value. A plain `${NAME}` stays if NAME is in `leave`."""
+        return _VARIABLE.sub(lambda found: found[0] if found[0][2:-1] in leave else self._value_of(found), text)
 
     def _value_of(self, found: re.Match[str]) -> str:
         kind, name, default = found.groups()
