@@ -11,12 +11,13 @@ from pydantic_ai.messages import BinaryContent, ThinkingPart, ToolCallPart
 from pydantic_ai.models.openai import OpenAIChatModel
 from pydantic_ai.providers.openai import OpenAIProvider
 from starlette.applications import Starlette
-from starlette.responses import Response
+from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
 from tests.bridge.rig import MANIFEST, PLANTED, Page, eventually, named, worker_tools
 from tests.toolbus.adapters.scripted import call, scripted
-from toolbus.adapters.vercel import Prompt, Question
+from tests.toolbus.adapters.stand_in import completion, events, stand_in
+from toolbus.adapters.vercel import Prompt, Question, Words
 from toolbus.adapters.vercel.pydantic_ai import PydanticModel
 from toolbus_actors.runtime.http import serve_app
 
@@ -45,9 +46,9 @@ class Transcript:
             body = json.dumps({"messages": self.messages, "manifest": self.manifest})
             response = await http.post(f"{self.page.url}/v1/chat", content=body, headers=self.page.headers)
         assert response.is_success, response.text
-        *events, end = [event for event in response.text.split("\n\n") if event.startswith("data: ")]
+        *sent, end = [event for event in response.text.split("\n\n") if event.startswith("data: ")]
         assert end == "data: [DONE]"
-        self.chunks = [json.loads(event.removeprefix("data: ")) for event in events]
+        self.chunks = [json.loads(event.removeprefix("data: ")) for event in sent]
         if self.messages[-1]["role"] == "user":
             self.messages.append({"id": self.chunks[0]["messageId"], "role": "assistant", "parts": []})
         for chunk in self.chunks:
@@ -275,14 +276,14 @@ async def test_an_openai_model_gets_the_tools_and_a_history_that_its_api_takes(r
             {"tool_calls": [{"index": index, "id": "call_0", "function": {"name": name, "arguments": arguments}}]}
             for index, (name, arguments) in enumerate(calls)
         ]
-        events = [
+        chunks = [
             {"id": "c", "object": "chat.completion.chunk", "created": 1, "model": "m", "choices": [choice]}
             for choice in [
                 *({"index": 0, "delta": each} for each in (deltas if asks else [{"content": "[]"}])),
                 {"index": 0, "delta": {}, "finish_reason": "tool_calls" if asks else "stop"},
             ]
         ]
-        return Response("".join(f"data: {json.dumps(each)}\n\n" for each in events), media_type="text/event-stream")
+        return Response("".join(f"data: {json.dumps(each)}\n\n" for each in chunks), media_type="text/event-stream")
 
     async with serve_app(Starlette(routes=[Route("/chat/completions", completions, methods=["POST"])])) as url:
         model = OpenAIChatModel("m", provider=OpenAIProvider(base_url=url, api_key="unused"))
@@ -307,6 +308,25 @@ async def test_a_call_without_arguments_counts_only_if_its_reply_ended_by_itself
         with pytest.raises(EOFError) if ends in ("error", None) else nullcontext():
             [asked] = (await model.respond(Prompt([Question("Pay.")], [], None), say)).parts
             assert asked.call.input == ("{" if ends == "length" else "")
+
+
+async def test_a_file_that_the_model_does_not_take_fails_its_own_turn_and_no_later_one():
+    async def say(*_):
+        pass
+
+    def answer(_, request):
+        if "heic" in (seen := json.dumps(request["messages"])):
+            return JSONResponse({"error": {"message": "Unsupported image."}}, 400)
+        return events(completion({"content": seen}, "stop", "delta"))
+
+    answered = [Question("Look.", ["data:image/png;base64,AAEC"]), [Words("Nice.")]]
+    refused = Question("And this?", ["data:image/heic;base64,AAEC"])
+    async with stand_in(answer) as url:
+        model = PydanticModel(OpenAIChatModel("m", provider=OpenAIProvider(base_url=f"{url}/v1", api_key="unused")))
+        with pytest.raises(RuntimeError, match="Unsupported image"):
+            await model.respond(Prompt([*answered, refused], [], None), say)
+        [seen] = (await model.respond(Prompt([*answered, refused, Question("Never mind.")], [], None), say)).parts
+    assert "image/png" in seen.text and "could not be read" in seen.text
 
 
 async def test_half_an_emoji_in_an_earlier_message_does_not_end_the_chat(chat):

@@ -183,6 +183,36 @@ async def test_an_erased_principals_chat_is_shown_nowhere_and_does_not_run_again
     assert (await artifacts.list(), rig.paid[page.chat]) == ([], [1])
 
 
+def with_file(turn, data):
+    turn["messages"][0]["parts"][1:] = [{"type": "file", "url": f"data:image/png;base64,{data}"}]
+    return turn
+
+
+async def test_a_question_whose_file_was_replaced_is_a_new_turn(rig, model, page):
+    turn = model.turn([PAY], ["First."], ["Second."])
+    answers = [said(await read(page, "chat", with_file(turn, data))) for data in ("AAAA", "BBBB", "BBBB", "AAAA")]
+    assert answers == ["First.", "Second.", "Second.", "First."]
+    # A host that stores the chat may move its files elsewhere.
+    turn["messages"][0]["parts"][1]["url"] = f"{page.url}/invoice.png"
+    assert (said(await read(page, "chat", turn)), rig.paid[page.chat]) == ("First.", [1])
+
+
+async def test_a_file_is_not_stored_again_with_each_later_turn_also_if_that_is_refused(rig, model, page):
+    artifacts = rig.bus.session(page.chat, principal=page.principal, tools=[]).artifacts
+    first = with_file(model.turn(["Nice."]), "A" * 100_000)
+    await read(page, "chat", first)
+    stored = await artifacts.list()
+    later = model.turn(["Still nice."])
+    await read(page, "chat", later | {"messages": first["messages"] + later["messages"]})
+    assert model.prompts[later["messages"][0]["id"]][0].history[0].files == [first["messages"][0]["parts"][1]["url"]]
+    assert await artifacts.list() == stored
+    rig.banned.add(page.chat)
+    refused = with_file(model.turn(), "B" * 100_000)
+    refusal = await read(page, "chat", refused | {"messages": first["messages"] + refused["messages"]})
+    assert refusal["code"] == "forbidden"
+    assert set(stored) <= set(await artifacts.list())
+
+
 async def test_only_its_own_chat_reads_a_turn(model, page, copies, open_page):
     await read(page, "chat", model.turn(["Private."]))
     (turn,) = await page.turns()

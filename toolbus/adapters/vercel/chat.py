@@ -18,7 +18,7 @@ from toolbus.adapters.vercel.history import OpenPart, PostedReply, Reader, quest
 from toolbus.adapters.vercel.model import Asked, ChatModel, Exchange, Prompt, Question, Response, Say, Words
 from toolbus.adapters.vercel.reading import Follower, RunReader, list_runs, wake
 from toolbus.adapters.vercel.running import TurnRunner, refusal_of
-from toolbus.adapters.vercel.stored import TurnInput, discard, session_of, store
+from toolbus.adapters.vercel.stored import TurnInput, discard, session_of, store, store_files
 from toolbus.adapters.vercel.stream import HEADERS, Writer
 from toolbus_actors.runtime.tasks import task_group
 from toolbus_actors.worker.context import Context
@@ -80,7 +80,7 @@ class VercelChat:
     async def post(self, chat: Chat, request: ChatRequest) -> EventStream:
         """For the bridge: start the turn of the last question, unless it has been started, and stream its reply."""
         earlier, reply = _split(request)
-        turn = (await Turn.open(chat, _turn_of(_last_question(earlier)), request.manifest)).id
+        turn = (await Turn.open(chat, await _turn_for(chat, earlier), request.manifest)).id
         reader = Reader(chat)
         posted = await reader.reply(reply) if reply else PostedReply()
         answers = [part for part in posted.open if part.approval is not None]
@@ -98,8 +98,7 @@ class VercelChat:
                 run = await _start(chat, await _taking_over(chat, input, runs[0].call_id) if runs else input, len(runs))
             except BridgeError:
                 # Not least for a turn that has been erased, and that an open tab has posted again.
-                await discard(chat, input.question)
-                await discard(chat, input.history)
+                await discard(chat, input)
                 raise
         return _stream(chat, turn, run, reply, mismatched=mismatched)
 
@@ -115,10 +114,11 @@ class VercelChat:
         while not isinstance(last := history[-1], Question) and all(isinstance(part, Words) for part in last):
             history.pop()
         try:
+            files = await store_files(chat, history)
             stored = await store(chat, _last_question(earlier)), await store(chat, history)
         except ArtifactQuotaExceeded as error:
             raise BridgeError("too-large", "There is no room to store this chat.") from error
-        return TurnInput(turn=turn, question=stored[0], history=stored[1], first=len(posted.steps))
+        return TurnInput(turn=turn, question=stored[0], history=stored[1], files=files, first=len(posted.steps))
 
     async def resume(self, chat: Chat) -> EventStream | None:
         """For the bridge: stream the latest turn's reply from its start."""
@@ -182,6 +182,17 @@ def _turn_of(question: dict[str, Any]) -> str:
     return hashlib.sha256(to_json(known_by)).hexdigest()[:24]
 
 
+async def _turn_for(chat: Chat, earlier: list[UIMessage]) -> str:
+    """Other files make it a new turn too. None at all do not, since a host that stores a chat may take them out."""
+    turn, files = _turn_of(_last_question(earlier)), question_of(earlier[-1]).files
+    if files and (runs := await list_runs(chat, turn, _RECENT_RUNS)):
+        reader = RunReader(chat, runs[0].call_id)
+        first = await reader.question(await reader.read())
+        if files != [part["url"] for part in first["parts"] if part.get("type") == "file"]:
+            return hashlib.sha256(to_json([turn, files])).hexdigest()[:24]
+    return turn
+
+
 def _through_pydantic_ai(model: "Model | str", settings: Mapping[str, Any] | None) -> ChatModel:
     try:
         from pydantic_ai.exceptions import UserError
@@ -230,8 +241,8 @@ async def _taking_over(chat: Chat, input: TurnInput, run: str) -> TurnInput:
     """A new run keeps the steps that made calls, so that none is made twice, and asks the model only for the rest."""
     before = await RunReader(chat, run).read()
     kept = [step.stored for step in before.steps if step.stored.calls]
-    history = before.input.history if before.input.first else input.history
-    return replace(input, kept=kept, first=before.input.first, history=history)
+    source = before.input if before.input.first else input
+    return replace(input, kept=kept, first=before.input.first, history=source.history, files=source.files)
 
 
 async def _start(chat: Chat, input: TurnInput, number: int) -> str:

@@ -2,9 +2,11 @@
 
 from contextlib import suppress
 from dataclasses import replace
+from itertools import pairwise
 from typing import Any
 
 from pydantic_ai.direct import model_request_stream
+from pydantic_ai.exceptions import ModelRequestRejectedError
 from pydantic_ai.messages import (
     BinaryContent,
     ModelMessage,
@@ -32,6 +34,7 @@ from toolbus.adapters.vercel.model import Asked, Exchange, Kind, Prompt, Questio
 from toolbus_actors.client.scope import ToolCall
 
 _WANTED_BACK = ("id", "tool_call_id", "signature", "provider_name", "provider_details")
+_LEFT_OUT = "(The files of this message could not be read.)"
 
 
 class PydanticModel:
@@ -40,6 +43,15 @@ class PydanticModel:
         self._settings = settings
 
     async def respond(self, prompt: Prompt, say: Say) -> Response:
+        try:
+            return await self._respond(prompt, say)
+        except ModelRequestRejectedError:
+            # A file that the model does not take stays in the transcript, and would fail each later turn too.
+            if (history := _without_unanswered_files(prompt.history)) == prompt.history:
+                raise
+        return await self._respond(replace(prompt, history=history), say)
+
+    async def _respond(self, prompt: Prompt, say: Say) -> Response:
         tools = [
             ToolDefinition(name=tool.name, description=tool.description, parameters_json_schema=tool.input_schema)
             for tool in prompt.tools
@@ -59,6 +71,16 @@ class PydanticModel:
         if broke_off(self._model, response) or response.finish_reason == "error":
             raise EOFError("The stream ended before the reply did.")
         return _response(self._model, response)
+
+
+def _without_unanswered_files(history: list[Question | Step]) -> list[Question | Step]:
+    kept = [
+        Question(f"{item.text}\n{_LEFT_OUT}")
+        if isinstance(item, Question) and item.files and isinstance(following, Question)
+        else item
+        for item, following in pairwise(history)
+    ]
+    return [*kept, history[-1]]
 
 
 def _kind(part: object) -> Kind:

@@ -3,6 +3,8 @@
 Nothing is kept anywhere else, so a turn is pruned and erased as any call is.
 """
 
+import hashlib
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any, Literal
 
@@ -13,10 +15,15 @@ from toolbus_actors.client.scope import ToolCall
 from toolbus_actors.client.session import Session
 from toolbus_bridge.chat import Chat
 from toolbus_bridge.messages import Call, Manifest
+from toolbus_contracts.artifacts import ArtifactInUse
 from toolbus_contracts.inputs import to_json, whole_json_text
 
 # A page that loads reads the input of each turn, so inputs are kept small.
 _INLINE_BYTES = 8 * 1024
+# Each turn stores the history again. A larger file stands in it as the id of an artifact, which the turns share.
+_INLINE_FILE_CHARS = 64 * 1024
+_FILE_TYPE = "text/uri-list"
+_RECENT_ARTIFACTS = 1000
 
 
 class StoredStep(msgspec.Struct, frozen=True):
@@ -32,6 +39,8 @@ class TurnInput(msgspec.Struct, frozen=True, kw_only=True):
     turn: str
     question: str
     history: str
+    # The artifacts that `history` names. They are kept as long as this call is.
+    files: list[str] = []
     manifest: Manifest | None = None
     # How many of the reply's steps `history` holds, because the bus does not have them.
     first: int = 0
@@ -87,9 +96,28 @@ async def store(chat: Chat, value: list[Any] | dict[str, Any]) -> str:
     return (await session_of(chat).artifacts.put(data, "application/json")).id
 
 
-async def discard(chat: Chat, stored: str) -> None:
-    if not _is_inline(stored):
-        await session_of(chat).artifacts.delete(stored)
+async def store_files(chat: Chat, history: list[Question | Step]) -> list[str]:
+    """Put ids in the place of the history's large files, and return them. A file that is stored is not stored again."""
+    lists = [item.files for item in history if isinstance(item, Question)]
+    large = [(files, place) for files in lists for place, url in enumerate(files) if len(url) > _INLINE_FILE_CHARS]
+    if not large:
+        return []
+    artifacts = session_of(chat).artifacts
+    ids = {each.sha256: each.id for each in await artifacts.list(limit=_RECENT_ARTIFACTS)}
+    for files, place in large:
+        data = files[place].encode(errors="replace")
+        if (digest := hashlib.sha256(data).hexdigest()) not in ids:
+            ids[digest] = (await artifacts.put(data, _FILE_TYPE)).id
+        files[place] = ids[digest]
+    return list(dict.fromkeys(files[place] for files, place in large))
+
+
+async def discard(chat: Chat, input: TurnInput) -> None:
+    """Remove what was stored for a turn that did not start, unless another turn has it too."""
+    for stored in (input.question, input.history, *input.files):
+        if not _is_inline(stored):
+            with suppress(ArtifactInUse):
+                await session_of(chat).artifacts.delete(stored)
 
 
 def _is_inline(stored: str) -> bool:
@@ -101,8 +129,11 @@ async def load(chat: Chat, stored: str) -> Any:
 
 
 async def load_history(chat: Chat, stored: str) -> list[Question | Step]:
+    async def url_of(file: str) -> str:
+        return file if file.startswith("data:") else (await session_of(chat).artifacts.get(file)).decode()
+
     return [
-        Question(**item)
+        Question(item["text"], [await url_of(file) for file in item["files"]])
         if isinstance(item, dict)
         else [Words(**part) if "text" in part else Exchange(**part) for part in item]
         for item in await load(chat, stored)
