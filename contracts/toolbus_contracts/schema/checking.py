@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cached_property, lru_cache
 from typing import Any, get_args
 
@@ -26,6 +27,7 @@ from toolbus_contracts.wire import Seconds
 _MAX_SCHEMA_DEPTH = 100
 _MAX_TEMPLATE_CHARS = 512
 _NO_CONSTRAINTS = {"$ref", "$schema", "$defs", "definitions", "$comment", "title", "description", "examples"}
+_NOTES = {"default", "title", "description", "$defs"}
 _OF_THE_DOCUMENT = {"$schema", "$id", "id", "$anchor", "$dynamicAnchor", "$defs", "definitions"}
 _REFERS_DYNAMICALLY = re.compile(rb'"\$(dynamicRef|recursiveRef)":')
 _TIED_TO_A_PLACE = re.compile(rb'"\$(id|anchor|dynamicAnchor|recursiveAnchor)":')
@@ -124,6 +126,23 @@ def json_problem(schema: Schema, data: bytes) -> str | None:
 def _schema_from(data: bytes) -> Schema:
     """A process that is sent the same schema again need not compile it again."""
     return Schema(msgspec.json.decode(data), lazy=True)
+
+
+def allowing_defaults(schema: dict[str, Any]) -> dict[str, Any]:
+    """The same output schema, where each field may also hold its default.
+
+    No library checks a default, so a class with `total: Decimal = 0` or `note: str = None` has such instances.
+    """
+    if b'"default":' not in (data := to_json(schema)):
+        return schema
+    graph, widened = SchemaGraph(runnable(msgspec.json.decode(data))), SchemaGraph(msgspec.json.decode(data))
+    stating = [place for place in widened.places() if "default" in place.keywords]
+    # An invalid schema is reported later, with its place.
+    with suppress(ValueError, jsonschema_rs.ReferencingError):
+        for keywords in [place.keywords for place in stating if not graph.allows(place, place.keywords["default"])]:
+            rules = {name: keywords.pop(name) for name in list(keywords) if name not in _NOTES}
+            keywords["anyOf"] = [rules, {"const": keywords["default"]}]
+    return widened.root.keywords
 
 
 def as_input_schema(schema: dict[str, Any]) -> dict[str, Any]:

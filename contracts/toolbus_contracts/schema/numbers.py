@@ -50,7 +50,8 @@ class DeclaredNumbers:
         types = {name for form in forms for name in form.types}
         if isinstance(value, Decimal) and "string" not in types and value.adjusted() < _MOST_DIGITS:
             if "number" in types:
-                return msgspec.Raw(str(value))
+                # The bus refuses a fraction that a double would lose, as in Decimal(1) / 3 * 3.
+                return float(value) if value != int(value) and float(value).is_integer() else msgspec.Raw(str(value))
             return int(value) if "integer" in types and value == int(value) else value
         declared_decimal = any(form.keywords.get("pattern") == DECIMAL_PATTERN for form in forms)
         if isinstance(value, int | float) and declared_decimal and types.isdisjoint(("number", "integer")):

@@ -31,19 +31,56 @@ _WRITTEN_HERE: dict[str, tuple[type, tuple[str, ...]]] = {
 }
 # Keys of a node that hold the user's own values, or no schema of a value.
 _OPAQUE = {"config", "default", "expected", "function", "members", "metadata", "serialization"}
+_HAS_FIELDS = {"model-fields", "dataclass-args", "typed-dict"}
 
 
 def dumped(value: Any) -> Any:
     kind: Any = type(value)
-    if getattr(kind, "model_dump", pydantic.BaseModel.model_dump) is pydantic.BaseModel.model_dump:
+    if not dumps_itself(kind):
         return _serializer_of(kind).to_python(value, mode="json", by_alias=True, fallback=_plain)
-    # The class has its own idea of what to show.
     check_finite(msgspec.to_builtins(value.model_dump(), enc_hook=lambda _: None, builtin_types=[Decimal]))
     return value.model_dump(mode="json", by_alias=True, fallback=_plain)
 
 
-def validator_of(annotation: Any) -> SchemaValidator:
-    return _built(SchemaValidator, annotation, _for_reading)
+def dumps_itself(kind: type) -> bool:
+    """Whether the class has its own idea of what to show."""
+    return getattr(kind, "model_dump", pydantic.BaseModel.model_dump) is not pydantic.BaseModel.model_dump
+
+
+def validator_of(schema: Any, *, closed: bool = False) -> SchemaValidator:
+    """For a core schema. `closed` says that the bus has refused any field that the value's class lacks.
+
+    pydantic passes over such fields. So where one member of a union refuses a value, it would take another, and drop
+    what that one has no place for.
+    """
+    if closed and any(map(_is_union_of_classes, nodes_in(schema))):
+        schema = _changed(schema, {}, _without_extras)
+    return _built(SchemaValidator, schema, _for_reading)
+
+
+def nodes_in(schema: Any) -> list[Node]:
+    """All the nodes of a core schema. References are not followed."""
+    found: list[Node] = []
+
+    def note(node: Node, _: Node) -> Node:
+        found.append(node)
+        return node
+
+    _changed(schema, {}, note)
+    return found
+
+
+def _is_union_of_classes(node: Node) -> bool:
+    def holds_class(choice: Any) -> bool:
+        return any(each["type"] in _HAS_FIELDS or each["type"] == "definition-ref" for each in nodes_in(choice))
+
+    return node["type"] == "union" and sum(map(holds_class, node["choices"])) > 1
+
+
+def _without_extras(node: Node, config: Node) -> Node:
+    if node["type"] in _HAS_FIELDS and (node.get("extra_behavior") or config.get("extra_fields_behavior")) != "allow":
+        node["extra_behavior"] = "forbid"
+    return node
 
 
 def _is_encoded_bytes(node: Any) -> bool:
@@ -54,11 +91,11 @@ def _is_encoded_bytes(node: Any) -> bool:
 
 @lru_cache(maxsize=1024)
 def _serializer_of(kind: type) -> SchemaSerializer:
-    return _built(SchemaSerializer, kind, _for_writing)
+    return _built(SchemaSerializer, pydantic.TypeAdapter(kind).core_schema, _for_writing)
 
 
-def _built(make: Callable[..., T], annotation: Any, change: Callable[[Node, Node], Node]) -> T:
-    schema = _changed(pydantic.TypeAdapter(annotation).core_schema, {}, change)
+def _built(make: Callable[..., T], schema: Any, change: Callable[[Node, Node], Node]) -> T:
+    schema = _changed(schema, {}, change)
     # Otherwise it would reuse what each model's class has built, without the changes.
     afresh = {"_use_prebuilt": False} if "_use_prebuilt" in (getattr(make, "__text_signature__", "") or "") else {}
     return make(schema, {"ser_json_inf_nan": "constants"}, **afresh)

@@ -12,8 +12,8 @@ import msgspec
 from msgspec import inspect as types
 
 from toolbus_actors.worker.tools import text_schemas
-from toolbus_actors.worker.tools.defaults import MASKED_SECRET, is_constant
-from toolbus_actors.worker.tools.stand_ins import StandIn, stand_in_for, with_stand_ins
+from toolbus_actors.worker.tools.defaults import MASKED_SECRET, comes_back, holds_object, is_constant
+from toolbus_actors.worker.tools.stand_ins import StandIn, field_types, stand_in_for, with_stand_ins
 from toolbus_contracts.inputs import InputProblem, parse_json, to_json
 from toolbus_contracts.schema.checking import Schema
 from toolbus_contracts.schema.errors import clipped
@@ -78,12 +78,12 @@ def _needs_pydantic(annotation: Any) -> bool:
     return constrained or not any(map(is_typeddict, parts))
 
 
-def decoder_of(annotation: Any, parameter: str) -> Decode:
-    """Decodes one argument from its JSON, or raises InputProblem."""
+def decoder_of(annotation: Any, parameter: str, *, closed: bool = False) -> Decode:
+    """Decodes one argument from its JSON, or raises InputProblem. `closed` says that it has passed its input schema."""
     if _needs_pydantic(annotation):
         from toolbus_actors.worker.tools import pydantic_types
 
-        return pydantic_types.decoder_of(annotation, parameter)
+        return pydantic_types.decoder_of(annotation, parameter, closed=closed)
 
     @functools.cache
     def other_decoder(kind: type) -> Decode:
@@ -129,15 +129,27 @@ def _stand_in_decoder(stand_in: StandIn, parameter: str) -> Decode:
     return first_that_fits
 
 
-def json_default(value: Any) -> Any:
-    """A default as the schema states it, or NODEFAULT if JSON has no way to say it."""
+def json_default(value: Any, annotation: Any) -> Any:
+    """A default as the schema states it, or NODEFAULT if no JSON would give the tool this value."""
     if isinstance(value, Iterator):
         return msgspec.NODEFAULT
     try:
         data = to_json(sorted(value, key=to_json) if isinstance(value, set | frozenset) else value)
     except InputProblem:
         return msgspec.NODEFAULT
-    return msgspec.NODEFAULT if MASKED_SECRET in data else parse_json(data, 100)
+    if MASKED_SECRET in data:
+        return msgspec.NODEFAULT
+    if (holds_object(value) or _has_validators(annotation)) and not comes_back(value, decoder_of(annotation, "")):
+        return msgspec.NODEFAULT
+    return parse_json(data, 100)
+
+
+def _has_validators(annotation: Any) -> bool:
+    if not _needs_pydantic(annotation):
+        return False
+    from toolbus_actors.worker.tools import pydantic_types
+
+    return pydantic_types.has_validators(annotation)
 
 
 class SchemaBuilder:
@@ -172,7 +184,7 @@ class SchemaBuilder:
         if kind is object:
             return {"title": "Any"}
         if is_pydantic(kind):
-            return self._from_pydantic(kind)
+            return self._from_pydantic(kind) or {"title": "Any"}
         if (stand_in := stand_in_for(kind)) is None:
             raise TypeError(f"{getattr(kind, '__name__', kind)} has no JSON form")
         if stand_in.build is None and not self._output:
@@ -238,7 +250,7 @@ class SchemaBuilder:
                     self._refine(item, part)
             case types.DictType(key_type=key, value_type=value):
                 if isinstance(_bare(key), types.IntType):
-                    schema["propertyNames"] = {"pattern": "^(0|-?[1-9][0-9]*)$"}
+                    schema["propertyNames"] = dict(text_schemas.INTEGER_KEY_SCHEMA)
                 self._refine(value, schema.get("additionalProperties", {}))
             case types.UnionType(types=members):
                 # msgspec lists these first, and then the Structs and None.
@@ -252,10 +264,15 @@ class SchemaBuilder:
             parts = listed[len(listed) - len(record.fields) :]
         else:
             parts = [schema["properties"][field.encode_name] for field in record.fields]
+        annotations = {} if self._output else field_types(record.cls)
         for field, part in zip(record.fields, parts, strict=True):
             self._refine(field.type, part)
             part.pop("default", None)
-            if not self._output and (default := _default_of(field)) is not msgspec.NODEFAULT:
+            if self._output:
+                # As in `note: str = None`.
+                if field.default is None and "anyOf" not in part:
+                    part["default"] = None
+            elif (default := _default_of(field, annotations.get(field.name, Any))) is not msgspec.NODEFAULT:
                 part["default"] = default
         if self._output:
             return
@@ -271,14 +288,14 @@ class SchemaBuilder:
                 del schema["properties"][own.name]
 
 
-def _default_of(field: types.Field) -> Any:
+def _default_of(field: types.Field, annotation: Any) -> Any:
     factory = field.default_factory
     if factory is msgspec.NODEFAULT:
-        return json_default(field.default)
+        return json_default(field.default, annotation)
     if isinstance(kind := _bare(field.type), types.StructType | types.DataclassType) and kind.cls is factory:
         # Its own defaults are filled in next.
         return msgspec.NODEFAULT if getattr(kind, "tag", None) or getattr(kind, "array_like", False) else {}
-    return json_default(factory()) if is_constant(factory) else msgspec.NODEFAULT
+    return json_default(factory(), annotation) if is_constant(factory) else msgspec.NODEFAULT
 
 
 def _bare(info: types.Type) -> types.Type:

@@ -1,14 +1,48 @@
 """Which defaults may be written into a schema."""
 
 import enum
+from collections.abc import Callable
 from decimal import Decimal
 from types import CodeType, FunctionType
 from typing import Any
+
+import msgspec
+
+from toolbus_contracts.inputs import to_json
 
 # How pydantic writes a secret. As a default, the tool would get these stars in its place.
 MASKED_SECRET = b'"**********"'
 
 _EMPTY_VALUES = (list, dict, set, frozenset, tuple, str, bytes, bytearray, int, float, bool, Decimal)
+
+
+def holds_object(default: Any) -> bool:
+    """Whether it holds an instance with fields, whose JSON need not say all about it."""
+    data = to_json(default)
+    return b"{" in data and not _equal(msgspec.json.decode(data), default)
+
+
+def comes_back(default: Any, decode: Callable[[bytes], Any]) -> bool:
+    """Whether the tool would get this very default, if the bus filled in its JSON.
+
+    Python takes a default as it is, but what is filled in passes through validators and `__post_init__`.
+    """
+    try:
+        got = decode(data := to_json(default))
+        if holds_object(default):
+            return _equal(got, default)
+        # A dict that stands for a model gains that model's defaults.
+        return b"{" in data or to_json(got) == data or _equal(got, default)
+    except Exception:
+        return False
+
+
+def _equal(one: Any, other: Any) -> bool:
+    try:
+        return bool(one == other)
+    except ValueError:
+        # As from two numpy arrays.
+        return False
 
 
 def is_constant(factory: Any) -> bool:

@@ -25,7 +25,7 @@ from toolbus_actors.worker.tools.annotations import (
 from toolbus_actors.worker.tools.options import ModelOutput, ToolOptions, check_names
 from toolbus_contracts.errors import ConfigError
 from toolbus_contracts.inputs import InputProblem, to_json
-from toolbus_contracts.schema.checking import Schema, as_input_schema, object_rooted
+from toolbus_contracts.schema.checking import Schema, allowing_defaults, as_input_schema, object_rooted
 from toolbus_contracts.schema.numbers import DeclaredNumbers
 from toolbus_contracts.tools import SESSION, Effect, ToolSpec
 
@@ -195,7 +195,7 @@ def _output_schema(fn: Callable[..., Any], annotation: Any) -> JsonSchema | None
         if annotation in (Any, object, NoReturn) or repr(annotation).endswith(".Never"):
             return None
         builder = SchemaBuilder(output=True)
-        return builder.finish(builder.schema_of(annotation))
+        return allowing_defaults(builder.finish(builder.schema_of(annotation)))
 
 
 class _Parameters:
@@ -250,12 +250,12 @@ class _Parameters:
             self._fallbacks[name] = lambda: default
 
         schema = self._properties[name] = self._builder.schema_of(annotation)
-        self._decoders[name] = decoder_of(annotation, name)
+        self._decoders[name] = decoder_of(annotation, name, closed=True)
         if description:
             schema.setdefault("description", description)
         if default is _EMPTY and name not in self._fallbacks:
             self._required.append(name)
-        elif default is not _EMPTY and (stated := json_default(default)) is not msgspec.NODEFAULT:
+        elif default is not _EMPTY and (stated := json_default(default, annotation)) is not msgspec.NODEFAULT:
             schema["default"] = stated
 
     def _resolved(self, annotation: Any) -> Any:

@@ -2,6 +2,8 @@
 
 import enum
 import json
+import math
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -11,12 +13,28 @@ from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue, NoDefault
 from pydantic_core import core_schema
 
 from toolbus_actors.worker.tools import text_schemas
-from toolbus_actors.worker.tools.defaults import MASKED_SECRET, is_constant
+from toolbus_actors.worker.tools.defaults import MASKED_SECRET, comes_back, holds_object, is_constant
 from toolbus_contracts.inputs import InputProblem, to_json
 from toolbus_contracts.schema.errors import clipped, json_path
 from toolbus_contracts.schema.filling import DECIMAL_SCHEMA, UUID_SCHEMA
 from toolbus_contracts.values.forms import form_of
-from toolbus_contracts.values.pydantic_models import validator_of
+from toolbus_contracts.values.pydantic_models import dumps_itself, nodes_in, validator_of
+
+_VALIDATORS = {"function-before", "function-after", "function-wrap", "function-plain"}
+_BOUNDS = (
+    *("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"),
+    *("minLength", "maxLength", "pattern", "minItems", "maxItems"),
+)
+
+
+def _is_users(function: Any) -> bool:
+    """pydantic builds some of its own types from validators and serializers too."""
+    function = getattr(function, "func", function)
+    return not (getattr(function, "__module__", None) or "").startswith(("pydantic.", "pydantic_core"))
+
+
+def _is_validator(node: Any) -> bool:
+    return node["type"] in _VALIDATORS and _is_users(node["function"]["function"])
 
 
 class _Schema(GenerateJsonSchema):
@@ -37,13 +55,66 @@ class _Schema(GenerateJsonSchema):
         # Without its bounds, which count bytes and not the characters that spell them.
         return {"type": "string", "contentEncoding": "base64"}
 
+    def str_schema(self, schema: core_schema.StringSchema) -> JsonSchemaValue:
+        made = super().str_schema(schema)
+        # A schema cannot state the flags of a compiled pattern, so pydantic alone checks it.
+        if getattr(schema.get("pattern"), "flags", 0) & ~re.UNICODE & ~re.ASCII:
+            del made["pattern"]
+        return made
+
     def enum_schema(self, schema: core_schema.EnumSchema) -> JsonSchemaValue:
         is_flag = issubclass(schema["cls"], enum.Flag)
         return {"type": "integer", "minimum": 0} if is_flag else super().enum_schema(schema)
 
+    def dict_schema(self, schema: core_schema.DictSchema) -> JsonSchemaValue:
+        """With a rule for the keys that holds for them as text, and one rule for all the values."""
+        made = super().dict_schema(schema)
+        for pattern, values in made.pop("patternProperties", {}).items():
+            made["propertyNames"] = made.get("propertyNames", {}) | {"pattern": pattern}
+            made["additionalProperties"] = values
+        if "keys_schema" in schema and schema["keys_schema"]["type"] == "int":
+            made["propertyNames"] = dict(text_schemas.INTEGER_KEY_SCHEMA)
+        elif "$ref" in made.get("propertyNames", ()):
+            members = self.resolve_ref_schema(made["propertyNames"]).get("enum", ())
+            if not all(isinstance(member, str) for member in members):
+                made["propertyNames"] = {"enum": list(map(str, members))}
+        return made
+
 
 class _OutputSchema(_Schema):
-    unkept_formats = ("date-time", "time", "duration", "regex")
+    """Says only what is sure of a value that pydantic has accepted. An output is checked when the tool has acted."""
+
+    unkept_formats = ("date-time", "time", "duration", "regex", "uri", "email")
+
+    def generate_inner(self, schema: Any) -> JsonSchemaValue:
+        made = super().generate_inner(schema)
+        # Bounds hold for what went into a validator, and for a secret but not its stars.
+        if _is_validator(schema) or made.get("format") == "password":
+            return {keyword: rule for keyword, rule in made.items() if keyword not in _BOUNDS}
+        return made
+
+    def str_schema(self, schema: core_schema.StringSchema) -> JsonSchemaValue:
+        made = super().str_schema(schema)
+        # To pydantic, `\w` is a letter of any script.
+        if "\\w" in made.get("pattern", "") or schema.get("to_upper") or schema.get("to_lower"):
+            made.pop("pattern", None)
+        return made
+
+    def ser_schema(self, schema: Any) -> JsonSchemaValue | None:
+        # With no return annotation, pydantic would describe what goes into the serializer.
+        if "function" in schema and "return_schema" not in schema and _is_users(schema["function"]):
+            return {}
+        return super().ser_schema(schema)
+
+    def get_default_value(self, schema: core_schema.WithDefaultSchema) -> Any:
+        default = super().get_default_value(schema)
+        return NoDefault if isinstance(default, float) and not math.isfinite(default) else default
+
+    def model_schema(self, schema: core_schema.ModelSchema) -> JsonSchemaValue:
+        made = super().model_schema(schema)
+        if dumps_itself(schema["cls"]):
+            made.pop("required", None)
+        return made
 
     def decimal_schema(self, schema: core_schema.DecimalSchema) -> JsonSchemaValue:
         return {"type": "string"}
@@ -54,6 +125,17 @@ class _OutputSchema(_Schema):
 
 class _InputSchema(_Schema):
     ignored_warning_kinds = {"skipped-choice", "non-serializable-default"}
+
+    def generate(self, schema: Any, mode: Any = "validation") -> JsonSchemaValue:
+        self._shared = schema.get("definitions", [])
+        return super().generate(schema, mode)
+
+    def generate_inner(self, schema: Any) -> JsonSchemaValue:
+        made = super().generate_inner(schema)
+        if made.get("format") == "uri":
+            del made["format"]
+            return {"pattern": text_schemas.URL_PATTERN, "examples": ["https://example.org/"]} | made
+        return made
 
     def field_title_should_be_set(self, schema: Any) -> bool:
         return False
@@ -88,6 +170,29 @@ class _InputSchema(_Schema):
     def model_schema(self, schema: core_schema.ModelSchema) -> JsonSchemaValue:
         return _closed(super().model_schema(schema))
 
+    def model_fields_schema(self, schema: core_schema.ModelFieldsSchema) -> JsonSchemaValue:
+        made = super().model_fields_schema(schema)
+        other_names: set[Any] = set()
+        for name, field in schema["fields"].items():
+            paths = self._paths_to(name, field.get("validation_alias", name))
+            if [stated := self._get_alias_name(field, name)] not in paths:
+                if stated in made.get("required", ()):
+                    raise TypeError(f"the field {name!r} is read through an AliasPath, which a schema cannot state")
+                made["properties"].pop(stated, None)
+            other_names.update(path[0] for path in paths if path[0] not in made["properties"])
+        if other_names and self._config.extra == "allow":
+            # Under one of these, a field's value would pass the schema and the policy as a mere extra.
+            made["propertyNames"] = {"not": {"enum": sorted(other_names)}}
+        return made
+
+    def _paths_to(self, name: str, alias: Any) -> list[list[Any]]:
+        """Where pydantic looks for a field's value."""
+        config = self._config.config_dict
+        paths = [[alias]] if isinstance(alias, str) else alias if isinstance(alias[0], list) else [alias]
+        if not config.get("validate_by_alias", True):
+            return [[name]]
+        return [*paths, [name]] if config.get("validate_by_name") or config.get("populate_by_name") else paths
+
     def dataclass_schema(self, schema: core_schema.DataclassSchema) -> JsonSchemaValue:
         return _closed(super().dataclass_schema(schema))
 
@@ -102,7 +207,28 @@ class _InputSchema(_Schema):
             return {} if same_model else NoDefault
         default = factory() if is_constant(factory) else schema.get("default")
         # A filled-in None would count as set, and `exclude_unset` would then erase data.
-        return default if default is not None and _can_be_stated(default) else NoDefault
+        if default is None or not _can_be_stated(default):
+            return NoDefault
+        return default if self._comes_back(default, schema) else NoDefault
+
+    def _comes_back(self, default: Any, schema: Any) -> bool:
+        validators = [node["function"] for node in nodes_in(schema["schema"]) if _is_validator(node)]
+        if schema.get("validate_default", self._config.validate_default) or not (validators or holds_object(default)):
+            return True
+        validate = validator_of(
+            core_schema.definitions_schema(schema["schema"], self._shared), closed=True
+        ).validate_json
+
+        def decode(data: bytes) -> Any:
+            try:
+                return validate(data)
+            except (TypeError, AttributeError, KeyError):
+                # One that reads the other fields cannot be tried alone.
+                if any(each["type"] == "with-info" for each in validators):
+                    return default
+                raise
+
+        return comes_back(default, decode)
 
 
 def _can_be_stated(default: Any) -> bool:
@@ -128,14 +254,21 @@ def schema_of(annotation: Any, *, output: bool) -> dict[str, Any]:
         raise TypeError(str(error).partition("\n")[0]) from None
 
 
-def decoder_of(annotation: Any, parameter: str) -> Callable[[Any], Any]:
-    validate = validator_of(annotation).validate_json
+def has_validators(annotation: Any) -> bool:
+    return any(map(_is_validator, nodes_in(pydantic.TypeAdapter(annotation).core_schema)))
+
+
+def decoder_of(annotation: Any, parameter: str, *, closed: bool) -> Callable[[Any], Any]:
+    validate = validator_of(pydantic.TypeAdapter(annotation).core_schema, closed=closed).validate_json
 
     def decode(data: Any) -> Any:
         try:
             return validate(bytes(data))
         except pydantic.ValidationError as error:
-            first = error.errors(include_input=False, include_url=False)[0]
+            errors = error.errors(include_input=False, include_url=False)
+            # In a union, these are from the members that the value was not meant for.
+            others = {each["loc"][:-1] for each in errors if each["type"] == "extra_forbidden"}
+            first = next((each for each in errors if each["loc"][:-1] not in others), errors[0])
             # These two carry the text of an exception, which only operators may see.
             raised = first["type"] in ("value_error", "assertion_error")
             rule = "the tool does not accept this value" if raised else clipped(first["msg"], 300)

@@ -177,6 +177,9 @@ class _Rewriter:
 
     def _annotated(self, annotation: Any, base: Any, *markers: Any) -> Any:
         new = self.rewrite(base)
+        if any(map(_has_fractional_step, markers)):
+            markers = tuple(_step_left_to_the_bus(each) if _has_fractional_step(each) else each for each in markers)
+            annotation = Annotated[(base, *markers)]
         if _is_custom(new) and not _is_supported(Annotated[(new, *markers)]):
             new = stand_in_for(new) or new
         if isinstance(new, StandIn) and len(new.shapes) == 1:
@@ -189,9 +192,11 @@ class _Rewriter:
         if hasattr(kind, "__supertype__"):
             parts = {"": kind.__supertype__}
         elif type(kind).__name__ == "TypeAliasType":
+            if kind is getattr(sys.modules.get("pydantic.types"), "JsonValue", None):
+                return Any
             parts = {"": kind.__value__}
         elif isinstance(get_origin(kind) or kind, type) and _is_record(get_origin(kind) or kind):
-            parts = _field_types(kind)
+            parts = field_types(kind)
         else:
             return kind
         if kind in self._open:
@@ -206,6 +211,17 @@ class _Rewriter:
                 raise TypeError(f"{kind.__name__} holds itself, and so cannot also hold {parts[changed[0]]}")
             self._done[kind] = kind if not changed else new[""] if "" in new else _mirror(get_origin(kind) or kind, new)
         return self._done[kind]
+
+
+def _has_fractional_step(marker: Any) -> bool:
+    return isinstance(marker, msgspec.Meta) and bool((marker.multiple_of or 0) % 1)
+
+
+def _step_left_to_the_bus(meta: Any) -> msgspec.Meta:
+    """msgspec divides in binary, where 19.99 is no multiple of 0.01. The schema's check is exact."""
+    given = dict(meta.__rich_repr__())
+    given["extra_json_schema"] = {"multipleOf": given.pop("multiple_of")} | given.get("extra_json_schema", {})
+    return msgspec.Meta(**given)
 
 
 def _is_supported(annotation: Any) -> bool:
@@ -225,7 +241,7 @@ def _is_record(kind: type) -> bool:
     return dataclasses.is_dataclass(kind) or is_typeddict(kind) or issubclass(kind, msgspec.Struct) or is_named_tuple
 
 
-def _field_types(record: Any) -> dict[str, Any]:
+def field_types(record: Any) -> dict[str, Any]:
     """With the arguments of a generic class, as in `Page[Order]`, put in for its type variables."""
     kind = get_origin(record) or record
     given = dict(zip(getattr(kind, "__parameters__", ()), get_args(record), strict=False))

@@ -18,6 +18,11 @@ FRACTION_SCHEMA = {
 }
 COMPLEX_SCHEMA = {"type": "string", "pattern": "^[-+0-9.eEj]+$", "examples": ["1+2j"]}
 
+# The one spelling of an integer as a key. With "07" beside "7", policy would see two entries and the tool one.
+INTEGER_KEY_SCHEMA = {"pattern": "^(0|-?[1-9][0-9]*)$"}
+# The format `uri` refuses what browsers take, such as `?filter[id]=1` or a letter with an accent.
+URL_PATTERN = r"^[A-Za-z][-+.A-Za-z0-9]*:[^\s\\]*$"
+
 
 def datetime_schema(*, naive: bool) -> dict[str, Any]:
     """For a datetime with no offset if `naive`, and else with or without one."""
