@@ -16,6 +16,7 @@ import pydantic
 from pydantic_core import PydanticSerializationUnexpectedValue, SchemaSerializer, SchemaValidator, core_schema
 
 from toolbus_contracts.inputs import check_finite, to_json
+from toolbus_contracts.values.pydantic_unions import narrowed
 
 T = TypeVar("T")
 Node = dict[str, Any]
@@ -55,6 +56,9 @@ def validator_of(schema: Any, *, closed: bool = False) -> SchemaValidator:
     """
     if closed and any(map(_is_union_of_classes, nodes_in(schema))):
         schema = _changed(schema, {}, _without_extras)
+        # Only a class that is defined apart can hold itself.
+        if defined := {each["ref"]: each for each in schema.get("definitions", ())}:
+            schema["definitions"] = _changed(schema["definitions"], {}, partial(narrowed, defined))
     return _built(SchemaValidator, schema, _for_reading)
 
 

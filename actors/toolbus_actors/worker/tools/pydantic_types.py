@@ -19,8 +19,10 @@ from toolbus_contracts.schema.errors import clipped, json_path
 from toolbus_contracts.schema.filling import DECIMAL_SCHEMA, UUID_SCHEMA
 from toolbus_contracts.values.forms import form_of
 from toolbus_contracts.values.pydantic_models import dumps_itself, nodes_in, validator_of
+from toolbus_contracts.values.pydantic_unions import ANY_MEMBER
 
 _VALIDATORS = {"function-before", "function-after", "function-wrap", "function-plain"}
+_NO_SUCH_FIELD = {"extra_forbidden", "unexpected_keyword_argument"}
 _BOUNDS = (
     *("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"),
     *("minLength", "maxLength", "pattern", "minItems", "maxItems"),
@@ -193,6 +195,12 @@ class _InputSchema(_Schema):
             return [[name]]
         return [*paths, [name]] if config.get("validate_by_name") or config.get("populate_by_name") else paths
 
+    def dataclass_args_schema(self, schema: core_schema.DataclassArgsSchema) -> JsonSchemaValue:
+        # pydantic would list a field that the class keeps for itself, and then pass over its value.
+        given = schema.copy()
+        given["fields"] = [field for field in schema["fields"] if field.get("init", True)]
+        return super().dataclass_args_schema(given)
+
     def dataclass_schema(self, schema: core_schema.DataclassSchema) -> JsonSchemaValue:
         return _closed(super().dataclass_schema(schema))
 
@@ -267,11 +275,12 @@ def decoder_of(annotation: Any, parameter: str, *, closed: bool) -> Callable[[An
         except pydantic.ValidationError as error:
             errors = error.errors(include_input=False, include_url=False)
             # In a union, these are from the members that the value was not meant for.
-            others = {each["loc"][:-1] for each in errors if each["type"] == "extra_forbidden"}
+            others = {each["loc"][:-1] for each in errors if each["type"] in _NO_SUCH_FIELD}
             first = next((each for each in errors if each["loc"][:-1] not in others), errors[0])
             # These two carry the text of an exception, which only operators may see.
             raised = first["type"] in ("value_error", "assertion_error")
             rule = "the tool does not accept this value" if raised else clipped(first["msg"], 300)
-            raise InputProblem(f"{json_path([parameter, *first['loc']])}: {rule}.") from error
+            steps = [step for step in first["loc"] if step != ANY_MEMBER]
+            raise InputProblem(f"{json_path([parameter, *steps])}: {rule}.") from error
 
     return decode

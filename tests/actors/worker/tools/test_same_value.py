@@ -7,7 +7,7 @@ import math
 import re
 from datetime import date
 from decimal import Decimal
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import msgspec
 import pydantic
@@ -115,6 +115,52 @@ def test_a_value_that_one_model_of_a_union_refuses_does_not_become_another_with_
             called(tool, {"value": [{"amount": 1.005, "dry_run": True}]})
 
 
+visits = []
+
+
+def counted(value):
+    visits.append(value)
+    assert value != "bad"
+    return value
+
+
+class Leaf(pydantic.BaseModel):
+    name: Annotated[str, AfterValidator(counted)]
+
+
+class And(pydantic.BaseModel):
+    op: Literal["and"] = "and"
+    parts: list["And | Or | Named | Leaf | str"]
+
+
+class Or(And):
+    op: Literal["or"]
+
+
+class Named(pydantic.BaseModel):
+    label: str = Field(alias="as")
+    parts: list["And | Or | Named | Leaf | str"]
+
+
+def test_a_tree_of_models_is_validated_once_and_not_once_for_each_member_on_each_level():
+    def tree(name):
+        value = {"name": name}
+        for more in [{}, {"op": "or"}, {"as": "a"}] * 3:
+            value = {"parts": [value, "text"]} | more
+        return {"value": value}
+
+    tool = echo(Named)
+    visits.clear()
+    got = called(tool, tree("good"))
+    for kind in [Named, Or, And] * 3:
+        assert (type(got), got.parts[1]) == (kind, "text")
+        got = got.parts[0]
+    assert (got.name, visits) == ("good", ["good"])
+    with pytest.raises(InputProblem, match="does not accept"):
+        called(tool, tree("bad"))
+    assert visits == ["good", "bad"]
+
+
 @pytest.mark.parametrize(
     ("holder", "sent"),
     [
@@ -127,6 +173,14 @@ def test_a_value_that_one_model_of_a_union_refuses_does_not_become_another_with_
 def test_no_value_reaches_a_model_under_a_name_that_policy_would_not_look_for(holder, sent):
     with pytest.raises(InputProblem):
         as_routed(echo(holder), {"value": sent})
+
+
+def test_policy_is_shown_no_value_for_a_field_that_a_models_dataclass_keeps_for_itself():
+    user = dataclasses.make_dataclass("User", [("admin", bool, dataclasses.field(default=False, init=False))])
+    tool = echo(model(user) | Leaf)
+    assert called(tool, {"value": {"field": {}}}).field == user()
+    with pytest.raises(InputProblem):
+        as_routed(tool, {"value": {"field": {"admin": True}}})
 
 
 def test_a_field_that_no_input_could_fill_is_refused_at_once():
