@@ -22,6 +22,7 @@ _MAX_MARKS = 3
 _MAX_INDENT = 16
 
 _WORD = re.compile(r"[^\W_]+")
+_DROPPED_SPACE = re.compile(r"^ |(?<= ) | \Z")
 _LATIN = re.compile("[A-Za-z]")
 # Over one letter for each character: R is a right-to-left letter, M a mark on one, N a right-to-left digit.
 _SPAN = re.compile(r"R[RM]*(?: R[RM]*)*|N+|[HL]|[. M]+")
@@ -70,6 +71,11 @@ def exact_text(text: str, warnings: set[str] | None = None) -> Markup:
     if text.isascii() and text.isprintable():
         return escape(text)
     return Markup("".join(_spans(text, set() if warnings is None else warnings)))
+
+
+def exact_name(name: str) -> Markup:
+    """Also shows each space that a browser would drop, so that " ada" does not pass for "ada"."""
+    return Markup("<mark>U+0020</mark>").join(map(exact_text, _DROPPED_SPACE.split(name)))
 
 
 def exact_lines(text: str) -> Markup:

@@ -14,7 +14,7 @@ _MAX_HOPS = 8
 
 Kind = Literal["text", "integer", "number", "choice", "json"]
 _KINDS: dict[str, Kind] = {"string": "text", "integer": "integer", "number": "number"}
-_FORMATS = {"date": "As 2030-01-31.", "date-time": "As 2030-01-31T09:30:00Z."}
+_FORMATS = {"date": "As 2030-01-31.", "date-time": "As 2030-01-31T09:30:00Z.", "decimal": "As 12.50."}
 
 
 @dataclass
@@ -72,6 +72,9 @@ class Question:
         values = [True, False] if schema.get("type") == "boolean" else schema.get("enum", [])
         choices = {json.dumps(each): _word_for(each) for each in values} if len(values) <= _MAX_CHOICES else {}
         kind = "choice" if choices else _KINDS.get(str(schema.get("type")), "json")
+        # As a JSON number, a Decimal would be rounded to a double.
+        if kind == "json" and schema.get("format") == "decimal" and "string" in schema.get("type", ()):
+            kind = "text"
         hints = [
             str(schema.get("description", "")),
             {"integer": "A whole number.", "number": "A number."}.get(kind, ""),

@@ -11,7 +11,7 @@ import msgspec
 from markupsafe import Markup
 
 from toolbus.console.difference import Difference
-from toolbus.console.exact import ExactJson, exact_lines, exact_text
+from toolbus.console.exact import ExactJson, exact_lines, exact_name, exact_text
 from toolbus.console.story import is_null
 from toolbus_contracts.limits import format_amount
 from toolbus_contracts.queries import GLIMPSE_CHARS
@@ -92,6 +92,7 @@ _templates.filters |= {
     "lane": lane,
     "lines": exact_lines,
     "moment": moment,
+    "name": exact_name,
     "query": query,
     "size": size,
 }

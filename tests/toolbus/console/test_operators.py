@@ -211,6 +211,13 @@ async def test_a_principal_is_erased_only_after_a_confirmation(page, scene):
     assert [each.call_id for each in await scene.bus.calls(search="mallory")] == [kept.call_id]
 
 
+async def test_a_name_with_extra_spaces_does_not_pass_for_another(page, scene):
+    await scene.park("W-1", principal=" Ada  Lee ")
+    for path in ("./approvals", "./erase?app=default&principal=+Ada++Lee+"):
+        await page.goto(path)
+        await expect(page.locator("article, form.card")).to_contain_text("U+0020Ada U+0020LeeU+0020")
+
+
 async def test_removing_the_consoles_own_operator_stops_nobody_else(open_page, scene):
     runner, other = await scene.add_operator("runner"), await scene.add_operator("other")
     async with serve_console(runner, scene.testbed.settings) as link:

@@ -1,8 +1,11 @@
 """The form that a question's schema gives, and the answer that a filled form gives."""
 
+from decimal import Decimal
+
 import pytest
 
 from toolbus.console.questions import Question
+from toolbus_actors.worker.flows.values import signal_type
 from toolbus_contracts.calls import WaitingFor
 from toolbus_contracts.inputs import InputProblem
 
@@ -19,6 +22,8 @@ def question(schema):
     [
         ({"type": "string"}, "text", " 12 ", " 12 "),
         ({"type": "integer"}, "integer", "9007199254740993", 9007199254740993),
+        (signal_type(Decimal)[0], "text", "1.123456789012345670", "1.123456789012345670"),
+        (signal_type(Decimal | None)[0], "text", "10.10", "10.10"),
         ({"type": "boolean"}, "choice", "false", False),
         ({"enum": [1, "1"]}, "choice", '"1"', "1"),
         (MAYBE_NUMBER, "number", "", None),
