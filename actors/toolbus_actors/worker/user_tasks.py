@@ -7,7 +7,7 @@ tool starts, since asyncio lets these two end the event loop.
 
 import asyncio
 import logging
-from collections.abc import Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine
 from contextvars import ContextVar, copy_context
 from typing import Any, Self
 
@@ -18,7 +18,9 @@ log = logging.getLogger("toolbus.worker")
 _stopping: set[asyncio.Task[Any] | None] = set()
 _in_user_code = ContextVar("in_user_code", default=False)
 # Told of each task that is started in its context. Only a task factory can see which task starts another.
-on_new_task: ContextVar[Callable[[asyncio.Task[Any]], None] | None] = ContextVar("on_new_task", default=None)
+on_new_task: ContextVar[tuple[Callable[[asyncio.Task[Any]], None], ...]] = ContextVar("on_new_task", default=())
+# Awaited in each such task that is about to end with an error or a cancel.
+on_task_error: ContextVar[Callable[[BaseException], Awaitable[None]] | None] = ContextVar("on_task_error", default=None)
 
 
 class TaskExited(Exception):
@@ -31,6 +33,10 @@ async def _contained(work: Coroutine[Any, Any, Any]) -> Any:
         return await work
     except (SystemExit, KeyboardInterrupt) as error:
         raise TaskExited(f"A task raised {error!r}.") from error
+    except (Exception, asyncio.CancelledError) as error:
+        if before_raising := on_task_error.get():
+            await before_raising(error)
+        raise
 
 
 def watch_new_tasks(loop: asyncio.AbstractEventLoop) -> None:
@@ -45,7 +51,7 @@ def watch_new_tasks(loop: asyncio.AbstractEventLoop) -> None:
         if wrapped is not work:
             # If the task is cancelled before it starts, Python would warn that `work` was never awaited.
             task.add_done_callback(lambda _: work.close())
-        if tell := on_new_task.get():
+        for tell in on_new_task.get():
             tell(task)
         return task
 

@@ -12,7 +12,7 @@ import toolbus
 
 _TOOLS = ["do", "undo", "look", "order", "hurried", "undo_all"]
 _READS = ["look", "step", "sleep", "wait", "signal"]
-_BRANCHINGS = ["gather", "in turn", "asyncio group", "anyio group"]
+_BRANCHINGS = ["plain gather", "gather", "in turn", "asyncio group", "anyio group"]
 UNDO_STYLES = ["in order", "at once", "by a flow"]
 
 
@@ -56,6 +56,8 @@ class _Order:
             elif kind == "flow":
                 written = (await self._flow.call(name, {"id": self._id, **details})).unwrap()
                 self.written += written
+            elif kind == "plain gather":
+                await asyncio.gather(*map(self.follow, details))
             elif kind in ("gather", "in turn"):
                 await self._gather(details, asyncio.Semaphore(1 if kind == "in turn" else len(details)))
             elif kind in _BRANCHINGS:
@@ -96,19 +98,9 @@ class _Order:
                 raise error
 
     async def _group(self, plans, of_asyncio):
-        failures = []
-
-        async def branch(steps):
-            try:
-                await self.follow(steps)
-            except* toolbus.CallFailed as failure:
-                failures.append(failure)
-
         async with of_asyncio or anyio.create_task_group() as group:
             for steps in plans:
-                group.create_task(branch(steps)) if of_asyncio else group.start_soon(branch, steps)
-        if failures:
-            raise failures[0]
+                group.create_task(self.follow(steps)) if of_asyncio else group.start_soon(self.follow, steps)
 
     async def undo(self, style):
         inputs = [{"id": self._id, "name": name} for name in reversed(self.written)]

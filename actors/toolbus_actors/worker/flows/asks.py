@@ -14,8 +14,8 @@ from toolbus_actors.worker.flows.replay import Replay, Step
 from toolbus_contracts.calls import CallRequest, StepOrigin
 from toolbus_contracts.errors import ConfigError
 from toolbus_contracts.flows import StepAsk
-from toolbus_contracts.steps import SHOWN_INPUT_BYTES, WantedCall
-from toolbus_contracts.work import FlowJob, Job
+from toolbus_contracts.steps import MAX_MISSING, SHOWN_INPUT_BYTES, WantedCall
+from toolbus_contracts.work import FlowJob, Job, RunResult
 
 _SHOWN_CALLS = 10
 
@@ -51,13 +51,16 @@ class Asks:
     def guarded(self) -> bool:
         return bool(self._guarded)
 
-    def wanted(self) -> list[WantedCall]:
-        """The first calls that the guard holds, for an operator to see."""
+    def diverged(self, job: Job, what: str) -> RunResult:
+        """With the first calls that the guard holds, for an operator to see."""
+        missing = list(self._replay.missing_writes)
+        detail = f"Its code {what} before it had asked again for {len(missing):,} of its recorded writes."
         requests = [each.request for each in self._guarded.values()][:_SHOWN_CALLS]
-        return [
+        wanted = [
             WantedCall(tool=each.tool, input=bytes(each.input)[:SHOWN_INPUT_BYTES].decode(errors="ignore"))
             for each in requests
         ]
+        return RunResult(run=job.run, ended="diverged", missing=missing[:MAX_MISSING], wanted=wanted, detail=detail)
 
     def add_call(self, step: Step, request: CallRequest) -> None:
         self.confirm()
@@ -144,6 +147,8 @@ class Asks:
             if step.catches_up:
                 # It is a write, and a cancelled flow starts none before its undo.
                 step.catches_up, step.cut_short = False, True
+            elif step.abandoned and step.future:
+                step.future.cancel()
             elif step in self._replay.awaited:
                 # When the guard opens it is another request, of which the core must remember nothing.
                 self._guarded[step] = _Call(

@@ -14,8 +14,10 @@ import anyio
 from toolbus_actors.worker.user_tasks import watch_new_tasks
 from toolbus_contracts.errors import FlowCancelled
 
+# Where a task waits for its task group. Later Pythons have moved that into `_aexit`.
+GROUP_EXITS = ("__aexit__", "_aexit")
 # Where a task waits for a step, for a task group, in `asyncio.wait` and in `asyncio.as_completed`.
-_HEARS_IN = ("result_of", "__aexit__", "_wait", "_wait_for_one")
+_HEARS_IN = ("result_of", *GROUP_EXITS, "_wait", "_wait_for_one")
 
 
 class Unaware:
@@ -49,10 +51,15 @@ def _will_hear(task: asyncio.Task[Any]) -> bool:
     # The future of `asyncio.gather` has children.
     if isinstance(awaited, asyncio.Task) or hasattr(awaited, "_children"):
         return True
+    return getattr(innermost(task), "__name__", "") in _HEARS_IN
+
+
+def innermost(task: asyncio.Task[Any]) -> Any:
+    """The coroutine in which the task waits."""
     coroutine: Any = task.get_coro()
     while asyncio.iscoroutine(inner := getattr(coroutine, "cr_await", None)):
         coroutine = inner
-    return getattr(coroutine, "__name__", "") in _HEARS_IN
+    return coroutine
 
 
 def is_cleaning_up() -> bool:
@@ -62,16 +69,18 @@ def is_cleaning_up() -> bool:
 
 
 class Shield:
-    """The first task to raise has its task group cancel the others, which must not stop a `flow.undo` of theirs."""
+    """The first task to raise has its task group cancel the others, which must not stop an undo or hide a write."""
 
     def __init__(self) -> None:
         # Tasks that were cancelled behind it, and have yet to hear of that.
         self._cancelled: set[asyncio.Task[Any]] = set()
 
-    async def wait(self, future: asyncio.Future[Any]) -> None:
-        """Wait for the future, and put a cancel of this task off until its next wait."""
+    async def wait(self, future: asyncio.Future[Any], *, cancelled: bool = False) -> None:
+        """Wait for the future, and put a cancel of this task off until its next wait. One may have come already."""
         task = asyncio.current_task()
         assert task is not None
+        if cancelled:
+            self._cancelled.add(task)
         with anyio.CancelScope(shield=True):
             while not future.done():
                 try:

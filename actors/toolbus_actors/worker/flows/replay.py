@@ -23,6 +23,10 @@ _SETTLING_TURNS = 10
 _FIRST_PATIENCE = 0.5
 # Before a cancel, code that is slow to reach a recorded write gets longer, as its undo would leave that write out.
 _PATIENCE_BEFORE_UNDO = 5.0
+# A replay that has not moved for this long is stuck.
+_STUCK_AFTER = 0.2
+# That time is taken in naps, so that on a busy worker too the event loop turns often enough for a replay to move.
+_NAPS = 20
 # Code that never asks for a recorded write again must not go on reading, or asking a model, after a cancel.
 _MAX_CATCH_UPS = 20
 
@@ -56,7 +60,15 @@ class Step:
     # It is part of an undo, so the flow does not end before it. A cancel of its task may have to wait for it too.
     cleans_up: bool = False
     shielded: bool = False
+    # Its task was cancelled. A call that goes on is not cancelled with it.
+    abandoned: bool = False
+    goes_on: bool = False
     future: asyncio.Future[StepEnded] | None = None
+
+    @property
+    def may_write(self) -> bool:
+        """Only the log says whether a call is a read."""
+        return self.writes if self.recorded else describe(self.id)[0] == "call"
 
 
 def _second_name(read: Step) -> str:
@@ -186,6 +198,22 @@ class Replay:
             # It has the name of one in the undo, whose result would otherwise come only after the cancel.
             return not step.writes
         return step.cut_short and (step.guarded or not step.recorded) and self._caught_up < _MAX_CATCH_UPS
+
+    async def is_stuck_behind_cancel(self) -> bool:
+        """A deploy may have put a read before the recorded writes. Cancelled there, the code would not undo them.
+
+        The step may as well be one that the cancel overtook, so the other branches first get as far as they can.
+        """
+        naps = 0
+        self.hesitating += 1
+        try:
+            while self.is_behind_cancel and naps < _NAPS:
+                moves = self.moves
+                await asyncio.sleep(self.patience(_STUCK_AFTER) / _NAPS)
+                naps = naps + 1 if self.moves == moves else 0
+        finally:
+            self.hesitating -= 1
+        return self.is_behind_cancel
 
     def has_caught_up(self, step: Step) -> bool:
         """An earlier run has made this cut-short read again, so every later one must take that result."""

@@ -17,14 +17,15 @@ from toolbus_actors.client.result import CallFailed
 from toolbus_actors.runtime.link import RESEND_AFTER
 from toolbus_actors.worker.flows import branches, step_errors
 from toolbus_actors.worker.flows.asks import Asks
+from toolbus_actors.worker.flows.failures import Failures, cause
 from toolbus_actors.worker.flows.post import Post
 from toolbus_actors.worker.flows.replay import Replay, Step
-from toolbus_actors.worker.user_tasks import on_new_task
+from toolbus_actors.worker.user_tasks import on_new_task, on_task_error
 from toolbus_contracts.calls import Progress
 from toolbus_contracts.errors import FlowCancelled, RunNotStarted, ToolbusError, ToolError
 from toolbus_contracts.flows import LogPage, ReadLog, StepAsk
 from toolbus_contracts.lifecycle.records import Interrupted, StepEnded
-from toolbus_contracts.steps import MAX_MISSING, RAISED, StepKind
+from toolbus_contracts.steps import RAISED, StepKind
 from toolbus_contracts.work import FlowJob, Job, RunResult
 
 log = logging.getLogger("toolbus.worker")
@@ -33,10 +34,6 @@ log = logging.getLogger("toolbus.worker")
 _SUSPEND_AFTER = 0.1
 # Another branch of the code may still be on its way to the writes that the guard waits for.
 _DIVERGED_AFTER = 1.0
-# A replay that has not moved for this long is stuck.
-_STUCK_AFTER = 0.2
-# That time is taken in naps, so that on a busy worker too the event loop turns often enough for a replay to move.
-_NAPS = 20
 # After this many checks without a change, the code has done what it had to. Checks slow down on a busy machine.
 _AT_REST_AFTER = 4
 # How its code may end on purpose.
@@ -49,14 +46,6 @@ class Host(Protocol):
     def detach(self, flow: "FlowRun", result: RunResult) -> None: ...
 
     def watch(self, flow: "FlowRun") -> None: ...
-
-
-def _cause(error: BaseException) -> BaseException:
-    """A task group wraps what its tasks raise. A bug among them counts before anything else."""
-    if not isinstance(error, BaseExceptionGroup) or error.split((FlowCancelled, ToolError, CallFailed))[1]:
-        return error
-    causes = [_cause(each) for each in error.exceptions]
-    return next((each for each in causes if not isinstance(each, FlowCancelled)), causes[0])
 
 
 class FlowRun:
@@ -80,7 +69,7 @@ class FlowRun:
         # The task of its function, whether others have made steps, and those that have yet to hear of a cancel.
         self._main: asyncio.Task[Any] | None = None
         self._has_branches = False
-        self._unaware = branches.Unaware()
+        self._unaware, self._failures = branches.Unaware(), Failures(self.replay)
         # Tasks from which `flow.undo` has kept a cancel.
         self.spared: set[asyncio.Task[Any] | None] = set()
         self._shield, self._has_undone = branches.Shield(), False
@@ -99,7 +88,7 @@ class FlowRun:
         self.check_soon()
 
     def drop(self) -> None:
-        self.attached, self.dropped = False, True
+        self.attached, self.dropped, self._failures.closed = False, True, True
         self.asks.close()
         self._stop_computing()
         for step in self.replay.awaited:
@@ -111,14 +100,15 @@ class FlowRun:
     async def run_code(self, call: Callable[[], Awaitable[Any]]) -> Any:
         """Run the flow's function, and raise what a plain tool would in its place."""
         self._main = asyncio.current_task()
-        on_new_task.set(self._unaware.note_new)
+        on_new_task.set((self._unaware.note_new, self._failures.note_new))
+        on_task_error.set(self._failures.before_raising)
         try:
             if self.replay.cursor < self._head:
                 self.check_soon()
                 await self._log_is_read.wait()
             return await call()
         except BaseException as raised:
-            error = _cause(raised)
+            error = cause(raised)
             self._was_cancelled = isinstance(error, FlowCancelled) and self.replay.undoing
             if self.dropped or self._was_cancelled:
                 raise RunNotStarted from None
@@ -163,11 +153,11 @@ class FlowRun:
         if step.writes and self.replay.interruption and not self.replay.is_behind_cancel:
             self._stop_catching_up()
         if self.replay.has_caught_up(step) or (
-            kind in ("call", "step") and self.replay.may_catch_up(step) and await self._is_stuck_behind_cancel()
+            kind in ("call", "step") and self.replay.may_catch_up(step) and await self.replay.is_stuck_behind_cancel()
         ):
             step = self.replay.catch_up(step)
-        if (task := asyncio.current_task()) is not self._main:
-            self._has_branches = True
+        if (task := asyncio.current_task()) and task is not self._main:
+            self._has_branches, self._failures.latest_steps[task] = True, step
             if self._unaware.tell():
                 step.cut_short = step.cut_short or (step.new and not branches.is_cleaning_up())
         if task in self.spared and not undo:
@@ -185,22 +175,6 @@ class FlowRun:
                 )
             self._new_steps.add(step)
         return step
-
-    async def _is_stuck_behind_cancel(self) -> bool:
-        """A deploy may have put a read before the recorded writes. Cancelled there, the code would not undo them.
-
-        The step may as well be one that the cancel overtook, so the other branches first get as far as they can.
-        """
-        replay, naps = self.replay, 0
-        replay.hesitating += 1
-        try:
-            while replay.is_behind_cancel and naps < _NAPS:
-                moves = replay.moves
-                await asyncio.sleep(replay.patience(_STUCK_AFTER) / _NAPS)
-                naps = naps + 1 if replay.moves == moves else 0
-        finally:
-            replay.hesitating -= 1
-        return replay.is_behind_cancel
 
     def _stop_catching_up(self) -> None:
         """The writes were reached without the steps that still compute, so a replay would cut those short too."""
@@ -230,7 +204,12 @@ class FlowRun:
         try:
             if step.shielded:
                 await self._shield.wait(future)
-            ended = await future
+            try:
+                ended = await future
+            except asyncio.CancelledError:
+                if self.dropped or not (late := await self._see_write_through(step)):
+                    raise
+                ended = late
         except asyncio.CancelledError:
             self._abandon(step)
             raise
@@ -242,6 +221,21 @@ class FlowRun:
             self.check_soon()
         self.replay.forget(step)
         return ended
+
+    async def _see_write_through(self, step: Step) -> StepEnded | None:
+        """Its task was cancelled. If the write runs all the same, the task must learn of that, or it is not undone."""
+        if not step.may_write or self._failures.is_stopped_by_bug():
+            return None
+        if not step.goes_on:
+            if self.asks.withdraw(step):
+                return None
+            self._abandon(step)
+            self.asks.confirm()
+        future = self.replay.expect(step)
+        self.check_soon()
+        await self._shield.wait(future, cancelled=True)
+        ended = future.result()
+        return ended if step.writes and ended.result and (ended.wrote or ended.result.state != "cancelled") else None
 
     @contextmanager
     def computing(self, step: Step, alarm: asyncio.Timeout) -> Iterator[None]:
@@ -275,6 +269,7 @@ class FlowRun:
 
     def _abandon(self, step: Step) -> None:
         self.replay.awaited.discard(step)
+        step.abandoned = True
         if not self.dropped and not self.asks.withdraw(step):
             self._abandoned.add(step)
             self._ask_to_drop(step)
@@ -368,7 +363,7 @@ class FlowRun:
                     "them anew. Its code has changed, or is not deterministic.",
                     *(self.job.call_id, unused),
                 )
-            self._host.detach(self, self._diverged("ended") if diverged else self._result)
+            self._host.detach(self, asks.diverged(self.job, "ended") if diverged else self._result)
         elif replay.awaited and not self._computing and not replay.has_news:
             self._rest()
 
@@ -377,17 +372,10 @@ class FlowRun:
         waits_for_child = not self.replay.awaited.isdisjoint(self.replay.open_children)
         if self.asks.guarded and not waits_for_child:
             if idle_for > _DIVERGED_AFTER:
-                self._host.detach(self, self._diverged("asked for another call"))
+                self._host.detach(self, self.asks.diverged(self.job, "asked for another call"))
         elif idle_for > (_SUSPEND_AFTER if waits_for_child else _SUSPEND_AFTER / 10):
             self.attached, self._asked_at = False, 0
             self._host.detach(self, RunResult(run=self.job.run, ended="suspended", cursor=self.replay.cursor))
-
-    def _diverged(self, what: str) -> RunResult:
-        missing = list(self.replay.missing_writes)
-        detail = f"Its code {what} before it had asked again for {len(missing):,} of its recorded writes."
-        return RunResult(
-            run=self.job.run, ended="diverged", missing=missing[:MAX_MISSING], wanted=self.asks.wanted(), detail=detail
-        )
 
     def _ask_now_and_then(self, item: ReadLog | str) -> None:
         if (now := time.monotonic()) - self._asked_at > RESEND_AFTER:

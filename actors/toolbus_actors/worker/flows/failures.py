@@ -1,0 +1,151 @@
+"""When one task of a flow fails, the others get the results of their writes before the flow can undo anything.
+
+A task group cancels its other tasks and waits for them. A plain `gather` does neither, so here the failure is kept in
+its task until both are done. asyncio has no public way to ask which `gather` has a task, so this reads its callbacks.
+"""
+
+import asyncio
+import inspect
+from collections.abc import Collection, Iterator
+from contextlib import suppress
+from typing import Any
+from weakref import WeakKeyDictionary, WeakSet
+
+from toolbus_actors.client.result import CallFailed
+from toolbus_actors.worker.flows.branches import GROUP_EXITS, innermost
+from toolbus_actors.worker.flows.replay import Replay, Step
+from toolbus_actors.worker.flows.values import inside_step
+from toolbus_contracts.errors import FlowCancelled, ToolError
+
+_Task = asyncio.Task[Any]
+
+_ENDINGS = (FlowCancelled, ToolError, CallFailed)
+# Turns of the event loop in which a cancel reaches nested tasks. Until then, one may yet ask for a write.
+_TURNS_TO_END = 10
+
+
+def cause(error: BaseException) -> BaseException:
+    """A task group wraps what its tasks raise. A bug among them counts before anything else."""
+    if not isinstance(error, BaseExceptionGroup) or error.split(_ENDINGS)[1]:
+        return error
+    causes = [cause(each) for each in error.exceptions]
+    return next((each for each in causes if not isinstance(each, FlowCancelled)), causes[0])
+
+
+def _is_bug(error: object) -> bool:
+    """A `TimeoutError` is what `flow.wait` raises."""
+    return isinstance(error, Exception) and bool(ExceptionGroup("", [error]).split((*_ENDINGS, TimeoutError))[1])
+
+
+class Failures:
+    def __init__(self, replay: Replay) -> None:
+        self.closed = False
+        self.latest_steps: WeakKeyDictionary[_Task, Step] = WeakKeyDictionary()
+        self._replay = replay
+        self._parents: WeakKeyDictionary[_Task, _Task] = WeakKeyDictionary()
+        self._children: WeakKeyDictionary[_Task, WeakSet[_Task]] = WeakKeyDictionary()
+        # Tasks that have yet to end before their gather raises, and its future.
+        self._stopped: dict[_Task, asyncio.Future[Any]] = {}
+        # The result that the code had last been given when a task ended with a bug.
+        self._bug_at = -1
+
+    def note_new(self, task: _Task) -> None:
+        if parent := asyncio.current_task():
+            self._parents[task] = parent
+            if parent not in self._children:
+                self._children[parent] = WeakSet()
+            self._children[parent].add(task)
+
+    def is_stopped_by_bug(self) -> bool:
+        """Whether a bug in another task, or in the body of a task group, is why this task was cancelled."""
+        coroutines = map(innermost, self._lineage(asyncio.current_task()))
+        exits = (each.cr_frame for each in coroutines if getattr(each, "__name__", "") in GROUP_EXITS)
+        return self._bug_at == self._replay.seen or any(_is_bug(v) for frame in exits for v in frame.f_locals.values())
+
+    async def before_raising(self, error: BaseException) -> None:
+        """Runs in a task of the flow that is ending with this error."""
+        task, replay = asyncio.current_task(), self._replay
+        assert task is not None
+        if self.closed or inside_step.get() is not None:
+            return
+        if _is_bug(error):
+            self._bug_at = replay.seen
+        elif replay.undoing:
+            # The cancel has waited for every write, and the other branches are at their undo.
+            return
+        elif gather := self._stopped.pop(task, None):
+            # It is to raise the first error.
+            await _outlast([gather])
+        elif gather := _gather_of(task):
+            others = dict.fromkeys((each for each in _tasks_of(gather) if each is not task), gather)
+            self._stopped |= others
+            try:
+                await self._stop(others.keys(), failed=isinstance(error, Exception))
+            finally:
+                for each in others:
+                    self._stopped.pop(each, None)
+            if replay.undoing:
+                raise replay.cancellation() from error
+
+    async def _stop(self, tasks: Collection[_Task], *, failed: bool) -> None:
+        """If the gather was cancelled instead, so were its tasks."""
+        # Those that have not started yet ask for their first step.
+        await _outlast([])
+        if not failed:
+            tasks = {each for each in tasks if each.cancelling()}
+        for each in tasks if failed else ():
+            writes = self._writes_under([each])
+            for step in writes.values():
+                step.goes_on = True
+            # A cancel would end its wait for the tasks that undo its work, and with that the rest of its undo.
+            if not each.cancelling() and not any(step.cleans_up and task is not each for task, step in writes.items()):
+                each.cancel()
+        # Waiting for the tasks themselves could hang, as one may be waiting for this one.
+        turns = 0
+        while turns < _TURNS_TO_END and not self.closed:
+            futures = [step.future for step in self._writes_under(tasks).values() if step.future]
+            if not futures and not any(each in self._stopped and not each.done() for each in tasks):
+                return
+            turns = 0 if futures else turns + 1
+            await _outlast(futures)
+
+    def _writes_under(self, tasks: Collection[_Task]) -> dict[_Task, Step]:
+        """The writes and undo steps that are awaited by these tasks, by those that they started, and so on."""
+        family = list(tasks)
+        for task in family:
+            family += self._children.get(task, ())
+        steps = ((task, step) for task in family if (step := self.latest_steps.get(task)) in self._replay.awaited)
+        return {task: step for task, step in steps if step and (step.may_write or step.cleans_up)}
+
+    def _lineage(self, task: _Task | None) -> Iterator[_Task]:
+        """The task, the one that started it, and so on."""
+        while task:
+            yield task
+            task = self._parents.get(task)
+
+
+async def _outlast(futures: list[asyncio.Future[Any]]) -> None:
+    """Wait for the futures and one turn more, in a task that is ending anyway and so ignores a cancel."""
+    while waiting := [each for each in futures if not each.done()]:
+        with suppress(asyncio.CancelledError):
+            await asyncio.wait(waiting)
+    with suppress(asyncio.CancelledError):
+        await asyncio.sleep(0)
+
+
+def _gather_of(future: Any) -> asyncio.Future[Any] | None:
+    """The future of the outermost gather that would raise what this one raises."""
+    for callback, _ in future._callbacks or ():
+        if getattr(callback, "__qualname__", "") == "gather.<locals>._done_callback":
+            names = inspect.getclosurevars(callback).nonlocals
+            gather: asyncio.Future[Any] = names["outer"]
+            if not names["return_exceptions"] and not gather.done():
+                return _gather_of(gather) or gather
+    return None
+
+
+def _tasks_of(future: Any) -> Iterator[_Task]:
+    if isinstance(future, asyncio.Task):
+        yield future
+    for child in getattr(future, "_children", ()):
+        yield from _tasks_of(child)

@@ -1,0 +1,98 @@
+"""One branch fails while another is at a write, and the flow then undoes what its branches have noted."""
+
+import asyncio
+from contextlib import suppress
+from functools import partial
+
+import toolbus
+from tests.actors.flows.test_undo import anyio_group, gather, task_group
+from tests.kit import until
+
+
+async def of_tasks(*branches):
+    await asyncio.gather(*map(asyncio.create_task, branches))
+
+
+async def nested(first, second, *others):
+    await asyncio.gather(asyncio.gather(first), asyncio.gather(second, return_exceptions=True), *others)
+
+
+async def gather_in_group(first, *others):
+    await task_group(first, gather(*others))
+
+
+async def one_awaits_another(first, *others):
+    async def follow():
+        await failing
+
+    await gather(failing := asyncio.create_task(first), follow(), *others)
+
+
+async def failing_body(first, *others):
+    async with asyncio.TaskGroup() as tasks:
+        for branch in others:
+            tasks.create_task(branch)
+        await first
+
+
+_WAYS = (gather, of_tasks, nested, one_awaits_another, task_group, anyio_group, gather_in_group, failing_body)
+WAYS = {each.__name__: each for each in _WAYS}
+
+
+async def test_a_write_that_runs_when_another_branch_fails_is_undone_and_none_follows_it(orders):
+    async def order(way: str, flow: toolbus.Flow) -> None:
+        undo = []
+
+        async def fail():
+            await flow.wait("fail")
+            (await flow.call("parallel", {"name": f"{way} declined"})).unwrap()
+
+        async def charge():
+            (await flow.call("parallel", {"name": f"hold {way}"})).unwrap()
+            undo.append(f"refund {way}")
+            await flow.call("parallel", {"name": f"ship {way}"})
+
+        try:
+            await WAYS[way](fail(), charge(), flow.wait("address"))
+        except* toolbus.CallFailed:
+            for name in undo:
+                await flow.undo("parallel", {"name": name})
+            await flow.wait("go")
+            raise
+
+    async def has_ended_steps(call, count):
+        return len(await orders.records(call, "StepEnded")) >= count
+
+    bus = await orders.start(order)
+    calls = {way: await orders.session.submit("order", {"way": way}) for way in WAYS}
+    await until(lambda: len(orders.started) == len(WAYS))
+    for call in calls.values():
+        await bus.signal(call.call_id, "fail")
+    for way, call in calls.items():
+        await until(partial(has_ended_steps, call, 2))
+        orders.release(f"hold {way}")
+    for call in calls.values():
+        await bus.wait(call.call_id, until="parked")
+    await orders.deploy(order)
+    for call in calls.values():
+        await bus.signal(call.call_id, "go")
+    assert {(await bus.wait(call.call_id)).error.code for call in calls.values()} == {"declined"}
+    assert sorted(orders.done) == sorted(f"{what} {way}" for what in ("hold", "refund") for way in WAYS)
+
+
+async def test_a_task_group_cancels_a_parked_write_and_a_gather_waits_for_it_or_for_a_cancel(orders):
+    async def order(way: str, flow: toolbus.Flow) -> None:
+        async def fail():
+            await flow.wait("fail", timeout=0)
+
+        with suppress(TimeoutError, ExceptionGroup):
+            await WAYS[way](fail(), flow.call("erase", {"name": way}))
+        await flow.call("parallel", {"name": f"after {way}"})
+
+    bus = await orders.start(order)
+    assert (await bus.wait((await orders.order(input={"way": "task_group"})).call_id)).ok
+    approved, cancelled = [await orders.order(input={"way": way}) for way in ("gather", "of_tasks")]
+    await bus.cancel(cancelled.call_id)
+    await bus.approve(approved.waiting_for[0].call_id, by="olga")
+    assert [(await bus.wait(call.call_id)).state for call in (approved, cancelled)] == ["succeeded", "cancelled"]
+    assert orders.done == ["after task_group", "gather", "after gather"]
