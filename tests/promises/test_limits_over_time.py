@@ -155,7 +155,9 @@ async def test_small_calls_do_not_take_the_room_that_a_retry_waits_for(bank, tes
         if cents > 50:
             raise toolbus.ToolError("Busy.", retryable=True)
 
-    bank.policy.write_text(cap("charge", over="wait", every_attempt=True))
+    # Unlike new calls, the retry does not wait for the second limit.
+    budget = cap("total", "charge", over="wait", max=1000)
+    bank.policy.write_text(cap("charge", over="wait", every_attempt=True) + budget)
     bus = await testbed.start(worker, policy=bank.policy)
     session = bus.session("chat", principal="ann", tools=["charge"])
     large = await session.submit("charge", {"cents": 60})
@@ -167,7 +169,7 @@ async def test_small_calls_do_not_take_the_room_that_a_retry_waits_for(bank, tes
     await until(waits_again)
     await testbed.advance(1)
     small = await session.submit("charge", {"cents": 10})
-    [found] = await bus.limits()
+    [found] = await bus.limits("charge")
     assert (found.counts[0].used, found.waiting) == (60, 2)
     await bus.cancel(large.call_id, by="ops")
     await reaches(bus, small, "succeeded")

@@ -17,7 +17,7 @@ class Calls:
         self.holdings = Holdings(term)
         self.limits = Limits(term, self.schedule.waiting.reopen)
         self.schedule.waiting.full_count = self.limits.full_count
-        self.schedule.passes_a_window = self.limits.passes_a_window
+        self.schedule.passed_windows = self.limits.passed_windows
         term.writer.observers += [self.limits.update, self.holdings.update]
         term.writer.last_in_commit = self.limits.save
         term.writer.observers += [

@@ -10,14 +10,14 @@ the count full again.
 """
 
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from dataclasses import dataclass
 
 import msgspec
 
 from toolbus_actors.executor.calls.fair_queue import FairQueue, Joining
 from toolbus_actors.executor.store.ledger import LedgerCall
-from toolbus_contracts.limits import CountKey
+from toolbus_contracts.limits import CountKey, Share
 
 
 class QueueKey(msgspec.Struct, frozen=True, cache_hash=True, gc=False):
@@ -57,9 +57,12 @@ class Queues:
         # Gates that have let a head into a queue, and wait to see how it fares.
         self._trying: set[tuple[CountKey, QueueKey]] = set()
 
-    def add(self, call: LedgerCall, key: QueueKey, joining: Joining) -> None:
+    def add(self, call: LedgerCall, key: QueueKey, joining: Joining, passed: Container[Share] = ()) -> None:
+        """The call stands behind no others for the windows of the shares in `passed`."""
         app = call.accepted.app
-        gates = tuple(each.count_key(app) for each in call.shares if each.waits or each.needs_place)
+        gates = tuple(
+            each.count_key(app) for each in call.shares if (each.waits and each not in passed) or each.needs_place
+        )
         if not gates:
             self._enter(call, key, joining)
             return

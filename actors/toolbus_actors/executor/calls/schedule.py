@@ -3,13 +3,14 @@
 import heapq
 import math
 from collections import Counter, OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from toolbus_actors.executor.calls.fair_queue import Joining
 from toolbus_actors.executor.calls.queues import QueueKey, Queues
 from toolbus_actors.executor.store.ledger import LedgerCall
 from toolbus_contracts.lifecycle import rules
+from toolbus_contracts.limits import Share
 from toolbus_contracts.settings import Settings
 
 __all__ = ["TICKS_PER_SECOND", "QueueKey", "Schedule"]
@@ -42,7 +43,7 @@ class Schedule:
         self._ticks: list[int] = []
         self.waiting = Queues()
         self.queues = self.waiting.ready
-        self.passes_a_window: Callable[[LedgerCall], bool] = lambda _: False
+        self.passed_windows: Callable[[LedgerCall], Sequence[Share]] = lambda _: ()
         # Active calls by (tool, state).
         self.counts: Counter[tuple[str, str]] = Counter()
         # Active calls of each tool, oldest first.
@@ -136,12 +137,14 @@ class Schedule:
             return
         if where.lane is not None and next(iter(self._lanes[where.lane])) is not call:
             return
-        returning = bool(call.first_started_at) and self.passes_a_window(call)
+        passed = self.passed_windows(call) if call.first_started_at else ()
+        # One that waits for any window again stays in the queue of new calls, or they could take all its room.
+        returning = bool(passed) and len(passed) == sum(share.waits for share in call.shares)
         if call.accepted.models:
             where.queue = QueueKey(call.accepted.tool, offers=call.offers_left, returning=returning)
         else:
             where.queue = QueueKey(call.accepted.tool, where.misfits, returning=returning)
-        self.waiting.add(call, where.queue, joining)
+        self.waiting.add(call, where.queue, joining, () if returning else passed)
 
     def _dequeue(self, call: LedgerCall, where: _Where, *, had_turn: bool = False) -> None:
         if where.queue is not None:

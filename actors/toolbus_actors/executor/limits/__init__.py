@@ -127,10 +127,10 @@ class Limits:
                 return count.key
         return None
 
-    def passes_a_window(self, call: LedgerCall) -> bool:
-        """For a call that has run before. One that must wait as new calls do stays in their line, ahead of them."""
-        waited_for = (self.books.terms.get(share.limit) for share in call.shares if share.waits)
-        return any(terms is None or not _takes_again(call, terms) for terms in waited_for)
+    def passed_windows(self, call: LedgerCall) -> list[Share]:
+        """For a call that has run before: the shares that new calls wait to take, and that it does not take again."""
+        waited_for = ((share, self.books.terms.get(share.limit)) for share in call.shares if share.waits)
+        return [share for share, terms in waited_for if terms is None or not _takes_again(call, terms)]
 
     async def _shut_out(self, call: LedgerCall, terms: Terms) -> None:
         """`max` was lowered below the call's amount. It would never fit, and would hold up all behind it."""
