@@ -107,7 +107,9 @@ class Run:
 
     def stop(self) -> None:
         self.control.stop()
-        if self._tool.spec.repeatable and self._alarm and not self._alarm.expired():
+        # A flow can undo its write only if it learns how that ended.
+        of_flow = self._job.parent is not None and self._tool.spec.effect != "read"
+        if self._tool.spec.repeatable and not of_flow and self._alarm and not self._alarm.expired():
             self._alarm.reschedule(0)
 
     def resend_progress(self) -> None:

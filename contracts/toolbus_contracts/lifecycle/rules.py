@@ -173,7 +173,9 @@ def cancel(call: Call, now: float, by: str) -> Records:
         return flow_rules.cancel(call, flow, now, by)
     if call.outcome is not None or call.cancel_requested:
         return [requested] if call.frees_key else []
-    if call.state == "running" and not call.accepted.repeatable:
+    # A flow can undo its write only if it learns how that ended.
+    of_flow = call.accepted.parent is not None and call.accepted.effect != "read"
+    if call.state == "running" and (of_flow or not call.accepted.repeatable):
         return [requested]
     return [requested, _cancelled(call, now)]
 
@@ -233,6 +235,8 @@ def lose(call: Call, now: float, settings: Settings, detail: str = _NO_WORD) -> 
     if call.outcome is None:
         if not call.accepted.repeatable:
             return [end(call, now, failure("outcome-unknown"), detail=detail)]
+        if call.cancel_requested:
+            return [end(call, now, failure("cancelled", ran="maybe"), detail=detail)]
         # A run that failed, on a model or before a retry, is no lost worker.
         lost = call.attempts - len(call.failed_offers) - call.retries
         if lost >= settings.max_attempts or len(call.tried) >= MAX_REQUESTS:

@@ -7,7 +7,7 @@ import anyio
 import toolbus
 from tests.kit import until
 
-TOOLS = ["look", "do", "parallel", "erase", "pay", "order", "inner"]
+TOOLS = ["look", "do", "parallel", "erase", "pay", "put", "order", "inner"]
 
 
 class Orders:
@@ -28,6 +28,7 @@ class Orders:
         tools.tool(name="parallel", effect="write", lane=None)(self._do)
         tools.tool(name="erase", effect="destructive")(self._do)
         tools.tool(name="pay", effect="write", once="pay:{name}")(self._do)
+        tools.tool(name="put", effect="write", idempotent=True)(self._do)
         self.bus = await self.testbed.start(tools, policy=policy, **settings or {})
         self.session = self.bus.session("chat", principal="ann", tools=TOOLS, claims={"tenant": "acme"})
         if fn:

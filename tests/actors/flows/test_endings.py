@@ -10,10 +10,10 @@ from tests.kit import until
 from tests.promises.harness import ending
 
 
-async def with_undo(flow: toolbus.Flow) -> str:
+async def with_undo(flow: toolbus.Flow, tool: str = "do") -> str:
     charged = None
     try:
-        charged = await flow.call("do", {"name": "hold charge"})
+        charged = await flow.call(tool, {"name": "hold charge"})
         await flow.call("erase", {"name": "ship"})
     except toolbus.FlowCancelled:
         assert flow.cancelled
@@ -24,11 +24,13 @@ async def with_undo(flow: toolbus.Flow) -> str:
     return "shipped"
 
 
-async def test_a_cancel_waits_for_a_running_write_whose_result_comes_first(orders):
+@pytest.mark.parametrize("tool", ["do", "put"], ids=["plain", "idempotent"])
+async def test_a_cancel_waits_for_a_running_write_whose_result_comes_first(orders, tool):
     bus = await orders.start(with_undo, policy=lambda request: "allow")
-    call = await orders.session.submit("order")
+    call = await orders.session.submit("order", {"tool": tool})
     await until(lambda: orders.started)
     await bus.cancel(call.call_id)
+    await until(lambda: orders.context.cancelled)
     orders.release("hold charge")
     await bus.wait(call.call_id, until="parked")
     # The undo is replayed too.
