@@ -36,6 +36,8 @@ _decode_result: Decoder[CallResult] = Decoder(CallResult | Rejected)
 # Few enough that their errors fit one message.
 _EVENTS_AT_ONCE = 16
 _ASK_AGAIN_AFTER = 10.0
+# How often a copy that has no room is heard from.
+_BUSY_PAUSE = 1.0
 
 
 @dataclass(frozen=True)
@@ -94,7 +96,7 @@ class Subscriber:
                             tasks.start(self._handle(event))
                     # Quick handlers are reported with the next request, and do not count as held in it.
                     if self._held:
-                        with anyio.move_on_after(0.02 if len(self._held) < _EVENTS_AT_ONCE else 1):
+                        with anyio.move_on_after(0.02 if len(self._held) < _EVENTS_AT_ONCE else _BUSY_PAUSE):
                             await self._finished_one.wait()
                         self._finished_one = anyio.Event()
         if self._handled:

@@ -155,7 +155,8 @@ class Subscriptions:
         name = (worker, request.handler)
         if name not in self._facts.handlers:
             raise RequestRejected("This handler has not subscribed.")
-        if request.room and self._budget.to_work(KIB):
+        # A copy that is busy counts too, but not one that is stopping.
+        if (request.room or request.held) and self._budget.to_work(KIB):
             self._follow_copies(worker, granted, request)
         if (window := self._windows.get(name)) is None:
             window = self._windows[name] = _Window(name, self._facts.handlers[name].cursor, Rounds(self._term, *name))

@@ -1,5 +1,8 @@
 """Handlers through deploys: copies that disagree on the types or the tool, and a name that is retired."""
 
+import time
+
+import anyio
 import pytest
 
 import toolbus
@@ -7,6 +10,7 @@ from tests.actors.shop import CountingShop
 from tests.kit import until
 from tests.promises.harness import record_types
 from toolbus_actors.executor.events import subscriptions
+from toolbus_actors.worker import subscriber
 
 ORDER = {"order_id": "A-1"}
 
@@ -67,3 +71,32 @@ async def test_a_retired_handler_comes_back_without_the_events_that_it_had_faile
     await shop.session(bus).call("refund", ORDER, key="new")
     await until(lambda: "new" in seen)
     assert (seen, (await bus.status()).handlers[0].set_aside) == (["new"], 0)
+
+
+async def test_a_new_copy_that_is_busy_loses_no_events_to_an_old_one(testbed, monkeypatch):
+    monkeypatch.setattr(subscriptions, "_WIDEN_AFTER", 0.8)
+    monkeypatch.setattr(subscriber, "_EVENTS_AT_ONCE", 1)
+    monkeypatch.setattr(subscriber, "_BUSY_PAUSE", 0.02)
+    shop, new, seen, go = CountingShop(), toolbus.Worker("audit"), [], anyio.Event()
+    old_asked_at, hear = [], subscriptions.Subscriptions.hear
+
+    @new.on("call.accepted", tool="refund")
+    async def note(event):
+        seen.append(event.key)
+        await go.wait()
+
+    def note_old(self, worker, request):
+        if seen and request.room:
+            old_asked_at.append(time.monotonic())
+        hear(self, worker, request)
+
+    monkeypatch.setattr(subscriptions.Subscriptions, "hear", note_old)
+    session = shop.session(await testbed.start(shop.worker))
+    old = await testbed.add_worker(listener([], "call.succeeded"))
+    await testbed.add_worker(new)
+    for key in "ab":
+        await session.call("refund", ORDER, key=key)
+    await until(lambda: old_asked_at and old_asked_at[-1] - old_asked_at[0] > 0.9)
+    await old.stop()
+    go.set()
+    await until(lambda: seen == ["a", "b"])
