@@ -23,8 +23,9 @@ class JsonFormatter(logging.Formatter):
         if job := current_job.get():
             line |= {"call_id": job.call_id, "app": job.app, "tool": job.tool, "attempt": job.attempt}
         line |= {name: value for name in _FIELDS if (value := getattr(record, name, None)) is not None}
-        trace = sys.modules.get("opentelemetry.trace")
-        if trace and (span := trace.get_current_span().get_span_context()).is_valid:
+        # Another thread may be in the middle of importing it.
+        current_span = getattr(sys.modules.get("opentelemetry.trace"), "get_current_span", None)
+        if current_span and (span := current_span().get_span_context()).is_valid:
             line |= {"trace_id": f"{span.trace_id:032x}", "span_id": f"{span.span_id:016x}"}
         if record.exc_info:
             line["exception"] = self.formatException(record.exc_info)

@@ -89,8 +89,8 @@ class Caller:
         if self.app is None:
             raise Forbidden(f"The credentials of {self.link.credentials.user!r} are not an app's.")
         began = time.monotonic()
-        await self._window.enter()
         with self.link.exchange(self.app) as exchange:
+            await self._window.enter()
             try:
                 try:
                     first = await self._offer(self.app, exchange, request, began, on_progress)
@@ -101,11 +101,17 @@ class Caller:
                 if isinstance(first, CallResult):
                     return Result.of(first)
                 wait = Wait(call_id=first.result.call_id, until=request.until, progress=request.progress)
-                last = await self._follow(self.app, exchange, wait, on_progress, key=request.key)
+                last = await self._follow(self.app, exchange, wait, on_progress)
                 return Result.of(_as_first_shown(last, first.result), replayed=first.result.replayed)
             except asyncio.CancelledError:
                 await self._abandon(self.app, request)
                 raise
+            except (BusUnavailable, ConfigError) as error:
+                # Wherever the bus went missing, in `on_progress` too, this is the call that may still run.
+                if isinstance(error, ConfigError) and not self.link.closed:
+                    raise
+                advice = "The call may still run: send it again with the same key."
+                raise BusUnavailable(f"{error} {advice}", key=request.key) from None
 
     async def wait(self, wait: Wait, timeout: float | None, on_progress: OnProgress | None) -> Result:
         if timeout is None or timeout > 0:
@@ -135,7 +141,7 @@ class Caller:
                 data = encode(request)
         finally:
             throttle.give_back(free_bytes)
-        raise self._unavailable(request.key)
+        raise self._unavailable()
 
     async def _first_answer(
         self, exchange: Exchange, request: CallRequest, left: float, on_progress: OnProgress | None
@@ -151,9 +157,7 @@ class Caller:
                 return answer
         return None
 
-    async def _follow(
-        self, peer: Peer, exchange: Exchange, wait: Wait, on_progress: OnProgress | None, key: str | None = None
-    ) -> CallResult:
+    async def _follow(self, peer: Peer, exchange: Exchange, wait: Wait, on_progress: OnProgress | None) -> CallResult:
         heard_at = asked_at = time.monotonic()
         while True:
             answer = await self._next(exchange, max(0, asked_at + _ASK_AGAIN_AFTER - time.monotonic()), on_progress)
@@ -163,7 +167,7 @@ class Caller:
             if answer is not None:
                 heard_at = now
             elif asked_at - heard_at > self.patience:
-                raise self._unavailable(key)
+                raise self._unavailable()
             if answer is None or now - asked_at > _ASK_AGAIN_AFTER:
                 exchange.send(subjects.request(peer), encode(wait))
                 asked_at = now
@@ -181,9 +185,8 @@ class Caller:
                 await told
         return answer
 
-    def _unavailable(self, key: str | None) -> BusUnavailable:
-        advice = " The call may still run: send it again with the same key." if key else ""
-        return BusUnavailable(f"The bus has not answered for {self.patience:g} s.{advice}", key=key)
+    def _unavailable(self) -> BusUnavailable:
+        return BusUnavailable(f"The bus has not answered for {self.patience:g} s.")
 
     async def _abandon(self, app: Peer, request: CallRequest) -> None:
         abandon = Abandon(

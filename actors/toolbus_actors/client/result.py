@@ -191,3 +191,7 @@ class CallFailed(ToolbusError):
         )
         self.result = result
         self.error = error
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Celery and multiprocessing pickle what a task raises, and the default would pass the text as the result.
+        return type(self), (self.result,), self.__dict__

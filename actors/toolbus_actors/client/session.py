@@ -161,5 +161,9 @@ class Session:
         """As `Bus.input`, for this principal's calls."""
         return await self._caller.input(call_id, self.principal)
 
+    def _like(self, maker: Any) -> "Session":
+        """The same session, on the connection of another bus or session. A blocking twin needs that after a fork."""
+        return Session(maker._caller, self.id, self.principal, self.tools, self.claims)
+
     def _request(self, tool: str, input: Input, until: Until, options: CallOptions) -> CallRequest:
         return Requester(self.id, self.principal, self.tools, self.claims).request(tool, input, until, options)

@@ -29,6 +29,11 @@ _VARIABLES = ("TOOLBUS_DIR", "TOOLBUS_URL", "TOOLBUS_CREDS")
 _CLOSE_WITHIN = 5.0
 
 
+async def _let_finish(tasks: set[asyncio.Task[Any]]) -> None:
+    if tasks:
+        await asyncio.wait(tasks, timeout=1)
+
+
 class _LoopThread:
     """One connection, and the thread that runs it."""
 
@@ -68,6 +73,10 @@ class _LoopThread:
         async with connect() as bus:
             self.connected.set_result(Bound(bus, partial(self._submit, asyncio.get_running_loop())))
             await asyncio.wrap_future(self._stop)
+            # A call that Ctrl-C has just cancelled still has to tell the bus.
+            await _let_finish({task for task in asyncio.all_tasks() if task.cancelling()})
+        # Ending the loop would cancel them, and their errors would then name no key.
+        await _let_finish(asyncio.all_tasks() - {asyncio.current_task()})
 
     def _submit(self, loop: asyncio.AbstractEventLoop, job: Callable[[], Awaitable[Any]]) -> Future[Any]:
         with self._submitting:

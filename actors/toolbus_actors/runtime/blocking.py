@@ -88,7 +88,10 @@ class Blocking:
                 return self._invoke(now, getattr(now.target, name), args, options)
 
             now = self._find()
-            return self._plain(now, invoke(now), invoke)
+            made = invoke(now)
+            # The arguments may be used up or changed by the time that a fork needs the object again.
+            remake = getattr(type(made), "_like", None)
+            return self._plain(now, made, (lambda later: remake(made, later.target)) if remake else invoke)
 
         return method
 

@@ -12,6 +12,8 @@ from toolbus_contracts.errors import ConfigError
 
 # How the permissions that `toolbus permissions` prints name a user's roles.
 _OWN_SUBJECTS = re.compile(r"toolbus\.(app|approver|operator|worker)\.([^.]+)\.[*>]")
+# What a credentials file or a key file holds, as it is or in base64.
+_SECRET = re.compile(r"""password\W*['"]\s*:|SU[A-Z2-7]{56}|[A-Za-z0-9+]{80}""")
 
 
 class Credentials(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, omit_defaults=True):
@@ -70,6 +72,7 @@ def _read(path: Path, *, wants_core: bool) -> Credentials:
             return _of_key(path, wants_core=wants_core)
         found = msgspec.json.decode(text, type=Credentials)
     except OSError as error:
+        _refuse_secret("TOOLBUS_CREDS or creds", str(path))
         raise ConfigError(f"Cannot read the credentials in {path}: {error.strerror}.") from None
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
         raise ConfigError(f"{path} is not a toolbus credentials file in UTF-8: {error}.") from None
@@ -77,9 +80,17 @@ def _read(path: Path, *, wants_core: bool) -> Credentials:
         raise ConfigError(f"{path} must have either a password or a key_file.")
     if found.key_file:
         key_file = path.absolute().parent / os.path.expanduser(found.key_file)
+        if not os.path.exists(key_file):
+            _refuse_secret(f"key_file in {path}", found.key_file)
         read_key(key_file)
         return msgspec.structs.replace(found, key_file=str(key_file))
     return found
+
+
+def _refuse_secret(what: str, path: str) -> None:
+    """Hosting platforms invite putting a file's text in a variable. An error that quoted it would end up in a log."""
+    if _SECRET.search(path):
+        raise ConfigError(f"{what} must be the path of a file, and seems to be its text.") from None
 
 
 def _of_key(path: Path, *, wants_core: bool) -> Credentials:

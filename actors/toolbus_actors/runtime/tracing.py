@@ -51,7 +51,8 @@ A = TypeVar("A", bound=TracedResult)
 def tracer() -> "Tracer | None":
     """None unless the program has set up a provider. If it has not even imported OpenTelemetry, neither does this."""
     trace = sys.modules.get("opentelemetry.trace")
-    if trace is None:
+    # Another thread may be in the middle of importing it.
+    if trace is None or not hasattr(trace, "get_tracer_provider"):
         return None
     provider = trace.get_tracer_provider()
     if isinstance(provider, trace.ProxyTracerProvider | trace.NoOpTracerProvider):

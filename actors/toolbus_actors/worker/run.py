@@ -5,6 +5,7 @@ import inspect
 import logging
 import time
 import traceback
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
@@ -118,10 +119,16 @@ class Run:
             self.control.on_progress_lost()
 
     async def perform(self, threads: anyio.CapacityLimiter) -> RunResult:
-        result = await traced_run(self._job, lambda: self._perform(threads))
+        try:
+            result = await traced_run(self._job, lambda: self._perform(threads))
+        except asyncio.CancelledError:
+            # The worker stops now. A thread runs on, and may outlast the event loop.
+            self.control.stop()
+            raise
+        finally:
+            self.control.progress.close()
         if self.control.provider_state and result.ended == "returned":
             result = replace(result, provider_state=self.control.provider_state)
-        self.control.progress.close()
         produced = self.control.produced
         # The last ones, which include an output that was kept.
         return replace(result, produced=produced[-MAX_PRODUCED:]) if produced else result
@@ -144,7 +151,7 @@ class Run:
             value = (
                 call()
                 if self._tool.is_async
-                else await anyio.to_thread.run_sync(lambda: read_out(call()), abandon_on_cancel=True, limiter=threads)
+                else await anyio.to_thread.run_sync(self._in_thread, call, abandon_on_cancel=True, limiter=threads)
             )
             if inspect.isawaitable(value):
                 # asyncio's timeout cancels once, so a tool's `finally` may still await. anyio's would cancel that too.
@@ -157,6 +164,12 @@ class Run:
         finally:
             self._alarm = None
         return await self._returned(value)
+
+    def _in_thread(self, call: Callable[[], Any]) -> Any:
+        # The way here can be long: another tool may block the event loop, or left-over runs may hold every thread.
+        if self.context.cancelled:
+            raise RunNotStarted("The worker could not start it in time.")
+        return read_out(call())
 
     async def late_result(self) -> RunResult | None:
         """What came of a run after it was reported as lost, if anything."""
