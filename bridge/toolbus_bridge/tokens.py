@@ -27,6 +27,7 @@ class _Payload(msgspec.Struct):
     sub: Text
     chat: Text
     exp: float
+    nbf: float = 0
     claims: dict[str, Any] = {}
     may_call: bool = False
 
@@ -85,10 +86,17 @@ class Tokens:
         if len(token) > MAX_TOKEN_CHARS:
             raise BridgeError("unauthorized")
         try:
-            signed = jwt.decode(token, self._secret, ["HS256"], audience=AUDIENCE, options={"verify_iat": False})
+            # PyJWT's `leeway` would also keep an expired token valid.
+            signed = jwt.decode(
+                token, self._secret, ["HS256"], audience=AUDIENCE, options={"verify_iat": False, "verify_nbf": False}
+            )
             payload = msgspec.convert(signed, _Payload)
         except (jwt.InvalidTokenError, msgspec.ValidationError):
             raise BridgeError("unauthorized") from None
+        if payload.nbf > time.time() + _CLOCK_SKEW:
+            raise BridgeError(
+                "unauthorized", "This token is not valid yet. Check the clock of the server that made it."
+            )
         if payload.exp > time.time() + MAX_LIFETIME + _CLOCK_SKEW:
             raise BridgeError("unauthorized", f"A token may last at most {MAX_LIFETIME} seconds.")
         return Grant(payload.sub, payload.chat, payload.claims, payload.may_call, payload.exp)

@@ -73,6 +73,17 @@ async def test_only_a_short_lived_token_for_a_principal_and_a_chat_is_taken(http
         assert response.status_code == status
 
 
+async def test_a_backends_clock_may_be_a_little_ahead_and_that_lengthens_no_token(http):
+    now = time.time()
+    for changes, status in (
+        ({"nbf": now + 30, "iat": now + 30}, 200),
+        ({"nbf": now + 600}, 401),
+        ({"exp": now - 2}, 401),
+    ):
+        response = await http.post("/v1/tools", json=MANIFEST, headers={"authorization": f"Bearer {signed(**changes)}"})
+        assert response.status_code == status, changes
+
+
 async def test_a_token_is_not_taken_from_a_url_and_is_never_logged(http, page, caplog):
     with caplog.at_level(logging.DEBUG):
         await page.run("chart.broken")
