@@ -1,6 +1,7 @@
 """The text of a node's nats-server config."""
 
 import os
+import re
 from pathlib import Path
 
 from toolbus.deploy.permissions import permissions
@@ -61,6 +62,12 @@ def server_config(plan: Plan, index: int, folder: Path) -> str:
         config["cluster"] = cluster
     config |= {"system_account": "SYS", "accounts": _accounts(plan)}
     return _HEADER + "".join(f"{key}: {_render(value)}\n" for key, value in config.items())
+
+
+def store_dir_in(config: bytes) -> Path | None:
+    """Where a config from `server_config` keeps its store."""
+    found = re.search(rb'^ *store_dir: "(.*)"', config, re.MULTILINE)
+    return found and Path(os.fsdecode(re.sub(rb"\\x([0-9a-f]{2})", lambda x: bytes([int(x[1], 16)]), found[1])))
 
 
 def _accounts(plan: Plan) -> dict[str, object]:

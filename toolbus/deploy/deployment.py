@@ -15,9 +15,9 @@ import msgspec
 from msgspec.structs import replace
 
 from toolbus.deploy import users
-from toolbus.deploy.config import server_config
+from toolbus.deploy.config import server_config, store_dir_in
 from toolbus.deploy.files import explained, locked, make_private_folder, write_private
-from toolbus.deploy.nodes import check_host, check_nodes, loopback_nodes
+from toolbus.deploy.nodes import check_host, check_nodes, is_loopback, loopback_nodes
 from toolbus.deploy.plan import FORMAT, Node, Plan, User, address, node_name
 from toolbus.deploy.tls import Certificates, OwnCertificate, generate_certificates, read_certificates
 from toolbus_actors.runtime.credentials import Credentials
@@ -93,7 +93,7 @@ class Deployment:
         folder = Path(folder).absolute()
         if not cls.exists(folder):
             raise ConfigError(f"{folder} holds no deployment. `toolbus init` makes one.")
-        return cls(folder, _read_plan(folder / PLAN_FILE))
+        return cls(folder, _plan_in(folder))
 
     @staticmethod
     def exists(folder: Path | str) -> bool:
@@ -162,7 +162,7 @@ class Deployment:
     @contextmanager
     def _changing(self) -> Iterator[None]:
         with self._lock():
-            self.plan = _read_plan(self.folder / PLAN_FILE)
+            self.plan = _plan_in(self.folder)
             before = {name: self.credentials(name) for name in self.users}
             yield
             for name, credentials in before.items():
@@ -216,6 +216,20 @@ def _certificates(tls: bool | OwnCertificate, nodes: Sequence[Node]) -> Certific
 
 class _Versioned(msgspec.Struct):
     format: int
+
+
+def _plan_in(folder: Path) -> Plan:
+    """If the folder has moved and the store is on another machine, the servers' paths stay as they were."""
+    plan, home = _read_plan(folder / PLAN_FILE), folder / node_name(0)
+    if plan.server_dir or plan.store_dir or all(is_loopback(node.host) for node in plan.nodes):
+        return plan
+    with explained(f"read {home}"):
+        if (home / "store").exists() or not (home / "nats.conf").exists():
+            return plan
+        store = store_dir_in((home / "nats.conf").read_bytes())
+    # Another path may have been put in by hand.
+    moved = store and store != home / "store" and store.match(f"{home.name}/store")
+    return replace(plan, server_dir=str(store.parents[1])) if store and moved else plan
 
 
 def _read_plan(path: Path) -> Plan:

@@ -40,6 +40,24 @@ def test_the_command_that_init_prints_starts_a_server(folder):
     assert not any(user.password in said for user in deployment.plan.users)
 
 
+@pytest.mark.parametrize(
+    ("nodes", "store_is_here", "stays"),
+    [("nats.internal", False, True), ("nats.internal", True, False), ("127.0.0.1", False, False)],
+)
+def test_a_moved_folder_takes_the_stores_path_along_only_if_the_store_is_not_elsewhere(
+    folder, nodes, store_is_here, stays
+):
+    old, new = folder / 'bü "s', folder / "new"
+    init(f"--dir '{old}' --nodes {nodes}")
+    if store_is_here:
+        (old / "node1/store").mkdir()
+    old.rename(new)
+    for app_name in ("web", "admin"):
+        assert "SIGHUP" in init(f"--dir {new} --app {app_name}")
+        home = f"{folder}/b\\xc3\\xbc \\x22s" if stays else new
+        assert f'store_dir: "{home}/node1/store"' in (new / "node1/nats.conf").read_text()
+
+
 def test_the_same_command_again_touches_no_file(folder):
     command = "--nodes a,b,c --listen 0.0.0.0 --server-dir /etc/bus --store-dir /data --max-store 2gb --worker w=t"
     init(command)
