@@ -2,7 +2,7 @@
 
 import { jsonSchema } from "ai";
 
-import { BusUnavailable, CallFailed } from "./errors.js";
+import { BusUnavailable, CallFailed, ToolbusError } from "./errors.js";
 import { checkedText, defaultKey } from "./keys.js";
 import { offeredSchema } from "./schema.js";
 import { Places, answeredCalls, withoutDenial } from "./transcript.js";
@@ -141,7 +141,13 @@ class Turn {
   async #answer(call, approved, signal, message) {
     const found = await this.#send("lookUp", call, signal);
     if (found.state !== "awaiting-approval") return found;
-    if (found.approver === "principal") return this.#session.decide(found.callId, approved, { message });
+    if (found.approver === "principal") {
+      return this.#session.decide(found.callId, approved, { message }).catch((error) => {
+        // Another answer came first, and now the call waits for an operator.
+        if (!(error instanceof ToolbusError && error.code === "forbidden")) throw error;
+        return this.#session.wait(found.callId, { until: "accepted" });
+      });
+    }
     // Without a provenance it was met through a business id, and is not this turn's to cancel.
     return approved || !found.provenance ? found : this.#session.cancel(found.callId);
   }

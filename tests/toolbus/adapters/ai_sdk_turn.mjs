@@ -14,13 +14,23 @@ function refuse() {
   throw new Error("The page has gone.");
 }
 
-async function turn({ session: id, tools, responses = [], chat, earlier = [], ends, askAbove, byOrder, window, deaf, history, options }) {
+async function turn({ session: id, tools, responses = [], chat, earlier = [], ends, askAbove, byOrder, window, deaf, history, overtakenWith, options }) {
   stop = new AbortController();
   const script = responses.map((calls) => [...calls.map((each) => call(...each)), ...(ends ? [finish(ends)] : [])]);
   const model = modelThatCalls(...script);
   const progress = [];
   const ui = [...earlier, { role: "user", parts: [{ type: "text", text: "Go." }] }, ...(chat ? [chat] : [])];
-  const scope = await toolScope(bus.session(id, { principal: "ann", tools }), {
+  const session = bus.session(id, { principal: "ann", tools });
+  if (overtakenWith) {
+    // Another window approves a changed input just after the scope has looked the call up.
+    const lookUp = session.lookUp.bind(session);
+    session.lookUp = async (...given) => {
+      const found = await lookUp(...given);
+      await session.decide(found.callId, true, { input: overtakenWith });
+      return found;
+    };
+  }
+  const scope = await toolScope(session, {
     turn: "t",
     messages: history ?? (await convertToModelMessages(ui)),
     model,

@@ -8,6 +8,7 @@ import anyio
 import pytest
 from anyio.streams.buffered import BufferedByteReceiveStream
 
+import toolbus
 from toolbus.adapters.provider import offered_schema
 from toolbus_actors.client.scope import ToolCall, ToolScope, default_key
 
@@ -32,14 +33,14 @@ class Backend:
     async def turn(self, session, *responses, **more):
         return await self.ask({"session": session.id, "tools": session.tools, "responses": responses, **more})
 
-    async def answer(self, session, chat, approved, earlier=(), **changes):
+    async def answer(self, session, chat, approved, earlier=(), more=None, **changes):
         parts = [
             part | {"state": "approval-responded", "approval": part["approval"] | {"approved": approved}} | changes
             if part.get("state") == "approval-requested"
             else part
             for part in chat["parts"]
         ]
-        return (await self.turn(session, chat=chat | {"parts": parts}, earlier=earlier))["told"]
+        return (await self.turn(session, chat=chat | {"parts": parts}, earlier=earlier, **more or {}))["told"]
 
 
 @pytest.fixture(scope="module")
@@ -134,6 +135,22 @@ async def test_a_denial_reaches_the_bus_and_a_late_one_does_not_hide_the_effect(
     chat = (await node.turn(late, [DELETE]))["chat"]
     await shop.bus.approve((await shop.bus.calls(session=late.id))[0].call_id, by="ops")
     assert await node.answer(late, chat, False) == ["deleted"]
+
+
+async def test_a_yes_for_a_call_that_went_to_an_operator_meanwhile_gives_the_parked_call(testbed, node_project):
+    worker = toolbus.Worker("bank")
+    worker.add_tool(lambda *_: 1, name="pay", description="Pay.", effect="destructive", input_schema={"type": "object"})
+    (policy := testbed.folder / "policy.toml").write_text(
+        '[[rule]]\ntools = ["pay"]\nwhen = "has(input.tip)"\ndecision = "ask"\napprover = "operator"\n'
+        '[[rule]]\ntools = ["pay"]\ndecision = "ask"\napprover = "principal"\n'
+    )
+    session = (await testbed.start(worker, policy=policy)).session("s", principal="ann", tools=["pay"])
+    command = ["node", node_project / "ai_sdk_turn.mjs"]
+    async with await anyio.open_process(command, env=os.environ | testbed.env, stderr=None) as process:
+        node = Backend(process)
+        chat = (await node.turn(session, [("pay", {}, "p")]))["chat"]
+        [told] = await node.answer(session, chat, True, more={"overtakenWith": {"tip": 1}})
+    assert (told["status"], told["edited_input"]) == ("awaiting-approval", {"tip": 1})
 
 
 async def test_an_edit_a_denials_message_and_a_warning_reach_the_model_as_in_python(shop, node):
