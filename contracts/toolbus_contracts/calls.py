@@ -134,6 +134,8 @@ class CallResult(Answer, frozen=True, kw_only=True):
     approval_message: str = ""
     # While it waits for approval: the limits that it would pass.
     parked_by: tuple[str, ...] = ()
+    # While it waits for approval: 1, and one more each time that it is parked again after an approval.
+    parking: int = 0
     tried: list[ModelAttempt] = []
     session: str = ""
     component: Component | None = None
@@ -207,6 +209,8 @@ class Decide(AboutCall, frozen=True, kw_only=True):
     input: msgspec.Raw = NULL
     # With a denial: what the caller and the model are told.
     message: Note = ""
+    # The `parking` of the result that the approver read. Without it, an approval passes only what the first one showed.
+    parking: Annotated[int, Meta(ge=1)] | None = None
     # Tells a resend from a second answer.
     request_id: Token | None = None
 
@@ -250,6 +254,8 @@ class Resolve(AboutCall, frozen=True, kw_only=True):
     ran: Ran = "maybe"
     reason: Note = ""
     force: bool = False
+    # The operator knows that the call, once `unknown`, has been settled as failed, and says that it had no effect.
+    overrule: bool = False
 
 
 class Abandon(Message, frozen=True, kw_only=True):

@@ -94,7 +94,7 @@ async def test_policy_judges_the_changed_input_and_nobody_approves_one_that_they
     assert (result.error.code, result.error.message) == ("policy-denied", "At most 100.")
     result = await session.approve(raised.call_id, input={"name": "raised", "size": 51})
     assert (result.state, result.approver) == ("awaiting-approval", "operator")
-    with pytest.raises(toolbus.AlreadyDecided, match="ann changed this call's input"):
+    with pytest.raises(toolbus.AlreadyDecided, match="ann already approved this call with a changed input"):
         await bus.approve(raised.call_id, by="dana")
     await bus.approve(raised.call_id, by="dana", input=await bus.input(raised.call_id))
     assert len((await bus.wait(raised.call_id)).output) == 51

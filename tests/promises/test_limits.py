@@ -163,11 +163,56 @@ async def test_a_parked_call_is_judged_again_and_an_operator_lets_it_pass_only_t
     with pytest.raises(toolbus.Forbidden):
         await session.approve(large.call_id)
     await bank.restart(cold=True)
-    await bus.approve(early.call_id, by="ops")
+    await bus.approve(early.call_id, by="ops", parking=again.parking)
     assert (await bus.wait(early.call_id)).ok
     denied = await bus.approve(large.call_id, by="ops")
     assert (ending(denied), denied.error.limit) == (EXCEEDED, "hard")
     assert bank.paid["ann"] == await bank.used("soft") == await bank.used("hard") == 130
+
+
+async def test_an_approval_passes_a_limit_that_parked_the_call_again_only_if_it_names_that_parking(bank):
+    bus = await bank.open(cap("soft", "pay", over="ask"), "pay")
+    session = bank.session()
+    raced, edited = [(await session.call("pay", {"cents": 70}, needs_approval=True)).call_id for _ in range(2)]
+    assert (await bank.call("pay", 60)).ok
+
+    async def approve(call_id, **how):
+        try:
+            return (await bus.approve(call_id, **how)).state
+        except toolbus.AlreadyDecided:
+            return "too late"
+
+    answers = await together(approve(raced, by="dana"), approve(raced, by="eli"))
+    assert sorted(answers) == ["awaiting-approval", "too late"]
+    answers = [await approve(edited, by="dana", input={"cents": 80}) for _ in range(2)]
+    assert answers == ["awaiting-approval", "too late"]
+    await bank.restart(cold=True)
+    for stale in (None, 1):
+        with pytest.raises(toolbus.AlreadyDecided, match=r"parked again, over the limit soft.*parking 2"):
+            await bus.approve(raced, by="eli", parking=stale)
+    with pytest.raises(toolbus.WrongState):
+        await bus.approve(raced, by="eli", parking=3)
+    assert bank.paid["ann"] == 60
+    for call_id in (raced, edited):
+        await bus.approve(call_id, by="eli", parking=(await bus.wait(call_id, 0)).parking)
+        assert (await bus.wait(call_id)).ok
+    assert bank.paid["ann"] == 210
+
+    # This limit was on show from the start.
+    known = await session.call("pay", {"cents": 1}, needs_approval=True)
+    assert (known.parked_by, (await session.approve(known.call_id)).parking) == (("soft",), 2)
+    assert await approve(known.call_id, by="dana") != "too late"
+
+
+async def test_no_effect_gives_back_what_a_colleague_has_settled_only_if_it_overrules_them(bank):
+    bus = await bank.open(cap("pay"), "pay")
+    call_id = (await bank.call("pay", 40, how="unsure")).call_id
+    await bus.resolve(call_id, state="failed", ran="yes", by="dana")
+    with pytest.raises(toolbus.AlreadyDecided, match="dana already resolved"):
+        await bus.resolve(call_id, state="failed", ran="no", by="eli")
+    assert await bank.used("pay") == 40
+    await bus.resolve(call_id, state="failed", ran="no", by="eli", overrule=True)
+    assert await bank.used("pay") == 0
 
 
 async def test_calls_wait_for_a_window_without_a_slot_and_hold_up_no_other_count(bank):

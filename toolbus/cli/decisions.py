@@ -31,6 +31,10 @@ def approve(
     input: Annotated[
         str | None, typer.Option(metavar="JSON", help=f"The whole input for the tool to get instead: {FORMS}.")
     ] = None,
+    parking: Annotated[
+        int | None,
+        typer.Option(metavar="N", min=1, help="For a call that was parked again: which time, counted from 1."),
+    ] = None,
     by: By = None,
     reason: Reason = "",
     wait: Wait = False,
@@ -40,12 +44,13 @@ def approve(
 ) -> None:
     """Let a call that waits for approval run, if policy still agrees. `toolbus calls CALL_ID` shows its input.
 
-    If someone else has answered first, nothing is recorded, and the error says who.
+    If someone else has answered first, nothing is recorded, and the error says who. If the call was then parked
+    again, by a limit or with a changed input, read it again and pass the `--parking` that the error names.
     """
     changed = None if input is None else json_text(input)
 
     async def work(bus: Bus) -> Result:
-        result = await bus.approve(call_id, by=name_of(by), input=changed, reason=reason)
+        result = await bus.approve(call_id, by=name_of(by), input=changed, reason=reason, parking=parking)
         return await bus.wait(call_id, until="parked") if wait else result
 
     result = with_bus(url, creds, work)
@@ -102,6 +107,9 @@ def resolve(
         typer.Option(help="Whether a failure's tool ran: no, yes or maybe (the default). `no` frees its business id."),
     ] = None,
     force: Annotated[bool, typer.Option("--force", help="Even though its worker is still running it.")] = False,
+    overrule: Annotated[
+        bool, typer.Option("--overrule", help="With `--ran no`: even though it has been settled since it was unknown.")
+    ] = False,
     by: By = None,
     reason: Reason = "",
     json: Json = False,
@@ -120,7 +128,14 @@ def resolve(
 
     async def work(bus: Bus) -> Result:
         return await bus.resolve(
-            call_id, state=state, by=name_of(by), output=value, ran=ran or "maybe", reason=reason, force=force
+            call_id,
+            state=state,
+            by=name_of(by),
+            output=value,
+            ran=ran or "maybe",
+            reason=reason,
+            force=force,
+            overrule=overrule,
         )
 
     print_result(with_bus(url, creds, work), json=json)

@@ -59,6 +59,7 @@ def print_result(result: Result, *, json: bool) -> None:
         fields += ("tried",) if result.tried else ()
         fields += ("edited_input",) if result.edited_input is not None else ()
         fields += ("parked_by",) if result.parked_by else ()
+        fields += ("parking",) if result.parking > 1 else ()
         fields += ("waiting_for",) if result.waiting_for else ()
         print(as_json({name: msgspec.to_builtins(getattr(result, name)) for name in fields}))
         return
@@ -89,7 +90,8 @@ def _waiting_for(reason: WaitingFor) -> str:
 def _explanation(result: Result) -> str:
     if result.state == "awaiting-approval":
         over = f": over the limit {', '.join(result.parked_by)}" if result.parked_by else ""
-        return f"{over}. To let it run: toolbus approve {result.call_id}"
+        again = f" --parking {result.parking}" if result.parking > 1 else ""
+        return f"{over}. To let it run: toolbus approve {result.call_id}{again}"
     if result.error is None:
         return ""
     said = f": {result.error.code}: {result.error.message}"

@@ -77,17 +77,12 @@ def _decided(record: CallRecord) -> tuple[str, str] | None:
 
 
 async def approve(visit: Visit) -> Response:
-    """The form names the input if the approver has changed it, or if an earlier one has."""
+    """The form names the parking that its page showed, and the input if the approver has changed it."""
     by, reason, input = visit.visitor.name, visit.form.get("reason", ""), visit.typed("input") or None
 
-    async def send(history: History) -> Result:
-        # An approved call may be parked again, by a limit that the page did not name. This approval would pass it.
-        answers = list(filter(None, map(_decided, history.records)))
-        if answers and str(len(answers)) != visit.form.get("answers"):
-            state = history.call.state
-            now = "It waits for another approval: read why." if history.call.approver else f"Its state is {state}."
-            raise AlreadyDecided("{} already {}. ".format(*answers[-1]) + now)
-        return await visit.bus.approve(visit.call_id, by=by, input=input, reason=reason)
+    async def send(_: History) -> Result:
+        parking = int(visit.form.get("parking", "1"))
+        return await visit.bus.approve(visit.call_id, by=by, input=input, reason=reason, parking=parking)
 
     return await _act(visit, send, _decided, call_page.change if input else call_page.call)
 
@@ -114,15 +109,14 @@ async def resolve(visit: Visit) -> Response:
         raise HTTPException(400, "Choose how the call ended.")
     state, ran = _ENDINGS[form["ending"]]
 
-    async def send(history: History) -> Result:
+    async def send(_: History) -> Result:
         # For a failure the field is hidden, and still sends what was typed into it.
         output = visit.typed("output").encode() if state == "succeeded" else b""
         check_size(output, 768 * KIB)
         return await visit.bus.resolve(
             visit.call_id,
             state=state,
-            # Said of a call that has failed since the page was made, "no" would overrule that and free its business id.
-            ran=ran if history.call.state == "unknown" else "maybe",
+            ran=ran,
             output=parse_json(output or b"null", 100),
             by=visit.visitor.name,
             reason=form.get("reason", ""),

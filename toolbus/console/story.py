@@ -38,7 +38,6 @@ class Story:
         self.first = self._all(records.Opening)[0]
         self.accepted = self._last(records.Accepted)
         edit = next((each.edit for each in reversed(self._all(records.Decided)) if each.edit), None)
-        # An approval of a changed input has to name that input.
         self.edited_input = bytes(edit.input).decode() if edit else None
         self.original = self.accepted
         if edit and self.accepted:

@@ -110,7 +110,9 @@ class Bus:
         """The input that a call's tool gets: with defaults filled in, and as an approver may have changed it."""
         return await self._caller.input(call_id)
 
-    async def approve(self, call_id: str, *, by: str, input: Input = None, reason: str = "") -> Result:
+    async def approve(
+        self, call_id: str, *, by: str, input: Input = None, reason: str = "", parking: int | None = None
+    ) -> Result:
         """Let a parked call run, if policy still agrees.
 
         Args:
@@ -118,12 +120,14 @@ class Bus:
             input: A whole input for the tool to get instead. It is validated, and judged by policy and limits, as a new
                 one would be. It may not change the call's lane or business id.
             reason: For the history, which only operators read.
+            parking: The `parking` of the result that the approver was shown. A call may be parked again after an
+                approval. Without this, no limit or change of input that came after the first parking is approved.
 
         Raises:
             AlreadyDecided: Another answer, a cancel or the expiry came first. The text says which, and who.
             RequestRejected: `input` cannot be used. The call still waits.
         """
-        return await self._caller.act(answer(call_id, True, by, input, reason=reason))
+        return await self._caller.act(answer(call_id, True, by, input, reason=reason, parking=parking))
 
     async def deny(self, call_id: str, *, by: str, message: str = "", reason: str = "") -> Result:
         """End a parked call. The caller and the model are told `message`; only operators see `reason`.
@@ -149,15 +153,26 @@ class Bus:
         ran: Ran = "maybe",
         reason: str = "",
         force: bool = False,
+        overrule: bool = False,
     ) -> Result:
         """Settle an `unknown` call. For operators. Raises AlreadyDecided if it has been settled meanwhile.
 
         `state="failed", ran="no"` says that it had no effect, which frees its business id. That can also be said of a
-        call that has already failed or been cancelled. `force` resolves it even while its worker is running it.
+        call that has already failed or been cancelled. If that call was `unknown` first, it takes `overrule`, since
+        whoever settled it may know more. `force` resolves a call even while its worker is running it.
         """
         encoded = msgspec.Raw(to_json(output))
         return await self._caller.act(
-            Resolve(call_id=call_id, state=state, by=by, output=encoded, ran=ran, reason=reason, force=force)
+            Resolve(
+                call_id=call_id,
+                state=state,
+                by=by,
+                output=encoded,
+                ran=ran,
+                reason=reason,
+                force=force,
+                overrule=overrule,
+            )
         )
 
     async def signal(self, call_id: str, name: str, value: Any = None, key: str | None = None) -> Result:

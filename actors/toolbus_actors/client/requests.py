@@ -126,6 +126,7 @@ def answer(
     principal: str | None = None,
     reason: str = "",
     message: str = "",
+    parking: int | None = None,
 ) -> Decide:
     """The request that approves or denies a call."""
     try:
@@ -146,6 +147,8 @@ def answer(
         reason=reason,
         input=edit,
         message=message,
+        # A result that was not parked has 0.
+        parking=parking or None,
         request_id=os.urandom(12).hex(),
     )
 

@@ -125,6 +125,11 @@ class Result:
         return self._sent.parked_by
 
     @property
+    def parking(self) -> int:
+        """While the state is `awaiting-approval`: 1, and one more each time it is parked again. `approve` takes it."""
+        return self._sent.parking
+
+    @property
     def approval_message(self) -> str:
         """While the state is `awaiting-approval`: the `message` of the policy rule that asks, if it has one."""
         return self._sent.approval_message

@@ -51,7 +51,7 @@ class BusMethods(Blocking):
     def input(self, call_id: str) -> dict[str, Any]:
         """The input that a call's tool gets: with defaults filled in, and as an approver may have changed it."""
 
-    def approve(self, call_id: str, *, by: str, input: Input=None, reason: str='') -> Result:
+    def approve(self, call_id: str, *, by: str, input: Input=None, reason: str='', parking: int | None=None) -> Result:
         """Let a parked call run, if policy still agrees.
 
         Args:
@@ -59,6 +59,8 @@ class BusMethods(Blocking):
             input: A whole input for the tool to get instead. It is validated, and judged by policy and limits, as a new
                 one would be. It may not change the call's lane or business id.
             reason: For the history, which only operators read.
+            parking: The `parking` of the result that the approver was shown. A call may be parked again after an
+                approval. Without this, no limit or change of input that came after the first parking is approved.
 
         Raises:
             AlreadyDecided: Another answer, a cancel or the expiry came first. The text says which, and who.
@@ -77,11 +79,12 @@ class BusMethods(Blocking):
         A flow may first undo its work. With `force`, which is for operators, it ends without that.
         """
 
-    def resolve(self, call_id: str, *, state: Literal['succeeded', 'failed'], by: str, output: Any=None, ran: Ran='maybe', reason: str='', force: bool=False) -> Result:
+    def resolve(self, call_id: str, *, state: Literal['succeeded', 'failed'], by: str, output: Any=None, ran: Ran='maybe', reason: str='', force: bool=False, overrule: bool=False) -> Result:
         """Settle an `unknown` call. For operators. Raises AlreadyDecided if it has been settled meanwhile.
 
         `state="failed", ran="no"` says that it had no effect, which frees its business id. That can also be said of a
-        call that has already failed or been cancelled. `force` resolves it even while its worker is running it.
+        call that has already failed or been cancelled. If that call was `unknown` first, it takes `overrule`, since
+        whoever settled it may know more. `force` resolves a call even while its worker is running it.
         """
 
     def signal(self, call_id: str, name: str, value: Any=None, key: str | None=None) -> Result:

@@ -1,7 +1,7 @@
 """An approver's answer to a parked call. The first one wins, and whoever comes later is told what happened."""
 
 from toolbus_contracts.calls import Approver, Decide
-from toolbus_contracts.errors import AlreadyDecided, Forbidden, failure
+from toolbus_contracts.errors import AlreadyDecided, Forbidden, WrongState, failure
 from toolbus_contracts.lifecycle.records import Decided, Edit
 from toolbus_contracts.lifecycle.rules import Records, end
 from toolbus_contracts.lifecycle.state import Call
@@ -18,14 +18,27 @@ def counts(call: Call, now: float, request: Decide, authority: Approver, via: st
         raise AlreadyDecided(_what_happened(call, request))
     if call.approver == "operator" and authority != "operator":
         raise Forbidden("Only an operator may answer for this call.")
-    if request.approve and call.edited_input is not None and not request.has_input:
-        # It was parked again after the change. This approver may have been looking at the input from before.
-        editor = next(each for each in reversed(call.decisions) if each.edit)
-        raise AlreadyDecided(
-            f"{_name(editor.by, request)} changed this call's input. "
-            "Read it again, and pass the input that you approve along with your approval."
-        )
+    if request.parking and request.parking > call.parking:
+        raise WrongState(f"This call waits in parking {call.parking}, and has had no parking {request.parking}.")
+    if request.approve and not _has_seen(call, request):
+        raise AlreadyDecided(_why_parked_again(call, request))
     return True
+
+
+def _has_seen(call: Call, request: Decide) -> bool:
+    """An approver who names no parking may have read only the first: its input, and the limits that it named."""
+    if request.parking:
+        return request.parking == call.parking
+    return (call.edited_input is None or request.has_input) and set(call.parked_by) <= set(call.accepted.parked_by)
+
+
+def _why_parked_again(call: Call, request: Decide) -> str:
+    changed = " with a changed input" if call.edited_input is not None else ""
+    over = f", over the limit {', '.join(call.parked_by)}" if call.parked_by else ""
+    return (
+        f"{_name(call.decisions[-1].by, request)} already approved this call{changed}, and it was parked again{over}. "
+        f"Read it again, and then approve parking {call.parking}."
+    )
 
 
 def decide(call: Call, now: float, request: Decide, authority: Approver, via: str, edit: Edit | None = None) -> Records:

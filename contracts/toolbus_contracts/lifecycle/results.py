@@ -35,6 +35,7 @@ def result_of(call: Call, *, replayed: bool = False, alias: Aliased | None = Non
         approver=call.approver,
         approval_message=call.approval_message if call.approver else "",
         parked_by=call.parked_by if call.approver else (),
+        parking=call.parking,
         tried=list(call.tried),
         session=(alias or accepted).session,
         component=None if alias else accepted.component,

@@ -76,6 +76,7 @@ class Call(msgspec.Struct, eq=False):
     cancelled_by: str | None = None
     outcome: Finished | None = None
     cleared: Cleared | None = None
+    was_unknown: bool = False
     # What `reconcile` has raised so far.
     inconclusive: tuple[str, ...] = ()
     # Its worker reported after it had been resolved, and whether that spoke against the resolution.
@@ -144,6 +145,11 @@ class Call(msgspec.Struct, eq=False):
         ):
             return state
         return "settled"
+
+    @property
+    def parking(self) -> int:
+        """Which request for approval it waits on, counted from 1. 0 if it waits on none."""
+        return len(self.decisions) + 1 if self.approver else 0
 
     @property
     def rechecking(self) -> bool:
@@ -232,6 +238,7 @@ class Call(msgspec.Struct, eq=False):
                     self._end_attempt(record.error.code)
                 self.state, self.outcome, self.held, self.approver = record.state, record, record.held, None
                 self.backing_off = False
+                self.was_unknown |= record.state == "unknown"
                 if record.by is not None:
                     # Whoever resolves a call speaks of all its runs.
                     self.may_have_acted = False

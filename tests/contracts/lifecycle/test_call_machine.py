@@ -21,6 +21,7 @@ from toolbus_contracts.lifecycle.records import (
     BackingOff,
     Decided,
     Edit,
+    Finished,
     Joined,
     LateResult,
     Released,
@@ -110,7 +111,7 @@ class CallMachine(RuleBasedStateMachine):
             elif step == "allowed" and self.call.rechecking:
                 self.policy_answers_again("allow", "operator")
             elif step == "resolved":
-                self.resolve("failed", "no", False)
+                self.resolve("failed", "no", False, False)
             elif step in ("started", "busy") and self.call.stage == "runnable":
                 self.start("busy" if step == "busy" else data.draw(endings))
             elif step == "lost" and self.call.held:
@@ -292,13 +293,19 @@ class CallMachine(RuleBasedStateMachine):
             assert self.call.wait_ends >= self.call.accepted.expires_at or not self.call.accepted.patient
 
     @precondition(lambda self: self.runs)
-    @rule(state=st.sampled_from(["succeeded", "failed"]), ran=st.sampled_from(["no", "maybe"]), force=st.booleans())
-    def resolve(self, state, ran, force):
+    @rule(
+        state=st.sampled_from(["succeeded", "failed"]),
+        ran=st.sampled_from(["no", "maybe"]),
+        force=st.booleans(),
+        overrule=st.booleans(),
+    )
+    def resolve(self, state, ran, force, overrule):
         call = self.call
-        request = Resolve(call_id="x", state=state, ran=ran, by="ops", reason=SECRET, force=force)
+        request = Resolve(call_id="x", state=state, ran=ran, by="ops", reason=SECRET, force=force, overrule=overrule)
         no_effect = (state, ran) == ("failed", "no")
         clears = no_effect and call.state in ("failed", "cancelled") and not call.frees_business_id
         clears &= not any(isinstance(each, LateResult) and each.contradicts for each in self.records)
+        clears &= overrule or not any(isinstance(each, Finished) and each.state == "unknown" for each in self.records)
         may = (call.state == "unknown" or clears) and (force or not call.held)
         try:
             assert bool(self.store(resolutions.resolve(call, self.now, request, "", worker_alive=call.held))) == may

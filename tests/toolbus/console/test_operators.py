@@ -74,7 +74,8 @@ async def test_an_approval_passes_no_limit_that_its_page_did_not_show(page, scen
     await expect(page.get_by_text("Over limit")).to_have_count(0)
     await scene.bus.approve(first, by="grace")
     print_result(await scene.bus.approve(second, by="grace"), json=False)
-    assert "awaiting-approval: over the limit daily-refunds." in capsys.readouterr().err
+    said = f"over the limit daily-refunds. To let it run: toolbus approve {second} --parking 2"
+    assert said in capsys.readouterr().err
     card = page.locator("article", has_text='"V-2"')
     await press(card, "Approve")
     await expect(page.locator("#notice")).to_contain_text("Nothing was recorded. grace already approved")
