@@ -16,6 +16,7 @@ import msgspec
 from toolbus_contracts.calls import MAX_CLAIMS_BYTES
 from toolbus_contracts.errors import Failure, failure
 from toolbus_contracts.values.forms import simplified
+from toolbus_contracts.values.records import may_hold_pydantic_dataclass, with_pydantic_dumped
 from toolbus_contracts.values.tables import as_object
 
 MAX_CLAIMS_DEPTH = 32
@@ -239,9 +240,14 @@ def to_json(value: Any) -> bytes:
     try:
         try:
             data = _encode(value)
+            if (
+                may_hold_pydantic_dataclass(value, data)
+                and (new := with_pydantic_dumped(value, simplified)) is not value
+            ):
+                data = _encode(value := new)
         except (TypeError, UnicodeEncodeError):
             # Converted just once, since an iterator cannot be read again.
-            value = _to_builtins(value)
+            value = _to_builtins(with_pydantic_dumped(value, simplified))
             try:
                 data = _encode(value)
             except (TypeError, UnicodeEncodeError):

@@ -237,6 +237,7 @@ class Run:
             output = _encoded(declared := rows_as_declared(value, self._tool.spec.output_schema))
             if len(output) <= job.max_output_bytes:
                 output = msgspec.Raw(self._tool.numbers.mended(declared, bytes(output)))
+            output = msgspec.Raw(self._tool.fields.trimmed(declared, bytes(output)))
             for_model = _encoded(project(value)) if project else NULL
         except (Exception, SystemExit) as error:
             return RunResult(run=job.run, ended="invalid-output", detail=describe(error))

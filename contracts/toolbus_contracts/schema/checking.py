@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cached_property, lru_cache
-from typing import Any, get_args
+from typing import Any, TypeVar, get_args
 
 import jsonschema_rs
 import msgspec
@@ -23,6 +23,8 @@ from toolbus_contracts.settings import Settings
 from toolbus_contracts.subjects import NAME, NAME_RULE
 from toolbus_contracts.tools import SESSION, Effect, ToolSpec, names_sender, template_fields
 from toolbus_contracts.wire import Seconds
+
+T = TypeVar("T")
 
 _MAX_SCHEMA_DEPTH = 100
 _MAX_TEMPLATE_CHARS = 512
@@ -101,7 +103,7 @@ class Schema:
                 )
         return None
 
-    def with_defaults(self, value: dict[str, Any]) -> dict[str, Any]:
+    def with_defaults(self, value: T) -> T:
         """A valid input as its tool will get it; the very same object if that changes nothing.
 
         Defaults are filled in, decimal strings become numbers and UUIDs lower case. Raises InputProblem if the
@@ -109,7 +111,7 @@ class Schema:
         """
         if not self.changes_input:
             return value
-        filled: dict[str, Any] = self._filler.filled(value)
+        filled: T = self._filler.filled(value)
         if filled is not value and not self._validator.is_valid(filled):
             # Defaults can clash with a rule such as `oneOf`. The tool is promised valid input, so they give way.
             filled = self._filler.filled(value, defaults=False)

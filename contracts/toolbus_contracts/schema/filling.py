@@ -11,6 +11,7 @@ import msgspec
 from toolbus_contracts.inputs import InputProblem, parse_json, to_json
 from toolbus_contracts.schema.errors import Path, json_path
 from toolbus_contracts.schema.graph import Place, SchemaGraph
+from toolbus_contracts.values.records import SAME_KEY
 from toolbus_contracts.wire import MAX_MESSAGE_BYTES
 
 DECIMAL_PATTERN = r"^-?[0-9]{1,40}(\.[0-9]{1,40})?([eE][-+]?[0-9]{1,2})?$"
@@ -42,6 +43,7 @@ class _Step:
 
     decimal: bool = False
     uuid: bool = False
+    uuid_keys: bool = False
     defaults: dict[str, bytes] = field(default_factory=dict)
     also: list[str] = field(default_factory=list)
     # For each anyOf and oneOf: its alternatives, with the types that each allows.
@@ -85,6 +87,7 @@ class Filler:
 
         names = place.keywords.get("properties", {})
         step = _Step(decimal=_is_decimal(place), uuid=_is_uuid(place), declared=frozenset(names))
+        step.uuid_keys = _is_uuid(place.at("propertyNames"))
         for name in names:
             child = place.at("properties", name)
             if child.pointer not in busy:
@@ -158,6 +161,10 @@ class _Walk:
         return next((pointer for pointer in rivals if self._graph.validator(pointer).is_valid(value)), last)
 
     def _object(self, step: _Step, value: dict[str, Any], path: Path) -> dict[str, Any]:
+        if step.uuid_keys and any(name != name.lower() for name in value):
+            if len(lowered := {name.lower(): part for name, part in value.items()}) < len(value):
+                raise InputProblem(f"{json_path(path)}: {SAME_KEY}.")
+            value = lowered
         changes = {}
         if step.properties or step.other_properties:
             for name, old in value.items():

@@ -13,6 +13,7 @@ import msgspec
 from toolbus_contracts.inputs import to_json
 from toolbus_contracts.schema.graph import Place, SchemaGraph
 from toolbus_contracts.values.forms import simplified
+from toolbus_contracts.values.records import with_pydantic_dumped
 
 # How an output schema says Decimal.
 DECIMAL_PATTERN = r"^-?[0-9]"
@@ -34,7 +35,9 @@ class DeclaredNumbers:
             return data
         # An iterator inside the value has been used up. It now gives nothing or, if it is a cursor, may raise.
         try:
-            plain = msgspec.to_builtins(value, enc_hook=simplified, builtin_types=[Decimal, msgspec.Raw])
+            plain = msgspec.to_builtins(
+                with_pydantic_dumped(value, simplified), enc_hook=simplified, builtin_types=[Decimal, msgspec.Raw]
+            )
         except Exception:
             return data
         return to_json(self._fitted(plain, [self._graph.root])) if to_json(plain) == data else data

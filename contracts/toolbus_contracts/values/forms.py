@@ -15,6 +15,7 @@ from operator import attrgetter, methodcaller
 from typing import Any
 
 from toolbus_contracts.values import tables
+from toolbus_contracts.values.records import with_pydantic_dumped
 
 Form = Callable[[Any], Any]
 
@@ -125,7 +126,7 @@ def simplified(value: Any) -> Any:
     """msgspec's `enc_hook`."""
     if (form := form_of(value.__class__)) is None:
         raise TypeError(f"a value of type {type(value).__name__} is not JSON")
-    return form(value)
+    return form(value) if form is _pydantic else with_pydantic_dumped(form(value), simplified)
 
 
 def read_out(value: Any) -> Any:

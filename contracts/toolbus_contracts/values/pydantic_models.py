@@ -13,14 +13,23 @@ from typing import Any, TypeVar
 
 import msgspec
 import pydantic
-from pydantic_core import PydanticSerializationUnexpectedValue, SchemaSerializer, SchemaValidator, core_schema
+from pydantic_core import (
+    PydanticCustomError,
+    PydanticSerializationUnexpectedValue,
+    SchemaSerializer,
+    SchemaValidator,
+    core_schema,
+)
 
 from toolbus_contracts.inputs import check_finite, to_json
 from toolbus_contracts.values.pydantic_unions import narrowed
+from toolbus_contracts.values.records import SAME_KEY
 
 T = TypeVar("T")
 Node = dict[str, Any]
 
+# In the metadata of a default that the input schema states.
+FILLED_IN = "toolbus_filled_in"
 # The kinds of node that toolbus writes, with the type of each and the settings that leave it to pydantic.
 _WRITTEN_HERE: dict[str, tuple[type, tuple[str, ...]]] = {
     "any": (object, ("ser_json_bytes", "ser_json_timedelta", "ser_json_temporal")),
@@ -32,15 +41,18 @@ _WRITTEN_HERE: dict[str, tuple[type, tuple[str, ...]]] = {
 }
 # Keys of a node that hold the user's own values, or no schema of a value.
 _OPAQUE = {"config", "default", "expected", "function", "members", "metadata", "serialization"}
+_ONE_SPELLING = {None, "any", "str", "int", "enum", "literal"}
 _HAS_FIELDS = {"model-fields", "dataclass-args", "typed-dict"}
 
 
-def dumped(value: Any) -> Any:
+def dumped(value: Any, *, as_input: bool = False) -> Any:
+    """Plain values. `as_input` leaves out computed fields, which no input may hold."""
     kind: Any = type(value)
     if not dumps_itself(kind):
-        return _serializer_of(kind).to_python(value, mode="json", by_alias=True, fallback=_plain)
+        return _serializer_of(kind).to_python(value, mode="json", by_alias=True, round_trip=as_input, fallback=_plain)
     check_finite(msgspec.to_builtins(value.model_dump(), enc_hook=lambda _: None, builtin_types=[Decimal]))
-    return value.model_dump(mode="json", by_alias=True, fallback=_plain)
+    options = {"round_trip": True} if as_input else {}
+    return value.model_dump(mode="json", by_alias=True, fallback=_plain, **options)
 
 
 def dumps_itself(kind: type) -> bool:
@@ -48,14 +60,17 @@ def dumps_itself(kind: type) -> bool:
     return getattr(kind, "model_dump", pydantic.BaseModel.model_dump) is not pydantic.BaseModel.model_dump
 
 
-def validator_of(schema: Any, *, closed: bool = False) -> SchemaValidator:
+def validator_of(schema: Any, *, closed: bool = False, finite: bool = False) -> SchemaValidator:
     """For a core schema. `closed` says that the bus has refused any field that the value's class lacks.
 
     pydantic passes over such fields. So where one member of a union refuses a value, it would take another, and drop
-    what that one has no place for.
+    what that one has no place for. Nor may it take a member that lacks a default marked FILLED_IN: the bus chose
+    another, and policy has not seen that default. `finite` refuses a number that is too large for a float.
     """
-    if closed and any(map(_is_union_of_classes, nodes_in(schema))):
-        schema = _changed(schema, {}, _without_extras)
+    if finite:
+        schema = _changed(schema, {}, _finite)
+    if closed and any(map(is_union_of_classes, nodes_in(schema))):
+        schema = _changed(_changed(schema, {}, _without_extras), {}, _members_as_filled)
         # Only a class that is defined apart can hold itself.
         if defined := {each["ref"]: each for each in schema.get("definitions", ())}:
             schema["definitions"] = _changed(schema["definitions"], {}, partial(narrowed, defined))
@@ -74,7 +89,7 @@ def nodes_in(schema: Any) -> list[Node]:
     return found
 
 
-def _is_union_of_classes(node: Node) -> bool:
+def is_union_of_classes(node: Node) -> bool:
     def holds_class(choice: Any) -> bool:
         return any(each["type"] in _HAS_FIELDS or each["type"] == "definition-ref" for each in nodes_in(choice))
 
@@ -85,6 +100,22 @@ def _without_extras(node: Node, config: Node) -> Node:
     if node["type"] in _HAS_FIELDS and (node.get("extra_behavior") or config.get("extra_fields_behavior")) != "allow":
         node["extra_behavior"] = "forbid"
     return node
+
+
+def _members_as_filled(node: Node, config: Node) -> Node:
+    if node["type"] == "definitions" or is_union_of_classes(node):
+        members = "choices" if "choices" in node else "definitions"
+        node[members] = _changed(node[members], config, _without_filled_default)
+    return node
+
+
+def _without_filled_default(node: Node, _config: Node) -> Node:
+    inner: Node = node["schema"] if FILLED_IN in node.get("metadata", ()) else node
+    return inner
+
+
+def _finite(node: Node, _config: Node) -> Node:
+    return node | {"allow_inf_nan": False} if node["type"] == "float" else node
 
 
 def _is_encoded_bytes(node: Any) -> bool:
@@ -122,10 +153,26 @@ def _changed(part: Any, config: Node, change: Callable[[Node, Node], Node]) -> A
 
 
 def _for_reading(node: Node, config: Node) -> Node:
+    after = core_schema.no_info_after_validator_function
+    if node["type"] == "dict" and node.get("keys_schema", {}).get("type") not in _ONE_SPELLING:
+        # Each key is kept apart until all are read, since "1.0" and "1" would become one entry.
+        ref, node["keys_schema"] = node.pop("ref", None), after(_Key, _finite(node["keys_schema"], config))
+        return dict(after(_with_distinct_keys, node, ref=ref))
     if node["type"] != "bytes" or "val_json_bytes" in config:
         return node
     ref = node.pop("ref", None)
     return dict(core_schema.no_info_before_validator_function(_from_base64, node, ref=ref))
+
+
+class _Key:
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+
+def _with_distinct_keys(entries: dict[_Key, Any]) -> dict[Any, Any]:
+    if len(built := {key.value: part for key, part in entries.items()}) < len(entries):
+        raise PydanticCustomError("same_key", SAME_KEY)
+    return built
 
 
 def _from_base64(value: Any) -> Any:

@@ -1,9 +1,10 @@
 """From annotations to JSON Schemas and decoders. A type that cannot be used raises TypeError or NameError."""
 
 import dataclasses
+import enum
 import functools
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from types import UnionType
 from typing import Annotated, Any, Literal, Union, get_args, get_origin, get_type_hints, is_typeddict
@@ -12,13 +13,14 @@ import msgspec
 from msgspec import inspect as types
 
 from toolbus_actors.worker.tools import text_schemas
-from toolbus_actors.worker.tools.defaults import MASKED_SECRET, comes_back, holds_object, is_constant
+from toolbus_actors.worker.tools.defaults import MASKED_SECRET, comes_back, default_json, holds_object, is_constant
 from toolbus_actors.worker.tools.stand_ins import StandIn, field_types, stand_in_for, with_stand_ins
 from toolbus_contracts.inputs import InputProblem, parse_json, to_json
 from toolbus_contracts.schema.checking import Schema
 from toolbus_contracts.schema.errors import clipped
 from toolbus_contracts.schema.filling import DECIMAL_SCHEMA, UUID_SCHEMA
 from toolbus_contracts.schema.numbers import DECIMAL_PATTERN
+from toolbus_contracts.values.records import SAME_KEY, is_pydantic_dataclass, lost_an_entry
 
 JsonSchema = dict[str, Any]
 Decode = Callable[[Any], Any]
@@ -39,7 +41,7 @@ def _package(kind: type) -> str:
     return kind.__module__.partition(".")[0]
 
 
-def _parts(annotation: Any, seen: set[int]) -> Iterator[Any]:
+def parts_of(annotation: Any, seen: set[int]) -> Iterator[Any]:
     """Every type and marker in an annotation, down through the fields of its classes."""
     yield annotation
     origin = get_origin(annotation)
@@ -54,7 +56,7 @@ def _parts(annotation: Any, seen: set[int]) -> Iterator[Any]:
         elif isinstance(kind, type) and not is_pydantic(kind) and _has_fields(kind):
             inner.extend(get_type_hints(kind, include_extras=True).values())
     for part in inner:
-        yield from _parts(part, seen)
+        yield from parts_of(part, seen)
 
 
 def _has_fields(kind: type) -> bool:
@@ -63,7 +65,7 @@ def _has_fields(kind: type) -> bool:
 
 def _needs_pydantic(annotation: Any) -> bool:
     """msgspec would ignore pydantic's constraints, and cannot choose between two models."""
-    parts = list(_parts(annotation, set()))
+    parts = list(parts_of(annotation, set()))
     foreign = [part for part in parts if is_pydantic(part) or hasattr(part, "__pydantic_fields__")]
     if not foreign:
         return False
@@ -88,7 +90,9 @@ def decoder_of(annotation: Any, parameter: str, *, closed: bool = False) -> Deco
     @functools.cache
     def other_decoder(kind: type) -> Decode:
         stand_in = None if is_pydantic(kind) else stand_in_for(kind)
-        return _stand_in_decoder(stand_in, parameter) if stand_in else decoder_of(kind, parameter)
+        return (
+            _stand_in_decoder(stand_in, parameter, closed) if stand_in else decoder_of(kind, parameter, closed=closed)
+        )
 
     def other_type(kind: Any, value: Any) -> Any:
         return value if kind is object else other_decoder(kind)(to_json(value))
@@ -105,13 +109,25 @@ def decoder_of(annotation: Any, parameter: str, *, closed: bool = False) -> Deco
             rule = "the tool does not accept this value" if error.__cause__ else clipped(rule, 300)
             raise InputProblem(f"$.{parameter}{clipped(path, 300)}: {rule}.") from error
 
-    return decode
+    def decode_every_entry(data: Any) -> Any:
+        if lost_an_entry(value := decode(data), msgspec.json.decode(data)):
+            raise InputProblem(f"$.{parameter}: {SAME_KEY}.")
+        return value
+
+    return decode_every_entry if any(map(_has_keys_with_spellings, parts_of(annotation, set()))) else decode
 
 
-def _stand_in_decoder(stand_in: StandIn, parameter: str) -> Decode:
+def _has_keys_with_spellings(part: Any) -> bool:
+    origin, (key, *_) = get_origin(part), (*get_args(part), str)
+    key = without_markers(key)
+    one_spelling = key in (str, int, Any) or get_origin(key) is Literal or isinstance(key, enum.EnumType)
+    return isinstance(origin, type) and issubclass(origin, Mapping) and not one_spelling
+
+
+def _stand_in_decoder(stand_in: StandIn, parameter: str, closed: bool) -> Decode:
     build, shapes = stand_in.build, stand_in.shapes
     assert build, "A type that cannot be built gets no input schema."
-    decoders = [decoder_of(shape, parameter) for shape in shapes]
+    decoders = [decoder_of(shape, parameter, closed=closed) for shape in shapes]
     if len(shapes) == 1:
         return lambda data: build(decoders[0](data))
     # A decoder passes over fields that it does not know, so only its schema can tell one dataclass from another.
@@ -122,6 +138,9 @@ def _stand_in_decoder(stand_in: StandIn, parameter: str) -> Decode:
         value = msgspec.json.decode(data)
         for schema, decode in zip(schemas, decoders, strict=True):
             if schema.problem(value) is None:
+                # The bus filled in the defaults of another member, so policy has not seen this one's.
+                if closed and isinstance(value, dict | list) and schema.with_defaults(value) is not value:
+                    continue
                 with suppress(InputProblem):
                     return decode(data)
         raise InputProblem("No member of the union accepts the value.")
@@ -134,7 +153,7 @@ def json_default(value: Any, annotation: Any) -> Any:
     if isinstance(value, Iterator):
         return msgspec.NODEFAULT
     try:
-        data = to_json(sorted(value, key=to_json) if isinstance(value, set | frozenset) else value)
+        data = default_json(sorted(value, key=to_json) if isinstance(value, set | frozenset) else value)
     except InputProblem:
         return msgspec.NODEFAULT
     if MASKED_SECRET in data:
@@ -164,6 +183,8 @@ class SchemaBuilder:
 
     def schema_of(self, annotation: Any) -> JsonSchema:
         if self._output:
+            if is_pydantic_dataclass(get_origin(annotation) or annotation):
+                return self._from_pydantic(annotation)
             # Encoding needs no way to tell a union's members apart, and never goes through a pydantic adapter.
             if get_origin(annotation) in (Union, UnionType):
                 return {"anyOf": [self.schema_of(member) for member in get_args(annotation)]}
@@ -251,6 +272,8 @@ class SchemaBuilder:
             case types.DictType(key_type=key, value_type=value):
                 if isinstance(_bare(key), types.IntType):
                     schema["propertyNames"] = dict(text_schemas.INTEGER_KEY_SCHEMA)
+                elif isinstance(_bare(key), types.UUIDType) and not self._output:
+                    schema["propertyNames"] = dict(UUID_SCHEMA)
                 self._refine(value, schema.get("additionalProperties", {}))
             case types.UnionType(types=members):
                 # msgspec lists these first, and then the Structs and None.

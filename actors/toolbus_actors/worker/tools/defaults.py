@@ -8,12 +8,27 @@ from typing import Any
 
 import msgspec
 
-from toolbus_contracts.inputs import to_json
+from toolbus_contracts.inputs import InputProblem, to_json
+from toolbus_contracts.values.records import with_pydantic_dumped
 
 # How pydantic writes a secret. As a default, the tool would get these stars in its place.
 MASKED_SECRET = b'"**********"'
 
 _EMPTY_VALUES = (list, dict, set, frozenset, tuple, str, bytes, bytearray, int, float, bool, Decimal)
+
+
+def default_json(default: Any) -> bytes:
+    """As a caller would send it, so without a model's computed fields."""
+    return to_json(with_pydantic_dumped(default, _as_input))
+
+
+def _as_input(model: Any) -> Any:
+    from toolbus_contracts.values import pydantic_models
+
+    try:
+        return pydantic_models.dumped(model, as_input=True)
+    except (TypeError, ValueError) as error:
+        raise InputProblem(f"Not JSON: {error}.") from None
 
 
 def holds_object(default: Any) -> bool:
@@ -28,7 +43,7 @@ def comes_back(default: Any, decode: Callable[[bytes], Any]) -> bool:
     Python takes a default as it is, but what is filled in passes through validators and `__post_init__`.
     """
     try:
-        got = decode(data := to_json(default))
+        got = decode(data := default_json(default))
         if holds_object(default):
             return _equal(got, default)
         # A dict that stands for a model gains that model's defaults.

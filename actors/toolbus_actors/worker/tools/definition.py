@@ -22,6 +22,7 @@ from toolbus_actors.worker.tools.annotations import (
     json_default,
     without_markers,
 )
+from toolbus_actors.worker.tools.declared_fields import DeclaredFields
 from toolbus_actors.worker.tools.options import ModelOutput, ToolOptions, check_names
 from toolbus_contracts.errors import ConfigError
 from toolbus_contracts.inputs import InputProblem, to_json
@@ -49,6 +50,7 @@ class Tool:
     on_refused: Callable[[ConfigError], None] | None = field(default=None, kw_only=True)
     # The same tool, with its `reconcile` function in place of its own.
     reconcile: "Tool | None" = field(default=None, kw_only=True)
+    fields: DeclaredFields = field(default=DeclaredFields(), kw_only=True)
 
     @functools.cached_property
     def numbers(self) -> DeclaredNumbers:
@@ -63,8 +65,8 @@ def tool_from_function(fn: Callable[..., Any], options: ToolOptions, *, flow: bo
         parameters = _Parameters(fn, signature, signatures.docstring_of(fn).arguments)
         if parameters.takes_flow != flow:
             raise ConfigError(_NEEDS_FLOW if flow else "it takes a toolbus.Flow, so use @worker.flow.")
-        output_schema = _output_schema(fn, signature.return_annotation)
-        return _tool(fn, name, options, parameters.schema, output_schema, parameters.bind)
+        output_schema, fields = _output(fn, signature.return_annotation)
+        return _tool(fn, name, options, parameters.schema, output_schema, parameters.bind, fields)
 
 
 def tool_from_schema(
@@ -73,7 +75,8 @@ def tool_from_schema(
     """A tool with raw JSON Schemas, called as `fn(input, ctx)`."""
     name = _name_of(fn, options)
     with _about(name):
-        return _tool(fn, name, options, input_schema, output_schema, _raw_bind(fn, "with a raw schema, its function"))
+        bind = _raw_bind(fn, "with a raw schema, its function")
+        return _tool(fn, name, options, input_schema, output_schema, bind, DeclaredFields())
 
 
 def _raw_bind(fn: Callable[..., Any], what: str) -> Bind:
@@ -99,6 +102,7 @@ def _tool(
     input_schema: JsonSchema,
     output_schema: JsonSchema | None,
     bind: Bind,
+    fields: DeclaredFields,
 ) -> Tool:
     """The one place where options are read, and get their defaults."""
     check_names(options)
@@ -122,8 +126,10 @@ def _tool(
     if (ask := options.get("reconcile")) is not None:
         if not callable(ask):
             raise ConfigError("reconcile= must be a function of (input, ctx).")
-        reconcile = Tool(spec, signatures.is_async(ask), model_output, _raw_bind(ask, "its reconcile function"))
-    return Tool(spec, signatures.is_async(fn), model_output, bind, reconcile=reconcile)
+        reconcile = Tool(
+            spec, signatures.is_async(ask), model_output, _raw_bind(ask, "its reconcile function"), fields=fields
+        )
+    return Tool(spec, signatures.is_async(fn), model_output, bind, reconcile=reconcile, fields=fields)
 
 
 def _name_of(fn: Callable[..., Any], options: ToolOptions) -> str:
@@ -187,15 +193,15 @@ def _as_sent(schema: Any) -> JsonSchema:
     return object_rooted(copy)
 
 
-def _output_schema(fn: Callable[..., Any], annotation: Any) -> JsonSchema | None:
+def _output(fn: Callable[..., Any], annotation: Any) -> tuple[JsonSchema | None, DeclaredFields]:
     if annotation is _EMPTY:
-        return None
+        return None, DeclaredFields()
     with _annotation_of("its return value"):
         annotation = signatures.resolved(annotation, fn, {})
         if annotation in (Any, object, NoReturn) or repr(annotation).endswith(".Never"):
-            return None
+            return None, DeclaredFields()
         builder = SchemaBuilder(output=True)
-        return allowing_defaults(builder.finish(builder.schema_of(annotation)))
+        return allowing_defaults(builder.finish(builder.schema_of(annotation))), DeclaredFields(annotation)
 
 
 class _Parameters:

@@ -1,6 +1,7 @@
 """Schemas and decoders for pydantic's types. Imported only once a tool's own code has imported pydantic."""
 
 import enum
+import functools
 import json
 import math
 import re
@@ -13,16 +14,25 @@ from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue, NoDefault
 from pydantic_core import core_schema
 
 from toolbus_actors.worker.tools import text_schemas
-from toolbus_actors.worker.tools.defaults import MASKED_SECRET, comes_back, holds_object, is_constant
+from toolbus_actors.worker.tools.defaults import MASKED_SECRET, comes_back, default_json, holds_object, is_constant
 from toolbus_contracts.inputs import InputProblem, to_json
 from toolbus_contracts.schema.errors import clipped, json_path
 from toolbus_contracts.schema.filling import DECIMAL_SCHEMA, UUID_SCHEMA
 from toolbus_contracts.values.forms import form_of
-from toolbus_contracts.values.pydantic_models import dumps_itself, nodes_in, validator_of
+from toolbus_contracts.values.pydantic_models import (
+    FILLED_IN,
+    dumps_itself,
+    is_union_of_classes,
+    nodes_in,
+    validator_of,
+)
 from toolbus_contracts.values.pydantic_unions import ANY_MEMBER
 
 _VALIDATORS = {"function-before", "function-after", "function-wrap", "function-plain"}
 _NO_SUCH_FIELD = {"extra_forbidden", "unexpected_keyword_argument"}
+_DIGITS_TO_ZEROS = bytes.maketrans(b"123456789", b"0" * 9)
+# The fewest digits of an integer that no float can hold.
+_LONG_NUMBER = b"0" * 309
 _BOUNDS = (
     *("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"),
     *("minLength", "maxLength", "pattern", "minItems", "maxItems"),
@@ -139,6 +149,15 @@ class _InputSchema(_Schema):
             return {"pattern": text_schemas.URL_PATTERN, "examples": ["https://example.org/"]} | made
         return made
 
+    def dict_schema(self, schema: core_schema.DictSchema) -> JsonSchemaValue:
+        made = super().dict_schema(schema)
+        if "keys_schema" in schema and schema["keys_schema"]["type"] == "uuid":
+            made["propertyNames"] = dict(UUID_SCHEMA)
+        return made
+
+    def encode_default(self, dft: Any) -> Any:
+        return json.loads(default_json(dft)) if holds_object(dft) else super().encode_default(dft)
+
     def field_title_should_be_set(self, schema: Any) -> bool:
         return False
 
@@ -239,6 +258,19 @@ class _InputSchema(_Schema):
         return comes_back(default, decode)
 
 
+class _Marking(_InputSchema):
+    """Marks the defaults that the bus fills in, in the core schema that it is given."""
+
+    def _named_required_fields_schema(self, named_required_fields: Any) -> JsonSchemaValue:
+        made = super()._named_required_fields_schema(named_required_fields)
+        for name, _, field in named_required_fields:
+            stated = self._get_alias_name(field, name)
+            can_be_sent = [stated] in self._paths_to(name, field.get("validation_alias", name))
+            if can_be_sent and "default" in made["properties"].get(stated, ()) and field["schema"]["type"] == "default":
+                field["schema"]["metadata"] = field["schema"].get("metadata", {}) | {FILLED_IN: True}
+        return made
+
+
 def _can_be_stated(default: Any) -> bool:
     """pydantic writes the default into the schema, and the bus sends that text back to be read in toolbus's way."""
     try:
@@ -267,11 +299,22 @@ def has_validators(annotation: Any) -> bool:
 
 
 def decoder_of(annotation: Any, parameter: str, *, closed: bool) -> Callable[[Any], Any]:
-    validate = validator_of(pydantic.TypeAdapter(annotation).core_schema, closed=closed).validate_json
+    # The last node is a copy of the whole.
+    nodes = nodes_in(own := pydantic.TypeAdapter(annotation).core_schema)
+    schema = nodes[-1] if nodes else own
+    if closed and any(map(is_union_of_classes, nodes)):
+        _Marking().generate(schema)
+    validate = validator_of(schema, closed=closed).validate_json
+    has_floats = any(node["type"] == "float" for node in nodes)
+    # Not for every input, since a validator or a default may give an infinity on purpose.
+    finite = functools.cache(lambda: validator_of(schema, closed=closed, finite=True))
 
     def decode(data: Any) -> Any:
         try:
-            return validate(bytes(data))
+            data = bytes(data)
+            if has_floats and len(data) >= len(_LONG_NUMBER) and _LONG_NUMBER in data.translate(_DIGITS_TO_ZEROS):
+                return finite().validate_json(data)
+            return validate(data)
         except pydantic.ValidationError as error:
             errors = error.errors(include_input=False, include_url=False)
             # In a union, these are from the members that the value was not meant for.

@@ -39,6 +39,7 @@ import msgspec
 from toolbus_actors.worker.tools.text_schemas import COMPLEX_SCHEMA, FRACTION_SCHEMA
 from toolbus_contracts.inputs import canonical, parse_json, to_json
 from toolbus_contracts.values.forms import form_of, names_of
+from toolbus_contracts.values.records import is_pydantic_dataclass
 
 Build = Callable[[Any], Any]
 
@@ -160,6 +161,9 @@ class _Rewriter:
             return annotation if _is_supported(annotation) else _choice("Literal", arguments)
         if origin is Annotated:
             return self._annotated(annotation, *arguments)
+        if is_pydantic_dataclass(kind):
+            # Only in an output. An input that holds one is left to pydantic as a whole.
+            return _stand_in(kind.__name__, None, annotation)
         if isinstance(kind, enum.EnumType):
             return _enum(kind)
         if isinstance(kind, type) and (kind in _LISTS or kind in _DICTS):

@@ -1,0 +1,172 @@
+"""An output shows only what its classes say, and an input loses or gains nothing on its way to the tool."""
+
+import collections
+import dataclasses
+import json
+import math
+import uuid
+from datetime import datetime, timedelta
+from decimal import Decimal
+from typing import Annotated, Any, Generic, TypeVar
+
+import attrs
+import msgspec
+import pydantic
+import pytest
+from pydantic import AfterValidator, BeforeValidator, Field
+
+from tests.actors.worker.tools.test_definition import as_routed, called, echo
+from tests.actors.worker.tools.test_same_value import model, with_default
+from tests.actors.worker.tools.test_values import delivered, returning
+from toolbus_contracts.inputs import InputProblem, to_json
+
+T = TypeVar("T")
+
+
+def shown(annotation, value):
+    tool = returning(annotation)
+    return delivered(tool, msgspec.Raw(tool.fields.trimmed(value, to_json(value))))
+
+
+def holders(kind, value):
+    """Annotations and values that hold one value, with the step to it in their JSON."""
+    yield list[kind] | kind, [value], 0
+    yield tuple[int, kind], (1, value), 1
+    yield collections.deque[kind], collections.deque([value]), 0
+    yield dict[str, kind | None], {"field": value}, "field"
+    for make in (dataclasses.make_dataclass, msgspec.defstruct):
+        yield (holder := make("Holder", [("field", kind)])), holder(value), "field"
+
+
+@pydantic.dataclasses.dataclass
+class Card:
+    number: Annotated[str, pydantic.PlainSerializer(lambda number: int(number[-4:]))]
+    pin: Annotated[str, Field(exclude=True)]
+    limit: int = Field(5, gt=0)
+
+
+def test_a_pydantic_dataclass_is_written_by_its_own_rules_wherever_it_is():
+    card, expected = Card("55551234", "0000"), {"number": 1234, "limit": 5}
+    assert shown(Card, card) == expected
+    for annotation, value, step in [*holders(Card, card), (Any, model(Any)(field=card), "field")]:
+        assert shown(annotation, value)[step] == expected
+
+
+def test_an_attrs_class_that_holds_one_still_hides_its_private_fields():
+    holder = attrs.make_class("Holder", ["card", "_key"])
+    assert json.loads(to_json(holder(Card("1", "0"), "k"))) == {"card": {"number": 1, "limit": 5}}
+
+
+class User(pydantic.BaseModel):
+    name: str
+
+
+class Login(User, extra="allow"):
+    password: str = Field(serialization_alias="pass")
+
+
+class Page(pydantic.BaseModel, Generic[T]):
+    items: list[T]
+
+
+def families():
+    yield User, Login(name="a", password="b", token="c")
+    for make in (dataclasses.make_dataclass, msgspec.defstruct):
+        base = make("User", [("name", str)])
+        yield base, make("Login", [("password", str)], bases=(base,))("a", "b")
+
+
+@pytest.mark.parametrize(("base", "login"), list(families()))
+def test_a_subclass_shows_only_the_declared_fields(base, login):
+    assert shown(base, login) == {"name": "a"}
+    for annotation, value, step in holders(base, login):
+        assert shown(annotation, value)[step] == {"name": "a"}
+    for annotation in (base | type(login), Any):
+        assert "b" in shown(annotation, login).values()
+
+
+def test_a_generic_model_shows_only_the_declared_fields_and_a_class_with_none_shows_all():
+    login = Login(name="a", password="b")
+    assert shown(Page[User], Page(items=[login])) == {"items": [{"name": "a"}]}
+    assert shown(Page[User], {"items": [login]}) == {"items": [{"name": "a"}]}
+    row = msgspec.defstruct("Row", ["name"], array_like=True)
+    assert shown(row, msgspec.defstruct("Longer", ["password"], bases=(row,))("a", "b")) == ["a"]
+    base = dataclasses.make_dataclass("Event", [])
+    assert shown(base, dataclasses.make_dataclass("Paid", ["id"], bases=(base,))(1)) == {"id": 1}
+
+
+ID = "0a1b2c3d-0000-4000-8000-00000000000f"
+
+
+@pytest.mark.parametrize(
+    ("key", "one", "same"),
+    [
+        (uuid.UUID, ID, ID.upper()),
+        (Decimal, "1.0", "1"),
+        (float, "1.0", "1"),
+        (timedelta, "PT60S", "PT1M"),
+        (datetime, "2030-01-01T00:00:00Z", "2030-01-01T01:00:00+01:00"),
+    ],
+)
+def test_two_spellings_of_one_key_are_refused(key, one, same):
+    for holder in (
+        model(list[dict[key, int]]),
+        dataclasses.make_dataclass("Holder", [("field", list[dict[key, int]])]),
+    ):
+        tool = echo(holder)
+        [entries] = called(tool, {"value": {"field": [{same: 1}]}}).field
+        assert [(type(each), entries[each]) for each in entries] == [(key, 1)]
+        with pytest.raises(InputProblem, match="spell the same"):
+            called(tool, {"value": {"field": [{one: 1, same: 2}]}})
+
+
+def test_policy_sees_a_uuid_key_in_lower_case():
+    assert json.loads(as_routed(echo(dict[uuid.UUID, int]), {"value": {ID.upper(): 1}})) == {"value": {ID: 1}}
+
+
+def test_an_integer_too_large_for_a_float_is_refused_but_a_validator_may_give_an_infinity():
+    tool = echo(model(Annotated[float, BeforeValidator(lambda number: number or math.inf)]))
+    assert called(tool, {"value": {"field": 0}}).field == math.inf
+    with pytest.raises(InputProblem, match="finite"):
+        called(echo(model(float)), {"value": {"field": 10**400}})
+
+
+class Price(pydantic.BaseModel):
+    net: int
+
+    @pydantic.computed_field
+    def gross(self) -> int:
+        return self.net * 2
+
+
+def test_policy_sees_a_default_that_has_computed_fields():
+    for tool, input in with_default(list[Price], [Price(net=3)]):
+        assert b'[{"net":3}]' in as_routed(tool, input)
+        assert called(tool, input) == [Price(net=3)]
+
+
+def small(amount):
+    if amount > 5:
+        raise ValueError
+    return amount
+
+
+@pytest.mark.parametrize(
+    ("first", "second"),
+    [
+        (model(Annotated[int, AfterValidator(small)]), pydantic.create_model("Wire", field=int, fee=(int, 7))),
+        (
+            dataclasses.make_dataclass(
+                "Tip", [("field", int)], namespace={"__post_init__": lambda it: small(it.field)}
+            ),
+            dataclasses.make_dataclass("Wire", [("field", int), ("fee", int, 7)]),
+        ),
+    ],
+)
+def test_no_member_of_a_union_brings_a_default_that_policy_did_not_see(first, second):
+    tool = echo(first | second)
+    assert called(tool, {"value": {"field": 1}}) == first(field=1)
+    assert called(tool, {"value": {"field": 9, "fee": 1}}) == second(field=9, fee=1)
+    with pytest.raises(InputProblem):
+        called(tool, {"value": {"field": 9}})
+    assert called(echo(list[second | first]), {"value": [{"field": 9}]}) == [second(field=9)]
