@@ -106,12 +106,22 @@ def _copied(value: Any, dump: Callable[[Any], Any]) -> Any:
     return value
 
 
+def _may_merge(sent: dict[str, Any], key_type: Any) -> bool:
+    """If not, it was a `__post_init__` that took entries out."""
+    try:
+        return len(msgspec.convert(dict.fromkeys(sent), dict[key_type, None], str_keys=True)) < len(sent)
+    except (TypeError, msgspec.ValidationError):
+        return True
+
+
 def lost_an_entry(value: Any, sent: Any) -> bool:
     """Whether two keys of an object in `sent` became one as msgspec decoded it, as "1.0" and "1" do for a Decimal."""
     if not isinstance(sent, dict | list):
         return False
     if isinstance(sent, dict) and isinstance(value, dict) and not all(type(key) is str for key in value):
-        return len(value) < len(sent) or any(map(lost_an_entry, value.values(), sent.values()))
+        if len(value) < len(sent):
+            return _may_merge(sent, type(next(iter(value))))
+        return any(map(lost_an_entry, value.values(), sent.values()))
     if isinstance(sent, list):
         return any(map(lost_an_entry, _parts(value), sent))
     if not isinstance(value, dict):

@@ -151,6 +151,7 @@ class _Rewriter:
         # The classes being looked into, and whether each has turned up inside itself.
         self._open: dict[Any, bool] = {}
         self._done: dict[Any, Any] = {}
+        self._is_output = False
 
     def rewrite(self, annotation: Any) -> Any:
         origin, arguments = get_origin(annotation), get_args(annotation)
@@ -163,6 +164,7 @@ class _Rewriter:
             return self._annotated(annotation, *arguments)
         if is_pydantic_dataclass(kind):
             # Only in an output. An input that holds one is left to pydantic as a whole.
+            self._is_output = True
             return _stand_in(kind.__name__, None, annotation)
         if isinstance(kind, enum.EnumType):
             return _enum(kind)
@@ -212,6 +214,9 @@ class _Rewriter:
             recursive = self._open.pop(kind)
             changed = [name for name in parts if new[name] is not parts[name]]
             if changed and recursive:
+                if self._is_output:
+                    # It can be written, though not described.
+                    return Any
                 raise TypeError(f"{kind.__name__} holds itself, and so cannot also hold {parts[changed[0]]}")
             self._done[kind] = kind if not changed else new[""] if "" in new else _mirror(get_origin(kind) or kind, new)
         return self._done[kind]

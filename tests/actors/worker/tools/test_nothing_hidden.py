@@ -52,6 +52,16 @@ def test_a_pydantic_dataclass_is_written_by_its_own_rules_wherever_it_is():
         assert shown(annotation, value)[step] == expected
 
 
+@dataclasses.dataclass
+class Wallet:
+    card: Card
+    inside: "list[Wallet]"
+
+
+def test_a_class_that_holds_itself_can_hold_one_too():
+    assert shown(Wallet, Wallet(Card("1", "0"), [])) == {"card": {"number": 1, "limit": 5}, "inside": []}
+
+
 def test_an_attrs_class_that_holds_one_still_hides_its_private_fields():
     holder = attrs.make_class("Holder", ["card", "_key"])
     assert json.loads(to_json(holder(Card("1", "0"), "k"))) == {"card": {"number": 1, "limit": 5}}
@@ -118,6 +128,17 @@ def test_two_spellings_of_one_key_are_refused(key, one, same):
         assert [(type(each), entries[each]) for each in entries] == [(key, 1)]
         with pytest.raises(InputProblem, match="spell the same"):
             called(tool, {"value": {"field": [{one: 1, same: 2}]}})
+
+
+def test_a_class_may_still_drop_entries_of_its_own_accord():
+    @dataclasses.dataclass
+    class Counts:
+        by_price: dict[Decimal, int]
+
+        def __post_init__(self):
+            self.by_price = {price: count for price, count in self.by_price.items() if count}
+
+    assert called(echo(Counts), {"value": {"by_price": {"1": 0, "2": 3}}}).by_price == {2: 3}
 
 
 def test_policy_sees_a_uuid_key_in_lower_case():

@@ -393,7 +393,14 @@ async def test_a_write_keeps_its_result_and_a_caller_may_send_the_same_values(te
         """Return rows as the tuples that they also are."""
         return alchemy("select 1 id, 'a' id").all()
 
+    @worker.tool(effect="read")
+    def last_booking() -> Booking:
+        """Return a subclass."""
+        paid = pydantic.create_model("Paid", __base__=Booking, card=str)
+        return paid(at="2030-01-31T09:30:00", seats=[], note="", card="5555")
+
     session = (await testbed.start(worker)).session("chat", principal="ann", tools=list(worker.tools))
+    assert list((await session.call("last_booking")).unwrap()) == ["at", "until", "seats", "note"]
     assert (await session.call("pairs")).unwrap() == [[1, "a"]]
     booked = {"at": "2030-01-31T09:30:00", "until": "11:00:00", "seats": [1, 2], "note": "\ufffd"}
     for input in (
