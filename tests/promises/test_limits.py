@@ -204,6 +204,19 @@ async def test_an_approval_passes_a_limit_that_parked_the_call_again_only_if_it_
     assert await approve(known.call_id, by="dana") != "too late"
 
 
+async def test_a_limit_that_was_passed_for_one_input_is_judged_again_when_a_later_approver_changes_it(bank):
+    bus = await bank.open(cap("soft", "pay", over="ask") + cap("wide", "pay", max=200, over="ask"), "pay")
+    call_id = (await bank.call("pay", 150)).call_id
+    assert (await bank.call("pay", 60)).ok
+    assert (await bus.approve(call_id, by="dana")).parked_by == ("wide",)
+    raised = await bus.approve(call_id, by="eli", input={"cents": 9000}, parking=2)
+    assert (raised.state, raised.parked_by) == ("awaiting-approval", ("soft",))
+    await bank.restart(cold=True)
+    await bus.approve(call_id, by="dana", parking=3)
+    assert (await bus.wait(call_id)).ok
+    assert bank.paid["ann"] == 9060
+
+
 async def test_no_effect_gives_back_what_a_colleague_has_settled_only_if_it_overrules_them(bank):
     bus = await bank.open(cap("pay"), "pay")
     call_id = (await bank.call("pay", 40, how="unsure")).call_id

@@ -342,13 +342,14 @@ class Call(msgspec.Struct, eq=False):
         self.decisions += (record,)
         if not record.approved:
             return
-        if record.authority == "operator":
-            self.waived += self.parked_by
         if edit := record.edit:
-            self.edited_input = edit.input
+            # Earlier approvers let another input pass.
+            self.edited_input, self.waived = edit.input, ()
             self.accepted = replace(
                 self.accepted, version=edit.version, models=edit.models, estimate=edit.estimate, extent=edit.extent
             )
+        if record.authority == "operator":
+            self.waived += self.parked_by
         self.state, self.approver = "queued", None
         self._wait_to_start(record.at)
 
