@@ -179,13 +179,13 @@ class Chat:
         """Answer a flow's question, by its id in `waiting_for`, and return the flow. Only the first answer counts."""
         if (question := OpenQuestion.read(question_id, self.seal)) is None:
             raise BridgeError("call-not-found")
-        # An answer that came after its wait had run out would be kept, and taken for that of the next question.
+        # The bus would take a second answer for a resend of the first, and report no error.
         waits = (await self._read(question.call_id)).waiting_for
         if not any((each.call_id, each.wait_id) == (question.call_id, question.wait_id) for each in waits):
             raise BridgeError("adapter-failed", _NOT_WAITING)
         try:
             await self._session.signal(question.call_id, question.name, value, key=question.wait_id)
-        except (CallNotFound, WrongState):
+        except (AlreadyDecided, CallNotFound, WrongState):
             raise BridgeError("adapter-failed", _NOT_WAITING) from None
         except RequestRejected as error:
             raise BridgeError("invalid-input", str(error)) from None

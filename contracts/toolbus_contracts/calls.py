@@ -70,7 +70,7 @@ class WaitingFor(AnswerPart, frozen=True, kw_only=True):
     # For a signal: the question for a person, and the JSON Schema of its value.
     prompt: str | None = None
     schema: dict[str, Any] | None = None
-    # For a signal: tells this wait from others of its name. As a signal's key, it lets only the first answer count.
+    # For a signal: tells this wait from others of its name. A signal with it as its key answers only this wait, once.
     wait_id: str | None = None
     # When the timer ends, or the wait runs out.
     until: float | None = None
@@ -243,6 +243,8 @@ class Resume(AboutCall, frozen=True, kw_only=True):
     request_id: Token
     by: Text
     skip: bool = False
+    # The `at` of the `Paused` record that the operator read. No other pause is then ended.
+    paused_at: float | None = None
 
 
 class Resolve(AboutCall, frozen=True, kw_only=True):

@@ -5,6 +5,7 @@ steps that run in parallel, or that a deploy has moved, still find their recorde
 """
 
 import hashlib
+import re
 from typing import Annotated, Literal, cast
 
 from msgspec import Meta
@@ -21,6 +22,7 @@ SHOWN_INPUT_BYTES = 16 * 1024
 # A report names at most this many recorded writes that a flow did not ask for, so that it fits a message.
 MAX_MISSING = 4000
 _DIGEST_CHARS = 24
+_WAIT_ID = re.compile(r"wait:[0-9]{1,9}:")
 
 
 class WantedCall(Part, frozen=True, kw_only=True):
@@ -43,6 +45,15 @@ def describe(step: str) -> tuple[StepKind, str]:
     """The kind of a step, and its tool, its signal or the name that the flow gave it."""
     kind, _, name = step.split(":", 2)
     return cast(StepKind, kind), name[: -_DIGEST_CHARS - 1] if kind == "call" else name
+
+
+def is_wait_id(key: str) -> bool:
+    return bool(_WAIT_ID.match(key))
+
+
+def takes_signal(step: str, name: str, key: str) -> bool:
+    """A signal whose key is the id of a wait answers that wait, and no other of its name."""
+    return describe(step) == ("wait", name) and (key == step or not is_wait_id(key))
 
 
 def child_key(flow_id: str, step: str) -> str:

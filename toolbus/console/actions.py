@@ -132,13 +132,12 @@ async def resolve(visit: Visit) -> Response:
 
 
 async def answer(visit: Visit) -> Response:
-    """Answer a flow's question. The wait's id is the signal's key, so only the first answer counts."""
+    """Answer a flow's question. The wait's id is the signal's key, so it counts for no other, and only once."""
     wait_id = unquote(visit.form.get("wait", ""))
 
     async def send(history: History) -> Result:
         waits = (await visit.bus.wait(visit.call_id, 0)).waiting_for
         wait = next((each for each in waits if (each.call_id, each.wait_id) == (visit.call_id, wait_id)), None)
-        # The bus would keep a late answer, and give it to the next question of that name.
         if wait is None:
             raise AlreadyDecided(_why_closed(history, wait_id))
         return await visit.bus.signal(visit.call_id, wait.name, Question(wait).read(visit.form), key=wait_id)
@@ -173,9 +172,10 @@ async def resume(visit: Visit) -> Response:
         )
         if isinstance(last, records.Resumed):
             raise AlreadyDecided(f"It was already resumed by {last.by}. Its state is {history.call.state}.")
-        if last and str(last.at) != visit.form.get("paused_at"):
-            raise AlreadyDecided("The flow has been resumed and has paused again since. Read why before you resume it.")
-        return await visit.bus.resume(visit.call_id, by=visit.visitor.name, skip="skip" in visit.form)
+        skip, paused_at = "skip" in visit.form, float(visit.form.get("paused_at", "0"))
+        if not math.isfinite(paused_at):
+            raise HTTPException(400, "That is not a form of this console.")
+        return await visit.bus.resume(visit.call_id, by=visit.visitor.name, skip=skip, paused_at=paused_at)
 
     return await _act(visit, send, deed)
 

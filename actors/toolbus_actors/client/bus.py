@@ -180,15 +180,22 @@ class Bus:
 
         The same `key` counts once, so pass a webhook's delivery id. Raises WrongState if the flow has ended, and
         RequestRejected if it waits for another type of value.
+
+        With a `wait_id` from `waiting_for` as its `key`, it answers only that wait, and raises AlreadyDecided if the
+        wait has ended in another way.
         """
         return await self._caller.act(signal_request(call_id, name, value, key))
 
-    async def resume(self, call_id: str, *, by: str, skip: bool = False) -> Result:
+    async def resume(self, call_id: str, *, by: str, skip: bool = False, paused_at: float | None = None) -> Result:
         """Let a paused flow try again. For operators.
 
         `skip=True` accepts that its code no longer asks for some recorded writes. What it asks for instead is then run.
+
+        `paused_at` is the `at` of the `Paused` record that was read in its history. With it, this raises AlreadyDecided
+        if the flow has paused again since.
         """
-        return await self._caller.act(Resume(call_id=call_id, request_id=os.urandom(12).hex(), by=by, skip=skip))
+        request = Resume(call_id=call_id, request_id=os.urandom(12).hex(), by=by, skip=skip, paused_at=paused_at)
+        return await self._caller.act(request)
 
     async def erase(self, *, principal: str, by: str, app: str | None = None, wait: bool = False) -> Erasure:
         """Erase a principal's calls and artifacts, and cancel those that are unfinished. This cannot be undone.

@@ -92,12 +92,18 @@ class BusMethods(Blocking):
 
         The same `key` counts once, so pass a webhook's delivery id. Raises WrongState if the flow has ended, and
         RequestRejected if it waits for another type of value.
+
+        With a `wait_id` from `waiting_for` as its `key`, it answers only that wait, and raises AlreadyDecided if the
+        wait has ended in another way.
         """
 
-    def resume(self, call_id: str, *, by: str, skip: bool=False) -> Result:
+    def resume(self, call_id: str, *, by: str, skip: bool=False, paused_at: float | None=None) -> Result:
         """Let a paused flow try again. For operators.
 
         `skip=True` accepts that its code no longer asks for some recorded writes. What it asks for instead is then run.
+
+        `paused_at` is the `at` of the `Paused` record that was read in its history. With it, this raises AlreadyDecided
+        if the flow has paused again since.
         """
 
     def erase(self, *, principal: str, by: str, app: str | None=None, wait: bool=False) -> Erasure:

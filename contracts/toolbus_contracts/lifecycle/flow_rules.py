@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from msgspec.structs import replace
 
 from toolbus_contracts.calls import Resume, Signal
-from toolbus_contracts.errors import CODES, Failure, RequestRejected, WrongState, failure
+from toolbus_contracts.errors import CODES, AlreadyDecided, Failure, RequestRejected, WrongState, failure
 from toolbus_contracts.lifecycle.flow_state import FlowState
 from toolbus_contracts.lifecycle.records import (
     AnyCallRecord,
@@ -27,7 +27,7 @@ from toolbus_contracts.lifecycle.records import (
 from toolbus_contracts.lifecycle.results import result_of
 from toolbus_contracts.lifecycle.state import Call
 from toolbus_contracts.settings import KIB, Settings
-from toolbus_contracts.steps import describe
+from toolbus_contracts.steps import is_wait_id, takes_signal
 from toolbus_contracts.work import RunResult
 
 Records = Sequence[AnyCallRecord]
@@ -102,8 +102,7 @@ def advance(call: Call, flow: FlowState, now: float) -> Records:
         return [Suspended(call_id=call.id, at=now, cursor=flow.head)] if call.held and flow.waits_long else []
     signals, records = list(flow.signals), []
     for step in flow.open.values() if signals else ():
-        kind, name = describe(step.step)
-        if kind == "wait" and (signal := next((each for each in signals if each.name == name), None)):
+        if signal := next((each for each in signals if takes_signal(step.step, each.name, each.key)), None):
             signals.remove(signal)
             records.append(StepEnded(call_id=call.id, at=now, step=step.step, value=signal.value, signal=signal.key))
     return records
@@ -133,6 +132,8 @@ def signal(call: Call, now: float, request: Signal, by: str, settings: Settings)
         return []
     if call.outcome is not None or flow.ending:
         raise WrongState("This flow has ended, so the signal was not delivered.")
+    if is_wait_id(request.key) and not any(takes_signal(step, request.name, request.key) for step in flow.open):
+        raise AlreadyDecided("The flow no longer waits for this answer.")
     if len(flow.signal_keys or ()) >= settings.max_flow_steps:
         raise RequestRejected(f"A flow takes at most {settings.max_flow_steps:,} signals.")
     kept_bytes = len(request.value) + sum(len(each.value) for each in flow.signals)
@@ -149,6 +150,8 @@ def resume(call: Call, now: float, request: Resume, via: str) -> Records:
         return []
     if flow is None or flow.pause is None:
         raise WrongState(f"Only a paused flow can be resumed; this call is {call.state}.")
+    if request.paused_at not in (None, flow.pause.at):
+        raise AlreadyDecided("The flow has been resumed and has paused again since. Read why before you resume it.")
     skipped = flow.pause.missing if request.skip else []
     return [Resumed(call_id=call.id, at=now, by=request.by, via=via, request_id=request.request_id, skipped=skipped)]
 
