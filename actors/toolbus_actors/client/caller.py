@@ -103,15 +103,15 @@ class Caller:
                 wait = Wait(call_id=first.result.call_id, until=request.until, progress=request.progress)
                 last = await self._follow(self.app, exchange, wait, on_progress)
                 return Result.of(_as_first_shown(last, first.result), replayed=first.result.replayed)
-            except asyncio.CancelledError:
-                await self._abandon(self.app, request)
-                raise
-            except (BusUnavailable, ConfigError) as error:
+            except (asyncio.CancelledError, Exception) as error:
                 # Wherever the bus went missing, in `on_progress` too, this is the call that may still run.
-                if isinstance(error, ConfigError) and not self.link.closed:
-                    raise
-                advice = "The call may still run: send it again with the same key."
-                raise BusUnavailable(f"{error} {advice}", key=request.key) from None
+                if isinstance(error, BusUnavailable) or (isinstance(error, ConfigError) and self.link.closed):
+                    advice = "The call may still run: send it again with the same key."
+                    raise BusUnavailable(f"{error} {advice}", key=request.key) from None
+                # An error in `on_progress` takes the caller away, as a cancel does.
+                if on_progress or isinstance(error, asyncio.CancelledError):
+                    await self._abandon(self.app, request)
+                raise
 
     async def wait(self, wait: Wait, timeout: float | None, on_progress: OnProgress | None) -> Result:
         if timeout is None or timeout > 0:

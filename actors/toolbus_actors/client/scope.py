@@ -26,7 +26,7 @@ from toolbus_actors.client.session import Session
 from toolbus_actors.runtime.checks import Unfinished
 from toolbus_actors.runtime.tasks import task_group
 from toolbus_contracts.calls import Provenance, Until
-from toolbus_contracts.errors import AlreadyDecided, Forbidden, ToolbusError
+from toolbus_contracts.errors import AlreadyDecided, BusUnavailable, Forbidden, ToolbusError
 from toolbus_contracts.inputs import InputProblem, parse_json, to_json, whole_json_text
 from toolbus_contracts.policy import Deny
 from toolbus_contracts.settings import KIB
@@ -247,8 +247,9 @@ class ToolScope:
             parked = result.state == "awaiting-approval" or bool(result.waiting_for)
             if not result.finished and (until == "outcome" or not parked):
                 result = await wait(until=until)
-        except anyio.get_cancelled_exc_class():
-            if not first.replayed:
+        except (anyio.get_cancelled_exc_class(), Exception) as error:
+            # An error in a callback takes the caller away too. After an outage, the same key finds the call again.
+            if not first.replayed and not isinstance(error, BusUnavailable):
                 with anyio.move_on_after(_CANCEL_PATIENCE, shield=True), suppress(ToolbusError):
                     await (self.session.cancel if self._cancelled else self.session.leave)(first.call_id)
             raise

@@ -154,13 +154,17 @@ async def _called(function: Callable[..., Any], /, *args: Any, **options: Any) -
 def _wait(
     submit: Submit, job: Callable[[], Awaitable[Any]], chores: SimpleQueue[Callable[[], object] | None] | None = None
 ) -> Any:
-    """Wait for a job, and do the `chores` that it hands over meanwhile. Ctrl-C or a failed chore cancels it."""
+    """Wait for a job, and do the `chores` that it hands over meanwhile. Ctrl-C or a failed chore cancels it.
+
+    A chore that is async runs on the job's loop.
+    """
     inbox = SimpleQueue() if chores is None else chores
     future = submit(job)
     try:
         future.add_done_callback(lambda _: inbox.put(None))
         while chore := inbox.get():
-            chore()
+            if asyncio.iscoroutine(begun := chore()):
+                _wait(submit, lambda: begun)
     except BaseException:
         future.cancel()
         raise

@@ -68,6 +68,33 @@ async def test_an_interrupt_that_also_closes_a_blocking_bus_still_drops_the_call
         await until(lambda: bus.calls(session="script", state="cancelled"))
 
 
+@pytest.mark.parametrize("how", ["plain", "async", "blocking", "scope"])
+async def test_an_error_in_on_progress_reaches_the_caller_and_drops_the_read(bus, how):
+    def fail(*_):
+        raise KeyError
+
+    async def fail_later(*_):
+        await anyio.lowlevel.checkpoint()
+        fail()
+
+    def script():
+        with toolbus.connect_sync() as blocking:
+            blocking.session(how, principal="ann", tools=["watch"]).call("watch", on_progress=fail_later, timeout=5)
+
+    session = bus.session(how, principal="ann", tools=["watch"])
+    with pytest.raises(KeyError):
+        if how == "blocking":
+            await run_sync(script)
+        elif how == "scope":
+            # All but the last call of a step are submitted, and then waited for.
+            scope = toolbus.ToolScope(session, turn="t", on_progress=lambda call, _: call.id == "a" and fail())
+            await scope.run([toolbus.ToolCall("watch", {}, id) for id in "ab"], step=0)
+        else:
+            await session.call("watch", on_progress=fail if how == "plain" else fail_later)
+    with anyio.fail_after(10):
+        assert {(await bus.wait(each.call_id)).state for each in await bus.calls(session=how)} == {"cancelled"}
+
+
 async def test_a_failed_call_can_be_raised_in_another_process(bus):
     result = await bus.session("pool", principal="ann", tools=["pay"]).call("pay")
     with pytest.raises(toolbus.CallFailed) as raised:
