@@ -154,14 +154,15 @@ class Chat:
             now = await (
                 session.approve(now.call_id, input=input) if approve else session.deny(now.call_id, message=message)
             )
-        except Forbidden:
-            raise BridgeError("forbidden", "Only an operator may answer for this call.") from None
+        except Forbidden as error:
+            # What the bus tells an end user of an earlier answer names no staff.
+            raise BridgeError("forbidden", str(error)) from None
         except CallNotFound:
             raise BridgeError("call-not-found") from None
-        except AlreadyDecided:
+        except AlreadyDecided as error:
             now = await self._read(now.call_id)
             if input is None or not await self._approved_with(now, input):
-                raise BridgeError("adapter-failed", _NOT_WAITING) from None
+                raise BridgeError("adapter-failed", str(error)) from None
         except RequestRejected as error:
             if input is not None and now.state == "awaiting-approval":
                 raise BridgeError("invalid-input", str(error)) from None

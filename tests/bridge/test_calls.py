@@ -155,7 +155,7 @@ async def test_the_first_decision_stands(rig, page, open_page):
     assert (parked.state, parked.approver, parked.input) == ("awaiting-approval", "principal", {"cents": 5})
     await page.approve(parked.id)
     await open_page(page.chat, 1).approve(parked.id)
-    with pytest.raises(BridgeError, match="adapter-failed"):
+    with pytest.raises(BridgeError, match=r"adapter-failed.*already approved this call"):
         await page.deny(parked.id)
     assert (await page.until(parked, "succeeded")).output == {"receipt": 5}
     assert rig.paid[page.chat] == [5]
@@ -169,6 +169,7 @@ async def test_a_page_cannot_answer_for_an_operator(rig, page):
     with pytest.raises(BridgeError) as refused:
         await page.approve(parked.id)
     assert "operator" not in refused.value.message
+    assert "Someone else already denied" in refused.value.message
     assert PLANTED not in repr(await page.get(parked.id))
 
 

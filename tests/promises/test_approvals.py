@@ -91,7 +91,7 @@ async def test_a_users_approval_is_not_enough_once_policy_wants_an_operators(tes
     await session.approve(parked.call_id)
     assert (await bus.wait(parked.call_id, until="parked")).approver == "operator"
     for answer in (session.approve, session.deny):
-        with pytest.raises(toolbus.Forbidden):
+        with pytest.raises(toolbus.Forbidden, match="ann already approved this call, and it now waits for an operator"):
             await answer(parked.call_id)
     assert shop.started == []
     await bus.approve(parked.call_id, by="ops")

@@ -17,7 +17,7 @@ def counts(call: Call, now: float, request: Decide, authority: Approver, via: st
             return False
         raise AlreadyDecided(_what_happened(call, request))
     if call.approver == "operator" and authority != "operator":
-        raise Forbidden("Only an operator may answer for this call.")
+        raise Forbidden(_why_operator(call, request))
     if request.parking and request.parking > call.parking:
         raise WrongState(f"This call waits in parking {call.parking}, and has had no parking {request.parking}.")
     if request.approve and not _has_seen(call, request):
@@ -30,6 +30,12 @@ def _has_seen(call: Call, request: Decide) -> bool:
     if request.parking:
         return request.parking == call.parking
     return (call.edited_input is None or request.has_input) and set(call.parked_by) <= set(call.accepted.parked_by)
+
+
+def _why_operator(call: Call, request: Decide) -> str:
+    if not call.decisions:
+        return "Only an operator may answer for this call."
+    return f"{_name(call.decisions[-1].by, request)} already approved this call, and it now waits for an operator."
 
 
 def _why_parked_again(call: Call, request: Decide) -> str:
