@@ -85,7 +85,7 @@ def init(
         users.merged(staying, added)
         if own:
             deployment.renew_certificates(own)
-        deployment.tune(listen=listen, max_file_store=max_file_store, monitor_port=monitor_port)
+        deployment.tune(listen=listen, server_dir=server_dir, max_file_store=max_file_store, monitor_port=monitor_port)
         needs_restart = deployment.plan != before
         deployment.change_users(add=added, remove=options.names(remove))
         _say_changed(deployment, changed=_server_files(deployment) != configs, needs_restart=needs_restart)
@@ -165,7 +165,8 @@ def _check_unchanged(
     fixed = {
         "--nodes": (nodes, plan.nodes),
         "--tls": (tls, plan.tls_ca is not None),
-        "--server-dir": (server_dir, plan.server_dir),
+        # With the stores elsewhere, only the certificates' paths depend on it.
+        "--server-dir": (None if plan.store_dir else server_dir, plan.server_dir),
         "--store-dir": (store_dir and os.path.abspath(store_dir), plan.store_dir),
     }
     for flag, (given, present) in fixed.items():

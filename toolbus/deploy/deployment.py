@@ -56,8 +56,6 @@ class Deployment:
         folder = Path(folder).absolute()
         placed = loopback_nodes(nodes) if isinstance(nodes, int) else tuple(Node(*node) for node in nodes)
         check_nodes(placed)
-        if server_dir is not None and not os.path.isabs(server_dir):
-            raise ConfigError(f"The servers' folder must be an absolute path, not {server_dir!r}.")
         if server_dir is None and len({node.host for node in placed}) > 1:
             # The stores are on other machines, so they must not follow this folder if it moves.
             server_dir = str(folder)
@@ -132,10 +130,20 @@ class Deployment:
             self.plan = replace(self.plan, users=users.merged(users.without(self.plan.users, remove), add))
 
     def tune(
-        self, *, listen: str | None = None, max_file_store: int | None = None, monitor_port: int | None = None
+        self,
+        *,
+        listen: str | None = None,
+        server_dir: str | None = None,
+        max_file_store: int | None = None,
+        monitor_port: int | None = None,
     ) -> None:
         """Change those of these settings that are given. They take effect when the servers restart."""
-        given = {"listen": listen, "max_file_store": max_file_store, "monitor_port": monitor_port}
+        given = {
+            "listen": listen,
+            "server_dir": server_dir,
+            "max_file_store": max_file_store,
+            "monitor_port": monitor_port,
+        }
         with self._changing():
             plan = replace(self.plan, **{name: value for name, value in given.items() if value is not None})
             _check_settings(plan)
@@ -199,6 +207,8 @@ class Deployment:
 
 
 def _check_settings(plan: Plan) -> None:
+    if plan.server_dir is not None and not os.path.isabs(plan.server_dir):
+        raise ConfigError(f"The servers' folder must be an absolute path, not {plan.server_dir!r}.")
     if plan.listen is not None:
         check_host(plan.listen)
     if plan.max_file_store is not None and not 0 < plan.max_file_store < 2**63:

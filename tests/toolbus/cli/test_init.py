@@ -58,6 +58,19 @@ def test_a_moved_folder_takes_the_stores_path_along_only_if_the_store_is_not_els
         assert f'store_dir: "{home}/node1/store"' in (new / "node1/nats.conf").read_text()
 
 
+@pytest.mark.parametrize("nodes", ["a", "a,b,c"])
+def test_the_certificates_paths_can_be_set_anew_if_the_store_does_not_depend_on_them(folder, nodes):
+    old, new = folder / "old", folder / "new"
+    init(f"--dir {old} --nodes {nodes} --store-dir /data")
+    old.rename(new)
+    assert "restart each" in init(f"--dir {new} --server-dir /etc/bus")
+    with pytest.raises(ConfigError, match="absolute"):
+        init(f"--dir {new} --server-dir here")
+    init(f"--dir {new} --app web")
+    config = (new / "node1/nats.conf").read_text()
+    assert ('cert_file: "/etc/bus/node1/cert.pem"' in config, 'store_dir: "/data/node1"' in config) == (True, True)
+
+
 def test_the_same_command_again_touches_no_file(folder):
     command = "--nodes a,b,c --listen 0.0.0.0 --server-dir /etc/bus --store-dir /data --max-store 2gb --worker w=t"
     init(command)
