@@ -34,7 +34,7 @@ from toolbus_contracts.errors import (
 )
 from toolbus_contracts.inputs import InputProblem, check_depth, to_json
 from toolbus_contracts.settings import Settings
-from toolbus_contracts.values.forms import read_out, rows_as_declared
+from toolbus_contracts.values.forms import keeping_items, read_out, rows_as_declared
 from toolbus_contracts.wire import MAX_LIST_BYTES, NULL
 from toolbus_contracts.work import MAX_PRODUCED, Job, RunResult
 
@@ -234,11 +234,12 @@ class Run:
         job, project = self._job, self._tool.model_output
         try:
             value = read_out(value)
-            output = _encoded(declared := rows_as_declared(value, self._tool.spec.output_schema))
-            if len(output) <= job.max_output_bytes:
-                output = msgspec.Raw(self._tool.numbers.mended(declared, bytes(output)))
-            output = msgspec.Raw(self._tool.fields.trimmed(declared, bytes(output)))
-            for_model = _encoded(project(value)) if project else NULL
+            with keeping_items():
+                output = _encoded(declared := rows_as_declared(value, self._tool.spec.output_schema))
+                if len(output) <= job.max_output_bytes:
+                    output = msgspec.Raw(self._tool.numbers.mended(declared, bytes(output)))
+                output = msgspec.Raw(self._tool.fields.trimmed(declared, bytes(output)))
+            for_model = msgspec.Raw(self._tool.fields_for_model.written(project(value), _encoded)) if project else NULL
         except (Exception, SystemExit) as error:
             return RunResult(run=job.run, ended="invalid-output", detail=describe(error))
         sizes = (len(output), len(for_model) if project else 0)

@@ -7,11 +7,14 @@ than lose anything. Classes are known by name, so that no package is imported fo
 import io
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence, Set, ValuesView
+from contextlib import contextmanager
+from contextvars import ContextVar
 from datetime import date, datetime, timedelta
 from decimal import Decimal
 from functools import lru_cache
 from itertools import islice
 from operator import attrgetter, methodcaller
+from types import SimpleNamespace
 from typing import Any
 
 from toolbus_contracts.values import tables
@@ -21,13 +24,34 @@ Form = Callable[[Any], Any]
 
 # More than fit any message. An iterator may have no end.
 MAX_ITERATED = 1_000_000
+# By its id: each iterator, so that the id stays its own, and the items that it gave.
+_iterated: ContextVar[dict[int, tuple[Any, list[Any]]] | None] = ContextVar("iterated", default=None)
 
 
 def listed(items: Iterable[Any]) -> list[Any]:
     found = list(islice(items, MAX_ITERATED + 1))
     if len(found) > MAX_ITERATED:
         raise ValueError(f"a {type(items).__name__} has more than {MAX_ITERATED:,} items")
+    if (iterated := _iterated.get()) is not None:
+        iterated.setdefault(id(items), (items, found))
     return found
+
+
+@contextmanager
+def keeping_items() -> Iterator[None]:
+    """Within this, `as_written` knows the items of each iterator that encoding has used up."""
+    token = _iterated.set({})
+    try:
+        yield
+    finally:
+        _iterated.reset(token)
+
+
+def as_written(value: Any) -> Any:
+    """The list or dict that was encoded for an iterator or a namespace, and any other value itself."""
+    if (iterated := _iterated.get()) and id(value) in iterated:
+        return iterated[id(value)][1]
+    return vars(value) if isinstance(value, SimpleNamespace) else value
 
 
 def _pydantic(value: Any) -> Any:

@@ -5,6 +5,7 @@ import uuid
 from dataclasses import dataclass
 from datetime import UTC, datetime
 
+import msgspec
 import pytest
 
 import toolbus
@@ -61,6 +62,24 @@ async def test_a_step_gives_the_same_value_of_the_same_type_in_a_replay(orders):
     assert runs[0] == runs[1]
     assert [type(value) for value in runs[1]] == [uuid.UUID, datetime, list, Address]
     assert ran == ["where"]
+
+
+async def test_a_step_records_only_the_declared_fields(orders):
+    @dataclass
+    class Home(Address):
+        door_code: str = "open sesame"
+
+    def where() -> Address:
+        return Home("Oslo")
+
+    async def order(flow: toolbus.Flow) -> str:
+        return (await flow.step("where", where)).city
+
+    bus = await orders.start(order)
+    result = await orders.order()
+    history = msgspec.json.encode(await bus.history(result.call_id))
+    assert b'"floor"' in history
+    assert b"sesame" not in history
 
 
 async def test_a_flow_that_is_still_in_memory_goes_on_without_a_replay(orders):

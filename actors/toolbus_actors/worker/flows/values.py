@@ -15,7 +15,8 @@ import msgspec
 
 from toolbus_actors.worker.tools import signatures
 from toolbus_actors.worker.tools.annotations import Decode, SchemaBuilder, decoder_of
-from toolbus_contracts.inputs import InputProblem, parse_json, to_json
+from toolbus_actors.worker.tools.declared_fields import DeclaredFields
+from toolbus_contracts.inputs import InputProblem, parse_json
 from toolbus_contracts.settings import Settings
 
 T = TypeVar("T")
@@ -54,7 +55,7 @@ def to_record(name: str, fn: Callable[..., Any], value: Any, settings: Settings)
     """The value's JSON, and the name of its type if that is a known one. Raises ValueError if it cannot be recorded."""
     value_type = type(value).__name__ if type(value) in _KNOWN_TYPES.values() else None
     try:
-        data = to_json(value)
+        data = _declared(fn, _fields, _UNDECLARED).written(value)
         if len(data) > settings.max_output_bytes:
             raise InputProblem(
                 f"It has {len(data):,} bytes, and the limit is {settings.max_output_bytes:,}. Store it as an artifact."
@@ -69,15 +70,17 @@ def to_record(name: str, fn: Callable[..., Any], value: Any, settings: Settings)
 def from_record(fn: Callable[..., Any], data: msgspec.Raw, value_type: str | None) -> Any:
     if value_type in _KNOWN_TYPES:
         return msgspec.json.decode(data, type=_KNOWN_TYPES[value_type])
-    while isinstance(fn, functools.partial):
-        fn = fn.func
-    returns = getattr(fn, "__annotations__", {}).get("return", Any)
+    plain: Decode = msgspec.json.decode
+    return _declared(fn, _decoder, plain)(bytes(data))
+
+
+def _declared(fn: Callable[..., Any], make: Callable[[Any], T], otherwise: T) -> T:
+    """What `make` gives for the function's return type."""
     try:
-        decode = _decoder(signatures.resolved(returns, fn, {})) if returns is not Any else msgspec.json.decode
+        return otherwise if (returns := signatures.return_type(fn)) is Any else make(returns)
     except (NameError, TypeError):
         # A type that only a type checker knows, or that has no JSON form of its own.
-        decode = msgspec.json.decode
-    return decode(bytes(data))
+        return otherwise
 
 
 def _cached(make: Callable[[Any], T]) -> Callable[[Any], T]:
@@ -97,6 +100,10 @@ def _cached(make: Callable[[Any], T]) -> Callable[[Any], T]:
 @_cached
 def _decoder(annotation: Any) -> Decode:
     return decoder_of(annotation, "value")
+
+
+_fields = _cached(DeclaredFields)
+_UNDECLARED = DeclaredFields()
 
 
 class SignalType(NamedTuple):

@@ -14,6 +14,7 @@ from msgspec import inspect as types
 
 from toolbus_actors.worker.tools import text_schemas
 from toolbus_actors.worker.tools.defaults import MASKED_SECRET, comes_back, default_json, holds_object, is_constant
+from toolbus_actors.worker.tools.excluded_fields import always, excluded_fields, is_field_info
 from toolbus_actors.worker.tools.stand_ins import StandIn, field_types, stand_in_for, with_stand_ins
 from toolbus_contracts.inputs import InputProblem, parse_json, to_json
 from toolbus_contracts.schema.checking import Schema
@@ -225,6 +226,9 @@ class SchemaBuilder:
             raise
         records: dict[Any, _Record] = {}
         _collect_records(info, records)
+        for field in (field for record in records.values() for field in record.fields):
+            if is_field_info(field.default):
+                raise TypeError(f"write the field {field.name!r} as Annotated[..., Field(...)], with a plain default")
         (schema, *references), definitions = msgspec.json.schema_components(
             [annotation, *records], schema_hook=self._other_type, ref_template=_UNNAMED + "{name}"
         )
@@ -298,6 +302,8 @@ class SchemaBuilder:
             elif (default := _default_of(field, annotations.get(field.name, Any))) is not msgspec.NODEFAULT:
                 part["default"] = default
         if self._output:
+            if schema["type"] == "object":
+                _leave_out_excluded(record, schema)
             return
         if schema["type"] == "array":
             schema["maxItems"] = len(schema.get("prefixItems", ()))
@@ -309,6 +315,15 @@ class SchemaBuilder:
                 if own.name in schema["required"]:
                     raise TypeError(f"give the field {own.name!r} a default, since it has init=False")
                 del schema["properties"][own.name]
+
+
+def _leave_out_excluded(record: _Record, schema: JsonSchema) -> None:
+    excluded = excluded_fields(get_origin(record.cls) or record.cls)
+    for field in record.fields:
+        if field.name in excluded:
+            schema["required"] = [name for name in schema["required"] if name != field.encode_name]
+            if excluded[field.name] is always:
+                del schema["properties"][field.encode_name]
 
 
 def _default_of(field: types.Field, annotation: Any) -> Any:

@@ -56,6 +56,10 @@ class Tool:
     def numbers(self) -> DeclaredNumbers:
         return DeclaredNumbers(self.spec.output_schema)
 
+    @functools.cached_property
+    def fields_for_model(self) -> DeclaredFields:
+        return self.fields.through(self.model_output) if self.model_output else self.fields
+
 
 def tool_from_function(fn: Callable[..., Any], options: ToolOptions, *, flow: bool = False) -> Tool:
     """A tool whose schemas come from the function's annotations."""

@@ -70,6 +70,14 @@ def resolved(annotation: Any, fn: Callable[..., Any], extra_names: dict[str, Any
     return get_type_hints(holder, names if isinstance(names, dict) else dict(names), local, include_extras=True)["it"]
 
 
+def return_type(fn: Callable[..., Any]) -> Any:
+    """`Any` if it states none. Raises NameError for one that only a type checker knows."""
+    while isinstance(fn, functools.partial):
+        fn = fn.func
+    returns = getattr(fn, "__annotations__", {}).get("return", Any)
+    return Any if returns is Any else resolved(returns, fn, {})
+
+
 class Docstring(NamedTuple):
     description: str
     arguments: dict[str, str]

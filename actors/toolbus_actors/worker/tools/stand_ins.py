@@ -261,7 +261,13 @@ def field_types(record: Any) -> dict[str, Any]:
         variables = getattr(hint, "__parameters__", ()) if given and get_origin(hint) else ()
         return hint[tuple(map(filled, variables))] if variables else hint
 
-    return {name: filled(hint) for name, hint in get_type_hints(kind, include_extras=True).items()}
+    hints = get_type_hints(kind, include_extras=True)
+    for base in vars(kind).get("__orig_bases__", kind.__bases__):
+        # As in `class Orders(Page[Order])`.
+        if isinstance(parent := get_origin(base) or base, type) and _is_record(parent):
+            own = get_type_hints(parent, include_extras=True)
+            hints |= {name: hint for name, hint in field_types(base).items() if hints.get(name) == own[name]}
+    return {name: filled(hint) for name, hint in hints.items()}
 
 
 def _spelling(value: Any) -> bytes:

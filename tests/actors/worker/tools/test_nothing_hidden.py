@@ -5,16 +5,19 @@ import dataclasses
 import json
 import math
 import uuid
+from collections.abc import Iterable
 from datetime import datetime, timedelta
 from decimal import Decimal
-from typing import Annotated, Any, Generic, TypeVar
+from typing import Annotated, Any, Final, Generic, TypeVar
 
 import attrs
 import msgspec
 import pydantic
 import pytest
+import typing_extensions
 from pydantic import AfterValidator, BeforeValidator, Field
 
+import toolbus
 from tests.actors.worker.tools.test_definition import as_routed, called, echo
 from tests.actors.worker.tools.test_same_value import model, with_default
 from tests.actors.worker.tools.test_values import delivered, returning
@@ -25,7 +28,7 @@ T = TypeVar("T")
 
 def shown(annotation, value):
     tool = returning(annotation)
-    return delivered(tool, msgspec.Raw(tool.fields.trimmed(value, to_json(value))))
+    return delivered(tool, msgspec.Raw(tool.fields.written(value)))
 
 
 def holders(kind, value):
@@ -33,6 +36,7 @@ def holders(kind, value):
     yield list[kind] | kind, [value], 0
     yield tuple[int, kind], (1, value), 1
     yield collections.deque[kind], collections.deque([value]), 0
+    yield Iterable[kind], (each for each in [value]), 0
     yield dict[str, kind | None], {"field": value}, "field"
     for make in (dataclasses.make_dataclass, msgspec.defstruct):
         yield (holder := make("Holder", [("field", kind)])), holder(value), "field"
@@ -65,6 +69,35 @@ def test_a_class_that_holds_itself_can_hold_one_too():
 def test_an_attrs_class_that_holds_one_still_hides_its_private_fields():
     holder = attrs.make_class("Holder", ["card", "_key"])
     assert json.loads(to_json(holder(Card("1", "0"), "k"))) == {"card": {"number": 1, "limit": 5}}
+
+
+Hidden = Annotated[str, Field(exclude=True)]
+
+
+@pytest.mark.parametrize("hidden", [Hidden, Hidden | None, Annotated[str, Field(exclude_if=lambda pin: pin == "0")]])
+@pytest.mark.parametrize("make", [dataclasses.make_dataclass, msgspec.defstruct])
+def test_any_class_hides_an_excluded_field_of_an_output_wherever_it_is(make, hidden):
+    kind = make("Account", [("name", str), ("pin", hidden)])
+    assert shown(kind, kind("a", "0")) == {"name": "a"}
+    for declared in (kind, Any):
+        for annotation, value, step in holders(declared, kind("a", "0")):
+            assert shown(annotation, value)[step] == {"name": "a"}
+
+    class Typed(typing_extensions.TypedDict):
+        name: str
+        pin: hidden
+
+    assert shown(Typed, {"name": "a", "pin": "0"}) == {"name": "a"}
+    # A caller can still send it.
+    assert json.loads(to_json(kind("a", "0"))) == {"name": "a", "pin": "0"}
+
+
+def test_a_field_is_excluded_by_its_default_too_and_where_its_class_names_unknown_types():
+    by_default = dataclasses.make_dataclass("Account", [("name", str), ("pin", str, Field("", exclude=True))])
+    quoted = dataclasses.make_dataclass("Account", [("name", "Name"), ("pin", "Annotated[str, Field(exclude=True)]")])
+    assert shown(list, [by_default("a", "0"), quoted("a", "0")]) == [{"name": "a"}] * 2
+    with pytest.raises(toolbus.ConfigError, match="write the field 'pin' as Annotated"):
+        returning(by_default)
 
 
 class User(pydantic.BaseModel):
@@ -103,6 +136,48 @@ def test_a_generic_model_shows_only_the_declared_fields_and_a_class_with_none_sh
     assert shown(row, msgspec.defstruct("Longer", ["password"], bases=(row,))("a", "b")) == ["a"]
     base = dataclasses.make_dataclass("Event", [])
     assert shown(base, dataclasses.make_dataclass("Paid", ["id"], bases=(base,))(1)) == {"id": 1}
+
+
+@dataclasses.dataclass
+class Box(Generic[T]):
+    field: T
+
+
+def test_a_class_counts_as_declared_however_the_annotation_names_it():
+    login, expected = Login(name="a", password="b"), {"field": {"name": "a"}}
+    for kind in (
+        dataclasses.make_dataclass("Users", [], bases=(Box[User],)),
+        dataclasses.make_dataclass("Fixed", [("field", Final[User])]),
+        dataclasses.make_dataclass("Bound", [("field", TypeVar("Bound", bound=User))]),
+        typing_extensions.TypedDict("Typed", {"field": User}),
+    ):
+        assert shown(kind, kind(field=login)) == expected
+    assert shown(model(User), {"field": login}) == expected
+    assert shown(pydantic.RootModel[list[User]], [login]) == [{"name": "a"}]
+
+
+async def test_a_model_sees_no_more_of_an_instance_than_the_caller_unless_the_projection_declares_it(testbed):
+    worker, login = toolbus.Worker("users"), Login(name="a", password="b")
+
+    def in_full(page) -> list[Login]:
+        return page.items
+
+    def users() -> Page[User]:
+        """List the users."""
+        return Page[User](items=[login])
+
+    worker.tool(effect="read", name="first", model_output=lambda page: {"first": page.items[:1]})(users)
+    worker.tool(effect="read", name="full", model_output=in_full)(users)
+
+    @worker.tool(effect="read")
+    async def lazily() -> dict[str, Iterable[User]]:
+        """List the users."""
+        return {"items": iter([login])}
+
+    session = (await testbed.start(worker)).session("chat", principal="ann", tools=["first", "full", "lazily"])
+    assert (await session.call("first")).for_model() == {"first": [{"name": "a"}]}
+    assert (await session.call("full")).for_model() == [{"name": "a", "pass": "b"}]
+    assert (await session.call("lazily")).output == {"items": [{"name": "a"}]}
 
 
 ID = "0a1b2c3d-0000-4000-8000-00000000000f"
