@@ -1,7 +1,9 @@
-"""Making an input what its tool will get: defaults filled in, and each decimal and UUID in one spelling."""
+"""Making an input what its tool will get: defaults filled in, and each decimal, UUID and key in one spelling."""
 
+import math
 import re
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from decimal import Decimal
 from typing import Any
@@ -19,6 +21,9 @@ DECIMAL_PATTERN = r"^-?[0-9]{1,40}(\.[0-9]{1,40})?([eE][-+]?[0-9]{1,2})?$"
 DECIMAL_SCHEMA = {"type": ["number", "string"], "format": "decimal", "pattern": DECIMAL_PATTERN}
 # The tool gets one UUID for either letter case, so policy, lanes and business ids must see one too.
 UUID_SCHEMA = {"type": "string", "format": "uuid", "pattern": "^[0-9a-fA-F-]{36}$"}
+# Likewise for "1e3" and "1000" as the keys of an object.
+DECIMAL_KEY_SCHEMA = {"format": "decimal", "pattern": DECIMAL_PATTERN}
+FLOAT_KEY_SCHEMA = {"format": "double", "pattern": r"^-?[0-9]{1,40}(\.[0-9]{1,40})?([eE][-+]?[0-9]{1,3})?$"}
 # Any decimal of this many digits comes back from a double as it went in.
 _EXACT_DIGITS = 15
 _DECIMAL = re.compile(DECIMAL_PATTERN)
@@ -29,8 +34,29 @@ def _is_decimal(place: Place) -> bool:
     return place.keywords.get("format") == "decimal" and {"number", "string"} <= set(place.types)
 
 
-def _is_uuid(place: Place) -> bool:
-    return all(place.keywords.get(keyword) == rule for keyword, rule in UUID_SCHEMA.items())
+def _states(place: Place, schema: dict[str, str]) -> bool:
+    return all(place.keywords.get(keyword) == rule for keyword, rule in schema.items())
+
+
+def _decimal_key(text: str) -> str:
+    whole, _, fraction = f"{Decimal(text) or 0:f}".partition(".")
+    if not _DECIMAL.fullmatch(plain := f"{whole}.{fraction.rstrip('0')}".rstrip(".")):
+        raise ValueError
+    return plain
+
+
+def _float_key(text: str) -> str:
+    if math.isinf(number := float(text)):
+        raise ValueError
+    return repr(number or 0.0).removesuffix(".0")
+
+
+def _key_spelling(place: Place) -> Callable[[str], str] | None:
+    """How to spell the keys of an object. It raises ValueError for one that has too many digits."""
+    if "propertyNames" not in place.keywords:
+        return None
+    spellings = ((UUID_SCHEMA, str.lower), (DECIMAL_KEY_SCHEMA, _decimal_key), (FLOAT_KEY_SCHEMA, _float_key))
+    return next((spell for schema, spell in spellings if _states(place.at("propertyNames"), schema)), None)
 
 
 def _fits_a_double(number: Decimal) -> bool:
@@ -43,7 +69,7 @@ class _Step:
 
     decimal: bool = False
     uuid: bool = False
-    uuid_keys: bool = False
+    spell_key: Callable[[str], str] | None = None
     defaults: dict[str, bytes] = field(default_factory=dict)
     also: list[str] = field(default_factory=list)
     # For each anyOf and oneOf: its alternatives, with the types that each allows.
@@ -67,7 +93,11 @@ class Filler:
         self.steps = {place.pointer: self._plan(place, busy) for place in places if place.pointer in busy}
 
     def _leading_to_work(self, places: list[Place]) -> set[str]:
-        pending = [each.pointer for each in places if "default" in each.keywords or _is_decimal(each) or _is_uuid(each)]
+        pending = [
+            each.pointer
+            for each in places
+            if "default" in each.keywords or _is_decimal(each) or _states(each, UUID_SCHEMA) or _key_spelling(each)
+        ]
         if not pending:
             return set()
         parents = defaultdict(list)
@@ -86,8 +116,8 @@ class Filler:
             return child.pointer if child and child.pointer in busy else None
 
         names = place.keywords.get("properties", {})
-        step = _Step(decimal=_is_decimal(place), uuid=_is_uuid(place), declared=frozenset(names))
-        step.uuid_keys = _is_uuid(place.at("propertyNames"))
+        step = _Step(decimal=_is_decimal(place), uuid=_states(place, UUID_SCHEMA), declared=frozenset(names))
+        step.spell_key = _key_spelling(place)
         for name in names:
             child = place.at("properties", name)
             if child.pointer not in busy:
@@ -161,10 +191,14 @@ class _Walk:
         return next((pointer for pointer in rivals if self._graph.validator(pointer).is_valid(value)), last)
 
     def _object(self, step: _Step, value: dict[str, Any], path: Path) -> dict[str, Any]:
-        if step.uuid_keys and any(name != name.lower() for name in value):
-            if len(lowered := {name.lower(): part for name, part in value.items()}) < len(value):
+        if step.spell_key:
+            try:
+                spelled = {step.spell_key(name): part for name, part in value.items()}
+            except ValueError:
+                raise InputProblem(f"{json_path(path)}: one of its keys has too many digits.") from None
+            if len(spelled) < len(value):
                 raise InputProblem(f"{json_path(path)}: {SAME_KEY}.")
-            value = lowered
+            value = value if spelled.keys() == value.keys() else spelled
         changes = {}
         if step.properties or step.other_properties:
             for name, old in value.items():

@@ -41,7 +41,8 @@ _WRITTEN_HERE: dict[str, tuple[type, tuple[str, ...]]] = {
 }
 # Keys of a node that hold the user's own values, or no schema of a value.
 _OPAQUE = {"config", "default", "expected", "function", "members", "metadata", "serialization"}
-_ONE_SPELLING = {None, "any", "str", "int", "enum", "literal"}
+_ONE_SPELLING = {"any", "int", "enum", "literal"}
+_CHANGES_TEXT = ("to_lower", "to_upper", "strip_whitespace")
 _HAS_FIELDS = {"model-fields", "dataclass-args", "typed-dict"}
 
 
@@ -154,7 +155,7 @@ def _changed(part: Any, config: Node, change: Callable[[Node, Node], Node]) -> A
 
 def _for_reading(node: Node, config: Node) -> Node:
     after = core_schema.no_info_after_validator_function
-    if node["type"] == "dict" and node.get("keys_schema", {}).get("type") not in _ONE_SPELLING:
+    if "keys_schema" in node and _may_merge(node["keys_schema"], config):
         # Each key is kept apart until all are read, since "1.0" and "1" would become one entry.
         ref, node["keys_schema"] = node.pop("ref", None), after(_Key, _finite(node["keys_schema"], config))
         return dict(after(_with_distinct_keys, node, ref=ref))
@@ -162,6 +163,12 @@ def _for_reading(node: Node, config: Node) -> Node:
         return node
     ref = node.pop("ref", None)
     return dict(core_schema.no_info_before_validator_function(_from_base64, node, ref=ref))
+
+
+def _may_merge(key: Node, config: Node) -> bool:
+    if key["type"] == "str":
+        return any(key.get(change, config.get(f"str_{change}")) for change in _CHANGES_TEXT)
+    return key["type"] not in _ONE_SPELLING
 
 
 class _Key:
@@ -172,7 +179,7 @@ class _Key:
 def _with_distinct_keys(entries: dict[_Key, Any]) -> dict[Any, Any]:
     if len(built := {key.value: part for key, part in entries.items()}) < len(entries):
         raise PydanticCustomError("same_key", SAME_KEY)
-    return built
+    return type(entries)(built)
 
 
 def _from_base64(value: Any) -> Any:

@@ -19,7 +19,7 @@ from toolbus_actors.worker.tools.stand_ins import StandIn, field_types, stand_in
 from toolbus_contracts.inputs import InputProblem, parse_json, to_json
 from toolbus_contracts.schema.checking import Schema
 from toolbus_contracts.schema.errors import clipped
-from toolbus_contracts.schema.filling import DECIMAL_SCHEMA, UUID_SCHEMA
+from toolbus_contracts.schema.filling import DECIMAL_KEY_SCHEMA, DECIMAL_SCHEMA, FLOAT_KEY_SCHEMA, UUID_SCHEMA
 from toolbus_contracts.schema.numbers import DECIMAL_PATTERN
 from toolbus_contracts.values.records import SAME_KEY, is_pydantic_dataclass, lost_an_entry
 
@@ -276,8 +276,8 @@ class SchemaBuilder:
             case types.DictType(key_type=key, value_type=value):
                 if isinstance(_bare(key), types.IntType):
                     schema["propertyNames"] = dict(text_schemas.INTEGER_KEY_SCHEMA)
-                elif isinstance(_bare(key), types.UUIDType) and not self._output:
-                    schema["propertyNames"] = dict(UUID_SCHEMA)
+                elif not self._output and (rule := _key_schema(key)):
+                    schema["propertyNames"] = dict(rule)
                 self._refine(value, schema.get("additionalProperties", {}))
             case types.UnionType(types=members):
                 # msgspec lists these first, and then the Structs and None.
@@ -315,6 +315,15 @@ class SchemaBuilder:
                 if own.name in schema["required"]:
                     raise TypeError(f"give the field {own.name!r} a default, since it has init=False")
                 del schema["properties"][own.name]
+
+
+def _key_schema(key: types.Type) -> JsonSchema | None:
+    if isinstance(key := _bare(key), types.UnionType):
+        # No key is null.
+        first, *others = (each for each in key.types if not isinstance(each, types.NoneType))
+        return None if others else _key_schema(first)
+    known = {types.UUIDType: UUID_SCHEMA, types.DecimalType: DECIMAL_KEY_SCHEMA, types.FloatType: FLOAT_KEY_SCHEMA}
+    return known.get(type(key))
 
 
 def _leave_out_excluded(record: _Record, schema: JsonSchema) -> None:

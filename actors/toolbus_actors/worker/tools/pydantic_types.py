@@ -17,7 +17,7 @@ from toolbus_actors.worker.tools import text_schemas
 from toolbus_actors.worker.tools.defaults import MASKED_SECRET, comes_back, default_json, holds_object, is_constant
 from toolbus_contracts.inputs import InputProblem, to_json
 from toolbus_contracts.schema.errors import clipped, json_path
-from toolbus_contracts.schema.filling import DECIMAL_SCHEMA, UUID_SCHEMA
+from toolbus_contracts.schema.filling import DECIMAL_KEY_SCHEMA, DECIMAL_SCHEMA, FLOAT_KEY_SCHEMA, UUID_SCHEMA
 from toolbus_contracts.values.forms import form_of
 from toolbus_contracts.values.pydantic_models import (
     FILLED_IN,
@@ -33,6 +33,14 @@ _NO_SUCH_FIELD = {"extra_forbidden", "unexpected_keyword_argument"}
 _DIGITS_TO_ZEROS = bytes.maketrans(b"123456789", b"0" * 9)
 # The fewest digits of an integer that no float can hold.
 _LONG_NUMBER = b"0" * 309
+# So that policy sees one spelling of each key.
+_KEY_SCHEMAS: dict[str, Any] = {
+    "uuid": UUID_SCHEMA,
+    "decimal": DECIMAL_KEY_SCHEMA,
+    "float": FLOAT_KEY_SCHEMA,
+    "int": text_schemas.INTEGER_KEY_SCHEMA,
+    "bool": {"enum": ["true", "false"]},
+}
 _BOUNDS = (
     *("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"),
     *("minLength", "maxLength", "pattern", "minItems", "maxItems"),
@@ -151,9 +159,18 @@ class _InputSchema(_Schema):
 
     def dict_schema(self, schema: core_schema.DictSchema) -> JsonSchemaValue:
         made = super().dict_schema(schema)
-        if "keys_schema" in schema and schema["keys_schema"]["type"] == "uuid":
-            made["propertyNames"] = dict(UUID_SCHEMA)
+        key: Any = schema.get("keys_schema", {})
+        while key.get("type") in ("nullable", "function-after"):
+            key = key["schema"]
+        if key.get("type") in _KEY_SCHEMAS:
+            made["propertyNames"] = dict(_KEY_SCHEMAS[key["type"]])
         return made
+
+    def ordered_dict_schema(self, schema: Any) -> JsonSchemaValue:
+        return self.dict_schema(schema)
+
+    def counter_schema(self, schema: Any) -> JsonSchemaValue:
+        return self.dict_schema(schema)
 
     def encode_default(self, dft: Any) -> Any:
         return json.loads(default_json(dft)) if holds_object(dft) else super().encode_default(dft)

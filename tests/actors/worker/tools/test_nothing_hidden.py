@@ -216,8 +216,39 @@ def test_a_class_may_still_drop_entries_of_its_own_accord():
     assert called(echo(Counts), {"value": {"by_price": {"1": 0, "2": 3}}}).by_price == {2: 3}
 
 
-def test_policy_sees_a_uuid_key_in_lower_case():
-    assert json.loads(as_routed(echo(dict[uuid.UUID, int]), {"value": {ID.upper(): 1}})) == {"value": {ID: 1}}
+@pytest.mark.parametrize(
+    ("key", "sent", "seen"),
+    [
+        (uuid.UUID, [ID.upper()], [ID]),
+        (Decimal, ["1e3", "01.50", "-0.0", "1E-7", "9" * 40], ["1000", "1.5", "0", "0.0000001", "9" * 40]),
+        (Decimal | None, ["1e3"], ["1000"]),
+        (float, ["1e3", "0.10000000000000001", "-0.0", "1e300"], ["1000", "0.1", "0", "1e+300"]),
+    ],
+)
+def test_policy_sees_one_spelling_of_a_key(key, sent, seen):
+    for kind in (dict[key, int], collections.OrderedDict[key, int], collections.Counter[key]):
+        for holder in (model(kind), dataclasses.make_dataclass("Holder", [("field", kind)])):
+            tool, input = echo(holder), {"value": {"field": dict.fromkeys(sent, 1)}}
+            assert json.loads(as_routed(tool, input))["value"]["field"] == dict.fromkeys(seen, 1)
+            entries = called(tool, input).field
+            assert type(entries) is kind.__origin__
+            assert set(entries) == set(map(Decimal if key == Decimal | None else key, sent))
+
+
+@pytest.mark.parametrize(("key", "sent"), [(Decimal, "NaN"), (Decimal, "1e99"), (float, "1e999"), (bool, "no")])
+def test_a_key_with_no_one_spelling_is_refused_before_policy(key, sent):
+    with pytest.raises(InputProblem):
+        as_routed(echo(model(dict[key, int])), {"value": {"field": {sent: 1}}})
+
+
+@pytest.mark.parametrize(("change", "other"), [("to_lower", "A"), ("to_upper", "A"), ("strip_whitespace", "a ")])
+def test_two_keys_that_a_constraint_makes_one_are_refused(change, other):
+    key = Annotated[str, pydantic.StringConstraints(**{change: True})]
+    by_config = model(dict[str, int], **{f"str_{change}": True})
+    for holder in (by_config, model(dict[key, int]), model(collections.OrderedDict[key, int])):
+        assert len(called(echo(holder), {"value": {"field": {other: 1, "b": 2}}}).field) == 2
+        with pytest.raises(InputProblem, match="spell the same"):
+            called(echo(holder), {"value": {"field": {other: 1, "a": 2}}})
 
 
 def test_an_integer_too_large_for_a_float_is_refused_but_a_validator_may_give_an_infinity():
