@@ -5,6 +5,7 @@ A model's own validators, serializers and JSON settings are kept.
 """
 
 import base64
+import dataclasses
 from collections.abc import Callable
 from datetime import datetime, timedelta
 from decimal import Decimal
@@ -23,7 +24,7 @@ from pydantic_core import (
 
 from toolbus_contracts.inputs import check_finite, to_json
 from toolbus_contracts.values.pydantic_unions import narrowed
-from toolbus_contracts.values.records import SAME_KEY
+from toolbus_contracts.values.records import SAME_KEY, is_pydantic_dataclass
 
 T = TypeVar("T")
 Node = dict[str, Any]
@@ -50,10 +51,22 @@ def dumped(value: Any, *, as_input: bool = False) -> Any:
     """Plain values. `as_input` leaves out computed fields, which no input may hold."""
     kind: Any = type(value)
     if not dumps_itself(kind):
-        return _serializer_of(kind).to_python(value, mode="json", by_alias=True, round_trip=as_input, fallback=_plain)
+        plain = _serializer_of(kind).to_python(value, mode="json", by_alias=True, round_trip=as_input, fallback=_plain)
+        later = {name: getattr(value, name) for name in _set_later(kind) if hasattr(value, name) and not as_input}
+        return plain | _plain(later) if later else plain
     check_finite(msgspec.to_builtins(value.model_dump(), enc_hook=lambda _: None, builtin_types=[Decimal]))
     options = {"round_trip": True} if as_input else {}
     return value.model_dump(mode="json", by_alias=True, fallback=_plain, **options)
+
+
+@lru_cache(maxsize=1024)
+def _set_later(kind: Any) -> list[str]:
+    """The fields of a pydantic dataclass with `init=False` and no default, which pydantic knows nothing of."""
+    if not is_pydantic_dataclass(kind) or kind.__pydantic_decorators__.model_serializers:
+        return []
+    unknown = [each for each in dataclasses.fields(kind) if each.name not in kind.__pydantic_fields__]
+    # One with markers, such as `Field(exclude=True)`, may be meant to stay hidden.
+    return [each.name for each in unknown if not each.name.startswith("_") and "Annotated[" not in str(each.type)]
 
 
 def dumps_itself(kind: type) -> bool:

@@ -27,6 +27,7 @@ from toolbus_contracts.values.pydantic_models import (
     validator_of,
 )
 from toolbus_contracts.values.pydantic_unions import ANY_MEMBER
+from toolbus_contracts.values.records import json_names
 
 _VALIDATORS = {"function-before", "function-after", "function-wrap", "function-plain"}
 _NO_SUCH_FIELD = {"extra_forbidden", "unexpected_keyword_argument"}
@@ -140,7 +141,7 @@ class _OutputSchema(_Schema):
         return {"type": "string"}
 
     def is_instance_schema(self, schema: core_schema.IsInstanceSchema) -> JsonSchemaValue:
-        return {} if form_of(schema["cls"]) else super().is_instance_schema(schema)
+        return {} if form_of(schema["cls"]) or json_names(schema["cls"]) else super().is_instance_schema(schema)
 
 
 class _InputSchema(_Schema):

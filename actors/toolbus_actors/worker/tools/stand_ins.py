@@ -162,7 +162,7 @@ class _Rewriter:
             return annotation if _is_supported(annotation) else _choice("Literal", arguments)
         if origin is Annotated:
             return self._annotated(annotation, *arguments)
-        if is_pydantic_dataclass(kind):
+        if _is_left_to_pydantic(annotation):
             # Only in an output. An input that holds one is left to pydantic as a whole.
             self._is_output = True
             return _stand_in(kind.__name__, None, annotation)
@@ -188,7 +188,7 @@ class _Rewriter:
             annotation = Annotated[(base, *markers)]
         if _is_custom(new) and not _is_supported(Annotated[(new, *markers)]):
             new = stand_in_for(new) or new
-        if isinstance(new, StandIn) and len(new.shapes) == 1:
+        if isinstance(new, StandIn) and len(new.shapes) == 1 and not _is_left_to_pydantic(new.shapes[0]):
             # Bounds and lengths hold for the shape.
             return _stand_in(new.__name__, new.build, Annotated[(*new.shapes, *markers)])
         return annotation if new is base else Annotated[(new, *markers)]
@@ -220,6 +220,10 @@ class _Rewriter:
                 raise TypeError(f"{kind.__name__} holds itself, and so cannot also hold {parts[changed[0]]}")
             self._done[kind] = kind if not changed else new[""] if "" in new else _mirror(get_origin(kind) or kind, new)
         return self._done[kind]
+
+
+def _is_left_to_pydantic(annotation: Any) -> bool:
+    return is_pydantic_dataclass(get_origin(annotation) or annotation)
 
 
 def _has_fractional_step(marker: Any) -> bool:

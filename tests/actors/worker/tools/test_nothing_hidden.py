@@ -56,6 +56,22 @@ def test_a_pydantic_dataclass_is_written_by_its_own_rules_wherever_it_is():
         assert shown(annotation, value)[step] == expected
 
 
+def test_a_pydantic_dataclass_may_be_annotated_hold_a_struct_and_set_a_field_later():
+    point = msgspec.defstruct("Point", ["x"])
+
+    @pydantic.dataclasses.dataclass(config={"arbitrary_types_allowed": True})
+    class Line:
+        end: point
+        length: int = dataclasses.field(init=False)
+        pin: Annotated[str, Field(exclude=True)] = dataclasses.field(init=False)
+
+        def __post_init__(self):
+            self.length, self.pin = self.end.x, "0"
+
+    for marker in ("A line.", msgspec.Meta(description="A line."), Field(description="A line.")):
+        assert shown(Annotated[Line, marker], Line(point(2))) == {"end": {"x": 2}, "length": 2}
+
+
 @dataclasses.dataclass
 class Wallet:
     card: Card
