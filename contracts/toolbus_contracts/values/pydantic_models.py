@@ -23,14 +23,16 @@ from pydantic_core import (
 )
 
 from toolbus_contracts.inputs import check_finite, to_json
-from toolbus_contracts.values.pydantic_unions import narrowed
+from toolbus_contracts.values.pydantic_unions import ANY_MEMBER, narrowed
 from toolbus_contracts.values.records import SAME_KEY, is_pydantic_dataclass
 
 T = TypeVar("T")
 Node = dict[str, Any]
 
-# In the metadata of a default that the input schema states.
+# In the metadata of a default that the input schema states, with its field's name there.
 FILLED_IN = "toolbus_filled_in"
+# Ends the name of a definition's copy, for use inside a union.
+_AS_MEMBER = " as a member"
 # The kinds of node that toolbus writes, with the type of each and the settings that leave it to pydantic.
 _WRITTEN_HERE: dict[str, tuple[type, tuple[str, ...]]] = {
     "any": (object, ("ser_json_bytes", "ser_json_timedelta", "ser_json_temporal")),
@@ -84,10 +86,11 @@ def validator_of(schema: Any, *, closed: bool = False, finite: bool = False) -> 
     if finite:
         schema = _changed(schema, {}, _finite)
     if closed and any(map(is_union_of_classes, nodes_in(schema))):
-        schema = _changed(_changed(schema, {}, _without_extras), {}, _members_as_filled)
+        schema = _changed(schema, {}, _without_extras)
         # Only a class that is defined apart can hold itself.
         if defined := {each["ref"]: each for each in schema.get("definitions", ())}:
             schema["definitions"] = _changed(schema["definitions"], {}, partial(narrowed, defined))
+        schema = _changed(schema, {}, _members_as_filled)
     return _built(SchemaValidator, schema, _for_reading)
 
 
@@ -117,15 +120,47 @@ def _without_extras(node: Node, config: Node) -> Node:
 
 
 def _members_as_filled(node: Node, config: Node) -> Node:
-    if node["type"] == "definitions" or is_union_of_classes(node):
-        members = "choices" if "choices" in node else "definitions"
-        node[members] = _changed(node[members], config, _without_filled_default)
+    if node["type"] == "definitions":
+        copies = _changed(node["definitions"], config, _as_filled)
+        node["definitions"] += [each | {"ref": each["ref"] + _AS_MEMBER} for each in copies]
+    elif is_union_of_classes(node):
+        node["choices"] = _changed(node["choices"], config, _as_filled)
     return node
 
 
-def _without_filled_default(node: Node, _config: Node) -> Node:
-    inner: Node = node["schema"] if FILLED_IN in node.get("metadata", ()) else node
-    return inner
+def _as_filled(node: Node, _config: Node) -> Node:
+    """The check comes before a class's own validators, which may drop a field so that it gets its default."""
+    if node["type"] == "definition-ref":
+        node["schema_ref"] = node["schema_ref"].removesuffix(_AS_MEMBER) + _AS_MEMBER
+    elif node["type"] in ("model", "dataclass"):
+        node["schema"] = _needing_filled(node["schema"])
+    elif node["type"] == "typed-dict":
+        return _needing_filled(node)
+    return node
+
+
+def _needing_filled(node: Node) -> Node:
+    inner = node
+    while inner["type"] in ("function-before", "function-after", "function-wrap"):
+        inner = inner["schema"]
+    fields = inner["fields"] if inner["type"] in _HAS_FIELDS else ()
+    marks = [each["schema"].get("metadata", {}) for each in (fields.values() if isinstance(fields, dict) else fields)]
+    if not (names := {each[FILLED_IN] for each in marks if FILLED_IN in each}):
+        return node
+
+    def choose(value: Any) -> str | None:
+        return None if isinstance(value, dict) and not names <= value.keys() else ANY_MEMBER
+
+    # Unlike a validator, this hands the value on as JSON, which a strict model needs.
+    return dict(
+        core_schema.tagged_union_schema(
+            {ANY_MEMBER: node},
+            choose,
+            ref=node.pop("ref", None),
+            custom_error_type="unseen_default",
+            custom_error_message=f"It needs the fields {', '.join(sorted(names))}",
+        )
+    )
 
 
 def _finite(node: Node, _config: Node) -> Node:

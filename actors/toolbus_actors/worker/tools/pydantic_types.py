@@ -285,7 +285,7 @@ class _Marking(_InputSchema):
             stated = self._get_alias_name(field, name)
             can_be_sent = [stated] in self._paths_to(name, field.get("validation_alias", name))
             if can_be_sent and "default" in made["properties"].get(stated, ()) and field["schema"]["type"] == "default":
-                field["schema"]["metadata"] = field["schema"].get("metadata", {}) | {FILLED_IN: True}
+                field["schema"]["metadata"] = field["schema"].get("metadata", {}) | {FILLED_IN: stated}
         return made
 
 

@@ -313,3 +313,28 @@ def test_no_member_of_a_union_brings_a_default_that_policy_did_not_see(first, se
     with pytest.raises(InputProblem):
         called(tool, {"value": {"field": 9}})
     assert called(echo(list[second | first]), {"value": [{"field": 9}]}) == [second(field=9)]
+
+
+class Cat(pydantic.BaseModel):
+    name: str
+    lives: int | None = 9
+
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def without_nulls(cls, fields):
+        return {name: value for name, value in fields.items() if value is not None}
+
+
+class Dog(pydantic.BaseModel, strict=True):
+    born: datetime
+    legs: int = 4
+
+
+def test_a_class_in_a_union_still_has_its_defaults_for_its_validators_and_outside_the_union():
+    tool = echo(pydantic.create_model("Home", pet=Cat | Dog, stray=pydantic.Json[Cat]))
+    for pet, expected in (
+        ({"name": "a", "lives": None}, Cat(name="a")),
+        ({"born": "2030-01-01T00:00:00"}, Dog(born=datetime(2030, 1, 1))),
+    ):
+        home = called(tool, {"value": {"pet": pet, "stray": '{"name": "b"}'}})
+        assert (home.pet, home.stray) == (expected, Cat(name="b"))
