@@ -96,3 +96,53 @@ async def test_a_task_group_cancels_a_parked_write_and_a_gather_waits_for_it_or_
     await bus.approve(approved.waiting_for[0].call_id, by="olga")
     assert [(await bus.wait(call.call_id)).state for call in (approved, cancelled)] == ["succeeded", "cancelled"]
     assert orders.done == ["after task_group", "gather", "after gather"]
+
+
+async def undone_in_every_way(orders, fail, kind):
+    """`fail` raises `kind` when the other branch is at its second write. The undo is then replayed."""
+
+    async def order(way: str, flow: toolbus.Flow) -> None:
+        undo = []
+
+        async def charge():
+            for name in ("reserve", "hold", "ship"):
+                (await flow.call("parallel", {"name": f"{name} {way}"})).unwrap()
+                undo.append(f"undo {name} {way}")
+
+        try:
+            await WAYS[way](fail(flow, way), charge(), flow.wait("address"))
+        except* kind:
+            for name in undo:
+                await flow.undo("parallel", {"name": name})
+        await flow.wait("go")
+
+    async def has_failed(call):
+        return any("fail" in each.step for each in await orders.records(call, "StepEnded"))
+
+    async def is_undone(call):
+        return any(each.step == "wait:1:go" for each in await orders.records(call, "StepBegun"))
+
+    bus = await orders.start(order)
+    calls = {way: await orders.session.submit("order", {"way": way}) for way in WAYS}
+    for way, call in calls.items():
+        await until(partial(orders.started.count, f"hold {way}"))
+        await bus.signal(call.call_id, "fail")
+    for way, call in calls.items():
+        await until(partial(has_failed, call))
+        orders.release(f"hold {way}")
+    for call in calls.values():
+        await until(partial(is_undone, call))
+    await orders.deploy(order)
+    for call in calls.values():
+        await bus.signal(call.call_id, "go")
+    assert {(await bus.wait(call.call_id)).state for call in calls.values()} == {"succeeded"}
+    done = ("reserve", "hold", "undo reserve", "undo hold")
+    assert sorted(orders.done) == sorted(f"{what} {way}" for what in done for way in WAYS)
+
+
+async def test_a_replay_raises_a_steps_error_only_when_the_other_branches_are_as_far_as_they_were(orders):
+    async def check(way):
+        await until(lambda: f"hold {way}" in orders.started)
+        raise toolbus.ToolError("Out of stock.")
+
+    await undone_in_every_way(orders, lambda flow, way: flow.step("fail", check, way), toolbus.ToolError)

@@ -141,10 +141,6 @@ class Flow(Context):
         that the flow catches is recorded too, unless it holds more than texts and numbers.
         """
         step = await self._begin("step", _checked_name(name))
-        if step.result and step.result.value_type == RAISED:
-            error = step_errors.from_record(step.result.value)
-            self._run.note_failure(step, error)
-            raise error
         if step.new and not step.cut_short:
             try:
                 async with asyncio.timeout(None) as alarm:
@@ -157,6 +153,10 @@ class Flow(Context):
             if not step.cut_short and not self._run.dropped:
                 self._run.ask(step, value=data, value_type=value_type)
         ended = await self._run.result_of(step)
+        if ended.value_type == RAISED:
+            error = step_errors.from_record(ended.value)
+            self._run.note_failure(step, error)
+            raise error
         return values.from_record(fn, ended.value, ended.value_type)
 
     async def _compute(self, step: Step, name: str, fn: Callable[..., Any], args: tuple[Any, ...]) -> Any:

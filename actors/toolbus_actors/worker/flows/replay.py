@@ -15,7 +15,7 @@ from dataclasses import dataclass
 
 from toolbus_contracts.errors import FlowCancelled
 from toolbus_contracts.lifecycle.records import Interrupted, LogRecord, Resumed, StepBegun, StepDropped, StepEnded
-from toolbus_contracts.steps import StepKind, call_name, describe, step_id
+from toolbus_contracts.steps import RAISED, StepKind, call_name, describe, step_id
 
 # Turns of the event loop in which code can react to one result, through gather or wait, before it gets the next.
 _SETTLING_TURNS = 10
@@ -30,6 +30,9 @@ _NAPS = 20
 # Code that never asks for a recorded write again must not go on reading, or asking a model, after a cancel.
 _MAX_CATCH_UPS = 20
 
+# When something happened in the first run: the latest result that the code had by then, and its own record's position.
+_Moment = tuple[int, int]
+
 
 @dataclass(eq=False, slots=True)
 class Step:
@@ -42,7 +45,7 @@ class Step:
     guarded: bool = False
     until: float = 0
     result: StepEnded | None = None
-    position: int = 0
+    given_at: _Moment = (0, 0)
     # The log says that the flow stopped waiting for it.
     dropped: bool = False
     # A cancel of the flow came before its result.
@@ -97,9 +100,9 @@ class Replay:
         self._writes_before_cancel: set[str] = set()
         self._steps: dict[str, Step] = {}
         self._counts: Counter[tuple[str, str]] = Counter()
-        # Heaps: awaited steps that have a result, by its position, and unasked ones, by what had been seen before them.
-        self._ready: list[tuple[int, str]] = []
-        self._owed: list[tuple[int, str]] = []
+        # Heaps: awaited steps that have a result, by when it was given, and unasked ones, by when they were asked for.
+        self._ready: list[tuple[_Moment, str]] = []
+        self._owed: list[tuple[_Moment, str]] = []
         self._settling = 0
         self._stalled_since = 0.0
         self._patience = _FIRST_PATIENCE
@@ -154,23 +157,25 @@ class Replay:
                 step.recorded, step.result, step.catches_up = False, None, False
             return step
         if record.seen is not None:
-            self._note_recorded(step, record.seen, record)
+            self._note_recorded(step, record.seen, position, record)
         if isinstance(record, StepEnded):
             self.open_children.discard(step)
             if not record.cut_short:
-                step.result, step.position = record, position
+                # The error of a step's function is raised first, and recorded afterwards.
+                latest = (record.seen or 0) if record.value_type == RAISED else position
+                step.result, step.given_at = record, (latest, position)
                 if step in self.awaited:
-                    heapq.heappush(self._ready, (position, step.id))
+                    heapq.heappush(self._ready, (step.given_at, step.id))
             elif record.wrote:
                 step.half_done = record
         return step
 
-    def _note_recorded(self, step: Step, seen: int, record: StepBegun | StepEnded) -> None:
+    def _note_recorded(self, step: Step, seen: int, position: int, record: StepBegun | StepEnded) -> None:
         step.recorded, step.dropped, step.catches_up = True, False, seen < self._interrupted_at
         step.cut_short, step.of_undo = False, 0 < self._interrupted_at <= seen
         self.steps_on_record += 1
         if not step.asked:
-            heapq.heappush(self._owed, (seen, step.id))
+            heapq.heappush(self._owed, ((seen, position), step.id))
         if isinstance(record, StepEnded):
             return
         step.until = record.until
@@ -238,12 +243,13 @@ class Replay:
             self._settling = _SETTLING_TURNS
         self.awaited.add(step)
         if step.result is not None:
-            heapq.heappush(self._ready, (step.position, step.id))
+            heapq.heappush(self._ready, (step.given_at, step.id))
         return future
 
     def forget(self, step: Step) -> None:
-        """Its result has been handed over, and need not take memory any more."""
-        del self._steps[step.id]
+        """Its result has been handed over, and need not take memory any more. An error may yet be dropped."""
+        if not (step.result and step.result.value_type == RAISED):
+            del self._steps[step.id]
 
     def hand_over(self, *, computing: bool) -> bool:
         """Give the code its next result, if the time has come. Returns whether to call this in the loop's next turn.
@@ -256,15 +262,16 @@ class Replay:
         if self._settling:
             self._settling -= 1
             return True
-        if interrupts and (step is None or step.position > self._interrupted_at):
+        cancel = (self._interrupted_at, self._interrupted_at)
+        if interrupts and (step is None or step.given_at > cancel):
             catching_up = self.hesitating or (computing and self.is_behind_cancel)
-            return not catching_up and self._may_pass(self._interrupted_at, computing) and self._interrupt()
+            return not catching_up and self._may_pass(cancel, computing) and self._interrupt()
         assert step is not None and step.future is not None and step.result is not None
-        if not (step.new or step.catches_up) and not self._may_pass(step.position, computing):
+        if not (step.new or step.catches_up) and not self._may_pass(step.given_at, computing):
             return False
         self.awaited.remove(step)
         self.moves += 1
-        self.seen = self.seen if step.catches_up else max(self.seen, step.position)
+        self.seen = self.seen if step.catches_up else max(self.seen, step.given_at[0])
         if not step.future.done():
             step.future.set_result(step.result)
         self._settling = _SETTLING_TURNS if self.awaited else 0
@@ -290,7 +297,7 @@ class Replay:
             heapq.heappop(self._ready)
         return None
 
-    def _first_owed(self) -> int | None:
+    def _first_owed(self) -> _Moment | None:
         while self._owed:
             step = self._steps.get(self._owed[0][1])
             if step is not None and not step.asked:
@@ -298,9 +305,9 @@ class Replay:
             heapq.heappop(self._owed)
         return None
 
-    def _may_pass(self, position: int, computing: bool) -> bool:
+    def _may_pass(self, moment: _Moment, computing: bool) -> bool:
         """Whether all that was asked for before this result has been asked for again, or has had its time."""
-        if (owed := self._first_owed()) is None or owed >= position:
+        if (owed := self._first_owed()) is None or owed >= moment:
             return True
         now = time.monotonic()
         self._stalled_since = now if computing else self._stalled_since or now
@@ -308,6 +315,6 @@ class Replay:
             return False
         self._has_changed = self._has_changed or self.is_behind_cancel
         self._patience, self._stalled_since = self._patience / 2, 0
-        while self._owed and self._owed[0][0] < position:
+        while self._owed and self._owed[0][0] < moment:
             heapq.heappop(self._owed)
         return True
