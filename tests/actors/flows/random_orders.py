@@ -41,6 +41,10 @@ async def _fresh_value() -> str:
     return uuid.uuid4().hex[:3]
 
 
+class _Declined(Exception):
+    """The flow's own, which looks like a bug until it is caught."""
+
+
 class _Order:
     def __init__(self, flow, id):
         self._flow, self._id = flow, id
@@ -51,7 +55,10 @@ class _Order:
         value = ""
         for kind, name, details in steps:
             if kind == "write":
-                (await self._flow.call("do", {"id": self._id, "name": f"{value}.{name}"})).unwrap()
+                result = await self._flow.call("do", {"id": self._id, "name": f"{value}.{name}"})
+                if not result.ok and int(self._id) % 2:
+                    raise _Declined
+                result.unwrap()
                 self.written.append(f"{value}.{name}")
             elif kind == "flow":
                 written = (await self._flow.call(name, {"id": self._id, **details})).unwrap()
@@ -117,8 +124,10 @@ async def order(id: str, plan: list, style: str, flow: toolbus.Flow) -> list[str
     work = _Order(flow, id)
     try:
         await work.follow(plan)
-    except* (toolbus.CallFailed, toolbus.FlowCancelled):
+    except* (toolbus.CallFailed, toolbus.FlowCancelled, _Declined) as errors:
         await work.undo(style)
+        if errors.subgroup(_Declined):
+            raise toolbus.ToolError("No.", code="declined") from None
         raise
     return work.written
 

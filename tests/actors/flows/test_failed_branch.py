@@ -4,6 +4,8 @@ import asyncio
 from contextlib import suppress
 from functools import partial
 
+import pytest
+
 import toolbus
 from tests.actors.flows.test_undo import anyio_group, gather, task_group
 from tests.kit import until
@@ -146,3 +148,64 @@ async def test_a_replay_raises_a_steps_error_only_when_the_other_branches_are_as
         raise toolbus.ToolError("Out of stock.")
 
     await undone_in_every_way(orders, lambda flow, way: flow.step("fail", check, way), toolbus.ToolError)
+
+
+class OutOfStock(Exception):
+    pass
+
+
+async def fail_in_own_way(flow, way):
+    await flow.wait("fail")
+    raise OutOfStock
+
+
+async def test_a_write_is_undone_too_if_the_flow_catches_an_error_of_its_own(orders):
+    await undone_in_every_way(orders, fail_in_own_way, OutOfStock)
+
+
+@pytest.mark.parametrize("way", ["gather", "task_group"])
+async def test_a_flow_that_catches_its_own_error_after_a_cancel_undoes_the_write_that_ended_later(orders, way):
+    async def order(flow: toolbus.Flow) -> None:
+        undo = []
+
+        async def do(name):
+            await flow.call("parallel", {"name": f"hold {name}"})
+            if name == "check":
+                raise OutOfStock
+            undo.append("refund")
+
+        try:
+            await WAYS[way](do("check"), do("charge"))
+        except* (OutOfStock, toolbus.FlowCancelled):
+            for name in undo:
+                await flow.undo("parallel", {"name": name})
+
+    bus = await orders.start(order)
+    call = await orders.session.submit("order")
+    await until(lambda: len(orders.started) == 2)
+    await bus.cancel(call.call_id)
+    orders.release("hold check")
+    await until(lambda: orders.records(call, "StepEnded"))
+    orders.release("hold charge")
+    assert (await bus.wait(call.call_id)).finished
+    assert orders.done == ["hold check", "hold charge", "refund"]
+
+
+async def test_a_caught_error_cancels_a_groups_parked_write_and_a_later_bug_does_not(orders):
+    async def order(flow: toolbus.Flow) -> None:
+        async def buggy():
+            await flow.wait("bug")
+            raise KeyError
+
+        with suppress(ExceptionGroup):
+            await task_group(fail_in_own_way(flow, ""), flow.call("erase", {"name": "first"}))
+        await task_group(buggy(), flow.call("erase", {"name": "second"}))
+
+    bus = await orders.start(order)
+    call = await orders.order()
+    await bus.signal(call.call_id, "fail")
+    await until(lambda: bus.calls(parent=call.call_id, state="cancelled"))
+    await until(lambda: bus.calls(parent=call.call_id, state="awaiting-approval"))
+    await bus.signal(call.call_id, "bug")
+    await orders.reaches(call, "paused")
+    assert sorted(each.state for each in await bus.calls(parent=call.call_id)) == ["awaiting-approval", "cancelled"]

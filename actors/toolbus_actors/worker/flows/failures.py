@@ -2,6 +2,9 @@
 
 A task group cancels its other tasks and waits for them. A plain `gather` does neither, so here the failure is kept in
 its task until both are done. asyncio has no public way to ask which `gather` has a task, so this reads its callbacks.
+
+A bug must leave the other tasks' calls as they are, for the fixed code. But whether an error is a bug shows only once
+it has been raised. If the code then goes on, that is recorded, and the flow is replayed with such errors as failures.
 """
 
 import asyncio
@@ -16,6 +19,7 @@ from toolbus_actors.worker.flows.branches import GROUP_EXITS, innermost
 from toolbus_actors.worker.flows.replay import Replay, Step
 from toolbus_actors.worker.flows.values import inside_step
 from toolbus_contracts.errors import FlowCancelled, ToolError
+from toolbus_contracts.steps import MAX_NAME_CHARS
 
 _Task = asyncio.Task[Any]
 
@@ -32,11 +36,6 @@ def cause(error: BaseException) -> BaseException:
     return next((each for each in causes if not isinstance(each, FlowCancelled)), causes[0])
 
 
-def _is_bug(error: object) -> bool:
-    """A `TimeoutError` is what `flow.wait` raises."""
-    return isinstance(error, Exception) and bool(ExceptionGroup("", [error]).split((*_ENDINGS, TimeoutError))[1])
-
-
 class Failures:
     def __init__(self, replay: Replay) -> None:
         self.closed = False
@@ -46,8 +45,10 @@ class Failures:
         self._children: WeakKeyDictionary[_Task, WeakSet[_Task]] = WeakKeyDictionary()
         # Tasks that have yet to end before their gather raises, and its future.
         self._stopped: dict[_Task, asyncio.Future[Any]] = {}
-        # The result that the code had last been given when a task ended with a bug.
-        self._bug_at = -1
+        # The bugs that tasks have ended with, by the result that the code had last been given.
+        self._latest_bugs: dict[int, set[str]] = {}
+        # Bugs that have left other tasks running, or kept the result of a write from one.
+        self.unsettled: set[str] = set()
 
     def note_new(self, task: _Task) -> None:
         if parent := asyncio.current_task():
@@ -60,7 +61,19 @@ class Failures:
         """Whether a bug in another task, or in the body of a task group, is why this task was cancelled."""
         coroutines = map(innermost, self._lineage(asyncio.current_task()))
         exits = (each.cr_frame for each in coroutines if getattr(each, "__name__", "") in GROUP_EXITS)
-        return self._bug_at == self._replay.seen or any(_is_bug(v) for frame in exits for v in frame.f_locals.values())
+        bugs = {bug for frame in exits for value in frame.f_locals.values() for bug in self._bugs_in(value)}
+        bugs |= self._latest_bugs.get(self._replay.seen, set())
+        self.unsettled |= bugs
+        return bool(bugs)
+
+    def _bugs_in(self, error: object) -> set[str]:
+        """For each, the name of the step that would say that the flow catches it. `flow.wait` raises `TimeoutError`."""
+        if isinstance(error, BaseExceptionGroup):
+            return {bug for each in error.exceptions for bug in self._bugs_in(each)}
+        if not isinstance(error, Exception) or isinstance(error, (*_ENDINGS, TimeoutError)):
+            return set()
+        name = f"the flow catches {type(error).__name__}"[:MAX_NAME_CHARS]
+        return set() if name in self._replay.catches else {name}
 
     async def before_raising(self, error: BaseException) -> None:
         """Runs in a task of the flow that is ending with this error."""
@@ -68,8 +81,10 @@ class Failures:
         assert task is not None
         if self.closed or inside_step.get() is not None:
             return
-        if _is_bug(error):
-            self._bug_at = replay.seen
+        if bugs := self._bugs_in(error):
+            self._latest_bugs = {replay.seen: bugs | self._latest_bugs.get(replay.seen, set())}
+            if not replay.undoing and any(each is not task and not each.done() for each in _tasks_of(_gather_of(task))):
+                self.unsettled |= bugs
         elif replay.undoing:
             # The cancel has waited for every write, and the other branches are at their undo.
             return

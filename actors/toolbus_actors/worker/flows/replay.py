@@ -29,6 +29,8 @@ _STUCK_AFTER = 0.2
 _NAPS = 20
 # Code that never asks for a recorded write again must not go on reading, or asking a model, after a cancel.
 _MAX_CATCH_UPS = 20
+# The `value_type` of a step that the code never asks for. It says that the flow catches a class of errors.
+CAUGHT = "caught"
 
 # When something happened in the first run: the latest result that the code had by then, and its own record's position.
 _Moment = tuple[int, int]
@@ -91,6 +93,8 @@ class Replay:
         self.awaited: set[Step] = set()
         # The guard: recorded calls that are not reads, and that the code has not asked for again.
         self.missing_writes: dict[str, Step] = {}
+        # The names of the `CAUGHT` steps.
+        self.catches: set[str] = set()
         # A cancel is in the log, and whether the code has been told.
         self.interruption: Interrupted | None = None
         self.undoing = False
@@ -156,6 +160,9 @@ class Replay:
             if step.child is None:
                 step.recorded, step.result, step.catches_up = False, None, False
             return step
+        if isinstance(record, StepEnded) and record.value_type == CAUGHT:
+            step.asked = True
+            self.catches.add(describe(step.id)[1])
         if record.seen is not None:
             self._note_recorded(step, record.seen, position, record)
         if isinstance(record, StepEnded):

@@ -19,13 +19,13 @@ from toolbus_actors.worker.flows import branches, step_errors
 from toolbus_actors.worker.flows.asks import Asks
 from toolbus_actors.worker.flows.failures import Failures, cause
 from toolbus_actors.worker.flows.post import Post
-from toolbus_actors.worker.flows.replay import Replay, Step
+from toolbus_actors.worker.flows.replay import CAUGHT, Replay, Step
 from toolbus_actors.worker.user_tasks import on_new_task, on_task_error
 from toolbus_contracts.calls import Progress
 from toolbus_contracts.errors import FlowCancelled, RunNotStarted, ToolbusError, ToolError
 from toolbus_contracts.flows import LogPage, ReadLog, StepAsk
 from toolbus_contracts.lifecycle.records import Interrupted, StepEnded
-from toolbus_contracts.steps import RAISED, StepKind
+from toolbus_contracts.steps import RAISED, StepKind, step_id
 from toolbus_contracts.work import FlowJob, Job, RunResult
 
 log = logging.getLogger("toolbus.worker")
@@ -36,6 +36,8 @@ _SUSPEND_AFTER = 0.1
 _DIVERGED_AFTER = 1.0
 # After this many checks without a change, the code has done what it had to. Checks slow down on a busy machine.
 _AT_REST_AFTER = 4
+# Turns of the event loop in which a bug gets from a nested task to the top of the flow.
+_TURNS_TO_SURFACE = 30
 # How its code may end on purpose.
 _ENDINGS = ("returned", "error", "cancelled")
 
@@ -77,8 +79,9 @@ class FlowRun:
         self._failure: tuple[Exception, Step] | None = None
         self._quiet_checks = 0
         self._was_cancelled = False
-        # A cancel came in mid-replay. Only a run that knows of it from the top is sure to reach the undo.
+        # A cancel came in mid-replay, or an error was no bug. Only a run that knows from the top undoes every write.
         self._starts_over = False
+        self._caught: Step | None = None
         self._check_is_due = False
         self._active_at, self._asked_at = time.monotonic(), 0.0
 
@@ -137,7 +140,18 @@ class FlowRun:
         """Its function has ended."""
         self._result = replace(result, ended="cancelled", detail=None) if self._was_cancelled else result
         self.asks.confirm()
+        self._note_caught()
         self.check_soon()
+
+    def _note_caught(self) -> bool:
+        """The code has gone on after what was taken for a bug. Returns whether it will be replayed for that."""
+        bugs = self._failures.unsettled
+        if not bugs or (self._result and self._result.ended not in _ENDINGS) or not self._has_room:
+            return False
+        if self._caught is None:
+            step = self._caught = self.replay.ask("step", min(bugs))
+            self.asks.add_step(step, replace(self._ask_for(step, value_type=CAUGHT), undoing=True))
+        return True
 
     async def begin(self, kind: StepKind, name: str, *, undo: bool = False) -> Step:
         if self.dropped:
@@ -146,6 +160,12 @@ class FlowRun:
             raise asyncio.CancelledError
         if not undo:
             await self._shield.let_cancel_in()
+        if self._failures.unsettled:
+            for _ in range(_TURNS_TO_SURFACE):
+                await asyncio.sleep(0)
+            if self._note_caught():
+                # This waits until the flow is dropped.
+                await self.result_of(Step(step_id("step", "", 0)))
         step = self.replay.ask(kind, name)
         step.shielded = undo and not step.dropped
         step.cleans_up = undo or (self.replay.undoing and branches.is_cleaning_up())
@@ -167,7 +187,7 @@ class FlowRun:
             if self._result and self._may_be_undoing and not step.cleans_up:
                 # Only an undo outlives the function. This is never sent, and waits until the flow is dropped.
                 await self.result_of(step)
-            if self.replay.steps_on_record + len(self._new_steps) >= self._limits.max_steps:
+            if not self._has_room:
                 await asyncio.sleep(0)
                 raise ToolbusError(
                     f"A flow makes at most {self._limits.max_steps:,} steps. Move some into a child flow, or raise "
@@ -256,6 +276,10 @@ class FlowRun:
         return bool(self._computing) or (not self.replay.awaited and self._result is None)
 
     @property
+    def _has_room(self) -> bool:
+        return self.replay.steps_on_record + len(self._new_steps) < self._limits.max_steps
+
+    @property
     def _may_be_undoing(self) -> bool:
         return self._has_branches and (self.replay.undoing or self._has_undone)
 
@@ -297,13 +321,14 @@ class FlowRun:
             if step := replay.read(position, record):
                 self.asks.settle(step)
                 self._new_steps.discard(step)
+                self._starts_over |= step is self._caught
                 if step in self._abandoned:
                     self._ask_to_drop(step)
                     self.asks.confirm()
             elif isinstance(record, Interrupted):
                 self.asks.clear(keep_drops=True)
                 self._stop_computing()
-                self._starts_over = self._log_is_read.is_set() and replay.is_behind_cancel
+                self._starts_over |= bool(self._caught) or (self._log_is_read.is_set() and replay.is_behind_cancel)
         self.check_soon()
 
     def _stop_computing(self) -> None:
