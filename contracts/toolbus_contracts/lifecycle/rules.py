@@ -40,13 +40,31 @@ def end(call: Call, now: float, error: Failure, *, held: bool = False, detail: s
     declined = error.ran == "no" and call.retries > 0 and not call.may_have_acted
     error = call.over_all_runs(replace(error, ran="yes") if declined else error, declined=declined)
     state = CODES[error.code].state
-    return Finished(call_id=call.id, at=now, state=state, error=error, declined=declined, held=held, detail=detail)
+    ended = Finished(call_id=call.id, at=now, state=state, error=error, declined=declined, held=held, detail=detail)
+    return _unless_in_doubt(call, ended)
 
 
 def _decline(call: Call, now: float, error: Failure, detail: str | None) -> Finished:
     """The tool raised ToolError, with a code of its own."""
     error = call.over_all_runs(error, declined=True)
-    return Finished(call_id=call.id, at=now, state="failed", error=error, declined=True, detail=detail)
+    ended = Finished(call_id=call.id, at=now, state="failed", error=error, declined=True, detail=detail)
+    return _unless_in_doubt(call, ended)
+
+
+def _is_write_of_flow(call: Call) -> bool:
+    """A flow can undo its write only if it learns how that ended."""
+    return call.accepted.parent is not None and call.accepted.effect != "read"
+
+
+def _unless_in_doubt(call: Call, ended: Finished) -> Finished:
+    """After a cancel, no further run will show whether a flow's idempotent write has had its effect."""
+    assert ended.error is not None
+    stopped = call.cancel_requested or ended.state == "cancelled"
+    crashed = ended.error.code == "tool-failed" and not ended.declined
+    in_doubt = call.may_have_acted or ended.error.ran == "maybe" or (crashed and call.accepted.retry is not None)
+    if not (stopped and in_doubt and call.accepted.repeatable and _is_write_of_flow(call)):
+        return ended
+    return replace(ended, state="unknown", error=failure("outcome-unknown"), declined=False)
 
 
 def _ran_while_waiting(call: Call) -> Ran:
@@ -173,9 +191,7 @@ def cancel(call: Call, now: float, by: str) -> Records:
         return flow_rules.cancel(call, flow, now, by)
     if call.outcome is not None or call.cancel_requested:
         return [requested] if call.frees_key else []
-    # A flow can undo its write only if it learns how that ended.
-    of_flow = call.accepted.parent is not None and call.accepted.effect != "read"
-    if call.state == "running" and (of_flow or not call.accepted.repeatable):
+    if call.state == "running" and (_is_write_of_flow(call) or not call.accepted.repeatable):
         return [requested]
     return [requested, _cancelled(call, now)]
 
@@ -258,7 +274,7 @@ def _report(call: Call, now: float, result: RunResult, settings: Settings) -> Re
         return _report_in_time(call, now, result, settings) if call.held else []
     if result.ended not in ("interrupted", "unknown"):
         real = outcome_of(call, now, result)
-        if call.state == "unknown":
+        if call.state == "unknown" and real.state != "unknown":
             return [real]
         if (outcome.by is not None or call.cleared) and not call.heard_late:
             return [_late_result(real, outcome)]

@@ -8,6 +8,7 @@ import pytest
 import toolbus
 from tests.kit import until
 from toolbus_actors.worker.flows import host
+from toolbus_contracts.errors import RunLost
 
 
 async def gather(*branches):
@@ -232,3 +233,42 @@ async def test_a_cancel_reaches_nested_branches_that_a_last_result_starts(orders
     await orders.deploy(order)
     await bus.wait(call.call_id)
     assert orders.started == ["hold charge"]
+
+
+@pytest.mark.parametrize("how", ["lost after", "lost before", "backing off", "raises after", "second run declines"])
+async def test_an_idempotent_write_that_a_cancel_leaves_in_doubt_is_unknown_and_undone_once_resolved(orders, how):
+    bank = toolbus.Worker("bank")
+
+    @bank.tool(effect="write", idempotent=True, retry=toolbus.Retry(backoff=60))
+    async def charge(ctx: toolbus.Context) -> None:
+        """Take the money, and give no answer."""
+        orders.started.append("charge")
+        if how == "lost before":
+            await anyio.sleep_forever()
+        if how.endswith("after") or ctx.attempt == 2:
+            await until(lambda: ctx.cancelled)
+        if how in ("backing off", "raises after"):
+            raise ConnectionError
+        raise RunLost("It vanished.") if ctx.attempt == 1 else toolbus.ToolError("Stopped.")
+
+    async def order(flow: toolbus.Flow) -> None:
+        (await flow.call("charge")).unwrap()
+        try:
+            await flow.wait("address")
+        except toolbus.FlowCancelled:
+            await flow.undo("do", {"name": "refund"})
+            raise
+
+    bus = await orders.start(order, tools=["charge", "do"])
+    copy = await orders.testbed.add_worker(bank, drain=0)
+    call = await orders.session.submit("order")
+    await until(lambda: len(orders.started) == 1 + (how == "second run declines"))
+    if how == "lost before":
+        await copy.stop()
+    if how in ("lost before", "backing off"):
+        await until(lambda: bus.calls(parent=call.call_id, state="queued"))
+    await bus.cancel(call.call_id)
+    (doubt,) = (await bus.wait(call.call_id, until="parked")).waiting_for
+    assert (doubt.kind, doubt.name) == ("unknown", "charge")
+    await bus.resolve(doubt.call_id, state="succeeded", by="olga")
+    assert ((await bus.wait(call.call_id)).state, orders.done) == ("cancelled", ["refund"])

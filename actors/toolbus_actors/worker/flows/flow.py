@@ -104,7 +104,7 @@ class Flow(Context):
             request = replace(request, key=child_key(self.call_id, step.id), traceparent=self._run.job.traceparent)
             return await traced_call(request, partial(self._outcome, step))
         except FlowCancelled:
-            # A repeatable write was cancelled after it had lost its worker. A second call could repeat it.
+            # It was cancelled after it may have written, as a flow can be. A second call could repeat that.
             if not (undo and step.half_done and step.half_done.result):
                 raise
             self._run.spared.add(asyncio.current_task())
