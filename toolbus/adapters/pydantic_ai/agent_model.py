@@ -31,7 +31,8 @@ _MARK = "toolbus_turn"
 _FINISH_REASONS: dict[str, messages.FinishReason] = {"stop": "stop", "length": "length", "tool-calls": "tool_call"}
 
 
-class ModelCallFailed(exceptions.ModelAPIError, CallFailed):
+# In the other order, Python 3.14 would lead pydantic-ai's `super().__init__` to that of `CallFailed`.
+class ModelCallFailed(CallFailed, exceptions.ModelAPIError):
     """No model on the bus answered. To pydantic-ai it is a provider's error, and it fails a flow as `unwrap` does."""
 
     def __init__(self, result: Result) -> None:
