@@ -35,16 +35,19 @@ def is_pydantic_dataclass(kind: Any) -> bool:
     return isinstance(kind, type) and hasattr(kind, "__pydantic_serializer__") and dataclasses.is_dataclass(kind)
 
 
+def only_built_ins(value: Any) -> bool:
+    """Whether a value holds no instance of any other class. marshal takes no other, and is much faster than a walk."""
+    try:
+        marshal.dumps(value)
+    except ValueError:
+        return False
+    return True
+
+
 def may_hold_pydantic_dataclass(value: Any, data: bytes) -> bool:
     """A quick first look. `data` is its JSON, in which msgspec has written each one as an object."""
-    if "pydantic.dataclasses" not in sys.modules or data.find(b"{", type(value) is dict) < 0:
-        return False
-    try:
-        # It takes only built-in types, and is much faster than a walk.
-        marshal.dumps(value, 2)
-    except ValueError:
-        return True
-    return False
+    holds_object = data.find(b"{", type(value) is dict) >= 0
+    return holds_object and "pydantic.dataclasses" in sys.modules and not only_built_ins(value)
 
 
 def with_pydantic_dumped(value: Any, dump: Callable[[Any], Any]) -> Any:

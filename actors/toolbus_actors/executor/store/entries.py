@@ -183,5 +183,5 @@ class CallRows:
             if type(first := part[0][2]) is Aliased:
                 hashed = key_hash(entry.key_of(first))
                 self.aliases.append(AliasRow(row.position, entry.position, hashed, first.principal))
-            if b"art_" in plain:
-                self.named += [(name.decode(), entry.position) for name in set(_ARTIFACT_ID.findall(plain))]
+            if names := _ARTIFACT_ID.findall(plain):
+                self.named += [(name.decode(), entry.position) for name in set(names)]

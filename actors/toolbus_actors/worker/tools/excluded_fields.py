@@ -1,7 +1,6 @@
 """pydantic's `Field(exclude=True)` and `exclude_if` in classes that msgspec writes, and so would show in full."""
 
 import dataclasses
-import marshal
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import lru_cache
@@ -10,7 +9,7 @@ from types import SimpleNamespace, UnionType
 from typing import Annotated, Any, Final, NotRequired, Required, Union, get_args, get_origin, get_type_hints
 
 from toolbus_contracts.values.forms import as_written, form_of, listed
-from toolbus_contracts.values.records import json_names
+from toolbus_contracts.values.records import json_names, only_built_ins
 
 _SCALARS = frozenset({str, int, float, bool, type(None)})
 
@@ -50,14 +49,7 @@ def _markers(hint: Any) -> list[Any]:
 
 def holds_excluded_field(value: Any) -> bool:
     """For a value with no declared type to say so."""
-    if "pydantic.fields" not in sys.modules:
-        return False
-    try:
-        # It takes only built-in types, and is much faster than a walk.
-        marshal.dumps(value, 2)
-    except ValueError:
-        return _holds(value)
-    return False
+    return "pydantic.fields" in sys.modules and not only_built_ins(value) and _holds(value)
 
 
 def _holds(value: Any) -> bool:
