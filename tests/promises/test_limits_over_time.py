@@ -173,3 +173,15 @@ async def test_small_calls_do_not_take_the_room_that_a_retry_waits_for(bank, tes
     assert (found.counts[0].used, found.waiting) == (60, 2)
     await bus.cancel(large.call_id, by="ops")
     await reaches(bus, small, "succeeded")
+
+
+async def test_small_calls_of_another_tool_do_not_take_the_room_that_a_large_call_waits_for(bank):
+    bus = await bank.open(cap("spend", "*", over="wait"), "pay", "tip")
+    assert (await bank.call("pay", 50)).ok
+    large = await bank.session().submit("pay", {"cents": 90})
+    small = await bank.session().submit("tip", {"cents": 5})
+    # By the time that this call has ended, the small one would have started too.
+    assert (await bank.call("tip", 5, principal="bob")).ok
+    assert [each.call_id for each in await bus.calls(state="queued")] == [small.call_id, large.call_id]
+    await bus.cancel(large.call_id, by="ops")
+    await reaches(bus, small, "succeeded")

@@ -6,7 +6,7 @@ however long the line is.
 
 When a head's turn comes and one of its counts is full, it stops at that count's gate, and the rest of the queue goes
 on. A gate that reopens lets one head back into each queue. When that one has gone on, the next follows, until one finds
-the count full again.
+the count full again. A head that still finds no room holds up the queues that came to its gate later.
 """
 
 from collections import OrderedDict
@@ -105,10 +105,11 @@ class Queues:
 
     def reopen(self, gate: CountKey) -> bool:
         """The count may have room again. Returns whether any call stood at its gate."""
-        keys = list(self._stopped.get(gate, ()))
-        for key in keys:
-            self._let_in(gate, key)
-        return bool(keys)
+        queues, held_up = list(self._stopped.get(gate, {}).items()), False
+        for key, heads in queues:
+            if key.returning or not (held_up := held_up or self.full_count(heads.first()) == gate):
+                self._let_in(gate, key)
+        return bool(queues)
 
     def reopen_all(self) -> None:
         for gate in list(self._stopped):
@@ -118,15 +119,22 @@ class Queues:
         """Or small amounts could take all the room that a large one is waiting for."""
         if line.let_in_by:
             return None
-        return next((gate for gate in line.gates if line.key in self._stopped.get(gate, ())), None)
+        return next((gate for gate in line.gates if self._holds_up(gate, line.key)), None)
+
+    def _holds_up(self, gate: CountKey, key: QueueKey) -> bool:
+        queues = self._stopped.get(gate, {})
+        return key in queues or (
+            not key.returning and any(self.full_count(heads.first()) == gate for heads in queues.values())
+        )
 
     def _stop(self, line: _Line, head: LedgerCall, gate: CountKey) -> None:
         key, tried = line.key, line.let_in_by
         self._leave(head, key, had_turn=False)
         queues = self._stopped.setdefault(gate, {})
-        # To the end, so that tools which share a count take turns at it.
-        queues[key] = queues.pop(key) if key in queues else FairQueue()
-        queues[key].add(head, "next" if gate == tried else "last")
+        if gate == tried and key in queues:
+            # To the end, so that tools which share a count take turns at it.
+            queues[key] = queues.pop(key)
+        queues.setdefault(key, FairQueue()).add(head, "next" if gate == tried else "last")
         line.stopped_at, line.let_in_by = gate, None
         if tried:
             self._trying.remove((tried, key))
@@ -151,10 +159,12 @@ class Queues:
             self._leave(line.head, line.key, had_turn=had_turn)
         if line.let_in_by:
             self._trying.remove((line.let_in_by, line.key))
-        gate = line.stopped_at or line.let_in_by
+        stopped_at, let_in_by = line.stopped_at, line.let_in_by
         line.head = line.stopped_at = line.let_in_by = None
-        if gate:
-            self._let_in(gate, line.key)
+        if stopped_at:
+            self.reopen(stopped_at)
+        elif let_in_by:
+            self._let_in(let_in_by, line.key)
 
     def _leave_gate(self, head: LedgerCall, gate: CountKey, key: QueueKey, *, had_turn: bool) -> None:
         queues = self._stopped[gate]

@@ -109,9 +109,9 @@ class Limits:
 
     def full_count(self, call: LedgerCall) -> CountKey | None:
         """A count that has no room for this queued call now. It is reopened when it may have."""
-        if not call.shares:
+        # The books let go of a call that has ended before its queue does.
+        if not call.shares or (holding := self.books.holdings.get(call)) is None:
             return None
-        holding = self.books.holdings[call]
         for share, count in holding.gates:
             terms = self.books.terms.get(share.limit)
             if terms is None:

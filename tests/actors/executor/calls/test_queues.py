@@ -16,6 +16,10 @@ SHARED = Share(limit="api", needs_place=True)
 _numbers = itertools.count(1)
 
 
+def spend(amount):
+    return Share(limit="api", amount=amount, waits=True)
+
+
 def own(principal):
     return Share(limit="each", per=principal, needs_place=True)
 
@@ -29,10 +33,11 @@ class Bench:
 
     def full_count(self, call):
         self.looks += 1
-        return next((key for key in self.keys(call) if self.running[key] >= self.places[key[0]]), None)
+        over = (key for key, amount in self.keys(call).items() if self.running[key] + amount > self.places[key[0]])
+        return next(over, None)
 
     def keys(self, call):
-        return [share.count_key(call.accepted.app) for share in call.shares]
+        return {share.count_key(call.accepted.app): share.amount for share in call.shares}
 
     def key(self, call):
         return QueueKey(call.accepted.tool)
@@ -102,6 +107,34 @@ def test_tools_take_turns_at_a_count_and_one_without_a_worker_holds_up_no_other(
     assert [call.accepted.tool for call in bench.one_by_one(4)] == ["pay", "refund"] * 2
     for _ in range(2):
         bench.end(bench.start(["refund"]))
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_a_large_amount_gets_its_room_however_many_small_ones_keep_coming_for_other_tools(seed):
+    chance, bench = random.Random(seed), Bench(api=10)
+    running, large = [], None
+    for turn in range(60):
+        if turn == 20:
+            large = bench.add("big", spend(9), tool="pay")
+        for _ in range(2):
+            principal = chance.choice("abc")
+            bench.add(principal, spend(chance.randint(1, 2)), tool=chance.choice(["tip", "fee"]))
+        while bench.queues.ready:
+            running += filter(None, [bench.start()])
+        if large in running:
+            break
+        if running and turn > 5:
+            bench.end(running.pop(0))
+    assert large in running
+    # Nor is any of those left behind, whether it ends or is cancelled.
+    cancelled = bench.add("big", spend(9), tool="pay")
+    assert bench.start(["pay"]) is None
+    bench.queues.remove(cancelled, bench.key(cancelled), had_turn=False)
+    while running:
+        bench.end(running.pop())
+        while bench.queues.ready:
+            running += filter(None, [bench.start()])
+    assert not any(value for value in vars(bench.queues).values() if not callable(value))
 
 
 @pytest.mark.parametrize("seed", range(20))
