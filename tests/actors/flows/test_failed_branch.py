@@ -209,3 +209,36 @@ async def test_a_caught_error_cancels_a_groups_parked_write_and_a_later_bug_does
     await bus.signal(call.call_id, "bug")
     await orders.reaches(call, "paused")
     assert sorted(each.state for each in await bus.calls(parent=call.call_id)) == ["awaiting-approval", "cancelled"]
+
+
+@pytest.mark.logs_error("raised")
+@pytest.mark.parametrize("ends_first", [True, False])
+async def test_a_cancel_undoes_the_late_write_of_a_flow_that_has_paused_on_raising_its_error_again(orders, ends_first):
+    async def order(way: str, flow: toolbus.Flow) -> None:
+        undo = []
+
+        async def charge():
+            for name in ("hold", "ship"):
+                (await flow.call("parallel", {"name": f"{name} {way}"})).unwrap()
+                undo.append(f"undo {name} {way}")
+
+        try:
+            await WAYS[way](fail_in_own_way(flow, way), charge())
+        except Exception:
+            for name in undo:
+                await flow.undo("parallel", {"name": name})
+            raise
+
+    bus = await orders.start(order)
+    calls = {way: await orders.session.submit("order", {"way": way}) for way in WAYS}
+    for way, call in calls.items():
+        await until(partial(orders.started.count, f"hold {way}"))
+        await bus.signal(call.call_id, "fail")
+        await orders.reaches(call, "paused")
+        if ends_first:
+            orders.release(f"hold {way}")
+            await until(partial(bus.calls, parent=call.call_id, state="succeeded"))
+        await bus.cancel(call.call_id)
+        orders.release(f"hold {way}")
+    assert {(await bus.wait(call.call_id)).state for call in calls.values()} == {"cancelled"}
+    assert sorted(orders.done) == sorted(f"{what} {way}" for what in ("hold", "undo hold") for way in WAYS)

@@ -144,9 +144,13 @@ class FlowRun:
         self.check_soon()
 
     def _note_caught(self) -> bool:
-        """The code has gone on after what was taken for a bug. Returns whether it will be replayed for that."""
+        """The code has gone on after what was taken for a bug. Returns whether it will be replayed for that.
+
+        It may also have caught the error and raised it again. After a cancel no fix will come, so that is assumed.
+        """
         bugs = self._failures.unsettled
-        if not bugs or (self._result and self._result.ended not in _ENDINGS) or not self._has_room:
+        awaits_fix = self._result and self._result.ended not in _ENDINGS and not self.replay.interruption
+        if not bugs or awaits_fix or not self._has_room:
             return False
         if self._caught is None:
             step = self._caught = self.replay.ask("step", min(bugs))
