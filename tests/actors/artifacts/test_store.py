@@ -15,6 +15,7 @@ from msgspec.structs import replace
 
 import toolbus
 from tests.actors.artifacts.support import CHUNK, artifacts_of, jetstream, noise
+from tests.kit import until
 from tests.promises.deployed import deploy
 from toolbus_actors.artifacts.record import BUCKET, chunk_subject
 from toolbus_actors.client.artifacts.source import sniff
@@ -346,6 +347,21 @@ async def test_a_download_keeps_the_mode_of_the_file_it_replaces_and_reports_pro
     await mine.download(await mine.put(data, on_progress=sent.append), target, on_progress=received.append)
     assert (target.read_bytes(), target.stat().st_mode & 0o777) == (data, 0o600)
     assert sent[0] < sent[-1] == len(data) and received == [CHUNK, 2 * CHUNK, 3 * CHUNK]
+
+
+async def test_a_chunk_is_sent_without_the_next_and_a_source_is_read_at_most_two_windows_ahead(mine):
+    sent, ahead = [], []
+
+    async def source():
+        yield bytes(CHUNK)
+        await until(lambda: sent)
+        for number in range(2, 61):
+            ahead.append(number - len(sent))
+            yield bytes(CHUNK)
+
+    await mine.put(source(), on_progress=sent.append)
+    assert sent == [number * CHUNK for number in range(1, 61)]
+    assert max(ahead) <= 16
 
 
 async def test_an_artifact_removed_while_it_is_read_is_not_found(mine):
