@@ -194,13 +194,6 @@ class _Window:
             self._size = min(self.size * 2, _MAX_WINDOW) if took < _QUICK else max(self.size - 1 - int(took), 1)
 
 
-def _taken(data: bytes) -> Message | None:
-    answer = _decode_progress(data)
-    if isinstance(answer, Rejected):
-        raise rejection(answer)
-    return None if isinstance(answer, Retry) else answer
-
-
 async def upload(door: Door, source: Source, media_type: str | None, on_progress: OnBytes | None) -> Artifact:
     token = os.urandom(16).hex()
     opening = OpenUpload(principal=door.principal, run=door.run, upload=token, size=source.size)
@@ -244,7 +237,9 @@ async def upload(door: Door, source: Source, media_type: str | None, on_progress
 
     def use(_number: int, data: bytes) -> bool:
         nonlocal stored
-        answer = _taken(data)
+        answer = _decode_progress(data)
+        if isinstance(answer, Rejected):
+            raise rejection(answer)
         if isinstance(answer, ArtifactFound):
             found.append(answer.artifact)
         elif isinstance(answer, ChunkStored):
@@ -252,7 +247,7 @@ async def upload(door: Door, source: Source, media_type: str | None, on_progress
             answered.set()
             if on_progress:
                 on_progress(min(stored * CHUNK_BYTES, size))
-        return answer is not None
+        return not isinstance(answer, Retry)
 
     try:
         await open_upload(opening)
