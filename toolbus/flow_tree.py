@@ -36,6 +36,8 @@ class Pause(NamedTuple):
     """Why a flow is paused. `recorded` has the first writes that its code did not ask for again, with their inputs."""
 
     record: Paused
+    # Which of the flow's pauses this is, counted from 1.
+    number: int
     recorded: list[tuple[StepNode, Any]]
 
 
@@ -59,7 +61,8 @@ async def read_tree(bus: Bus, history: History) -> list[StepNode]:
 async def read_pause(bus: Bus, history: History, steps: list[StepNode]) -> Pause | None:
     if history.call.state != "paused":
         return None
-    pause = Pause(next(each for each in reversed(history.records) if isinstance(each, Paused)), [])
+    pauses = [each for each in history.records if isinstance(each, Paused)]
+    pause = Pause(pauses[-1], len(pauses), [])
     for node in steps:
         if node.call_id and node.step in pause.record.missing[:_SHOWN_WRITES]:
             # One that the flow met through a business id may have been pruned.

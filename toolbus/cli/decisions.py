@@ -13,9 +13,10 @@ from toolbus.cli.json_argument import FORMS, json_text, json_value
 from toolbus.cli.options import Creds, Json, Url
 from toolbus.cli.results import exit_for, print_result, with_bus
 from toolbus.cli.terminal import note
-from toolbus_actors.client.bus import Bus
+from toolbus_actors.client.bus import Bus, History
 from toolbus_actors.client.result import Result
-from toolbus_contracts.errors import ConfigError
+from toolbus_contracts.errors import AlreadyDecided, ConfigError, WrongState
+from toolbus_contracts.lifecycle.records import Paused
 
 app = typer.Typer()
 
@@ -168,14 +169,42 @@ def resume(
             "--skip", help="Accept that it no longer asks for some recorded writes, and run what it asks for."
         ),
     ] = False,
+    pause: Annotated[
+        int | None,
+        typer.Option(metavar="N", min=1, help="For a flow that has paused again: which time, counted from 1."),
+    ] = None,
     by: By = None,
     wait: Wait = False,
     json: Json = False,
     url: Url = None,
     creds: Creds = None,
 ) -> None:
-    """Let a paused flow try again. `toolbus calls CALL_ID` shows why it is paused."""
-    _move_on(lambda bus: bus.resume(call_id, by=name_of(by), skip=skip), wait, json, url, creds)
+    """Let a paused flow try again. `toolbus calls CALL_ID` shows why it is paused.
+
+    If it has paused more than once, `--skip` and a resume after a restore need the `--pause` that is shown there.
+    """
+
+    async def act(bus: Bus) -> Result:
+        paused_at = _pause_meant(await bus.history(call_id), pause, skip)
+        return await bus.resume(call_id, by=name_of(by), skip=skip, paused_at=paused_at)
+
+    _move_on(act, wait, json, url, creds)
+
+
+def _pause_meant(history: History, number: int | None, skip: bool) -> float:
+    """An operator who names no pause may have read only the first. That matters where a write could be made twice."""
+    call, pauses = history.call, [each for each in history.records if isinstance(each, Paused)]
+    if call.state != "paused" or not pauses:
+        raise WrongState(f"Only a paused flow can be resumed; this call is {call.state}.")
+    latest = len(pauses)
+    number = number or (1 if skip or pauses[-1].error.code == "flow-restored" else latest)
+    if number > latest:
+        raise WrongState(f"This flow is in pause {latest}, and has had no pause {number}.")
+    if number < latest:
+        raise AlreadyDecided(
+            f"The flow has paused again. Read why with `toolbus calls {call.call_id}`, and then pass --pause {latest}."
+        )
+    return pauses[-1].at
 
 
 def _move_on(

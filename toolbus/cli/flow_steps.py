@@ -41,7 +41,7 @@ def _details(node: StepNode) -> Iterator[str]:
 
 def print_pause(pause: Pause) -> None:
     record = pause.record
-    print(f"paused: {record.error.code}: {record.error.message}")
+    print(f"pause {pause.number}: {record.error.code}: {record.error.message}")
     for node, input in pause.recorded:
         print(f"  on record  {one_line(node.name)} {as_json(input)}  ({node.call_id})")
     if more := len(record.missing) - len(pause.recorded):
