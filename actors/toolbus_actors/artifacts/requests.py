@@ -99,7 +99,7 @@ class ArtifactRequests:
         record = await self._bucket.record(artifact_id(*reach.owner, request.upload))
         # It may have been finished just as its sender gave up.
         if record and record.stage == "stored":
-            await self._check_unnamed(record)
+            await self._check_unnamed(peer, request, record)
         if record and record.stage != "removed":
             await self._bucket.remove(record)
         return Done()
@@ -145,15 +145,17 @@ class ArtifactRequests:
         record = await self._record(reach, request.id)
         if record.stage == "stored":
             if not request.force:
-                await self._check_unnamed(record)
+                await self._check_unnamed(peer, request, record)
             await self._bucket.remove(record, request.request_id)
         elif record.request_id != request.request_id:
             raise not_found()
         return Done()
 
-    async def _check_unnamed(self, record: Record) -> None:
-        if await named_by_calls(self._link, [record]):
-            raise ArtifactInUse("A call that is still kept names this artifact.")
+    async def _check_unnamed(self, peer: Peer, request: AbortUpload | DeleteArtifact, record: Record) -> None:
+        # A call reports what it has stored only as it ends. Until then, it alone knows which files are scratch.
+        own = peer.role == "worker" and (request.run or "").partition(".")[0] == record.call_id
+        if await named_by_calls(self._link, [record], or_stored=not own):
+            raise ArtifactInUse("A call that is still kept names this artifact, or has stored it.")
 
     async def _record(self, reach: Reach, id: str) -> Record:
         record = await self._bucket.record(id) if ARTIFACT_ID.fullmatch(id) else None

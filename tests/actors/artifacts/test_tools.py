@@ -129,3 +129,35 @@ async def test_a_tool_reads_a_large_artifact_while_another_keeps_its_lease(testb
     assert (await session.call("digest", {"id": file.id})).unwrap() == hashlib.sha256(block * 100).hexdigest()
     release.set()
     assert (await bus.wait(held.call_id)).unwrap() is False
+
+
+async def test_what_a_running_call_was_given_or_has_stored_is_deleted_by_nobody_else(testbed):
+    billing = toolbus.Worker("billing")
+    receipts, stored, release = [], anyio.Event(), anyio.Event()
+
+    @billing.tool(effect="write")
+    async def pay(bill: toolbus.ArtifactId, ctx: toolbus.Context) -> toolbus.Artifact:
+        """Store a receipt, and return it later."""
+        receipts.append(await ctx.artifacts.put(b"paid"))
+        stored.set()
+        await release.wait()
+        return receipts[0]
+
+    @billing.tool(effect="read")
+    async def tidy(ctx: toolbus.Context) -> None:
+        """Try to delete every file."""
+        for entry in await ctx.artifacts.list():
+            with pytest.raises(toolbus.ArtifactInUse):
+                await ctx.artifacts.delete(entry.id)
+
+    bus = await testbed.start(billing)
+    session = bus.session("chat", principal="ann", tools=["pay", "tidy"])
+    bill = await session.artifacts.put(b"bill")
+    call = await session.submit("pay", {"bill": bill.id})
+    await stored.wait()
+    for artifact in (bill, *receipts):
+        with pytest.raises(toolbus.ArtifactInUse):
+            await session.artifacts.delete(artifact)
+    (await session.call("tidy")).unwrap()
+    release.set()
+    assert await session.artifacts.get((await bus.wait(call.call_id)).unwrap()["id"]) == b"paid"
