@@ -94,8 +94,10 @@ class VercelChat:
         else:
             input = await self._input(chat, reader, turn, earlier, PostedReply() if runs else posted)
             input = replace(input, manifest=request.manifest)
+            # Not their count, since the oldest may have been pruned.
+            number = int(runs[0].key.partition("/")[2]) + 1 if runs else 0
             try:
-                run = await _start(chat, await _taking_over(chat, input, runs[0].call_id) if runs else input, len(runs))
+                run = await _start(chat, await _taking_over(chat, input, runs[0].call_id) if runs else input, number)
             except BridgeError:
                 # Not least for a turn that has been erased, and that an open tab has posted again.
                 await discard(chat, input)

@@ -75,8 +75,8 @@ class TurnView:
     def error(self) -> BridgeError | None:
         if self.run.error is None or self.run.state == "cancelled":
             return None
-        if self.run.error.code == "rate-limited":
-            return BridgeError("rate-limited", self.run.error.message)
+        if self.run.error.code in ("rate-limited", "call-not-found"):
+            return BridgeError(self.run.error.code, self.run.error.message)
         return BridgeError(self.run.error.code if self.run.error.code in CODES else "internal-error")
 
 

@@ -37,6 +37,7 @@ if TYPE_CHECKING:
 _MAX_CALLS_PER_STEP = 128
 # An answer through the bridge wakes a turn at once. Any other, and an approval's expiry, is seen at its next look.
 _FIRST_LOOK, _RAREST_LOOK = 5, 300
+_PRUNED = "This turn has made its calls, and they are no longer kept. To make new ones, ask a new question."
 
 
 class TurnRunner:
@@ -47,7 +48,9 @@ class TurnRunner:
         worker.flow(effect="read", name=turn_tool, tools=[self._step_tool, self._calls_tool])(self.turn)
         again = Retry(attempts=5)
         worker.tool(effect="read", name=self._step_tool, timeout=options.step_timeout)(self.step)
-        worker.tool(effect="read", name=self._calls_tool, timeout=300, retry=again)(self.calls)
+        # A page may post a turn long after it was pruned and its keys were freed. A business id is remembered longer.
+        once = self._calls_tool + ":{ctx.session}:{turn}:{number}"
+        worker.tool(effect="read", name=self._calls_tool, timeout=300, retry=again, once=once)(self.calls)
 
     async def turn(self, request: dict[str, Any], flow: Flow) -> str:
         """Answer one question in a bridge's chat. Only the bridge calls this."""
@@ -65,11 +68,12 @@ class TurnRunner:
             response = await self._output(chat, await flow.call(self._step_tool, {"number": number}), "model-failed")
             if not response["calls"]:
                 return str(response["finish_reason"])
+            step = {"turn": input.turn, "number": number}
             try:
-                await self._output(chat, await flow.call(self._calls_tool, {"number": number}), "internal-error")
+                await self._output(chat, await flow.call(self._calls_tool, step), "internal-error")
             except (FlowCancelled, ToolError):
                 # Some of the calls may have been made. The transcript must show them, and the others must never run.
-                await flow.call(self._calls_tool, {"number": number, "start": False})
+                await flow.call(self._calls_tool, step | {"start": False})
                 raise
             await self._wait_for_calls(chat, flow)
         return "length"
@@ -77,6 +81,8 @@ class TurnRunner:
     async def _output(self, chat: Chat, result: Result, otherwise: str) -> Any:
         if (error := result.error) is None:
             return result.output
+        if error.code == "result-gone":
+            raise ToolError(_PRUNED, code="call-not-found")
         if error.code in CODES:
             raise ToolError(error.message, code=error.code)
         safe = refusal_of(chat, result) if result.state == "denied" else BridgeError(otherwise)
@@ -118,15 +124,16 @@ class TurnRunner:
             raise BridgeError("model-failed") from error
         return response
 
-    async def calls(self, number: int, ctx: Context, start: bool = True) -> Any:
+    async def calls(self, turn: str, number: int, ctx: Context, start: bool = True) -> Any:
         """Make the calls of a model's stored response in a bridge's chat. Only a turn calls this."""
+        # `turn` is there for the business id.
         chat = self._chat_of(ctx)
-        view, turn = await _open(chat, ctx)
+        view, opened = await _open(chat, ctx)
         made: list[StoredCall] = []
         places: Counter[str] = Counter()
         for asked in view.steps[number - view.input.first].response.asked:
-            tool = turn.bus_tool(asked.call.name)
-            call = await turn.submit(asked.call, step=number, position=places[tool], by_place=True, start=start)
+            tool = opened.bus_tool(asked.call.name)
+            call = await opened.submit(asked.call, step=number, position=places[tool], by_place=True, start=start)
             places[tool] += 1
             accepted = await chat.input(call)
             differs = accepted is not None and accepted != parsed_input(asked.call.input)
