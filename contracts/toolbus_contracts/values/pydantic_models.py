@@ -33,6 +33,8 @@ Node = dict[str, Any]
 FILLED_IN = "toolbus_filled_in"
 # Ends the name of a definition's copy, for use inside a union.
 _AS_MEMBER = " as a member"
+# The same, for use inside the text of a `pydantic.Json`.
+_IN_TEXT = " in a text"
 # The kinds of node that toolbus writes, with the type of each and the settings that leave it to pydantic.
 _WRITTEN_HERE: dict[str, tuple[type, tuple[str, ...]]] = {
     "any": (object, ("ser_json_bytes", "ser_json_timedelta", "ser_json_temporal")),
@@ -90,6 +92,8 @@ def validator_of(schema: Any, *, closed: bool = False, finite: bool = False) -> 
         # Only a class that is defined apart can hold itself.
         if defined := {each["ref"]: each for each in schema.get("definitions", ())}:
             schema["definitions"] = _changed(schema["definitions"], {}, partial(narrowed, defined))
+        if any(node["type"] == "json" for node in nodes_in(schema)):
+            schema = _changed(schema, {}, _texts_as_sent)
         schema = _changed(schema, {}, _members_as_filled)
     return _built(SchemaValidator, schema, _for_reading)
 
@@ -116,6 +120,24 @@ def is_union_of_classes(node: Node) -> bool:
 def _without_extras(node: Node, config: Node) -> Node:
     if node["type"] in _HAS_FIELDS and (node.get("extra_behavior") or config.get("extra_fields_behavior")) != "allow":
         node["extra_behavior"] = "forbid"
+    return node
+
+
+def _texts_as_sent(node: Node, config: Node) -> Node:
+    """To the bus and to policy a `pydantic.Json` is a text, so no default is filled in there."""
+    if node["type"] == "definitions":
+        copies = _changed(node["definitions"], config, _unfilled)
+        node["definitions"] += [each | {"ref": each["ref"] + _IN_TEXT} for each in copies]
+    elif node["type"] == "json" and "schema" in node:
+        node["schema"] = _changed(node["schema"], config, _unfilled)
+    return node
+
+
+def _unfilled(node: Node, _config: Node) -> Node:
+    if node["type"] == "definition-ref":
+        node["schema_ref"] = node["schema_ref"].removesuffix(_IN_TEXT) + _IN_TEXT
+    elif FILLED_IN in node.get("metadata", ()):
+        node["metadata"] = {key: each for key, each in node["metadata"].items() if key != FILLED_IN}
     return node
 
 

@@ -338,3 +338,19 @@ def test_a_class_in_a_union_still_has_its_defaults_for_its_validators_and_outsid
     ):
         home = called(tool, {"value": {"pet": pet, "stray": '{"name": "b"}'}})
         assert (home.pet, home.stray) == (expected, Cat(name="b"))
+
+
+class Named(pydantic.BaseModel):
+    name: str
+
+
+class Basket(pydantic.BaseModel):
+    pet: Cat | Named
+
+
+def test_a_union_inside_json_text_needs_no_defaults_since_the_bus_fills_in_none_there():
+    fields = {"pet": pydantic.Json[Cat | Named], "basket": pydantic.Json[Basket], "any": pydantic.Json}
+    home = pydantic.create_model("Home", other=Basket, **fields)
+    sent = {"pet": '{"name": "a"}', "basket": '{"pet": {"name": "a"}}', "any": "1", "other": {"pet": {"name": "a"}}}
+    assert called(echo(home | Dog), {"value": sent}) == home(**sent)
+    assert called(echo(pydantic.Json[Cat | Dog]), {"value": '{"name": "a"}'}) == Cat(name="a")
