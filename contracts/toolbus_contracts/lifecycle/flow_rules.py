@@ -194,6 +194,9 @@ def report(call: Call, flow: FlowState, now: float, result: RunResult, outcome: 
         case "diverged":
             paused = Paused(call_id=call.id, at=now, error=failure("flow-diverged"), detail=result.detail)
             return _pause(call, flow, now, replace(paused, missing=result.missing, wanted=result.wanted))
+    if flow.interrupted and 0 < result.cursor < flow.head:
+        # The news of the cancel may have crossed this report.
+        return [Suspended(call_id=call.id, at=now, cursor=result.cursor)]
     assert outcome.error is not None
     return _fault(call, flow, now, outcome.error, result.detail)
 
@@ -209,6 +212,9 @@ def _fault(call: Call, flow: FlowState, now: float, error: Failure, detail: str 
 
 
 def _pause(call: Call, flow: FlowState, now: float, paused: Paused) -> Records:
+    if call.cancel_requested and not flow.interrupted:
+        # Its writes have yet to end, and only a run that knows of the cancel undoes them all.
+        return [Suspended(call_id=call.id, at=now, cursor=flow.head)]
     return _give_up(call, flow, now, paused.detail) if flow.last_try else [paused]
 
 

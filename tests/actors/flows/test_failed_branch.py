@@ -9,6 +9,7 @@ import pytest
 import toolbus
 from tests.actors.flows.test_undo import anyio_group, gather, task_group
 from tests.kit import until
+from toolbus_actors.worker.reporter import Reporter
 
 
 async def of_tasks(*branches):
@@ -242,3 +243,61 @@ async def test_a_cancel_undoes_the_late_write_of_a_flow_that_has_paused_on_raisi
         orders.release(f"hold {way}")
     assert {(await bus.wait(call.call_id)).state for call in calls.values()} == {"cancelled"}
     assert sorted(orders.done) == sorted(f"{what} {way}" for what in ("hold", "undo hold") for way in WAYS)
+
+
+@pytest.mark.logs_error("raised")
+@pytest.mark.parametrize("how", ["cancelled first", "paused first", "a read is under way", "its report is late"])
+async def test_an_error_that_is_raised_again_before_the_flow_hears_of_a_cancel_costs_no_refund(
+    orders, monkeypatch, how
+):
+    async def order(flow: toolbus.Flow) -> None:
+        undo = []
+
+        async def check():
+            await flow.call("parallel", {"name": "hold check"})
+            if how == "a read is under way":
+                reads.append(asyncio.create_task(flow.call("look", {"name": "stock"})))
+                reads[-1].add_done_callback(lambda read: read.cancelled() or read.exception())
+                await asyncio.sleep(0)
+            raise OutOfStock
+
+        async def charge(name):
+            await flow.call("parallel", {"name": f"hold {name}"})
+            undo.append(f"refund {name}")
+
+        try:
+            await gather(check(), charge("card"), charge("voucher"))
+        except Exception:
+            for name in undo:
+                await flow.undo("parallel", {"name": name})
+            raise
+
+    reads, late, add_result = [], [], Reporter.add_result
+
+    def report(reporter, result):
+        if how == "its report is late" and result.ended == "raised" and not late:
+            late.append(partial(add_result, reporter, result))
+        else:
+            add_result(reporter, result)
+
+    async def has_gone_on(steps):
+        if len(await orders.records(call, "StepEnded")) < steps:
+            return False
+        return reads or late or (await bus.wait(call.call_id, 0)).state not in ("queued", "running")
+
+    monkeypatch.setattr(Reporter, "add_result", report)
+    bus = await orders.start(order)
+    call = await orders.session.submit("order")
+    await until(lambda: len(orders.started) == 3)
+    if how == "paused first":
+        orders.release("hold check")
+        await orders.reaches(call, "paused")
+    await bus.cancel(call.call_id)
+    for steps, name in enumerate(["check", "card", "voucher"], 1):
+        orders.release(f"hold {name}")
+        await until(partial(has_gone_on, steps))
+    for send in late:
+        send()
+    state = (await bus.wait(call.call_id)).state
+    assert sorted(orders.done[3:]) == ["refund card", "refund voucher"]
+    assert state == ("cancelled" if how == "paused first" else "paused")

@@ -332,7 +332,8 @@ class FlowRun:
             elif isinstance(record, Interrupted):
                 self.asks.clear(keep_drops=True)
                 self._stop_computing()
-                self._starts_over |= bool(self._caught) or (self._log_is_read.is_set() and replay.is_behind_cancel)
+                is_behind = self._log_is_read.is_set() and replay.is_behind_cancel
+                self._starts_over |= is_behind or bool(self._failures.unsettled)
         self.check_soon()
 
     def _stop_computing(self) -> None:
@@ -392,7 +393,8 @@ class FlowRun:
                     "them anew. Its code has changed, or is not deterministic.",
                     *(self.job.call_id, unused),
                 )
-            self._host.detach(self, asks.diverged(self.job, "ended") if diverged else self._result)
+            result = asks.diverged(self.job, "ended") if diverged else self._result
+            self._host.detach(self, replace(result, cursor=replay.cursor))
         elif replay.awaited and not self._computing and not replay.has_news:
             self._rest()
 
