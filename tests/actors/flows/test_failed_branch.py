@@ -301,3 +301,39 @@ async def test_an_error_that_is_raised_again_before_the_flow_hears_of_a_cancel_c
     state = (await bus.wait(call.call_id)).state
     assert sorted(orders.done[3:]) == ["refund card", "refund voucher"]
     assert state == ("cancelled" if how == "paused first" else "paused")
+
+
+@pytest.mark.parametrize("way", ["gather", "task_group"])
+@pytest.mark.parametrize("in_thread", [False, True])
+async def test_a_step_that_fails_at_once_stops_nested_branches_at_the_same_place_in_a_replay(orders, way, in_thread):
+    def check():
+        raise toolbus.ToolError("Out of stock.")
+
+    async def check_here():
+        check()
+
+    async def order(depth: int, flow: toolbus.Flow) -> None:
+        undo = [f"release {depth}"]
+
+        async def charge(levels):
+            if levels:
+                return await gather(charge(levels - 1))
+            (await flow.call("parallel", {"name": f"charge {depth}"})).unwrap()
+            undo.append(f"refund {depth}")
+
+        try:
+            await WAYS[way](flow.step("check", check if in_thread else check_here), charge(depth))
+        except* toolbus.ToolError:
+            for name in undo:
+                await flow.undo("parallel", {"name": name})
+        await flow.wait("go")
+
+    bus = await orders.start(order)
+    calls = [await orders.order(input={"depth": depth}) for depth in range(7)]
+    done = list(orders.done)
+    await orders.deploy(order)
+    for call in calls:
+        await bus.signal(call.call_id, "go")
+    assert [(await bus.wait(call.call_id)).state for call in calls] == ["succeeded"] * len(calls)
+    assert orders.done == done
+    assert all((f"charge {depth}" in done) == (f"refund {depth}" in done) for depth in range(7))

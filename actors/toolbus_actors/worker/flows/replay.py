@@ -250,8 +250,17 @@ class Replay:
             self._settling = _SETTLING_TURNS
         self.awaited.add(step)
         if step.result is not None:
+            if step.result.value_type == RAISED:
+                self._settling = _SETTLING_TURNS
             heapq.heappush(self._ready, (step.given_at, step.id))
         return future
+
+    async def settle(self) -> None:
+        """Before a step's error is first raised, other branches get as far as they will when a replay hands it over."""
+        # No result comes meanwhile, nor while the code reacts to the error.
+        self._settling = 2 * _SETTLING_TURNS
+        for _ in range(_SETTLING_TURNS):
+            await asyncio.sleep(0)
 
     def forget(self, step: Step) -> None:
         """Its result has been handed over, and need not take memory any more. An error may yet be dropped."""
