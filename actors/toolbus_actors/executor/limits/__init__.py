@@ -8,12 +8,14 @@ import math
 from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
+from decimal import Decimal
 
 import anyio
 import msgspec
 from msgspec.structs import replace
 
 from toolbus_actors.executor.limits.alarms import Alarms
+from toolbus_actors.executor.limits.claims import CLAIM_LASTS, Claims
 from toolbus_actors.executor.limits.lengthening import Lengthening
 from toolbus_actors.executor.limits.settling import Settling
 from toolbus_actors.executor.store.counts import Count
@@ -47,6 +49,7 @@ class Limits:
         self.stopped: Counter[tuple[str, str]] = Counter()
         self._settling = Settling(term, self.books, self._reopen)
         self._alarms = Alarms(self._reopen)
+        self._claims = Claims()
         self._lengthening = Lengthening(term, self.books, self.save)
         # The `terms` of verdicts that agree with those in the books.
         self._known: set[bytes] = set()
@@ -84,7 +87,7 @@ class Limits:
             elif share.waits:
                 continue
             else:
-                wait = self._wait_for(share, self.books.counts.get(share.count_key(app)), terms, now)
+                wait = self._wait_for(share.amount, self.books.counts.get(share.count_key(app)), terms, now)
             if wait and terms.over == "ask":
                 parked_by.append(terms.name)
             elif wait:
@@ -108,7 +111,10 @@ class Limits:
         return max((self.books.terms[each.limit].window for each in verdict.shares if each.waits), default=0)
 
     def full_count(self, call: LedgerCall) -> CountKey | None:
-        """A count that has no room for this queued call now. It is reopened when it may have."""
+        """A count that has no room for this queued call now. It is reopened when it may have.
+
+        If the call has waited for a window and now fits, the room is kept for it for a moment.
+        """
         # The books let go of a call that has ended before its queue does.
         if not call.shares or (holding := self.books.holdings.get(call)) is None:
             return None
@@ -119,12 +125,17 @@ class Limits:
             if terms.concurrent is not None and count.running >= terms.concurrent:
                 return count.key
             takes_now = share.waits and terms.max is not None and (_takes_again(call, terms) or not holding.taken_at)
-            if takes_now and (wait := self._wait_for(share, count, terms, self._now())):
-                self._alarms.set(count.key, wait)
+            if not takes_now:
+                continue
+            claimed = self._claims.of_others(call, count.key)
+            if wait := self._wait_for(EXACT.add(share.amount, claimed), count, terms, self._now()):
+                self._claims.note_wait(call)
+                self._alarms.set(count.key, min(wait, CLAIM_LASTS) if claimed else wait)
                 if terms.max is not None and share.amount > terms.max:
                     # Not at once, since its queue is being read.
                     self._tasks.start_soon(self._shut_out, call, terms)
                 return count.key
+        self._claims.note_fit(call)
         return None
 
     def passed_windows(self, call: LedgerCall) -> list[Share]:
@@ -139,6 +150,8 @@ class Limits:
 
     def update(self, call: LedgerCall) -> None:
         if call.shares:
+            if call.state != "queued":
+                self._claims.forget(call)
             roomier, succeeded = self.books.update(call)
             if succeeded:
                 self._settling.settle(call)
@@ -151,10 +164,10 @@ class Limits:
         if memos := self.books.take_memos():
             self._writer.add(Remembered(at=self._ledger.now(), memos=memos))
 
-    def _wait_for(self, share: Share, count: Count, terms: Terms, now: float) -> float:
+    def _wait_for(self, amount: Decimal, count: Count, terms: Terms, now: float) -> float:
         """Seconds until the amount fits. 0 if it does now."""
         assert terms.max is not None
-        excess = EXACT.subtract(EXACT.add(count.used(self._ledger, terms.window, now), share.amount), terms.max)
+        excess = EXACT.subtract(EXACT.add(count.used(self._ledger, terms.window, now), amount), terms.max)
         return max(count.wait_for(excess, terms.window, now), 0.001) if excess > 0 else 0
 
     def _reopen(self, key: CountKey) -> None:
