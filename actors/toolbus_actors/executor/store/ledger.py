@@ -25,6 +25,7 @@ from toolbus_actors.executor.store.index import Index
 from toolbus_actors.executor.store.journal import Bookmark
 from toolbus_actors.executor.store.lookups import Lookups
 from toolbus_actors.executor.store.tables import DeliveryRow, FactRow, Mark, MemoRow
+from toolbus_actors.runtime.tasks import Signal
 from toolbus_contracts import keys
 from toolbus_contracts.events import EVENTS_PER_RECORD
 from toolbus_contracts.lifecycle.bus_records import (
@@ -54,6 +55,8 @@ MARK_EVERY = 0.5
 _MARK_BYTES = 128 * 1024
 # Rows are made for a few calls at a time, which fits into the waits for NATS and workers. A backlog raises this.
 _CALLS_AT_ONCE = 8
+# Calls wait behind parts of a flush, so it is kept small. Large commits mean a full load, which needs large flushes.
+_COMMITS_TO_FLUSH, _CALLS_TO_FLUSH = 16, 32
 
 
 class Ledger(Lookups):
@@ -65,6 +68,7 @@ class Ledger(Lookups):
         # How far the journal has confirmed.
         self.bookmark = index.bookmark
         self.last_mark = index.last_mark()
+        self.flush_wanted = Signal()
         self.index_failing = False
         # A long stretch of the journal is being read, and nothing is looked up by name meanwhile.
         self.building = False
@@ -226,6 +230,9 @@ class Ledger(Lookups):
         """The journal has taken the commit that these changes were sealed for."""
         self._unflushed.extend(changes)
         self.bookmark, self.stored_position = bookmark, changes.position
+        commits = bookmark.sequence - self.index.bookmark.sequence
+        if commits > _COMMITS_TO_FLUSH and self.backlog > _CALLS_TO_FLUSH and not self.index_failing:
+            self.flush_wanted.set()
 
     @property
     def backlog(self) -> int:

@@ -20,7 +20,8 @@ async def keep_index(ledger: Ledger) -> None:
     index = ledger.index
     checkpointed, checkpointed_at = index.bookmark, time.monotonic()
     while True:
-        await anyio.sleep(_FLUSH_EVERY)
+        with anyio.move_on_after(_FLUSH_EVERY):
+            await ledger.flush_wanted.wait()
         try:
             await ledger.flush()
             await ledger.sleepers.pack()
