@@ -145,7 +145,7 @@ class RunResult(Part, frozen=True, kw_only=True):
     may_be_input: bool = False
     # From a model that `returned`: what it needs back in later turns, such as signed reasoning.
     provider_state: str = ""
-    # For a flow that is `suspended`: how far it has read its log.
+    # For a flow: how far it has read its log.
     cursor: int = 0
     # For one that has `diverged`: the recorded writes that it did not ask for, and some calls that it did.
     missing: list[StepId] = []
