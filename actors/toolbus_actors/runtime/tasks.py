@@ -82,6 +82,9 @@ class Signal:
             if self._waiter is not None and not self._waiter.done():
                 self._waiter.set_result(None)
 
+    def clear(self) -> None:
+        self._raised = False
+
     async def wait(self) -> None:
         if not self._raised:
             self._waiter = asyncio.get_running_loop().create_future()

@@ -148,6 +148,8 @@ class Writer:
             await self._work.wait()
             self._gather()
             if self._lingering and self._bodies:
+                # What was just gathered has set it too.
+                self._work.clear()
                 with anyio.move_on_after(_LINGER):
                     await self._work.wait()
                 self._gather()

@@ -53,7 +53,7 @@ class FlowHost:
         concurrency: int,
         settings: Settings,
     ) -> None:
-        self.post = Post(link, peer, {tool.spec.name for tool in tools.values()})
+        self.post = Post(link, peer, {tool.spec.name for tool in tools.values()}, reporter.report_soon)
         self._reporter, self._make_run, self._linger = reporter, make_run, settings.flow_linger
         self._steps = StepRunner(concurrency)
         # By call id.

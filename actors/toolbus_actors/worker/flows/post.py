@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Container
+from collections.abc import Callable, Container
 
 import anyio
 from msgspec.structs import replace
@@ -23,8 +23,8 @@ _decode_answer: Decoder[Guarded | Retry | Rejected] = Decoder(Guarded | Retry | 
 
 
 class Post:
-    def __init__(self, link: Link, peer: Peer, own_tools: Container[str]) -> None:
-        self._link, self._peer, self._own_tools = link, peer, own_tools
+    def __init__(self, link: Link, peer: Peer, own_tools: Container[str], report_soon: Callable[[], None]) -> None:
+        self._link, self._peer, self._own_tools, self._report_soon = link, peer, own_tools, report_soon
         self._window, self._throttle = SendWindow(), Throttle(link, peer)
         self._unsent: list[StepAsk | ReadLog | str] = []
 
@@ -59,6 +59,9 @@ class Post:
                 free_bytes = len(sent) if self._throttle.take_free(len(sent), line) else 0
                 try:
                     if free_bytes or await self._throttle.wait_for_credit(exchange, len(sent), math.inf, line):
+                        if not foreign:
+                            # A write starts only on a copy that has just spoken. This goes out right behind the call.
+                            self._report_soon()
                         exchange.send(subject, sent)
                     data = await exchange.receive(RESEND_AFTER * (1 + (request.send > 3)))
                 except Forbidden:
