@@ -2,10 +2,13 @@
 
 import itertools
 
+import anyio
 import pytest
 
-from tests.bridge.rig import Page, Rig, eventually, worker_tools
-from tests.bridge.test_turns import PAY, Model, read, said
+from tests.bridge.rig import Page, Rig, eventually, named, worker_tools
+from tests.bridge.test_turns import PAY, Model, reaches, read, said, stream
+from toolbus import ToolCall
+from toolbus.adapters.vercel import Asked
 
 AGAIN = {"trigger": "regenerate-message"}
 
@@ -45,6 +48,24 @@ async def test_a_pruned_turn_does_not_make_its_calls_again(rig, model, page, end
         assert "no longer kept" in chunks[-1]["errorText"]
     assert said(await read(page, "chat", model.turn([PAY], ["Paid anew."]))) == "Paid anew."
     assert rig.paid[page.chat] == [1, 1]
+
+
+async def test_a_turn_that_is_stopped_while_it_cleans_up_shows_its_calls_and_does_not_make_them_again(rig, model, page):
+    async def tries(count):
+        return await eventually(lambda: rig.bus.calls(tool="old_chat_calls"), lambda calls: len(calls) >= count)
+
+    turn = model.turn([PAY, Asked(ToolCall(named("form.pay-large"), {"cents": 2}))], [PAY], ["Paid again."])
+    rig.held[page.chat, 2] = gate = anyio.Event()
+    async with stream(page, "chat", turn) as posted:
+        await eventually(lambda: rig.bus.calls(tool="pay", state="succeeded"))
+        await rig.bus.cancel((await tries(1))[0].call_id)
+        await tries(2)
+        await rig.bus.cancel(posted.headers["x-toolbus-run"])
+        gate.set()
+    shown = [call.state for call in (await reaches(page, "stopped")).calls]
+    await all_are_pruned(rig)
+    await read(page, "chat", turn | AGAIN)
+    assert (shown, rig.paid[page.chat]) == (["succeeded", "cancelled"], [1])
 
 
 async def test_a_turn_without_calls_is_written_anew_whichever_of_its_runs_are_pruned(rig, model, page):

@@ -72,11 +72,19 @@ class TurnRunner:
             try:
                 await self._output(chat, await flow.call(self._calls_tool, step), "internal-error")
             except (FlowCancelled, ToolError):
-                # Some of the calls may have been made. The transcript must show them, and the others must never run.
-                await flow.call(self._calls_tool, step | {"start": False})
+                await self._clean_up(step, flow)
                 raise
             await self._wait_for_calls(chat, flow)
         return "length"
+
+    async def _clean_up(self, step: dict[str, Any], flow: Flow) -> None:
+        """Some of the calls may have been made. The transcript must show them, and the others must never run."""
+        try:
+            await flow.call(self._calls_tool, step | {"start": False})
+        except FlowCancelled:
+            # Not `flow.undo`, which would hide the cancel from `turn`.
+            await flow.call(self._calls_tool, step | {"start": False})
+            raise
 
     async def _output(self, chat: Chat, result: Result, otherwise: str) -> Any:
         if (error := result.error) is None:
