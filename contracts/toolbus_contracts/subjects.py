@@ -129,10 +129,10 @@ def bridge(worker: str) -> str:
     return f"toolbus.bridge.{worker}"
 
 
-def chat_tools(worker: str) -> tuple[str, str, str]:
-    """The tools with which a bridge runs its chats: a turn, one response of the model, and making its calls."""
+def chat_tools(worker: str) -> tuple[str, str, str, str]:
+    """The tools of a bridge's chats: a turn, one response of the model, noting that it has calls, and making them."""
     prefix = f"{worker[:52]}_chat"
-    return f"{prefix}_turn", f"{prefix}_step", f"{prefix}_calls"
+    return f"{prefix}_turn", f"{prefix}_step", f"{prefix}_mark", f"{prefix}_calls"
 
 
 def ping(actor: str) -> str:

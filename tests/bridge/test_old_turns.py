@@ -68,6 +68,19 @@ async def test_a_turn_that_is_stopped_while_it_cleans_up_shows_its_calls_and_doe
     assert (shown, rig.paid[page.chat]) == (["succeeded", "cancelled"], [1])
 
 
+async def test_a_turn_that_is_cancelled_by_force_amid_its_calls_does_not_make_them_again(rig, model, page):
+    turn = model.turn([PAY, Asked(ToolCall(named("form.pay-large"), {"cents": 2}))], [PAY], ["Paid again."])
+    rig.held[page.chat, 2] = gate = anyio.Event()
+    async with stream(page, "chat", turn) as posted:
+        await eventually(lambda: rig.bus.calls(tool="pay", state="succeeded"))
+        await rig.bus.cancel(posted.headers["x-toolbus-run"], force=True)
+        await eventually(lambda: rig.bus.calls(tool="old_chat_calls", state="cancelled"))
+        gate.set()
+    await all_are_pruned(rig)
+    assert "no longer kept" in (await read(page, "chat", turn | AGAIN))[-1]["errorText"]
+    assert rig.paid[page.chat] == [1]
+
+
 async def test_a_turn_without_calls_is_written_anew_whichever_of_its_runs_are_pruned(rig, model, page):
     turn = model.turn(*([str(number)] for number in range(1000)))
     numbers = itertools.count()

@@ -232,4 +232,6 @@ async def test_another_app_cannot_have_the_bridge_run_a_turn(rig, copies):
 async def test_a_policy_that_does_not_allow_the_chats_tools_is_named_as_the_cause(rig, model, page):
     rig.banned.add(page.chat)
     assert (await read(page, "chat", model.turn()))["code"] == "forbidden"
-    assert "must allow turns_chat_turn, turns_chat_step, turns_chat_calls" in str(rig.incidents[-1].cause)
+    assert "must allow turns_chat_turn, turns_chat_step, turns_chat_mark, turns_chat_calls" in str(
+        rig.incidents[-1].cause
+    )

@@ -127,7 +127,7 @@ class RunReader:
         return self._question
 
     async def _read(self) -> TurnView:
-        turn_tool, step_tool, _ = chat_tools(self.chat.services.name)
+        turn_tool, step_tool, _, calls_tool = chat_tools(self.chat.services.name)
         # The run comes first, so that the steps and calls of one that has ended are read as they ended.
         run = await self._session.wait(self.run, 0)
         if (run.tool, run.session) != (turn_tool, self.chat.id):
@@ -140,7 +140,7 @@ class RunReader:
                 writing = child.call_id if child.tool == step_tool and child.finished_at is None else None
             elif child.tool == step_tool:
                 stored.append(StoredStep(child.call_id))
-            else:
+            elif child.tool == calls_tool:
                 stored[-1] = StoredStep(stored[-1].response, child.call_id)
         return TurnView(run, known.input, [await self._step(each) for each in stored], writing)
 
@@ -181,9 +181,9 @@ class Follower:
         self._changed = Signal()
 
     def hear(self, event: Event) -> None:
-        turn, step, calls = chat_tools(self._reader.chat.services.name)
+        turn, step, mark, calls = chat_tools(self._reader.chat.services.name)
         changes_nothing = {"call.queued": (turn, step, calls), "call.running": (turn, calls)}
-        if event.tool in changes_nothing.get(event.type, ()):
+        if event.tool == mark or event.tool in changes_nothing.get(event.type, ()):
             return
         self._stale = True
         self._changed.set()

@@ -43,14 +43,16 @@ _PRUNED = "This turn has made its calls, and they are no longer kept. To make ne
 class TurnRunner:
     def __init__(self, options: "VercelChat", worker: Worker, chat_of: Callable[[Context], Chat]) -> None:
         self._options, self._chat_of = options, chat_of
-        turn_tool, self._step_tool, self._calls_tool = chat_tools(worker.name)
-        # All three are reads: whatever changes something is a call of its own, which policy judges.
-        worker.flow(effect="read", name=turn_tool, tools=[self._step_tool, self._calls_tool])(self.turn)
+        turn_tool, self._step_tool, self._mark_tool, self._calls_tool = chat_tools(worker.name)
+        children = [self._step_tool, self._mark_tool, self._calls_tool]
+        # All four are reads: whatever changes something is a call of its own, which policy judges.
+        worker.flow(effect="read", name=turn_tool, tools=children)(self.turn)
         again = Retry(attempts=5)
         worker.tool(effect="read", name=self._step_tool, timeout=options.step_timeout)(self.step)
         # A page may post a turn long after it was pruned and its keys were freed. A business id is remembered longer.
-        once = self._calls_tool + ":{ctx.session}:{turn}:{number}"
-        worker.tool(effect="read", name=self._calls_tool, timeout=300, retry=again, once=once)(self.calls)
+        once = self._mark_tool + ":{ctx.session}:{turn}:{number}"
+        worker.tool(effect="read", name=self._mark_tool, once=once)(_mark)
+        worker.tool(effect="read", name=self._calls_tool, timeout=300, retry=again)(self.calls)
 
     async def turn(self, request: dict[str, Any], flow: Flow) -> str:
         """Answer one question in a bridge's chat. Only the bridge calls this."""
@@ -65,10 +67,12 @@ class TurnRunner:
         if input.kept:
             await self._wait_for_calls(chat, flow)
         for number in range(input.first + len(input.kept), self._options.max_steps):
-            response = await self._output(chat, await flow.call(self._step_tool, {"number": number}), "model-failed")
+            step: dict[str, Any] = {"number": number}
+            response = await self._output(chat, await flow.call(self._step_tool, step), "model-failed")
             if not response["calls"]:
                 return str(response["finish_reason"])
-            step = {"turn": input.turn, "number": number}
+            # A call of its own, since one that fails or is cancelled halfway gives its business id back.
+            await self._output(chat, await flow.call(self._mark_tool, step | {"turn": input.turn}), "internal-error")
             try:
                 await self._output(chat, await flow.call(self._calls_tool, step), "internal-error")
             except (FlowCancelled, ToolError):
@@ -132,9 +136,8 @@ class TurnRunner:
             raise BridgeError("model-failed") from error
         return response
 
-    async def calls(self, turn: str, number: int, ctx: Context, start: bool = True) -> Any:
+    async def calls(self, number: int, ctx: Context, start: bool = True) -> Any:
         """Make the calls of a model's stored response in a bridge's chat. Only a turn calls this."""
-        # `turn` is there for the business id.
         chat = self._chat_of(ctx)
         view, opened = await _open(chat, ctx)
         made: list[StoredCall] = []
@@ -150,8 +153,12 @@ class TurnRunner:
         return made
 
 
+async def _mark(turn: str, number: int) -> None:
+    """Note that a step of a turn in a bridge's chat is about to make calls. Only a turn calls this."""
+
+
 def refusal_of(chat: Chat, result: Result) -> BridgeError:
-    """Why the bus did not take a call to one of the three tools."""
+    """Why the bus did not take a call to one of the chat's own tools."""
     error = result.error
     if error and error.code == "limit-exceeded":
         return BridgeError("rate-limited", error.message)

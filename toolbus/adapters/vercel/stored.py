@@ -1,4 +1,4 @@
-"""What the bus keeps of a turn: the inputs and outputs of its three tools, and an artifact for what is large.
+"""What the bus keeps of a turn: the inputs and outputs of its own tools, and an artifact for what is large.
 
 Nothing is kept anywhere else, so a turn is pruned and erased as any call is.
 """
