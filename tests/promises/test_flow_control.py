@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import time
 
 import anyio
 import pytest
@@ -162,3 +163,39 @@ async def test_many_replays_of_a_large_result_leave_the_core_a_few_at_a_time(tes
     results = await together(*(session.call("give", key="k") for _ in range(40)))
     assert all(result.replayed and result.output == LARGE for result in results)
     assert max(sizes) < (AT_ONCE + 1) * len(LARGE)
+
+
+async def _impatient_app(testbed):
+    warehouse = Warehouse()
+    warehouse.go.set()
+    await testbed.start(warehouse.worker)
+    testbed.configure(unavailable_after=2)
+    bus = await testbed.connect()
+    return bus, bus.session("chat", principal="ann", tools=["give"])
+
+
+@pytest.mark.parametrize("how", ["replay", "wait"])
+async def test_an_app_that_is_slow_to_take_its_large_results_gets_them_all(testbed, how):
+    bus, session = await _impatient_app(testbed)
+    first = await session.call("give", key="k")
+
+    async def take():
+        result = await (session.call("give", key="k") if how == "replay" else bus.wait(first.call_id))
+        # The app's own work, which holds up its event loop.
+        time.sleep(0.035)
+        return result.output == LARGE
+
+    assert set(await together(*(take() for _ in range(200)))) == {True}
+
+
+async def test_a_call_that_is_never_answered_gives_up_while_others_get_large_results(testbed, monkeypatch):
+    _, session = await _impatient_app(testbed)
+    post = Connection.post
+    monkeypatch.setattr(
+        Connection, "post", lambda self, to, data, *rest: b"unheard-key" in data or post(self, to, data, *rest)
+    )
+    ignored = asyncio.create_task(session.call("give", key="unheard-key"))
+    with anyio.fail_after(20):
+        while not ignored.done():
+            assert (await session.call("give", key="k")).ok
+    assert isinstance(ignored.exception(), toolbus.BusUnavailable)
