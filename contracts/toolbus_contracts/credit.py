@@ -8,6 +8,7 @@ from typing import Annotated
 
 from msgspec import Meta
 
+from toolbus_contracts.calls import CallInput, CallResult
 from toolbus_contracts.subjects import Peer
 from toolbus_contracts.wire import MAX_MESSAGE_BYTES, Answer, Message, Text
 
@@ -31,6 +32,18 @@ class Credit(Answer, frozen=True, kw_only=True):
     """With `granted`, send the message now. Without, others come first: another answer will follow."""
 
     granted: bool
+
+
+def carried_bytes(answer: Message) -> int:
+    """The size of the output or the input that an answer holds."""
+    if type(answer) is CallResult:
+        return len(answer.output) + len(answer.model_output)
+    return len(answer.input) if type(answer) is CallInput else 0
+
+
+def is_large(answer: Message) -> bool:
+    """The executor sends such answers a few at a time."""
+    return carried_bytes(answer) > FREE_MESSAGE_BYTES
 
 
 def subject(peer: Peer) -> str:

@@ -30,7 +30,7 @@ from toolbus_contracts.calls import (
     Retry,
     Wait,
 )
-from toolbus_contracts.credit import FREE_MESSAGE_BYTES
+from toolbus_contracts.credit import is_large
 from toolbus_contracts.errors import BusUnavailable, ConfigError, Forbidden, ToolbusError
 from toolbus_contracts.settings import Settings
 from toolbus_contracts.subjects import Peer
@@ -193,7 +193,7 @@ class Caller:
 
     def _note_backlog(self, answer: Answer, silent_since: float) -> None:
         """Prompt results do not count, or a busy app would never give up on a call that the bus ignores."""
-        if isinstance(answer, CallResult) and len(answer.output) + len(answer.model_output) > FREE_MESSAGE_BYTES:
+        if is_large(answer):
             now = time.monotonic()
             if now - silent_since > min(2 * _ASK_AGAIN_AFTER, self.patience / 2):
                 self._backlog_at = now

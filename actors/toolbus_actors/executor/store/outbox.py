@@ -7,23 +7,12 @@ from collections import OrderedDict
 
 from toolbus_actors.runtime.link import Link
 from toolbus_actors.runtime.tasks import Signal
-from toolbus_contracts.calls import CallInput, CallResult
-from toolbus_contracts.credit import FREE_MESSAGE_BYTES
+from toolbus_contracts.credit import carried_bytes, is_large
 from toolbus_contracts.wire import Message
 
 _ROUND_BYTES = 1024 * 1024
 # Answers past these bytes are dropped, and asked for again. Half are kept for connections with few answers waiting.
 _MAX_ANSWERS, _MAX_BYTES = 128, 256 * 1024 * 1024
-
-
-def _size_of(message: Message) -> int:
-    if type(message) is CallResult:
-        return len(message.output) + len(message.model_output)
-    return len(message.input) if type(message) is CallInput else 0
-
-
-def is_large(message: Message) -> bool:
-    return _size_of(message) > FREE_MESSAGE_BYTES
 
 
 class Outbox:
@@ -43,7 +32,7 @@ class Outbox:
             answers = self._waiting.setdefault(reply.rpartition(".")[0], {})
             if reply not in answers and (len(answers) < _MAX_ANSWERS or self._bytes < _MAX_BYTES / 2):
                 answers[reply] = message
-                self._bytes += _size_of(message)
+                self._bytes += carried_bytes(message)
                 self._work.set()
 
     async def run(self) -> None:
@@ -58,7 +47,7 @@ class Outbox:
         while self._waiting and self._bytes > enough:
             connection, answers = self._waiting.popitem(last=False)
             message = answers.pop(reply := next(iter(answers)))
-            self._bytes -= _size_of(message)
+            self._bytes -= carried_bytes(message)
             self._link.send(reply, message)
             if answers:
                 self._waiting[connection] = answers

@@ -14,11 +14,11 @@ import msgspec
 from toolbus_actors.executor.store.catching_up import next_epoch
 from toolbus_actors.executor.store.journal import Journal
 from toolbus_actors.executor.store.ledger import Ledger, LedgerCall
-from toolbus_actors.executor.store.outbox import Outbox, is_large
+from toolbus_actors.executor.store.outbox import Outbox
 from toolbus_actors.runtime.link import Link
 from toolbus_actors.runtime.tasks import Signal
 from toolbus_contracts import subjects
-from toolbus_contracts.credit import FREE_MESSAGE_BYTES
+from toolbus_contracts.credit import FREE_MESSAGE_BYTES, is_large
 from toolbus_contracts.events import CallEvent, events_of, note_of
 from toolbus_contracts.lifecycle.bus_records import AnyRecord, Commit, Elected
 from toolbus_contracts.lifecycle.records import LogRecord, Opening
