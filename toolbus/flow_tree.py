@@ -58,10 +58,15 @@ async def read_tree(bus: Bus, history: History) -> list[StepNode]:
     return top
 
 
+def pauses_of(history: History) -> list[Paused]:
+    """An operator names one by its place here, counted from 1."""
+    return [each for each in history.records if isinstance(each, Paused)]
+
+
 async def read_pause(bus: Bus, history: History, steps: list[StepNode]) -> Pause | None:
     if history.call.state != "paused":
         return None
-    pauses = [each for each in history.records if isinstance(each, Paused)]
+    pauses = pauses_of(history)
     pause = Pause(pauses[-1], len(pauses), [])
     for node in steps:
         if node.call_id and node.step in pause.record.missing[:_SHOWN_WRITES]:

@@ -13,10 +13,10 @@ from toolbus.cli.json_argument import FORMS, json_text, json_value
 from toolbus.cli.options import Creds, Json, Url
 from toolbus.cli.results import exit_for, print_result, with_bus
 from toolbus.cli.terminal import note
+from toolbus.flow_tree import pauses_of
 from toolbus_actors.client.bus import Bus, History
 from toolbus_actors.client.result import Result
 from toolbus_contracts.errors import AlreadyDecided, ConfigError, WrongState
-from toolbus_contracts.lifecycle.records import Paused
 
 app = typer.Typer()
 
@@ -193,7 +193,7 @@ def resume(
 
 def _pause_meant(history: History, number: int | None, skip: bool) -> float:
     """An operator who names no pause may have read only the first. That matters where a write could be made twice."""
-    call, pauses = history.call, [each for each in history.records if isinstance(each, Paused)]
+    call, pauses = history.call, pauses_of(history)
     if call.state != "paused" or not pauses:
         raise WrongState(f"Only a paused flow can be resumed; this call is {call.state}.")
     latest = len(pauses)

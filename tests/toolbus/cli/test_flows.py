@@ -19,12 +19,16 @@ async def order(flow: toolbus.Flow) -> str:
 '''
 
 
+def start_paying_ada(shell, folder):
+    with (folder / "shop.py").open("a") as file:
+        file.write(FLOWS)
+    shell.start("dev")
+    return shell.start("worker", "shop.py", PAYEE="ada")
+
+
 def test_an_operator_follows_a_flow_through_a_signal_a_pause_and_an_approval(tmp_path):
     with Shell(tmp_path) as shell:
-        with (tmp_path / "shop.py").open("a") as file:
-            file.write(FLOWS)
-        shell.start("dev")
-        first = shell.start("worker", "shop.py", PAYEE="ada")
+        first = start_paying_ada(shell, tmp_path)
         said = shell.run("call", "order", code=4).stderr
         call_id = said.split()[0]
         assert f"Where to? To send it: toolbus signal {call_id} city VALUE" in said
@@ -53,10 +57,7 @@ def test_an_operator_follows_a_flow_through_a_signal_a_pause_and_an_approval(tmp
 
 def test_a_late_skip_does_not_count_for_a_pause_that_its_operator_has_not_read(tmp_path):
     with Shell(tmp_path) as shell:
-        with (tmp_path / "shop.py").open("a") as file:
-            file.write(FLOWS)
-        shell.start("dev")
-        worker = shell.start("worker", "shop.py", PAYEE="ada")
+        worker = start_paying_ada(shell, tmp_path)
         call_id = shell.json("call", "order", code=4)["call_id"]
         shell.stop(worker)
         worker = shell.start("worker", "shop.py", PAYEE="bob")
