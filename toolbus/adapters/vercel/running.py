@@ -139,12 +139,12 @@ class TurnRunner:
     async def calls(self, number: int, ctx: Context, start: bool = True) -> Any:
         """Make the calls of a model's stored response in a bridge's chat. Only a turn calls this."""
         chat = self._chat_of(ctx)
-        view, opened = await _open(chat, ctx)
+        view, turn = await _open(chat, ctx)
         made: list[StoredCall] = []
         places: Counter[str] = Counter()
         for asked in view.steps[number - view.input.first].response.asked:
-            tool = opened.bus_tool(asked.call.name)
-            call = await opened.submit(asked.call, step=number, position=places[tool], by_place=True, start=start)
+            tool = turn.bus_tool(asked.call.name)
+            call = await turn.submit(asked.call, step=number, position=places[tool], by_place=True, start=start)
             places[tool] += 1
             accepted = await chat.input(call)
             differs = accepted is not None and accepted != parsed_input(asked.call.input)
