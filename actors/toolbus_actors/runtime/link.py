@@ -154,6 +154,8 @@ class Link:
         self.url = ""
         # When any exchange last got an answer.
         self.answered_at = 0.0
+        # When a caller last got an answer late. Waiting behind such answers is no outage.
+        self.backlog_at = 0.0
         self._connected_at = 0.0
         self._name = name
         self._numbers = itertools.count()
@@ -205,9 +207,9 @@ class Link:
         resend_after: float = RESEND_AFTER,
     ) -> T:
         """Send until an answer comes. `decode` must know Rejected and Retry if the other side can send them."""
-        data, give_up = encode(message), time.monotonic() + patience
+        data, began = encode(message), time.monotonic()
         with self.exchange(peer) as exchange:
-            while (left := give_up - time.monotonic()) > 0:
+            while (left := max(began, self.backlog_at) + patience - time.monotonic()) > 0:
                 exchange.send(subject, data)
                 if (answered := await exchange.receive(min(resend_after, left))) is None:
                     continue
