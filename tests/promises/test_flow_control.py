@@ -188,6 +188,29 @@ async def test_an_app_that_is_slow_to_take_its_large_results_gets_them_all(testb
     assert set(await together(*(take() for _ in range(200)))) == {True}
 
 
+@pytest.mark.parametrize(("how", "count"), [("input", 200), ("cancel", 200), ("wait", 2000)])
+async def test_an_app_that_is_slow_to_take_any_other_answers_gets_them_all(testbed, how, count):
+    # Together they are more than NATS holds for one reader.
+    warehouse, text = Warehouse(), LARGE[: 100_000_000 // count]
+
+    @warehouse.worker.tool(effect="read")
+    async def echo(text: str) -> str:
+        """Give the text back."""
+        return text
+
+    await testbed.start(warehouse.worker)
+    testbed.configure(unavailable_after=2)
+    bus = await testbed.connect()
+    first = await call(bus, "chat", "echo", text=text)
+
+    async def take():
+        answer = await getattr(bus, how)(first.call_id)
+        time.sleep(7 / count)
+        return (answer["text"] if how == "input" else answer.output) == text
+
+    assert set(await together(*(take() for _ in range(count)))) == {True}
+
+
 async def test_a_call_that_is_never_answered_gives_up_while_others_get_large_results(testbed, monkeypatch):
     _, session = await _impatient_app(testbed)
     post = Connection.post

@@ -30,7 +30,6 @@ from toolbus_contracts.calls import (
     Retry,
     Wait,
 )
-from toolbus_contracts.credit import is_large
 from toolbus_contracts.errors import BusUnavailable, ConfigError, Forbidden, ToolbusError
 from toolbus_contracts.settings import Settings
 from toolbus_contracts.subjects import Peer
@@ -68,12 +67,13 @@ class Caller:
         self._window = SendWindow()
         self._throttle = Throttle(link, self.app or self.peer)
         self._heard_at = 0.0
-        # When a large result last came late. Waiting behind such results is no outage.
-        self._backlog_at = 0.0
         self._abandoning: set[asyncio.Task[None]] = set()
 
     async def ask(self, request: Message, decode: Decoder[T], resend_after: float = RESEND_AFTER) -> T:
-        return await self.link.ask(self.peer, subjects.request(self.peer), request, decode, self.patience, resend_after)
+        began, subject = time.monotonic(), subjects.request(self.peer)
+        answer = await self.link.ask(self.peer, subject, request, decode, self.patience, resend_after)
+        self._note_backlog(began, resend_after)
+        return answer
 
     async def act(self, request: AboutCall) -> Result:
         return Result.of(await self.ask(request, _decode_result))
@@ -132,7 +132,7 @@ class Caller:
         free_bytes = len(data) if throttle.take_free(len(data), session) else 0
         offered_at = time.monotonic()
         try:
-            while (left := max(give_up, self._backlog_at + self.patience) - (now := time.monotonic())) > 0:
+            while (left := max(give_up, self.link.backlog_at + self.patience) - (now := time.monotonic())) > 0:
                 if free_bytes or await throttle.wait_for_credit(exchange, len(data), left, session):
                     # Being held back by a busy bus is no outage, unless no router was there to hear the last copy.
                     give_up += 0 if free_bytes or exchange.unheard else time.monotonic() - now
@@ -140,7 +140,7 @@ class Caller:
                 elif not exchange.answered:
                     break
                 if answer := await self._first_answer(exchange, request, left, on_progress):
-                    self._note_backlog(answer, offered_at)
+                    self._note_backlog(offered_at)
                     return answer
                 request = replace(request, send=request.send + 1)
                 data = encode(request)
@@ -168,11 +168,11 @@ class Caller:
             answer = await self._next(exchange, max(0, asked_at + _ASK_AGAIN_AFTER - time.monotonic()), on_progress)
             now = time.monotonic()
             if isinstance(answer, CallResult) and answer.call_id == wait.call_id:
-                self._note_backlog(answer, heard_at)
+                self._note_backlog(heard_at)
                 return answer
             if answer is not None:
                 heard_at = now
-            elif asked_at - max(heard_at, self._backlog_at) > self.patience:
+            elif asked_at - max(heard_at, self.link.backlog_at) > self.patience:
                 raise self._unavailable()
             if answer is None or now - asked_at > _ASK_AGAIN_AFTER:
                 exchange.send(subjects.request(peer), encode(wait))
@@ -191,12 +191,11 @@ class Caller:
                 await told
         return answer
 
-    def _note_backlog(self, answer: Answer, silent_since: float) -> None:
-        """Prompt results do not count, or a busy app would never give up on a call that the bus ignores."""
-        if is_large(answer):
-            now = time.monotonic()
-            if now - silent_since > min(2 * _ASK_AGAIN_AFTER, self.patience / 2):
-                self._backlog_at = now
+    def _note_backlog(self, silent_since: float, due_within: float = 0) -> None:
+        """Prompt answers do not count, or a busy app would never give up on a call that the bus ignores."""
+        now = time.monotonic()
+        if now - silent_since > max(due_within, min(2 * _ASK_AGAIN_AFTER, self.patience / 2)):
+            self.link.backlog_at = now
 
     def _unavailable(self) -> BusUnavailable:
         return BusUnavailable(f"The bus has not answered for {self.patience:g} s.")
