@@ -50,6 +50,17 @@ async def test_a_pruned_turn_does_not_make_its_calls_again(rig, model, page, end
     assert rig.paid[page.chat] == [1, 1]
 
 
+async def test_a_pruned_turn_that_is_posted_with_the_start_of_its_reply_does_not_make_its_calls_again(rig, model, page):
+    turn = model.turn(["One moment.", PAY], ["Paid."], [PAY], ["Paid again."])
+    await read(page, "chat", turn)
+    await all_are_pruned(rig)
+    parts = [{"type": "step-start"}, {"type": "text", "text": "One ", "state": "streaming"}]
+    turn["messages"].append({"id": "r", "role": "assistant", "parts": parts})
+    chunks = await read(page, "chat", turn)
+    assert rig.paid[page.chat] == [1]
+    assert "no longer kept" in chunks[-1]["errorText"]
+
+
 async def test_a_turn_that_is_stopped_while_it_cleans_up_shows_its_calls_and_does_not_make_them_again(rig, model, page):
     async def tries(count):
         return await eventually(lambda: rig.bus.calls(tool="old_chat_calls"), lambda calls: len(calls) >= count)

@@ -50,7 +50,8 @@ class TurnRunner:
         again = Retry(attempts=5)
         worker.tool(effect="read", name=self._step_tool, timeout=options.step_timeout)(self.step)
         # A page may post a turn long after it was pruned and its keys were freed. A business id is remembered longer.
-        once = self._mark_tool + ":{ctx.session}:{turn}:{number}"
+        # It names no step, since the part of a reply that is posted with the turn shifts their numbers.
+        once = self._mark_tool + ":{ctx.session}:{turn}"
         worker.tool(effect="read", name=self._mark_tool, once=once)(_mark)
         worker.tool(effect="read", name=self._calls_tool, timeout=300, retry=again)(self.calls)
 
@@ -66,13 +67,15 @@ class TurnRunner:
     async def _take_steps(self, chat: Chat, input: TurnInput, flow: Flow) -> str:
         if input.kept:
             await self._wait_for_calls(chat, flow)
-        for number in range(input.first + len(input.kept), self._options.max_steps):
+        first = input.first + len(input.kept)
+        for number in range(first, self._options.max_steps):
             step: dict[str, Any] = {"number": number}
             response = await self._output(chat, await flow.call(self._step_tool, step), "model-failed")
             if not response["calls"]:
                 return str(response["finish_reason"])
-            # A call of its own, since one that fails or is cancelled halfway gives its business id back.
-            await self._output(chat, await flow.call(self._mark_tool, step | {"turn": input.turn}), "internal-error")
+            if number == first:
+                # A call of its own, since one that fails or is cancelled halfway gives its business id back.
+                await self._output(chat, await flow.call(self._mark_tool, {"turn": input.turn}), "internal-error")
             try:
                 await self._output(chat, await flow.call(self._calls_tool, step), "internal-error")
             except (FlowCancelled, ToolError):
@@ -153,8 +156,8 @@ class TurnRunner:
         return made
 
 
-async def _mark(turn: str, number: int) -> None:
-    """Note that a step of a turn in a bridge's chat is about to make calls. Only a turn calls this."""
+async def _mark(turn: str) -> None:
+    """Note that a turn in a bridge's chat is about to make calls. Only a turn calls this."""
 
 
 def refusal_of(chat: Chat, result: Result) -> BridgeError:
