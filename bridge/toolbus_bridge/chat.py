@@ -267,7 +267,9 @@ class Chat:
                         yield after, call if call != last else None
                         last = call
             shown = event.tool in tools and not event.parent and event.code not in _ABOUT_A_REPLAY
-            call = await self.find(event.call_id) if shown else None
+            # A quick call has ended by the time that its first event is read.
+            told = last is not None and (last.id, last.state) == (event.call_id, "succeeded")
+            call = await self.find(event.call_id) if shown and not told else None
             # Each start is told once, also if it looks like the last one: it is a new offer to the tabs.
             offered = call and call.state == "running" and call.runs == "browser"
             is_news = event.type == "call.running" if offered else call != last

@@ -11,7 +11,7 @@ import pytest
 from msgspec.structs import replace
 
 from tests.bridge.rig import eventually, named, worker_tools
-from toolbus import ToolCall, connect
+from toolbus import Bus, ToolCall, connect
 from toolbus.adapters.vercel import Asked, Question, Response, Words
 
 MANIFEST = {"version": "1", "components": [{"id": "form", "tools": ["pay", "pay-large"]}]}
@@ -181,6 +181,23 @@ async def test_an_erased_principals_chat_is_shown_nowhere_and_does_not_run_again
     assert (await read(page, "chat/rest", {"run": before.run}))["code"] == "call-not-found"
     assert (await read(page, "chat", turn))["code"] == "call-not-found"
     assert (await artifacts.list(), rig.paid[page.chat]) == ([], [1])
+
+
+async def test_a_stream_ends_when_its_turn_is_erased_in_mid_sentence(rig, model, page):
+    async with stream(page, "chat", model.turn(["Private ", anyio.Event()])) as posted:
+        await until_words(posted)
+        await rig.bus.erase(principal=page.principal, by="ops")
+        with anyio.fail_after(20):
+            rest = [chunk async for chunk in posted.chunks]
+    assert rest[-1]["type"] in ("finish", "error")
+
+
+async def test_a_longer_turn_asks_for_no_more_lists_of_its_children(rig, model, page, monkeypatch):
+    lists, calls = [], Bus.calls
+    monkeypatch.setattr(Bus, "calls", lambda bus, **by: lists.append(by.get("parent")) or calls(bus, **by))
+    assert said(await read(page, "chat", model.turn(*[[PAY]] * 5, ["Paid."]))) == "Paid."
+    # One at the start, and one if the stream reads the turn's end before it hears of it.
+    assert len([parent for parent in lists if parent]) <= 2
 
 
 def with_file(turn, data):

@@ -1,7 +1,7 @@
 """Reading a turn from the bus, and following it. Any copy of the bridge can, whichever runs the turn."""
 
-from collections.abc import Awaitable, Callable
-from contextlib import suppress
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any
 from weakref import WeakValueDictionary
@@ -19,7 +19,7 @@ from toolbus_actors.client.scope import parsed_input
 from toolbus_actors.runtime.tasks import Signal, task_group
 from toolbus_bridge.chat import Chat, failed
 from toolbus_bridge.errors import CODES, BridgeError
-from toolbus_bridge.messages import Call
+from toolbus_bridge.messages import UNFINISHED, Call
 from toolbus_contracts.artifacts import ArtifactNotFound
 from toolbus_contracts.errors import CallNotFound, RequestRejected, failure
 from toolbus_contracts.queries import CallSummary
@@ -98,12 +98,20 @@ class _Unchanging:
     outputs: dict[str, Any] = field(default_factory=dict)
 
 
-# A run's tools and the streams that follow it read it at the same time. Each checks its access before it uses this.
+# A run, its tools and the streams that follow it read it at the same time. A stream checks its access first.
 _unchanging: WeakValueDictionary[str, _Unchanging] = WeakValueDictionary()
 
 
+@contextmanager
+def _still_kept() -> Iterator[None]:
+    try:
+        yield
+    except CallNotFound:
+        raise BridgeError("call-not-found", "This chat has no such turn.") from None
+
+
 class RunReader:
-    """Reads one run as often as asked. What cannot change is read once."""
+    """Reads one run. What cannot change is read once. Raises BridgeError if it is gone, as after an erasure."""
 
     def __init__(self, chat: Chat, run: str) -> None:
         self.chat, self.run = chat, run
@@ -111,13 +119,52 @@ class RunReader:
         self._known = _unchanging.setdefault(run, _Unchanging())
         self._question: dict[str, Any] | None = None
         self._final: dict[str, Call] = {}
+        # The tool and the state of each child, oldest first. A list is slow to get, so events keep this up to date.
+        self._children: dict[str, tuple[str, str]] | None = None
+        self._heard: list[Event] = []
+        self._has_all_children = False
+
+    def hear(self, event: Event) -> None:
+        """Whoever reads more than once passes on each event of the run and of its children."""
+        self._heard.append(event)
 
     async def read(self) -> TurnView:
-        """Raises BridgeError if the chat has no such run, as after an erasure."""
-        try:
-            return await self._read()
-        except CallNotFound:
-            raise BridgeError("call-not-found", "This chat has no such turn.") from None
+        turn_tool, step_tool, _, calls_tool = chat_tools(self.chat.services.name)
+        with _still_kept():
+            # The run comes first, so that the steps and calls of one that has ended are read as they ended.
+            run = await self._session.wait(self.run, 0)
+            if (run.tool, run.session) != (turn_tool, self.chat.id):
+                raise CallNotFound("It is not a turn of this chat.")
+        input = await self.input()
+        stored, writing = list(input.kept), None
+        for call_id, (tool, state) in (await self._children_of(run)).items():
+            if state != "succeeded":
+                writing = call_id if tool == step_tool and state in UNFINISHED else None
+            elif tool == step_tool:
+                stored.append(StoredStep(call_id))
+            elif tool == calls_tool:
+                stored[-1] = StoredStep(stored[-1].response, call_id)
+        return TurnView(run, input, [await self.step(each) for each in stored], writing)
+
+    async def _children_of(self, run: Result) -> dict[str, tuple[str, str]]:
+        self._has_all_children |= any(event.call_id == self.run and _ends(event) for event in self._heard)
+        # The run's end may have been read before the events that lead up to it have come.
+        if self._children is None or (run.finished and not self._has_all_children):
+            listed = await self.chat.services.bus.calls(parent=self.run, limit=_MAX_CHILDREN)
+            self._children = {child.call_id: (child.tool, child.state) for child in reversed(listed)}
+            self._has_all_children |= run.finished
+        for event in self._heard:
+            # The list may be newer than the event.
+            if event.parent == self.run and (_ends(event) or event.call_id not in self._children):
+                self._children[event.call_id] = event.tool, event.type.removeprefix("call.")
+        self._heard.clear()
+        return self._children
+
+    async def input(self) -> TurnInput:
+        if self._known.input is None:
+            with _still_kept():
+                self._known.input = msgspec.convert((await self._session.input(self.run))["request"], TurnInput)
+        return self._known.input
 
     async def question(self, view: TurnView) -> dict[str, Any]:
         try:
@@ -126,25 +173,7 @@ class RunReader:
             raise BridgeError("call-not-found", "This turn is no longer kept.") from None
         return self._question
 
-    async def _read(self) -> TurnView:
-        turn_tool, step_tool, _, calls_tool = chat_tools(self.chat.services.name)
-        # The run comes first, so that the steps and calls of one that has ended are read as they ended.
-        run = await self._session.wait(self.run, 0)
-        if (run.tool, run.session) != (turn_tool, self.chat.id):
-            raise CallNotFound("It is not a turn of this chat.")
-        known = self._known
-        known.input = known.input or msgspec.convert((await self._session.input(self.run))["request"], TurnInput)
-        stored, writing = list(known.input.kept), None
-        for child in reversed(await self.chat.services.bus.calls(parent=self.run, limit=_MAX_CHILDREN)):
-            if child.state != "succeeded":
-                writing = child.call_id if child.tool == step_tool and child.finished_at is None else None
-            elif child.tool == step_tool:
-                stored.append(StoredStep(child.call_id))
-            elif child.tool == calls_tool:
-                stored[-1] = StoredStep(stored[-1].response, child.call_id)
-        return TurnView(run, known.input, [await self._step(each) for each in stored], writing)
-
-    async def _step(self, stored: StoredStep) -> StepView:
+    async def step(self, stored: StoredStep) -> StepView:
         response = await self._output(stored.response, StoredResponse)
         if stored.calls is None:
             return StepView(stored, response)
@@ -156,7 +185,8 @@ class RunReader:
     async def _output(self, call_id: str, shape: Any) -> Any:
         outputs = self._known.outputs
         if call_id not in outputs:
-            outputs[call_id] = msgspec.convert((await self._session.wait(call_id, 0)).output, shape)
+            with _still_kept():
+                outputs[call_id] = msgspec.convert((await self._session.wait(call_id, 0)).output, shape)
         return outputs[call_id]
 
     async def _tracked(self, asked: Asked, made: StoredCall) -> Tracked:
@@ -164,6 +194,10 @@ class RunReader:
         if call.final:
             self._final[made.id] = call
         return Tracked.of(call, parsed_input(made.input or asked.call.input), asked.provider)
+
+
+def _ends(event: Event) -> bool:
+    return event.type.removeprefix("call.") not in UNFINISHED
 
 
 def gone(call_id: str, asked: Asked) -> Call:
@@ -178,14 +212,20 @@ class Follower:
     def __init__(self, reader: RunReader) -> None:
         self._reader = reader
         self._stale = True
+        # Some other call of the chat has changed. It may be one of the turn's calls, or a child of one.
+        self._calls_stale = False
         self._changed = Signal()
 
     def hear(self, event: Event) -> None:
         turn, step, mark, calls = chat_tools(self._reader.chat.services.name)
-        changes_nothing = {"call.queued": (turn, step, calls), "call.running": (turn, calls)}
-        if event.tool == mark or event.tool in changes_nothing.get(event.type, ()):
-            return
-        self._stale = True
+        if self._reader.run in (event.call_id, event.parent):
+            self._reader.hear(event)
+            changes_nothing = {"call.queued": (turn, step, calls), "call.running": (turn, calls)}
+            if event.tool == mark or event.tool in changes_nothing.get(event.type, ()):
+                return
+            self._stale = True
+        else:
+            self._calls_stale = True
         self._changed.set()
 
     async def follow(self, show: Callable[[TurnView, Draft | None], Awaitable[bool]]) -> None:
@@ -195,7 +235,7 @@ class Follower:
         async with task_group() as tasks:
             while True:
                 if self._stale:
-                    self._stale = False
+                    self._stale = self._calls_stale = False
                     view = await self._reader.read()
                     await self._wake_if_answered(view)
                 if view.writing != (draft and draft.call_id):
@@ -206,6 +246,7 @@ class Follower:
                     tasks.cancel_scope.cancel()
                     return
                 await self._changed.wait()
+                self._stale |= self._calls_stale and not all(call.final for call in view.calls)
 
     async def _listen(self, draft: Draft, scope: anyio.CancelScope) -> None:
         with scope:

@@ -15,8 +15,8 @@ import msgspec
 
 from toolbus.adapters.vercel.drafts import DraftSender
 from toolbus.adapters.vercel.model import Prompt
-from toolbus.adapters.vercel.reading import WAKE, RunReader, TurnView
-from toolbus.adapters.vercel.stored import StoredCall, StoredResponse, TurnInput, load_history
+from toolbus.adapters.vercel.reading import WAKE, RunReader
+from toolbus.adapters.vercel.stored import StoredCall, StoredResponse, StoredStep, TurnInput, load_history
 from toolbus_actors.client.result import Result
 from toolbus_actors.client.scope import parsed_input
 from toolbus_actors.runtime.tasks import task_group
@@ -65,23 +65,26 @@ class TurnRunner:
             raise
 
     async def _take_steps(self, chat: Chat, input: TurnInput, flow: Flow) -> str:
-        if input.kept:
-            await self._wait_for_calls(chat, flow)
+        reader, steps = RunReader(chat, flow.call_id), list(input.kept)
+        if steps:
+            await self._wait_for_calls(reader, steps[-1], flow)
         first = input.first + len(input.kept)
         for number in range(first, self._options.max_steps):
-            step: dict[str, Any] = {"number": number}
-            response = await self._output(chat, await flow.call(self._step_tool, step), "model-failed")
+            answered = await flow.call(self._step_tool, {"earlier": steps})
+            response = await self._output(chat, answered, "model-failed")
             if not response["calls"]:
                 return str(response["finish_reason"])
             if number == first:
                 # A call of its own, since one that fails or is cancelled halfway gives its business id back.
                 await self._output(chat, await flow.call(self._mark_tool, {"turn": input.turn}), "internal-error")
+            step = {"number": number, "response": answered.call_id}
             try:
-                await self._output(chat, await flow.call(self._calls_tool, step), "internal-error")
+                await self._output(chat, made := await flow.call(self._calls_tool, step), "internal-error")
             except (FlowCancelled, ToolError):
                 await self._clean_up(step, flow)
                 raise
-            await self._wait_for_calls(chat, flow)
+            steps.append(StoredStep(answered.call_id, made.call_id))
+            await self._wait_for_calls(reader, steps[-1], flow)
         return "length"
 
     async def _clean_up(self, step: dict[str, Any], flow: Flow) -> None:
@@ -105,27 +108,29 @@ class TurnRunner:
         await chat.report(safe.code, safe.__cause__ or cause, result.call_id)
         raise ToolError(safe.message, code=safe.code)
 
-    async def _wait_for_calls(self, chat: Chat, flow: Flow) -> None:
+    async def _wait_for_calls(self, reader: RunReader, step: StoredStep, flow: Flow) -> None:
         for looks in itertools.count():
-            if not await flow.step("wait for its calls", _patiently, _waits_for_the_user, chat, flow.call_id):
+            if not await flow.step("wait for its calls", _patiently, _waits_for_the_user, reader, step):
                 return
             with suppress(TimeoutError):
                 await flow.wait(WAKE, timeout=min(_FIRST_LOOK * 2**looks, _RAREST_LOOK))
 
-    async def step(self, number: int, ctx: Context) -> Any:
+    async def step(self, earlier: list[StoredStep], ctx: Context) -> Any:
         """Get the model's next response in a bridge's chat. Only a turn calls this."""
         chat = self._chat_of(ctx)
         try:
-            return await self._respond(chat, ctx)
+            return await self._respond(chat, earlier, ctx)
         except Exception as error:
             safe = error if isinstance(error, BridgeError) else BridgeError("internal-error")
             await chat.report(safe.code, error.__cause__ or error)
             raise ToolError(safe.message, code=safe.code) from None
 
-    async def _respond(self, chat: Chat, ctx: Context) -> StoredResponse:
-        view, turn = await _patiently(_open, chat, ctx)
-        history = await _patiently(load_history, chat, view.input.history)
-        history += [step.for_model() for step in view.steps]
+    async def _respond(self, chat: Chat, earlier: list[StoredStep], ctx: Context) -> StoredResponse:
+        reader = RunReader(chat, ctx.parent or ctx.call_id)
+        input = await _patiently(reader.input)
+        turn = await _patiently(Turn.open, chat, input.turn, input.manifest)
+        history = await _patiently(load_history, chat, input.history)
+        history += [(await _patiently(reader.step, step)).for_model() for step in earlier]
         given, draft = self._options.instructions, DraftSender(ctx)
         prompt = Prompt(history, turn.tools, given(chat) if callable(given) else given)
         try:
@@ -139,13 +144,15 @@ class TurnRunner:
             raise BridgeError("model-failed") from error
         return response
 
-    async def calls(self, number: int, ctx: Context, start: bool = True) -> Any:
+    async def calls(self, number: int, response: str, ctx: Context, start: bool = True) -> Any:
         """Make the calls of a model's stored response in a bridge's chat. Only a turn calls this."""
         chat = self._chat_of(ctx)
-        view, turn = await _open(chat, ctx)
+        reader = RunReader(chat, ctx.parent or ctx.call_id)
+        input = await reader.input()
+        turn = Turn(chat, input.turn, chat.services.catalog.resolve(input.manifest))
         made: list[StoredCall] = []
         places: Counter[str] = Counter()
-        for asked in view.steps[number - view.input.first].response.asked:
+        for asked in (await reader.step(StoredStep(response))).response.asked:
             tool = turn.bus_tool(asked.call.name)
             call = await turn.submit(asked.call, step=number, position=places[tool], by_place=True, start=start)
             places[tool] += 1
@@ -176,15 +183,10 @@ def refusal_of(chat: Chat, result: Result) -> BridgeError:
     return refused
 
 
-async def _open(chat: Chat, ctx: Context) -> tuple[TurnView, Turn]:
-    view = await RunReader(chat, ctx.parent or ctx.call_id).read()
-    return view, await Turn.open(chat, view.input.turn, view.input.manifest)
-
-
-async def _waits_for_the_user(chat: Chat, run: str) -> bool:
-    """Returns when each call of the latest step has an outcome, or may take long."""
-    calls = [tracked.call for tracked in (await RunReader(chat, run).read()).steps[-1].calls]
-    return any([(await chat.settled(call)).asks_the_user for call in calls])
+async def _waits_for_the_user(reader: RunReader, step: StoredStep) -> bool:
+    """Returns when each call of the step has an outcome, or may take long."""
+    calls = [tracked.call for tracked in (await reader.step(step)).calls]
+    return any([(await reader.chat.settled(call)).asks_the_user for call in calls])
 
 
 async def _cancel_calls(chat: Chat, turn: str) -> None:
