@@ -113,10 +113,11 @@ def _still_kept() -> Iterator[None]:
 class RunReader:
     """Reads one run. What cannot change is read once. Raises BridgeError if it is gone, as after an erasure."""
 
-    def __init__(self, chat: Chat, run: str) -> None:
+    def __init__(self, chat: Chat, run: str, input: TurnInput | None = None) -> None:
         self.chat, self.run = chat, run
         self._session = session_of(chat)
         self._known = _unchanging.setdefault(run, _Unchanging())
+        self._known.input = self._known.input or input
         self._question: dict[str, Any] | None = None
         self._final: dict[str, Call] = {}
         # The tool and the state of each child, oldest first. A list is slow to get, so events keep this up to date.
@@ -183,11 +184,14 @@ class RunReader:
         )
 
     async def _output(self, call_id: str, shape: Any) -> Any:
-        outputs = self._known.outputs
-        if call_id not in outputs:
+        if call_id not in self._known.outputs:
             with _still_kept():
-                outputs[call_id] = msgspec.convert((await self._session.wait(call_id, 0)).output, shape)
-        return outputs[call_id]
+                self.keep(await self._session.wait(call_id, 0))
+        return msgspec.convert(self._known.outputs[call_id], shape)
+
+    def keep(self, child: Result) -> None:
+        """Spare this copy's other readers the read of a child that has succeeded."""
+        self._known.outputs[child.call_id] = child.output
 
     async def _tracked(self, asked: Asked, made: StoredCall) -> Tracked:
         call = made.refusal or self._final.get(made.id) or await self.chat.find(made.id) or gone(made.id, asked)

@@ -65,21 +65,21 @@ class TurnRunner:
             raise
 
     async def _take_steps(self, chat: Chat, input: TurnInput, flow: Flow) -> str:
-        reader, steps = RunReader(chat, flow.call_id), list(input.kept)
+        reader, steps = RunReader(chat, flow.call_id, input), list(input.kept)
         if steps:
             await self._wait_for_calls(reader, steps[-1], flow)
         first = input.first + len(input.kept)
         for number in range(first, self._options.max_steps):
             answered = await flow.call(self._step_tool, {"earlier": steps})
-            response = await self._output(chat, answered, "model-failed")
+            response = await self._output(reader, answered, "model-failed")
             if not response["calls"]:
                 return str(response["finish_reason"])
             if number == first:
                 # A call of its own, since one that fails or is cancelled halfway gives its business id back.
-                await self._output(chat, await flow.call(self._mark_tool, {"turn": input.turn}), "internal-error")
+                await self._output(reader, await flow.call(self._mark_tool, {"turn": input.turn}), "internal-error")
             step = {"number": number, "response": answered.call_id}
             try:
-                await self._output(chat, made := await flow.call(self._calls_tool, step), "internal-error")
+                await self._output(reader, made := await flow.call(self._calls_tool, step), "internal-error")
             except (FlowCancelled, ToolError):
                 await self._clean_up(step, flow)
                 raise
@@ -96,8 +96,10 @@ class TurnRunner:
             await flow.call(self._calls_tool, step | {"start": False})
             raise
 
-    async def _output(self, chat: Chat, result: Result, otherwise: str) -> Any:
+    async def _output(self, reader: RunReader, result: Result, otherwise: str) -> Any:
+        chat = reader.chat
         if (error := result.error) is None:
+            reader.keep(result)
             return result.output
         if error.code == "result-gone":
             raise ToolError(_PRUNED, code="call-not-found")
