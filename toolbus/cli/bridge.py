@@ -1,5 +1,6 @@
 """`toolbus bridge`: serve the bridge that a file or module defines."""
 
+import gc
 from typing import Annotated
 
 import typer
@@ -29,6 +30,8 @@ def bridge(
     found, loop = load_on_loop(lambda: load_instance(source, Bridge, "bridge = toolbus.bridge.Bridge(catalog)"))
 
     async def start(service: Service) -> str:
+        # Python 3.13's default. At 700, collections take a third of a busy bridge's time. Far more keeps files longer.
+        gc.set_threshold(2000)
         await service.enter(found.serve(url, creds))
         return f"bridge at {await service.enter(serve_http(found, host, port))}"
 
