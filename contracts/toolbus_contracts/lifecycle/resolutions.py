@@ -39,7 +39,7 @@ def resolve(call: Call, now: float, request: Resolve, via: str, *, worker_alive:
             return []
         if not no_effect or outcome.error is None or call.frees_business_id:
             raise AlreadyDecided(_what_happened(call, outcome))
-        if call.was_unknown and not request.overrule:
+        if call.unknown_at and not request.overrule:
             # This operator may have looked while it was still unknown.
             raise AlreadyDecided(f"{_what_happened(call, outcome)} If it had no effect all the same, overrule that.")
     if worker_alive and not request.force:

@@ -76,7 +76,8 @@ class Call(msgspec.Struct, eq=False):
     cancelled_by: str | None = None
     outcome: Finished | None = None
     cleared: Cleared | None = None
-    was_unknown: bool = False
+    # When it became `unknown`, if it ever did.
+    unknown_at: float = 0
     # What `reconcile` has raised so far.
     inconclusive: tuple[str, ...] = ()
     # Its worker reported after it had been resolved, and whether that spoke against the resolution.
@@ -238,7 +239,8 @@ class Call(msgspec.Struct, eq=False):
                     self._end_attempt(record.error.code)
                 self.state, self.outcome, self.held, self.approver = record.state, record, record.held, None
                 self.backing_off = False
-                self.was_unknown |= record.state == "unknown"
+                if record.state == "unknown":
+                    self.unknown_at = self.unknown_at or record.at
                 if record.by is not None:
                     # Whoever resolves a call speaks of all its runs.
                     self.may_have_acted = False

@@ -24,6 +24,7 @@ name = "daily"
 tools = ["pay"]
 per = "principal"
 amount = "input.cents"
+settle = "output.charged"
 max = 100
 window = "1 day"
 
@@ -39,11 +40,12 @@ def bank(held):
     worker = toolbus.Worker("bank")
 
     @worker.tool(effect="write", lane=None)
-    async def pay(cents: float, hold: bool = False) -> None:
+    async def pay(cents: float, hold: bool = False) -> dict:
         """Pay."""
         if hold:
             held.append(cents)
             await anyio.sleep_forever()
+        return {"charged": cents}
 
     return worker
 
@@ -111,9 +113,20 @@ async def test_the_javascript_client_reads_limits_and_is_told_when_to_try_again(
     assert (error["code"], error["limit"], error["retry_after"] > 80_000) == ("limit-exceeded", "daily", True)
 
 
-async def test_a_backup_holds_the_counts_and_a_call_that_may_have_run_since_keeps_its_amount(scene, tmp_path):
-    await scene.run("backup", "backup.zip")
-    await run_sync(Shell(tmp_path).run, "restore", scene.folder / "backup.zip")
+@pytest.mark.parametrize(
+    ("resolution", "left"),
+    [
+        ({"state": "failed", "ran": "no"}, 70),
+        ({"state": "failed", "ran": "maybe"}, 90),
+        ({"state": "succeeded", "output": {"charged": 5}}, 75),
+    ],
+    ids=["did not run", "may have run", "succeeded"],
+)
+async def test_a_backup_holds_the_counts_and_a_call_that_may_have_run_since_keeps_its_amount(
+    scene, tmp_path, resolution, left
+):
+    await scene.run("backup", tmp_path / "backup.zip")
+    await run_sync(Shell(tmp_path).run, "restore", "backup.zip")
     async with open_testbed(tmp_path / ".toolbus") as testbed:
         bus = await testbed.start(policy=scene.policy)
 
@@ -121,8 +134,8 @@ async def test_a_backup_holds_the_counts_and_a_call_that_may_have_run_since_keep
             return {each.per: float(each.used) for each in (await bus.limits("daily"))[0].counts}
 
         assert await used() == {"bob": 90, "ann": 60.5}
-        await bus.resolve(scene.queued.call_id, state="failed", ran="no", by="ops")
-        assert await used() == {"bob": 70, "ann": 60.5}
+        await bus.resolve(scene.queued.call_id, by="ops", **resolution)
+        assert await used() == {"bob": left, "ann": 60.5}
 
 
 async def test_each_app_has_its_own_counts_and_sees_no_others(tmp_path):

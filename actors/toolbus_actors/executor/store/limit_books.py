@@ -47,8 +47,8 @@ def _taken_at(call: LedgerCall) -> float:
         return call.first_started_at
     if call.changed_nothing:
         return 0
-    # A write that was queued in a backup may have run since.
-    return call.first_started_at or (0 if call.accepted.effect == "read" else outcome.at)
+    # A write that was queued in a backup may have run since. It counts from the restore, also once it is resolved.
+    return call.first_started_at or (0 if call.accepted.effect == "read" else call.unknown_at or outcome.at)
 
 
 class Books:
