@@ -72,6 +72,20 @@ async def test_a_waiting_call_that_is_over_a_lowered_max_is_denied_and_holds_up_
     assert bank.paid["ann"] == await bank.used("pay") == 40
 
 
+async def test_a_max_that_is_lowered_while_the_core_is_down_holds_for_the_first_call_that_waited(bank, monkeypatch):
+    # So that the calls certainly come before the executor's next look at the limits.
+    monkeypatch.setattr("toolbus_actors.executor.limits._ASK_EVERY", 3600)
+    bus = await bank.open(cap("pay", over="wait", concurrent=1), "pay")
+    await reaches(bus, await bank.submit("pay", 10, how="hold"), "running")
+    large, small = await bank.submit("pay", 80), await bank.submit("pay", 10)
+    await bank.testbed.core.stop()
+    bank.policy.write_text(cap("pay", over="wait", concurrent=1, max=50))
+    bank.gates["hold"].set()
+    await bank.restart()
+    await reaches(bus, small, "succeeded")
+    assert ((await bus.wait(large.call_id)).state, bank.paid["ann"]) == ("denied", 20)
+
+
 async def test_places_that_are_added_to_a_limit_hold_for_the_calls_that_wait_for_it(bank):
     bus = await bank.open(cap("pay", over="wait", max=1), "pay")
     calls = [await bank.submit("pay", how="hold") for _ in range(4)]

@@ -54,10 +54,16 @@ class Limits:
         # The `terms` of verdicts that agree with those in the books.
         self._known: set[bytes] = set()
         self._latest = 0.0
+        # The file may have been edited while no executor led, so calls wait until an authorizer has been asked.
+        self._may_be_stale = bool(self.books.terms)
 
     async def run(self) -> None:
         self._tasks.start_soon(self._alarms.run)
         self._tasks.start_soon(self._lengthening.run)
+        if self._may_be_stale:
+            await self.refresh()
+            self._may_be_stale = False
+            self._start_afresh()
         while True:
             await anyio.sleep(_ASK_EVERY)
             # Waiting calls and stored counts must follow an edit of the file even if no call comes.
@@ -122,7 +128,7 @@ class Limits:
             terms = self.books.terms.get(share.limit)
             if terms is None:
                 continue
-            if terms.concurrent is not None and count.running >= terms.concurrent:
+            if self._may_be_stale or (terms.concurrent is not None and count.running >= terms.concurrent):
                 return count.key
             takes_now = share.waits and terms.max is not None and (_takes_again(call, terms) or not holding.taken_at)
             if not takes_now:
