@@ -199,3 +199,13 @@ async def test_small_calls_of_another_tool_do_not_take_the_room_that_a_large_cal
     assert [each.call_id for each in await bus.calls(state="queued")] == [small.call_id, large.call_id]
     await bus.cancel(large.call_id, by="ops")
     await reaches(bus, small, "succeeded")
+
+
+async def test_a_call_that_one_limit_has_parked_may_sit_out_the_window_of_another(bank, testbed, monkeypatch):
+    monkeypatch.setattr("toolbus_actors.executor.limits.alarms._LONGEST", 0.05)
+    bus = await bank.open(cap("daily", "pay", over="ask") + cap("weekly", "pay", over="wait", window="7d"), "pay")
+    assert (await bank.call("pay", 70)).ok
+    parked = await bank.call("pay", 70)
+    assert (await bus.approve(parked.call_id, by="ops")).state == "queued"
+    await testbed.advance(7 * 86_400 + 1)
+    await reaches(bus, parked, "succeeded")

@@ -108,7 +108,9 @@ class Limits:
         # A principal whom the policy asks is still asked first.
         if verdict.decision == "ask":
             return replace(verdict, parked_by=tuple(parked_by))
-        return Verdict(decision="ask", rule=f"limit {parked_by[0]}", parked_by=tuple(parked_by), group=verdict.group)
+        return replace(
+            verdict, decision="ask", approver="operator", rule=f"limit {parked_by[0]}", parked_by=tuple(parked_by)
+        )
 
     def longest_wait(self, verdict: Verdict) -> float:
         """The longest window that the call may have to sit out before it starts."""
