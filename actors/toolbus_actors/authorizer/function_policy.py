@@ -125,7 +125,7 @@ def import_function(where: str, name: str) -> Callable[..., Any]:
     """`where` is a file that ends in `.py`, or a module."""
     try:
         function: Callable[..., Any] = operator.attrgetter(name)(load_module(where, may_shadow=False))
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         cause = " ".join(f"{type(error).__name__}: {error}".split())
         raise ConfigError(f"The policy {where}:{name} cannot be loaded: {cause}") from error
     return function

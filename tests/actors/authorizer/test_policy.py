@@ -171,6 +171,20 @@ def test_a_broken_file_stops_the_start_with_one_line_that_names_the_cause(saved,
 
 
 @pytest.mark.logs_error("The last good policy stays")
+async def test_an_edit_that_names_a_function_whose_file_exits_leaves_the_last_good_policy(saved, caplog, monkeypatch):
+    monkeypatch.setattr(sys, "path", sys.path.copy())
+    file = saved(rule())
+    policy = load(file)
+    file.with_name("needs_a_key.py").write_text("raise SystemExit('Set RISK_KEY.')")
+    async with anyio.create_task_group() as tasks:
+        tasks.start_soon(policy.watch)
+        saved('function = "needs_a_key.py:decide"')
+        await until(lambda: "cannot be loaded: SystemExit: Set RISK_KEY." in caplog.text)
+        tasks.cancel_scope.cancel()
+    assert await answer(policy) == "allow"
+
+
+@pytest.mark.logs_error("The last good policy stays")
 async def test_an_edit_takes_effect_and_a_broken_or_missing_file_leaves_the_last_good_one(saved, caplog):
     policy = load(saved(rule()))
 
