@@ -8,7 +8,7 @@ import pytest
 import toolbus
 from tests.kit import until
 from tests.promises.harness import ending, reaches
-from tests.promises.test_limits import Bank, cap, limit
+from tests.promises.test_limits import EXCEEDED, Bank, cap, limit
 from toolbus_actors.executor.limits.usage import LimitUsage
 from toolbus_actors.executor.store.ledger import Ledger
 
@@ -70,6 +70,18 @@ async def test_a_waiting_call_that_is_over_a_lowered_max_is_denied_and_holds_up_
     denied = await bus.wait(large.call_id)
     assert (ending(denied), denied.error.limit) == (("denied", "limit-exceeded", "no", False), "pay")
     assert bank.paid["ann"] == await bank.used("pay") == 40
+
+
+@pytest.mark.parametrize("over", ["deny", "ask"])
+async def test_after_an_edit_of_over_no_call_waits_for_the_room_of_one_that_stands_behind_it(bank, over):
+    bus = await bank.open(cap("pay", over="wait", concurrent=1), "pay")
+    await reaches(bus, await bank.submit("pay", 0, how="hold"), "running")
+    first = await bank.submit("pay", 80)
+    await bank.edit(cap("pay", over=over, concurrent=1), lambda limits: limits["pay"].over == over)
+    second = await bank.submit("pay", 30)
+    bank.gates["hold"].set()
+    await reaches(bus, second, "succeeded")
+    assert (ending(await bus.wait(first.call_id)), bank.paid["ann"]) == (EXCEEDED, 30)
 
 
 async def test_a_max_that_is_lowered_while_the_core_is_down_holds_for_the_first_call_that_waited(bank, monkeypatch):

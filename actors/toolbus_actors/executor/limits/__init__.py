@@ -139,9 +139,9 @@ class Limits:
             if wait := self._wait_for(EXACT.add(share.amount, claimed), count, terms, self._now()):
                 self._claims.note_wait(call)
                 self._alarms.set(count.key, min(wait, CLAIM_LASTS) if claimed else wait)
-                if terms.max is not None and share.amount > terms.max:
+                if terms.max is not None and EXACT.add(share.amount, count.reserved) > terms.max:
                     # Not at once, since its queue is being read.
-                    self._tasks.start_soon(self._shut_out, call, terms)
+                    self._tasks.start_soon(self._shut_out, call, terms, math.inf if share.amount > terms.max else wait)
                 return count.key
         self._claims.note_fit(call)
         return None
@@ -151,9 +151,12 @@ class Limits:
         waited_for = ((share, self.books.terms.get(share.limit)) for share in call.shares if share.waits)
         return [share for share, terms in waited_for if terms is None or not _takes_again(call, terms)]
 
-    async def _shut_out(self, call: LedgerCall, terms: Terms) -> None:
-        """`max` was lowered below the call's amount. It would never fit, and would hold up all behind it."""
-        if self._writer.add_all(rules.shut_out(call, self._ledger.now(), _exceeded(terms, math.inf))):
+    async def _shut_out(self, call: LedgerCall, terms: Terms, wait: float) -> None:
+        """Even an empty window has no room for the call, which would hold up all behind it.
+
+        Either `max` was lowered, or `over` was changed and the room is reserved for calls that may stand behind it.
+        """
+        if self._writer.add_all(rules.shut_out(call, self._ledger.now(), _exceeded(terms, wait))):
             self.stopped[terms.name, "deny"] += 1
 
     def update(self, call: LedgerCall) -> None:
