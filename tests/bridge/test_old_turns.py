@@ -20,7 +20,7 @@ def model():
 
 @pytest.fixture
 async def rig(testbed, model):
-    testbed.configure(retention=3)
+    testbed.configure(retention=3, policy_timeout=60)
     rig = Rig(testbed)
     await rig.start()
     async with (await rig.add_copy(worker_tools(), name="old", model=model)).stack:
@@ -105,3 +105,18 @@ async def test_a_turn_without_calls_is_written_anew_whichever_of_its_runs_are_pr
     await regenerate()
     await all_are_pruned(rig)
     await regenerate()
+
+
+async def test_a_turn_that_outlasts_its_payment_does_not_make_it_again(rig, model, page):
+    turn = model.turn([PAY, Asked(ToolCall(named("form.pay-large"), {"cents": 2}))], [PAY], ["Paid again."])
+    rig.held[page.chat, 2] = gate = anyio.Event()
+    async with stream(page, "chat", turn) as posted:
+        await eventually(lambda: rig.bus.calls(tool="pay", state="succeeded"))
+        await eventually(lambda: rig.bus.calls(tool="pay"), lambda calls: not calls)
+        await rig.bus.cancel(posted.headers["x-toolbus-run"], force=True)
+        await eventually(lambda: rig.bus.calls(tool="old_chat_calls", state="cancelled"))
+    chunks = await read(page, "chat", turn | AGAIN)
+    gate.set()
+    assert rig.paid[page.chat].count(1) == 1
+    assert "no longer kept" in chunks[-1]["errorText"]
+    assert "cancelled" not in repr(chunks)

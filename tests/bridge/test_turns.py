@@ -169,6 +169,22 @@ async def test_a_stop_between_two_calls_of_a_step_shows_the_first_and_never_runs
     assert rig.paid[page.chat] == [1]
 
 
+async def test_a_turn_that_is_cancelled_by_force_amid_its_calls_keeps_them_when_it_is_regenerated(rig, model, page):
+    second, third = (Asked(ToolCall(named("form.pay-large"), {"cents": cents})) for cents in (2, 3))
+    turn = model.turn([PAY, second, third], ["Paid."])
+    rig.held[page.chat, 2] = gate = anyio.Event()
+    async with stream(page, "chat", turn) as posted:
+        await eventually(lambda: rig.bus.calls(session=page.chat, tool="pay", state="succeeded"))
+        await rig.bus.cancel(posted.headers["x-toolbus-run"], force=True)
+        await eventually(lambda: rig.bus.calls(session=page.chat, tool="turns_chat_calls", state="cancelled"))
+        gate.set()
+    await read(page, "chat", turn | {"trigger": "regenerate-message"})
+    calls = (await reaches(page, "finished")).calls
+    assert [call.state for call in calls][::2] == ["succeeded", "cancelled"]
+    told = model.prompts[turn["messages"][0]["id"]][-1].history[-1]
+    assert [each.result for each in told] == [call.for_model for call in calls]
+
+
 async def test_an_erased_principals_chat_is_shown_nowhere_and_does_not_run_again(rig, model, page):
     turn = model.turn(["Private.", PAY], [])
     turn["messages"].insert(0, {"id": "long", "role": "user", "parts": [{"type": "text", "text": "Private." * 9000}]})

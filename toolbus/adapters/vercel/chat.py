@@ -242,7 +242,9 @@ async def _answer(chat: Chat, part: OpenPart) -> bool:
 async def _taking_over(chat: Chat, input: TurnInput, run: str) -> TurnInput:
     """A new run keeps the steps that made calls, so that none is made twice, and asks the model only for the rest."""
     before = await RunReader(chat, run).read()
-    kept = [step.stored for step in before.steps if step.stored.calls]
+    # A run that was cancelled by force may have made calls without recording them. One whose mark was gone made none.
+    unrecorded = not (before.error and before.error.code == "call-not-found")
+    kept = [step.stored for step in before.steps if step.stored.calls or (step.response.calls and unrecorded)]
     source = before.input if before.input.first else input
     return replace(input, kept=kept, first=before.input.first, history=source.history, files=source.files)
 

@@ -221,11 +221,11 @@ class Follower:
         self._changed = Signal()
 
     def hear(self, event: Event) -> None:
-        turn, step, mark, calls = chat_tools(self._reader.chat.services.name)
+        turn, step, _, calls = chat_tools(self._reader.chat.services.name)
         if self._reader.run in (event.call_id, event.parent):
             self._reader.hear(event)
             changes_nothing = {"call.queued": (turn, step, calls), "call.running": (turn, calls)}
-            if event.tool == mark or event.tool in changes_nothing.get(event.type, ()):
+            if event.tool in changes_nothing.get(event.type, ()):
                 return
             self._stale = True
         else:

@@ -16,7 +16,7 @@ import msgspec
 from toolbus.adapters.vercel.drafts import DraftSender
 from toolbus.adapters.vercel.model import Prompt
 from toolbus.adapters.vercel.reading import WAKE, RunReader
-from toolbus.adapters.vercel.stored import StoredCall, StoredResponse, StoredStep, TurnInput, load_history
+from toolbus.adapters.vercel.stored import StoredCall, StoredResponse, StoredStep, TurnInput, load_history, session_of
 from toolbus_actors.client.result import Result
 from toolbus_actors.client.scope import parsed_input
 from toolbus_actors.runtime.tasks import task_group
@@ -44,9 +44,8 @@ class TurnRunner:
     def __init__(self, options: "VercelChat", worker: Worker, chat_of: Callable[[Context], Chat]) -> None:
         self._options, self._chat_of = options, chat_of
         turn_tool, self._step_tool, self._mark_tool, self._calls_tool = chat_tools(worker.name)
-        children = [self._step_tool, self._mark_tool, self._calls_tool]
         # All four are reads: whatever changes something is a call of its own, which policy judges.
-        worker.flow(effect="read", name=turn_tool, tools=children)(self.turn)
+        worker.flow(effect="read", name=turn_tool, tools=[self._step_tool, self._calls_tool])(self.turn)
         again = Retry(attempts=5)
         worker.tool(effect="read", name=self._step_tool, timeout=options.step_timeout)(self.step)
         # A page may post a turn long after it was pruned and its keys were freed. A business id is remembered longer.
@@ -66,17 +65,24 @@ class TurnRunner:
 
     async def _take_steps(self, chat: Chat, input: TurnInput, flow: Flow) -> str:
         reader, steps = RunReader(chat, flow.call_id, input), list(input.kept)
+        first = input.first + len(steps)
+        if steps and steps[-1].calls is None:
+            # The run before could not clean up. Without the mark, a pruned call would pass for one that was never made.
+            await flow.step("mark it", _patiently, self._mark, reader, input.turn)
+            made = await flow.call(
+                self._calls_tool, {"number": first - 1, "response": steps[-1].response, "start": False}
+            )
+            await self._output(reader, made, "internal-error")
+            steps[-1] = StoredStep(steps[-1].response, made.call_id)
         if steps:
             await self._wait_for_calls(reader, steps[-1], flow)
-        first = input.first + len(input.kept)
         for number in range(first, self._options.max_steps):
             answered = await flow.call(self._step_tool, {"earlier": steps})
             response = await self._output(reader, answered, "model-failed")
             if not response["calls"]:
                 return str(response["finish_reason"])
             if number == first:
-                # A call of its own, since one that fails or is cancelled halfway gives its business id back.
-                await self._output(reader, await flow.call(self._mark_tool, {"turn": input.turn}), "internal-error")
+                await flow.step("mark it", _patiently, self._mark, reader, input.turn)
             step = {"number": number, "response": answered.call_id}
             try:
                 await self._output(reader, made := await flow.call(self._calls_tool, step), "internal-error")
@@ -86,6 +92,13 @@ class TurnRunner:
             steps.append(StoredStep(answered.call_id, made.call_id))
             await self._wait_for_calls(reader, steps[-1], flow)
         return "length"
+
+    async def _mark(self, reader: RunReader, turn: str) -> None:
+        """Fails once any of the turn's calls may have been pruned. A child would be kept longer than they are."""
+        session = session_of(reader.chat, self._mark_tool)
+        # A call of its own, since one that fails or is cancelled halfway gives its business id back.
+        mark = await session.call(self._mark_tool, {"turn": turn})
+        await self._output(reader, mark if mark.finished else await session.wait(mark.call_id), "internal-error")
 
     async def _clean_up(self, step: dict[str, Any], flow: Flow) -> None:
         """Some of the calls may have been made. The transcript must show them, and the others must never run."""
