@@ -107,6 +107,19 @@ async def test_a_turn_without_calls_is_written_anew_whichever_of_its_runs_are_pr
     await regenerate()
 
 
+async def test_a_regenerated_turn_keeps_its_steps_when_the_run_that_made_them_is_pruned(rig, model, page):
+    turn = model.turn(["x" * 9000, PAY], *[["Paid."]] * 1000)
+
+    async def regenerate():
+        assert said(await read(page, "chat", turn | AGAIN)).endswith("xPaid.")
+        return await rig.bus.calls(tool="old_chat_calls") + await rig.bus.calls(tool="pay")
+
+    await eventually(regenerate, lambda calls: not calls)
+    await regenerate()
+    assert [call.state for call in (await page.turns())[-1].calls] == ["succeeded"]
+    assert model.prompts[turn["messages"][0]["id"]][-1].history[-1][-1].result == {"status": "applied"}
+
+
 async def test_a_turn_that_outlasts_its_payment_does_not_make_it_again(rig, model, page):
     turn = model.turn([PAY, Asked(ToolCall(named("form.pay-large"), {"cents": 2}))], [PAY], ["Paid again."])
     rig.held[page.chat, 2] = gate = anyio.Event()

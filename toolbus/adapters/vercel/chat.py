@@ -28,7 +28,6 @@ from toolbus_bridge.errors import BridgeError
 from toolbus_bridge.messages import ChatRequest, Received, TurnState, UIMessage
 from toolbus_bridge.streams import RUN_HEADER, TURN_HEADER, Emit, EventStream
 from toolbus_bridge.turn import Turn
-from toolbus_contracts.artifacts import ArtifactQuotaExceeded
 from toolbus_contracts.errors import BusUnavailable, ConfigError
 from toolbus_contracts.inputs import to_json
 from toolbus_contracts.subjects import chat_tools
@@ -97,7 +96,8 @@ class VercelChat:
             # Not their count, since the oldest may have been pruned.
             number = int(runs[0].key.partition("/")[2]) + 1 if runs else 0
             try:
-                run = await _start(chat, await _taking_over(chat, input, runs[0].call_id) if runs else input, number)
+                input = await _taking_over(chat, input, runs[0].call_id) if runs else input
+                run = await _start(chat, input, number)
             except BridgeError:
                 # Not least for a turn that has been erased, and that an open tab has posted again.
                 await discard(chat, input)
@@ -115,11 +115,8 @@ class VercelChat:
         # A last step without calls is an answer that was cut off.
         while not isinstance(last := history[-1], Question) and all(isinstance(part, Words) for part in last):
             history.pop()
-        try:
-            files = await store_files(chat, history)
-            stored = await store(chat, _last_question(earlier)), await store(chat, history)
-        except ArtifactQuotaExceeded as error:
-            raise BridgeError("too-large", "There is no room to store this chat.") from error
+        files = await store_files(chat, history)
+        stored = await store(chat, _last_question(earlier)), await store(chat, history)
         return TurnInput(turn=turn, question=stored[0], history=stored[1], files=files, first=len(posted.steps))
 
     async def resume(self, chat: Chat) -> EventStream | None:
@@ -241,12 +238,20 @@ async def _answer(chat: Chat, part: OpenPart) -> bool:
 
 async def _taking_over(chat: Chat, input: TurnInput, run: str) -> TurnInput:
     """A new run keeps the steps that made calls, so that none is made twice, and asks the model only for the rest."""
-    before = await RunReader(chat, run).read()
+    reader = RunReader(chat, run)
+    before = await reader.read()
     # A run that was cancelled by force may have made calls without recording them. One whose mark was gone made none.
     unrecorded = not (before.error and before.error.code == "call-not-found")
-    kept = [step.stored for step in before.steps if step.stored.calls or (step.response.calls and unrecorded)]
+    kept = [step for step in before.steps if step.stored.calls or (step.response.calls and unrecorded)]
     source = before.input if before.input.first else input
-    return replace(input, kept=kept, first=before.input.first, history=source.history, files=source.files)
+    return replace(
+        input,
+        kept=[step.stored for step in kept],
+        outputs=await store(chat, await reader.outputs_of(kept)),
+        first=before.input.first,
+        history=source.history,
+        files=source.files,
+    )
 
 
 async def _start(chat: Chat, input: TurnInput, number: int) -> str:

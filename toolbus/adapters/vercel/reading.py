@@ -8,6 +8,7 @@ from weakref import WeakValueDictionary
 
 import anyio
 import msgspec
+from msgspec.structs import replace
 
 from toolbus.adapters.vercel.drafts import Draft, Piece
 from toolbus.adapters.vercel.history import Tracked
@@ -106,7 +107,7 @@ _unchanging: WeakValueDictionary[str, _Unchanging] = WeakValueDictionary()
 def _still_kept() -> Iterator[None]:
     try:
         yield
-    except CallNotFound:
+    except (CallNotFound, ArtifactNotFound):
         raise BridgeError("call-not-found", "This chat has no such turn.") from None
 
 
@@ -185,16 +186,32 @@ class RunReader:
 
     async def _output(self, call_id: str, shape: Any) -> Any:
         if call_id not in self._known.outputs:
+            input = await self.input()
             with _still_kept():
-                self.keep(await self._session.wait(call_id, 0))
+                if any(call_id in (step.response, step.calls) for step in input.kept):
+                    self._known.outputs |= await load(self.chat, input.outputs)
+                else:
+                    self.keep(await self._session.wait(call_id, 0))
         return msgspec.convert(self._known.outputs[call_id], shape)
+
+    async def outputs_of(self, steps: list[StepView]) -> dict[str, Any]:
+        """All that another run needs to read these steps when this one has been pruned."""
+        outputs: dict[str, Any] = {step.stored.response: step.response for step in steps}
+        for step in steps:
+            if step.stored.calls:
+                made = await self._output(step.stored.calls, list[StoredCall])
+                outputs[step.stored.calls] = [
+                    replace(each, ended=replace(tracked.call, output=None)) if tracked.call.final else each
+                    for each, tracked in zip(made, step.calls, strict=True)
+                ]
+        return outputs
 
     def keep(self, child: Result) -> None:
         """Spare this copy's other readers the read of a child that has succeeded."""
         self._known.outputs[child.call_id] = child.output
 
     async def _tracked(self, asked: Asked, made: StoredCall) -> Tracked:
-        call = made.refusal or self._final.get(made.id) or await self.chat.find(made.id) or gone(made.id, asked)
+        call = made.ended or self._final.get(made.id) or await self.chat.find(made.id) or gone(made.id, asked)
         if call.final:
             self._final[made.id] = call
         return Tracked.of(call, parsed_input(made.input or asked.call.input), asked.provider)

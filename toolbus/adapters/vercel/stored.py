@@ -14,8 +14,9 @@ from toolbus.adapters.vercel.model import Asked, Exchange, Question, Response, S
 from toolbus_actors.client.scope import ToolCall
 from toolbus_actors.client.session import Session
 from toolbus_bridge.chat import Chat
+from toolbus_bridge.errors import BridgeError
 from toolbus_bridge.messages import Call, Manifest
-from toolbus_contracts.artifacts import ArtifactInUse
+from toolbus_contracts.artifacts import ArtifactInUse, ArtifactQuotaExceeded
 from toolbus_contracts.inputs import to_json, whole_json_text
 
 # A page that loads reads the input of each turn, so inputs are kept small.
@@ -46,6 +47,8 @@ class TurnInput(msgspec.Struct, frozen=True, kw_only=True):
     first: int = 0
     # The steps that it takes over from the run before.
     kept: list[StoredStep] = []
+    # From `store`: the outputs that `kept` names, by id. Their calls are pruned with the run that made them.
+    outputs: str = "{}"
 
 
 class StoredResponse(msgspec.Struct, frozen=True):
@@ -75,8 +78,8 @@ class StoredCall(msgspec.Struct, frozen=True, omit_defaults=True):
     id: str
     # The JSON text of the input that was accepted, if that is not what the model sent.
     input: str | None = None
-    # A refusal may have no record to read.
-    refusal: Call | None = None
+    # How it ended, if there may be no record to read: it was refused, or is older than this run.
+    ended: Call | None = None
 
 
 def _as_text(input: Any) -> str:
@@ -93,7 +96,14 @@ async def store(chat: Chat, value: list[Any] | dict[str, Any]) -> str:
     data = to_json(value)
     if len(data) <= _INLINE_BYTES:
         return data.decode()
-    return (await session_of(chat).artifacts.put(data, "application/json")).id
+    return await _put(chat, data, "application/json")
+
+
+async def _put(chat: Chat, data: bytes, media_type: str) -> str:
+    try:
+        return (await session_of(chat).artifacts.put(data, media_type)).id
+    except ArtifactQuotaExceeded as error:
+        raise BridgeError("too-large", "There is no room to store this chat.") from error
 
 
 async def store_files(chat: Chat, history: list[Question | Step]) -> list[str]:
@@ -102,19 +112,18 @@ async def store_files(chat: Chat, history: list[Question | Step]) -> list[str]:
     large = [(files, place) for files in lists for place, url in enumerate(files) if len(url) > _INLINE_FILE_CHARS]
     if not large:
         return []
-    artifacts = session_of(chat).artifacts
-    ids = {each.sha256: each.id for each in await artifacts.list(limit=_RECENT_ARTIFACTS)}
+    ids = {each.sha256: each.id for each in await session_of(chat).artifacts.list(limit=_RECENT_ARTIFACTS)}
     for files, place in large:
         data = files[place].encode(errors="replace")
         if (digest := hashlib.sha256(data).hexdigest()) not in ids:
-            ids[digest] = (await artifacts.put(data, _FILE_TYPE)).id
+            ids[digest] = await _put(chat, data, _FILE_TYPE)
         files[place] = ids[digest]
     return list(dict.fromkeys(files[place] for files, place in large))
 
 
 async def discard(chat: Chat, input: TurnInput) -> None:
     """Remove what was stored for a turn that did not start, unless another turn has it too."""
-    for stored in (input.question, input.history, *input.files):
+    for stored in (input.question, input.history, input.outputs, *input.files):
         if not _is_inline(stored):
             with suppress(ArtifactInUse):
                 await session_of(chat).artifacts.delete(stored)
