@@ -169,7 +169,8 @@ async def test_a_stop_between_two_calls_of_a_step_shows_the_first_and_never_runs
     assert rig.paid[page.chat] == [1]
 
 
-async def test_a_turn_that_is_cancelled_by_force_amid_its_calls_keeps_them_when_it_is_regenerated(rig, model, page):
+@pytest.mark.parametrize("mounted", [MANIFEST, None])
+async def test_a_regenerated_turn_keeps_the_calls_amid_which_it_was_cancelled_by_force(rig, model, page, mounted):
     second, third = (Asked(ToolCall(named("form.pay-large"), {"cents": cents})) for cents in (2, 3))
     turn = model.turn([PAY, second, third], ["Paid."])
     rig.held[page.chat, 2] = gate = anyio.Event()
@@ -178,7 +179,7 @@ async def test_a_turn_that_is_cancelled_by_force_amid_its_calls_keeps_them_when_
         await rig.bus.cancel(posted.headers["x-toolbus-run"], force=True)
         await eventually(lambda: rig.bus.calls(session=page.chat, tool="turns_chat_calls", state="cancelled"))
         gate.set()
-    await read(page, "chat", turn | {"trigger": "regenerate-message"})
+    await read(page, "chat", turn | {"trigger": "regenerate-message", "manifest": mounted})
     calls = (await reaches(page, "finished")).calls
     assert [call.state for call in calls][::2] == ["succeeded", "cancelled"]
     told = model.prompts[turn["messages"][0]["id"]][-1].history[-1]

@@ -248,6 +248,8 @@ async def _taking_over(chat: Chat, input: TurnInput, run: str) -> TurnInput:
         input,
         kept=[step.stored for step in kept],
         outputs=await store(chat, await reader.outputs_of(kept)),
+        # Unrecorded calls are found by the tools that their model was offered.
+        manifest=input.manifest if all(step.stored.calls for step in kept) else before.input.manifest,
         first=before.input.first,
         history=source.history,
         files=source.files,
