@@ -1,6 +1,7 @@
 """Limits, where a call comes back to its queue or the policy file changes under it."""
 
 import sqlite3
+import time
 from contextlib import closing
 
 import pytest
@@ -213,11 +214,20 @@ async def test_small_calls_of_another_tool_do_not_take_the_room_that_a_large_cal
     await reaches(bus, small, "succeeded")
 
 
-async def test_a_call_that_one_limit_has_parked_may_sit_out_the_window_of_another(bank, testbed, monkeypatch):
-    monkeypatch.setattr("toolbus_actors.executor.limits.alarms._LONGEST", 0.05)
+async def test_a_call_that_one_limit_has_parked_may_sit_out_the_window_of_another(bank, testbed):
     bus = await bank.open(cap("daily", "pay", over="ask") + cap("weekly", "pay", over="wait", window="7d"), "pay")
     assert (await bank.call("pay", 70)).ok
     parked = await bank.call("pay", 70)
     assert (await bus.approve(parked.call_id, by="ops")).state == "queued"
     await testbed.advance(7 * 86_400 + 1)
     await reaches(bus, parked, "succeeded")
+
+
+async def test_advancing_the_clock_starts_each_waiting_call_when_its_window_has_room(bank, testbed):
+    bus = await bank.open(cap("pay", over="wait"), "pay")
+    session, began = bank.session(), time.time()
+    calls = [await session.submit("pay", {"cents": 70}, start_within=60 * 3600) for _ in range(4)]
+    await testbed.advance(7 * 86_400)
+    assert [(await bus.wait(call.call_id, 0)).state for call in calls] == [*["succeeded"] * 3, "failed"]
+    ends = [(await bus.history(call.call_id)).records[-1].at for call in calls]
+    assert [round((end - began) / 3600) for end in ends] == [0, 24, 48, 60]

@@ -49,7 +49,7 @@ class CoreRequests:
         self._term, self._roster, self._replies = term, workers.roster, Replies(term)
         self._admission = Admission(term, calls, workers.roster, flows.children)
         self._commands = Commands(term, calls, workers, self._admission)
-        self._overview = Overview(term, calls.schedule, workers, events.feed)
+        self._overview = Overview(term, calls, workers, events.feed)
         self._usage = LimitUsage(term, calls.limits)
         self._retirement = Retirement(term, calls.schedule, workers.roster, events.subscriptions)
         self._subscriptions = events.subscriptions

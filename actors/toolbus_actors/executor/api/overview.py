@@ -5,7 +5,7 @@ import time
 from msgspec.structs import asdict, replace
 
 from toolbus_actors.executor.api.commands import require_operator
-from toolbus_actors.executor.calls.schedule import Schedule
+from toolbus_actors.executor.calls import Calls
 from toolbus_actors.executor.events.feed import Feed
 from toolbus_actors.executor.store import activity, listing, queries
 from toolbus_actors.executor.term import Term
@@ -36,10 +36,11 @@ Query = ReadEvents | ListTools | ListModels | ListCalls | ReadHistory | ReadStat
 
 
 class Overview:
-    def __init__(self, term: Term, schedule: Schedule, workers: Workers, feed: Feed) -> None:
+    def __init__(self, term: Term, calls: Calls, workers: Workers, feed: Feed) -> None:
         self._executor, self._journal, self._facts = term.link.id, term.journal, term.ledger.facts
         self._budget, self._queries = term.budget, term.queries
-        self._schedule, self._roster, self._models, self._feed = schedule, workers.roster, workers.models, feed
+        self._schedule, self._limits = calls.schedule, calls.limits
+        self._roster, self._models, self._feed = workers.roster, workers.models, feed
 
     async def answer(self, peer: Peer, request: Query) -> Message:
         if isinstance(request, ReadEvents | ListCalls) and peer.role != "operator":
@@ -146,5 +147,5 @@ class Overview:
             accepting=self._budget.to_accept(0, len(self._schedule)),
             queues=[self._queue(tool) for tool, active in sorted(self._schedule.by_tool.items()) if active],
             unknown_calls=unknown_calls,
-            next_timer=self._schedule.next_timer(),
+            next_timer=min(filter(None, (self._schedule.next_timer(), self._limits.next_timer())), default=None),
         )

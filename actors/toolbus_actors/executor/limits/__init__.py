@@ -118,6 +118,11 @@ class Limits:
             return 0
         return max((self.books.terms[each.limit].window for each in verdict.shares if each.waits), default=0)
 
+    def next_timer(self) -> float | None:
+        """When a window may next have room for a call that waits for it."""
+        seconds = self._alarms.next_in()
+        return None if seconds is None else self._ledger.now() + seconds
+
     def full_count(self, call: LedgerCall) -> CountKey | None:
         """A count that has no room for this queued call now. It is reopened when it may have.
 

@@ -7,11 +7,18 @@ from collections.abc import Callable
 
 import anyio
 
+from toolbus_actors.executor.store.clock import Clock
 from toolbus_actors.runtime.tasks import Signal
 from toolbus_contracts.limits import CountKey
 
 # An alarm that rings early is set again, so this bounds both the heap and the harm that a wrong clock can do.
 _LONGEST = 30.0
+# A testbed moves the clock without waking anyone.
+_LOOK_EVERY = 0.05
+
+
+def _now() -> float:
+    return time.monotonic() + Clock.skipped
 
 
 class Alarms:
@@ -20,24 +27,32 @@ class Alarms:
     def __init__(self, ring: Callable[[CountKey], None]) -> None:
         self._ring = ring
         self._due: dict[CountKey, float] = {}
+        # As asked for, which may be later than it rings.
+        self._wanted: dict[CountKey, float] = {}
         self._heap: list[tuple[float, CountKey]] = []
         self._earlier = Signal()
 
     def set(self, key: CountKey, seconds: float) -> None:
-        moment = time.monotonic() + min(seconds, _LONGEST)
+        now = _now()
+        self._wanted[key] = min(now + seconds, self._wanted.get(key, math.inf))
+        moment = now + min(seconds, _LONGEST)
         if moment < self._due.get(key, math.inf):
             self._due[key] = moment
             if not self._heap or moment < self._heap[0][0]:
                 self._earlier.set()
             heapq.heappush(self._heap, (moment, key))
 
+    def next_in(self) -> float | None:
+        """Seconds until the first count may have room."""
+        return min(self._wanted.values()) - _now() if self._wanted else None
+
     async def run(self) -> None:
         while True:
-            with anyio.move_on_after(self._heap[0][0] - time.monotonic() if self._heap else None):
+            with anyio.move_on_after(min(self._heap[0][0] - _now(), _LOOK_EVERY) if self._heap else None):
                 await self._earlier.wait()
-            now = time.monotonic()
+            now = _now()
             while self._heap and self._heap[0][0] <= now:
                 moment, key = heapq.heappop(self._heap)
                 if self._due.get(key) == moment:
-                    del self._due[key]
+                    del self._due[key], self._wanted[key]
                     self._ring(key)
