@@ -111,10 +111,6 @@ class Queues:
                 self._let_in(gate, key)
         return bool(queues)
 
-    def reopen_all(self) -> None:
-        for gate in list(self._stopped):
-            self.reopen(gate)
-
     def _gate_with_earlier_calls(self, line: _Line) -> CountKey | None:
         """Or small amounts could take all the room that a large one is waiting for."""
         if line.let_in_by:
