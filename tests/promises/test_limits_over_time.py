@@ -231,3 +231,14 @@ async def test_advancing_the_clock_starts_each_waiting_call_when_its_window_has_
     assert [(await bus.wait(call.call_id, 0)).state for call in calls] == [*["succeeded"] * 3, "failed"]
     ends = [(await bus.history(call.call_id)).records[-1].at for call in calls]
     assert [round((end - began) / 3600) for end in ends] == [0, 24, 48, 60]
+
+
+@pytest.mark.parametrize(("options", "state"), [({}, "succeeded"), ({"start_within": 3600}, "failed")])
+async def test_a_call_may_sit_out_a_window_that_applies_only_since_its_input_was_changed(bank, testbed, options, state):
+    bus = await bank.open(cap("pay", over="wait", window="7d", when="input.cents > 50"), "pay")
+    assert (await bank.call("pay", 70)).ok
+    parked = await bank.session().call("pay", {"cents": 10}, needs_approval=True, **options)
+    assert (await bus.approve(parked.call_id, by="ops", input={"cents": 70})).state == "queued"
+    await bank.restart(cold=True)
+    await testbed.advance(8 * 86_400)
+    await reaches(bus, parked, state)

@@ -136,6 +136,8 @@ class Rechecked(CallRecord, frozen=True, kw_only=True):
     # As in `Accepted`.
     parked_by: tuple[str, ...] = ()
     shares: tuple[Share, ...] = ()
+    # In place of the accepted one, if the call now has a longer window to sit out.
+    start_within: float | None = None
 
 
 class Started(CallRecord, frozen=True, kw_only=True):

@@ -214,7 +214,8 @@ def _cancelled(call: Call, now: float) -> Finished:
     return end(call, now, failure("cancelled", ran="maybe" if call.held else _ran_while_waiting(call)), held=call.held)
 
 
-def recheck(call: Call, now: float, verdict: Verdict, settings: Settings) -> Records:
+def recheck(call: Call, now: float, verdict: Verdict, settings: Settings, window: float = 0) -> Records:
+    """`window` is the longest that the verdict's limits may have the call sit out."""
     if not call.rechecking:
         return []
     assert call.decision is not None
@@ -232,6 +233,8 @@ def recheck(call: Call, now: float, verdict: Verdict, settings: Settings) -> Rec
                 approval_message=verdict.message,
             )
         ]
+    if window and call.accepted.patient and settings.start_within + window > call.accepted.start_within:
+        rechecked = replace(rechecked, start_within=settings.start_within + window)
     return [replace(rechecked, shares=verdict.shares)]
 
 

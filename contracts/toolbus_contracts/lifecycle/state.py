@@ -256,6 +256,8 @@ class Call(msgspec.Struct, eq=False):
             case Decided():
                 self._decide(record)
             case Rechecked():
+                if record.start_within:
+                    self.accepted = replace(self.accepted, start_within=record.start_within)
                 return (self._queue_or_park(position, record),)
             case Aliased():
                 self.aliases += (record,)

@@ -66,5 +66,6 @@ class Rechecks:
                 await anyio.sleep(0.5)
             elif verdict and call.rechecking:
                 verdict = self._limits.judge(call.accepted.app, verdict, call.waived)
-                self._writer.add_all(rules.recheck(call, self._ledger.now(), verdict, self._settings))
+                window = self._limits.longest_wait(verdict)
+                self._writer.add_all(rules.recheck(call, self._ledger.now(), verdict, self._settings, window))
         self._asking.remove(call)
