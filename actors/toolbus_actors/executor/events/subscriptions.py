@@ -98,7 +98,9 @@ class Subscriptions:
         self._term, self._ledger, self._facts, self._writer = term, term.ledger, term.ledger.facts, term.writer
         self._budget, self._settings, self._roster, self._feed = term.budget, term.settings, roster, feed
         self._windows: dict[tuple[str, str], _Window] = {}
-        self._claims = {name: _Claim(self._next_cursor) for name in self._facts.handlers}
+        self._term_start = self._next_cursor
+        self._claims = {name: _Claim(self._term_start) for name in self._facts.handlers}
+        self._retired: set[tuple[str, str]] = set()
 
     @property
     def _next_cursor(self) -> int:
@@ -154,7 +156,11 @@ class Subscriptions:
         """`granted` is the tool in the request's subject, which shows that the worker may still have its events."""
         name = (worker, request.handler)
         if name not in self._facts.handlers:
-            raise RequestRejected("This handler has not subscribed.")
+            if name in self._retired or not request.types:
+                raise RequestRejected("This handler has not subscribed.")
+            # The copy has outlasted the journal that knew it. Subscribing again would skip the events so far.
+            self._define(worker, granted, Subscribe(handler=request.handler, types=request.types), self._term_start)
+            self._claims[name] = _Claim(self._next_cursor)
         # A copy that is busy counts too, but not one that is stopping.
         if (request.room or request.held) and self._budget.to_work(KIB):
             self._follow_copies(worker, granted, request)
@@ -218,6 +224,7 @@ class Subscriptions:
     async def forget(self, worker: str, handler: str) -> None:
         self._windows.pop((worker, handler), None)
         self._claims.pop((worker, handler), None)
+        self._retired.add((worker, handler))
         # The events that it failed on are kept with their calls, where a new handler of this name would find them.
         end = self._next_cursor
         await self._writer.stored()

@@ -8,8 +8,11 @@ import pytest
 import toolbus
 from tests.actors.shop import CountingShop
 from tests.kit import until
-from tests.promises.harness import record_types
+from tests.promises.harness import record_types, restart_core
+from toolbus.backups.archive import open_backup, write_backup
+from toolbus.backups.restore import restore
 from toolbus_actors.executor.events import subscriptions
+from toolbus_actors.runtime.link import open_link
 from toolbus_actors.worker import subscriber
 
 ORDER = {"order_id": "A-1"}
@@ -100,3 +103,18 @@ async def test_a_new_copy_that_is_busy_loses_no_events_to_an_old_one(testbed, mo
     await old.stop()
     go.set()
     await until(lambda: seen == ["a", "b"])
+
+
+async def test_a_handler_that_is_newer_than_a_backup_misses_no_event_after_the_restore(testbed, tmp_path):
+    shop, seen = CountingShop(), []
+    session = shop.session(await testbed.start(shop.worker))
+    await session.call("refund", ORDER, key="before its first start")
+    async with open_link(testbed.server.credentials("core"), "backup") as link:
+        await write_backup(link, tmp_path / "bus.zip")
+        await testbed.add_worker(listener(seen, "call.succeeded"))
+        await testbed.core.stop()
+        with open_backup(tmp_path / "bus.zip") as backup:
+            await restore(link, backup, testbed.settings, replace=True)
+    await restart_core(testbed)
+    await session.call("refund", ORDER, key="at once")
+    await until(lambda: seen == ["at once"])
