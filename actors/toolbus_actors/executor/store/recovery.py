@@ -16,6 +16,7 @@ from msgspec.structs import replace
 
 from toolbus_actors.executor.store.catching_up import append, next_epoch, scratch_ledger
 from toolbus_actors.executor.store.copying import next_piece
+from toolbus_actors.executor.store.entries import Entry
 from toolbus_actors.executor.store.index import Index
 from toolbus_actors.executor.store.journal import Bookmark, Journal
 from toolbus_actors.executor.store.labels import Lost, next_generation
@@ -133,6 +134,11 @@ def _copies(known: Ledger, ledger: Ledger, calls: list[int], position: int) -> I
             yield piece
 
 
+def _was_erased(known: Ledger, entry: Entry) -> bool:
+    """For one that the index lacks. A refusal leaves no key to tell by, and may as well go if it was pruned."""
+    return known.is_gone(entry.keys[0]) if entry.call else entry.position <= known.position
+
+
 def _all_else(known: Ledger, ledger: Ledger, missing: list[int], position: int) -> Iterator[AnyRecord]:
     """Tools, handlers, memos and erasures."""
     now, last = time.time(), None
@@ -146,7 +152,7 @@ def _all_else(known: Ledger, ledger: Ledger, missing: list[int], position: int) 
         )
         if memos := [memo for key in newer if (memo := known.recall(key))]:
             yield Remembered(at=now, memos=memos)
-    erased = [call for call in missing if (entry := ledger.entry(call)) and any(map(known.is_gone, entry.keys[:1]))]
+    erased = [call for call in missing if (entry := ledger.entry(call)) and _was_erased(known, entry)]
     for start in range(0, len(erased), _AT_ONCE):
         yield Erased(at=now, calls=erased[start : start + _AT_ONCE], by="an earlier erasure", via="recovery")
     if erased:

@@ -95,3 +95,21 @@ async def test_the_bus_goes_on_by_itself_when_the_data_is_back_and_is_recovered_
         bus = await testbed.start()
         assert (await recover(testbed)).returncode == 0
         assert (await shop.session(bus).call("refund", {"name": "late"})).call_id == calls["late"].call_id
+
+
+async def test_an_erasure_that_the_journal_has_lost_holds_for_calls_and_refusals(tmp_path):
+    shop = Shop()
+    async with open_testbed(tmp_path) as testbed:
+        bus = await testbed.start(shop.worker())
+        for principal in ("ann", "bob"):
+            for tool in ("write", "made_up"):
+                await shop.session(bus, principal=principal).call(tool, {"name": "a"})
+    shutil.copytree(tmp_path / "node1" / "store", tmp_path / "older")
+    async with open_testbed(tmp_path) as testbed:
+        await (await testbed.start()).erase(principal="ann", by="ops", wait=True)
+    put_back(tmp_path, "older")
+    async with open_testbed(tmp_path) as testbed:
+        bus = await testbed.start()
+        await until(lambda: is_halted(testbed))
+        assert (await recover(testbed)).returncode == 0
+        assert [each.principal for each in await bus.calls()] == ["bob", "bob"]
