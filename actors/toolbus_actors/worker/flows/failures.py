@@ -17,6 +17,7 @@ from weakref import WeakKeyDictionary, WeakSet
 from toolbus_actors.client.result import CallFailed
 from toolbus_actors.worker.flows.branches import GROUP_EXITS, innermost
 from toolbus_actors.worker.flows.replay import Replay, Step
+from toolbus_actors.worker.flows.rest import Rest
 from toolbus_actors.worker.flows.values import inside_step
 from toolbus_contracts.errors import FlowCancelled, ToolError
 from toolbus_contracts.steps import MAX_NAME_CHARS
@@ -24,8 +25,6 @@ from toolbus_contracts.steps import MAX_NAME_CHARS
 _Task = asyncio.Task[Any]
 
 _ENDINGS = (FlowCancelled, ToolError, CallFailed)
-# Turns of the event loop in which a cancel reaches nested tasks. Until then, one may yet ask for a write.
-_TURNS_TO_END = 10
 
 
 def cause(error: BaseException) -> BaseException:
@@ -37,10 +36,10 @@ def cause(error: BaseException) -> BaseException:
 
 
 class Failures:
-    def __init__(self, replay: Replay) -> None:
+    def __init__(self, replay: Replay, rest: Rest) -> None:
         self.closed = False
         self.latest_steps: WeakKeyDictionary[_Task, Step] = WeakKeyDictionary()
-        self._replay = replay
+        self._replay, self._rest = replay, rest
         self._parents: WeakKeyDictionary[_Task, _Task] = WeakKeyDictionary()
         self._children: WeakKeyDictionary[_Task, WeakSet[_Task]] = WeakKeyDictionary()
         # Tasks that have yet to end before their gather raises, and its future.
@@ -115,14 +114,21 @@ class Failures:
             # A cancel would end its wait for the tasks that undo its work, and with that the rest of its undo.
             if not each.cancelling() and not any(step.cleans_up and task is not each for task, step in writes.items()):
                 each.cancel()
+
+        def have_ended() -> bool:
+            return not any(each in self._stopped and not each.done() for each in tasks)
+
         # Waiting for the tasks themselves could hang, as one may be waiting for this one.
-        turns = 0
-        while turns < _TURNS_TO_END and not self.closed:
-            futures = [step.future for step in self._writes_under(tasks).values() if step.future]
-            if not futures and not any(each in self._stopped and not each.done() for each in tasks):
+        while not self.closed:
+            if futures := [step.future for step in self._writes_under(tasks).values() if step.future]:
+                await _outlast(futures)
+            elif have_ended():
                 return
-            turns = 0 if futures else turns + 1
-            await _outlast(futures)
+            else:
+                # Until the cancel has reached all nested tasks, one may yet ask for a write.
+                await _outlast([self._rest.wait(lambda: have_ended() or bool(self._writes_under(tasks)))])
+                if not self._writes_under(tasks):
+                    return
 
     def _writes_under(self, tasks: Collection[_Task]) -> dict[_Task, Step]:
         """The writes and undo steps that are awaited by these tasks, by those that they started, and so on."""

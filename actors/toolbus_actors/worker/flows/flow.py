@@ -166,7 +166,7 @@ class Flow(Context):
             async with self._own_slots:
                 return await self._steps.run(name, fn, args)
         except Exception as error:
-            await self._run.replay.settle()
+            await self._run.turn_to_raise()
             self._run.note_failure(step, error)
             raise
 

@@ -10,15 +10,13 @@ has changed may never ask for such a step. Then the order is given up after a mo
 import asyncio
 import heapq
 import time
-from collections import Counter
+from collections import Counter, deque
 from dataclasses import dataclass
 
 from toolbus_contracts.errors import FlowCancelled
 from toolbus_contracts.lifecycle.records import Interrupted, LogRecord, Resumed, StepBegun, StepDropped, StepEnded
 from toolbus_contracts.steps import RAISED, StepKind, call_name, describe, step_id
 
-# Turns of the event loop in which code can react to one result, through gather or wait, before it gets the next.
-_SETTLING_TURNS = 10
 # Seconds to wait for a step that should come first. It halves each time that it runs out.
 _FIRST_PATIENCE = 0.5
 # Before a cancel, code that is slow to reach a recorded write gets longer, as its undo would leave that write out.
@@ -107,7 +105,8 @@ class Replay:
         # Heaps: awaited steps that have a result, by when it was given, and unasked ones, by when they were asked for.
         self._ready: list[tuple[_Moment, str]] = []
         self._owed: list[tuple[_Moment, str]] = []
-        self._settling = 0
+        # For steps whose function has just raised: each is done when its error may be raised in the code.
+        self.errors: deque[asyncio.Future[None]] = deque()
         self._stalled_since = 0.0
         self._patience = _FIRST_PATIENCE
         self._has_changed = False
@@ -144,7 +143,7 @@ class Replay:
         """Take in the next record of the log, and return the step that it is about."""
         self.cursor = position
         if isinstance(record, Interrupted):
-            self.interruption, self._interrupted_at, self._settling = record, position, _SETTLING_TURNS
+            self.interruption, self._interrupted_at = record, position
             self._writes_before_cancel = set(self.missing_writes)
             for each in self._steps.values():
                 each.cut_short = each.result is None
@@ -245,22 +244,10 @@ class Replay:
         if step.cut_short and self.undoing:
             future.set_exception(self.cancellation())
             return future
-        if step.cut_short:
-            # Other branches may still be starting. Once the cancel is raised, their calls would pass for the undo.
-            self._settling = _SETTLING_TURNS
         self.awaited.add(step)
         if step.result is not None:
-            if step.result.value_type == RAISED:
-                self._settling = _SETTLING_TURNS
             heapq.heappush(self._ready, (step.given_at, step.id))
         return future
-
-    async def settle(self) -> None:
-        """Before a step's error is first raised, other branches get as far as they will when a replay hands it over."""
-        # No result comes meanwhile, nor while the code reacts to the error.
-        self._settling = 2 * _SETTLING_TURNS
-        for _ in range(_SETTLING_TURNS):
-            await asyncio.sleep(0)
 
     def forget(self, step: Step) -> None:
         """Its result has been handed over, and need not take memory any more. An error may yet be dropped."""
@@ -268,16 +255,22 @@ class Replay:
             del self._steps[step.id]
 
     def hand_over(self, *, computing: bool) -> bool:
-        """Give the code its next result, if the time has come. Returns whether to call this in the loop's next turn.
+        """Give the code its next outcome, if the time has come, and return whether it has. The code must be at rest.
 
         `computing` says that the function of a `flow.step` is running, and so that the code may yet ask for more.
         """
+        if self._hand_over_recorded(computing):
+            return True
+        while self.errors:
+            if not (turn := self.errors.popleft()).done():
+                turn.set_result(None)
+                return True
+        return False
+
+    def _hand_over_recorded(self, computing: bool) -> bool:
         step, interrupts = self._next_ready(), self._interrupts
         if step is None and not interrupts:
             return False
-        if self._settling:
-            self._settling -= 1
-            return True
         cancel = (self._interrupted_at, self._interrupted_at)
         if interrupts and (step is None or step.given_at > cancel):
             catching_up = self.hesitating or (computing and self.is_behind_cancel)
@@ -290,7 +283,6 @@ class Replay:
         self.seen = self.seen if step.catches_up else max(self.seen, step.given_at[0])
         if not step.future.done():
             step.future.set_result(step.result)
-        self._settling = _SETTLING_TURNS if self.awaited else 0
         return True
 
     def cancellation(self) -> FlowCancelled:
@@ -298,7 +290,7 @@ class Replay:
         return FlowCancelled("The flow has run out of time." if timed_out else "The flow was cancelled.")
 
     def _interrupt(self) -> bool:
-        self.undoing, self.seen, self._settling = True, max(self.seen, self._interrupted_at), _SETTLING_TURNS
+        self.undoing, self.seen = True, max(self.seen, self._interrupted_at)
         awaited, self.awaited = self.awaited, set()
         for step in sorted(awaited, key=lambda each: each.id):
             if step.future and not step.future.done():

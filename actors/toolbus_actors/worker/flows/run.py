@@ -9,6 +9,7 @@ import logging
 import time
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, Protocol
 
 from msgspec.structs import replace
@@ -20,6 +21,7 @@ from toolbus_actors.worker.flows.asks import Asks
 from toolbus_actors.worker.flows.failures import Failures, cause
 from toolbus_actors.worker.flows.post import Post
 from toolbus_actors.worker.flows.replay import CAUGHT, Replay, Step
+from toolbus_actors.worker.flows.rest import Rest
 from toolbus_actors.worker.user_tasks import on_new_task, on_task_error
 from toolbus_contracts.calls import Progress
 from toolbus_contracts.errors import FlowCancelled, RunNotStarted, ToolbusError, ToolError
@@ -36,8 +38,6 @@ _SUSPEND_AFTER = 0.1
 _DIVERGED_AFTER = 1.0
 # After this many checks without a change, the code has done what it had to. Checks slow down on a busy machine.
 _AT_REST_AFTER = 4
-# Turns of the event loop in which a bug gets from a nested task to the top of the flow.
-_TURNS_TO_SURFACE = 30
 # How its code may end on purpose.
 _ENDINGS = ("returned", "error", "cancelled")
 
@@ -63,7 +63,7 @@ class FlowRun:
         self.listeners: dict[str, Callable[[Progress], None]] = {}
         self._limits, self._host, self._head = limits, host, limits.head
         self._loop = asyncio.get_running_loop()
-        self._log_is_read = asyncio.Event()
+        self._log_is_read, self._rest = asyncio.Event(), Rest()
         self._abandoned: set[Step] = set()
         self._computing: dict[asyncio.Timeout, Step] = {}
         self._new_steps: set[Step] = set()
@@ -71,7 +71,7 @@ class FlowRun:
         # The task of its function, whether others have made steps, and those that have yet to hear of a cancel.
         self._main: asyncio.Task[Any] | None = None
         self._has_branches = False
-        self._unaware, self._failures = branches.Unaware(), Failures(self.replay)
+        self._unaware, self._failures = branches.Unaware(), Failures(self.replay, self._rest)
         # Tasks from which `flow.undo` has kept a cancel.
         self.spared: set[asyncio.Task[Any] | None] = set()
         self._shield, self._has_undone = branches.Shield(), False
@@ -103,7 +103,8 @@ class FlowRun:
     async def run_code(self, call: Callable[[], Awaitable[Any]]) -> Any:
         """Run the flow's function, and raise what a plain tool would in its place."""
         self._main = asyncio.current_task()
-        on_new_task.set((self._unaware.note_new, self._failures.note_new))
+        self._rest.enter()
+        on_new_task.set((self._unaware.note_new, self._failures.note_new, self._rest.note_new))
         on_task_error.set(self._failures.before_raising)
         try:
             if self.replay.cursor < self._head:
@@ -165,8 +166,8 @@ class FlowRun:
         if not undo:
             await self._shield.let_cancel_in()
         if self._failures.unsettled:
-            for _ in range(_TURNS_TO_SURFACE):
-                await asyncio.sleep(0)
+            # By then, a bug that nothing catches has got to the top of the flow.
+            await self._rest.wait()
             if self._note_caught():
                 # This waits until the flow is dropped.
                 await self.result_of(Step(step_id("step", "", 0)))
@@ -181,7 +182,7 @@ class FlowRun:
         ):
             step = self.replay.catch_up(step)
         if (task := asyncio.current_task()) and task is not self._main:
-            self._has_branches, self._failures.latest_steps[task] = True, step
+            self._has_branches, self._rest.has_tasks, self._failures.latest_steps[task] = True, True, step
             if self._unaware.tell():
                 step.cut_short = step.cut_short or (step.new and not branches.is_cleaning_up())
         if task in self.spared and not undo:
@@ -213,6 +214,12 @@ class FlowRun:
     def _ask_for(self, step: Step, **fields: Any) -> StepAsk:
         undoing = self.replay.undoing or step.catches_up
         return StepAsk(run=self.job.run, step=step.id, seen=self.replay.seen, undoing=undoing, **fields)
+
+    async def turn_to_raise(self) -> None:
+        """The error of a step's function is not on record yet, but is handed over as it will be in a replay."""
+        self.replay.errors.append(turn := self._loop.create_future())
+        self.check_soon()
+        await turn
 
     def note_failure(self, step: Step, error: Exception) -> None:
         """The function of a step has raised this, now or on record."""
@@ -345,26 +352,28 @@ class FlowRun:
         self._active_at, self._quiet_checks = time.monotonic(), 0
         if not self._check_is_due:
             self._check_is_due = True
-            self._loop.call_soon(self._check)
+            self._loop.call_soon(self._check, context=self._rest.outside)
 
     def tick(self) -> None:
-        """Called every few milliseconds. Checks count turns of the event loop, so none is added to one that is due."""
+        """Called every few milliseconds."""
         if not self._check_is_due:
             self._check()
 
-    def _check(self) -> None:
-        self._check_is_due = False
+    def _check(self, *, rested: bool = False) -> None:
+        self._check_is_due &= rested
         if self.dropped:
             return
         if not self.attached:
             # Its code has gone on without a result, as after `asyncio.sleep`.
-            if self.asks.can_send(self._limits) or self._is_over:
+            if self.asks.can_send(self._limits) or self._is_over or self.replay.errors:
                 self._host.watch(self)
                 self._ask_now_and_then(self.job.run)
         elif self._starts_over:
             self._host.detach(self, RunResult(run=self.job.run, ended="interrupted"))
         elif self.replay.cursor < self._head:
             self._ask_now_and_then(ReadLog(run=self.job.run, after=self.replay.cursor))
+        elif self._rest.has_tasks and not rested:
+            self._rest.then(partial(self._check, rested=True))
         else:
             self._log_is_read.set()
             self._go_on()
@@ -396,9 +405,9 @@ class FlowRun:
             result = asks.diverged(self.job, "ended") if diverged else self._result
             self._host.detach(self, replace(result, cursor=replay.cursor))
         elif replay.awaited and not self._computing and not replay.has_news:
-            self._rest()
+            self._stand_by()
 
-    def _rest(self) -> None:
+    def _stand_by(self) -> None:
         idle_for = time.monotonic() - self._active_at
         waits_for_child = not self.replay.awaited.isdisjoint(self.replay.open_children)
         if self.asks.guarded and not waits_for_child:

@@ -1,0 +1,165 @@
+"""However deep a flow's tasks are nested, a replay of the same code takes the same way."""
+
+import asyncio
+from contextlib import suppress
+from functools import partial
+
+import pytest
+
+import toolbus
+from tests.actors.flows.test_undo import anyio_group, gather, task_group
+
+DEPTHS = [*range(16), 40, 100]
+
+
+async def in_wait(branch):
+    task = asyncio.create_task(branch)
+    try:
+        await asyncio.wait([task])
+    except asyncio.CancelledError:
+        task.cancel()
+    await task
+
+
+async def in_task(branch):
+    await asyncio.create_task(branch)
+
+
+def nest(way, depth, work):
+    """A gather of a gather needs no task between them, which "bare" stands for."""
+    if not depth:
+        return work()
+    if way == "bare":
+        return asyncio.gather(nest(way, depth - 1, work))
+
+    async def level():
+        await NESTINGS[way](nest(way, depth - 1, work))
+
+    return level()
+
+
+NESTINGS = {each.__name__: each for each in (gather, task_group, anyio_group, in_wait, in_task)}
+
+
+async def out_of_stock():
+    raise toolbus.ToolError("Out of stock.")
+
+
+async def replays_alike(orders, branches, depths=DEPTHS):
+    """Runs the branches at each depth, undoes what they have noted if one fails, and replays all of that."""
+    noted = {depth: [] for depth in depths}
+
+    async def order(depth: int, flow: toolbus.Flow) -> None:
+        undo = []
+
+        async def charge(name="charge"):
+            if (await flow.call("parallel", {"name": f"{name} {depth}"})).ok:
+                undo.append(f"undo {name} {depth}")
+
+        try:
+            await branches(flow, depth, charge)
+        except* (toolbus.ToolError, TimeoutError):
+            for name in [f"release {depth}", *undo]:
+                await flow.undo("parallel", {"name": name})
+        noted[depth].append(undo)
+        await flow.wait("go")
+
+    bus = await orders.start(order)
+    calls = {depth: await orders.order(input={"depth": depth}) for depth in depths}
+    done = list(orders.done)
+    await orders.deploy(order)
+    for call in calls.values():
+        await bus.signal(call.call_id, "go")
+    states = {depth: (await bus.wait(call.call_id)).state for depth, call in calls.items()}
+    assert states == dict.fromkeys(depths, "succeeded")
+    assert orders.done == done
+    assert all(runs[0] == runs[-1] for runs in noted.values())
+    return done
+
+
+@pytest.mark.parametrize("way", NESTINGS)
+async def test_a_steps_error_comes_only_when_a_deep_branch_has_asked_for_its_write(orders, way):
+    async def branches(flow, depth, charge):
+        await gather(flow.step("check", out_of_stock), nest(way, depth, charge))
+
+    done = await replays_alike(orders, branches)
+    assert all(f"undo charge {depth}" in done for depth in DEPTHS)
+
+
+@pytest.mark.parametrize("way", [*NESTINGS, "bare"])
+async def test_a_deep_steps_error_stops_a_branch_that_writes_at_the_same_place(orders, way):
+    async def branches(flow, depth, charge):
+        async def fail():
+            await flow.call("look", {"name": "stock"})
+            await nest(way, depth, partial(flow.step, "check", out_of_stock))
+
+        async def write():
+            for number in range(4):
+                await charge(f"charge {number}")
+
+        await gather(fail(), write())
+
+    await replays_alike(orders, branches)
+
+
+@pytest.mark.parametrize("way", [*NESTINGS, "bare"])
+async def test_an_outcome_comes_only_when_the_one_before_it_has_left_its_deep_branch(orders, way):
+    async def branches(flow, depth, charge):
+        async def go_on():
+            with suppress(toolbus.ToolError, ExceptionGroup):
+                await nest(way, depth, partial(flow.step, "first", out_of_stock))
+            await charge()
+
+        async def fail():
+            await nest("gather", depth + 1, partial(flow.step, "second", out_of_stock))
+
+        await gather(go_on(), fail())
+
+    done = await replays_alike(orders, branches)
+    assert all(f"undo charge {depth}" in done for depth in DEPTHS)
+
+
+async def test_steps_that_fail_together_raise_one_after_the_other(orders):
+    async def branches(flow, depth, charge):
+        async def go_on():
+            with suppress(toolbus.ToolError):
+                await flow.step("second", out_of_stock)
+            await charge()
+
+        await gather(flow.step("first", out_of_stock), go_on())
+
+    await replays_alike(orders, branches, [0])
+
+
+@pytest.mark.parametrize("way", NESTINGS)
+async def test_a_failed_gather_waits_for_the_undo_at_the_bottom_of_a_deep_branch(orders, way):
+    async def branches(flow, depth, charge):
+        async def reserve():
+            try:
+                await flow.wait("address")
+            finally:
+                await flow.undo("parallel", {"name": f"clean up {depth}"})
+                cleaned.append(depth)
+
+        cleaned = []
+        try:
+            await gather(flow.wait("never", timeout=0.05), nest(way, depth, reserve))
+        finally:
+            await charge(f"after {cleaned}")
+
+    done = await replays_alike(orders, branches)
+    assert all(f"after [{depth}] {depth}" in done for depth in DEPTHS)
+
+
+async def test_a_task_that_never_rests_keeps_no_result_from_the_others(orders):
+    async def branches(flow, depth, charge):
+        async def write():
+            for number in range(10):
+                await charge(f"charge {number}")
+
+        writing = asyncio.create_task(write())
+        while not writing.done():  # noqa: ASYNC110
+            await asyncio.sleep(0)
+
+    assert len(await replays_alike(orders, branches, [0])) == 10
+    await orders.stop_worker()
