@@ -16,10 +16,10 @@ from toolbus_actors.executor.calls.schedule import TICKS_PER_SECOND
 from toolbus_actors.executor.erasure import Erasing
 from toolbus_actors.executor.events import Events
 from toolbus_actors.executor.flows import Flows
-from toolbus_actors.executor.quarantine import Quarantine, name_of
+from toolbus_actors.executor.quarantine import Quarantine, name_of, name_of_call
 from toolbus_actors.executor.retention import Retention
 from toolbus_actors.executor.store.journal import Journal
-from toolbus_actors.executor.store.ledger import Ledger
+from toolbus_actors.executor.store.ledger import Ledger, LedgerCall
 from toolbus_actors.executor.term import Term
 from toolbus_actors.executor.workers import Workers
 from toolbus_actors.runtime.actor import from_core
@@ -142,14 +142,23 @@ class Leader:
             for call in calls:
                 # A call from before the gap may have ended in time, and its worker be about to say so.
                 from_before = call.started and now - call.started.at > time.monotonic() - self._listening_since
-                if (
-                    results_may_be_waiting and call.state == "running" and from_before
-                ) or not self._term.writer.add_all(rules.expire(call, now, self._term.settings)):
+                if (results_may_be_waiting and call.state == "running" and from_before) or not self._expire(call, now):
                     put_off.append(call)
         for call in put_off:
             self._calls.schedule.update(call)
         if fired:
             self._term.writer.wake()
+
+    def _expire(self, call: LedgerCall, now: float) -> bool:
+        """Returns whether the call has changed."""
+        term = self._term
+        try:
+            return not term.quarantine.bars_call(call) and bool(
+                term.writer.add_all(rules.expire(call, now, term.settings))
+            )
+        except Exception as error:
+            term.fail_on(name_of_call(call), error)
+            raise
 
     async def _keep_watch(self) -> None:
         """An idle leader must still learn that it has been deposed, and how full the store is."""

@@ -1,7 +1,8 @@
-"""Keeping one message from ending term after term.
+"""Keeping one message or call from ending term after term.
 
 A bug that a message sets off ends the term, and the message is then sent again, as it got no answer. If it ends a new
 term too, it counts as lost for a while. Its sender is told nothing, since an earlier copy may have had its effect.
+A call whose start or timer does the same stays as it is for that while.
 """
 
 import logging
@@ -13,6 +14,7 @@ from typing import TypeVarTuple
 
 from toolbus_contracts import subjects
 from toolbus_contracts.core import Command, Routed
+from toolbus_contracts.lifecycle.state import Call
 from toolbus_contracts.wire import BadMessage, Decoder
 
 log = logging.getLogger("toolbus.executor")
@@ -40,8 +42,14 @@ def name_of(subject: str, data: bytes | None) -> Hashable:
     return hash((subject, data))
 
 
+def name_of_call(call: Call) -> Hashable:
+    """Not its id: if the failure comes before the call is stored, it is accepted anew under another."""
+    first = call.accepted
+    return first.app, first.principal, first.session, first.tool, first.key, first.fingerprint
+
+
 class Quarantine:
-    """It outlasts terms. A name is that of a message, or of one of the things that a worker sends in batches."""
+    """It outlasts terms. A name is that of a message, a call, or one of the things that a worker sends in batches."""
 
     def __init__(self) -> None:
         # The subject and the data of the message that was last given to a handler.
@@ -57,6 +65,9 @@ class Quarantine:
 
     def bars(self, name: Hashable) -> bool:
         return name in self._barred and time.monotonic() < self._barred[name]
+
+    def bars_call(self, call: Call) -> bool:
+        return bool(self._barred) and self.bars(name_of_call(call))
 
     def admits(self, subject: str, data: bytes | None) -> bool:
         """If so, the message becomes the one that is being handled."""
@@ -82,7 +93,7 @@ class Quarantine:
             return
         self._suspects = _current(self._suspects)
         if name in self._suspects and now - began < _NEW_FOR:
-            log.error("The executor has failed twice on one message, and ignores it for %d s.", _BARRED_FOR)
+            log.error("The executor has failed twice on one message or call, and ignores it for %d s.", _BARRED_FOR)
             self._barred[name] = now + _BARRED_FOR
         self._suspects[name] = now + _BARRED_FOR
 

@@ -1,13 +1,16 @@
 import sqlite3
+import time
 from functools import partial
+from types import SimpleNamespace
 
 import anyio
 import pytest
 
 import toolbus
 from tests.kit import until
-from tests.promises.harness import Shop, record_types, restart_core
+from tests.promises.harness import Shop, ending, record_types, restart_core
 from toolbus_actors.client import caller
+from toolbus_actors.executor import quarantine
 from toolbus_actors.executor.api.admission import Admission
 from toolbus_actors.executor.calls.waiters import Waiters
 from toolbus_actors.executor.flows.steps import Steps
@@ -15,6 +18,7 @@ from toolbus_actors.executor.quarantine import Quarantine
 from toolbus_actors.executor.store import listing, writer
 from toolbus_actors.executor.store.index import Index
 from toolbus_actors.executor.store.journal import Journal
+from toolbus_actors.executor.workers import dispatch
 from toolbus_contracts.lifecycle import rules
 
 
@@ -83,6 +87,44 @@ async def test_a_message_that_always_makes_the_executor_fail_does_so_only_twice(
     if what == "step":
         await bus.cancel(flow.call_id, force=True)
     assert (len(terms), shop.started.count("bad")) == (3, what == "result")
+
+
+@pytest.mark.logs_error("failed in the middle of its work", "failed twice")
+@pytest.mark.parametrize("what", ["read", "parallel", "stored", "timer"])
+async def test_a_call_whose_start_or_timer_always_fails_waits_until_its_bar_lapses(testbed, monkeypatch, what):
+    shop, terms, take_lead = Shop(), [], writer.Writer.take_lead
+    owner, name = (rules, "expire") if what == "timer" else (dispatch, "job_for")
+    sound, tool = getattr(owner, name), "read" if what == "read" else "parallel"
+
+    def buggy(call, *args, **options):
+        if call.accepted.key == "bad":
+            raise KeyError("a bug")
+        return sound(call, *args, **options)
+
+    monkeypatch.setattr(owner, name, buggy)
+    monkeypatch.setattr(writer.Writer, "take_lead", lambda *args: terms.append(args) or take_lead(*args))
+    monkeypatch.setattr(caller, "RESEND_AFTER", 0.2)
+    bus = await testbed.start()
+    copy, session = await testbed.add_worker(shop.worker()), shop.session(bus)
+    if what in ("stored", "timer"):
+        # Otherwise the commit that fails may be the one that accepts the call, which then gets another id.
+        await copy.stop()
+    bad = await session.submit(tool, {"name": "bad"}, key="bad", start_within=0.2 if what == "timer" else 60)
+    if what == "timer":
+        await until(lambda: len(terms) > 1)
+    if what in ("stored", "timer"):
+        await testbed.add_worker(shop.worker())
+    await until(lambda: len(terms) > 2)
+    assert (await session.call(tool, {"name": "good"})).ok
+    assert (len(terms), shop.started, (await bus.wait(bad.call_id, 0)).state) == (3, ["good"], "queued")
+
+    monkeypatch.setattr(owner, name, sound)
+    monkeypatch.setattr(quarantine, "time", SimpleNamespace(monotonic=lambda: time.monotonic() + 601))
+    result = await bus.wait(bad.call_id)
+    if what == "timer":
+        assert (ending(result), shop.started) == (("failed", "timeout", "no", True), ["good"])
+    else:
+        assert (result.ok, shop.started) == (True, ["good", "bad"])
 
 
 async def test_a_stored_result_is_given_at_once_only_while_the_lead_is_not_in_doubt(testbed, monkeypatch):

@@ -78,7 +78,7 @@ class Schedule:
         self._enqueue(call, where, "first" if call.runs else "last")
 
     def offer(self, call: LedgerCall) -> None:
-        """Take the call out of its queue until `put_back`, while a worker is asked whether it is there."""
+        """Take the call out of its queue until `put_back`, as while a worker is asked whether it is there."""
         where = self._where[call]
         self._dequeue(call, where, had_turn=True)
         where.offered = True

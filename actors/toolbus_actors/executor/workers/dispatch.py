@@ -12,6 +12,7 @@ from collections import deque
 from msgspec.structs import replace
 
 from toolbus_actors.executor.calls.schedule import QueueKey, Schedule
+from toolbus_actors.executor.quarantine import name_of_call
 from toolbus_actors.executor.store.ledger import LedgerCall
 from toolbus_actors.executor.term import Term
 from toolbus_actors.executor.workers.jobs import job_for
@@ -41,12 +42,16 @@ class Dispatch:
         self._turns = itertools.count(1)
         self._numbers = itertools.count(1)
         self._round_bytes = 0
+        # Calls that the quarantine bars are out of their queues, where they would hold up the others.
+        self._set_aside: list[LedgerCall] = []
         # NATS answers here when orders found no subscriber.
         self.bounces = f"toolbus.core.bounce.{term.link.id}.{term.writer.epoch}"
 
     def run_round(self) -> None:
         """Runs before each commit, when the orders of the round before have all gone out."""
         now, self._round_bytes = time.monotonic(), 0
+        if self._set_aside:
+            self._bring_back()
         for copy in list(self._roster.due):
             if copy.just_reported or copy.silent:
                 self._settle_offers(copy)
@@ -76,6 +81,14 @@ class Dispatch:
                 copy.fall_silent()
                 self._writer.wake()
 
+    def _bring_back(self) -> None:
+        calls, self._set_aside = self._set_aside, []
+        for call in reversed(calls):
+            if self._term.quarantine.bars_call(call):
+                self._set_aside.insert(0, call)
+            else:
+                self._schedule.put_back(call)
+
     def _settle_offers(self, copy: WorkerCopy) -> None:
         """Start the calls that waited for this copy to speak. Those that it cannot take go back to their queues."""
         offered = copy.take_offered()
@@ -88,7 +101,11 @@ class Dispatch:
                 and not self._schedule.waiting.full_count(call)
                 and self._may_start(call)
             ):
-                self._start(call, Placement(copy, copy.versions[tool]))
+                try:
+                    self._start(call, Placement(copy, copy.versions[tool]))
+                except Exception as error:
+                    self._term.fail_on(name_of_call(call), error)
+                    raise
         for call in reversed(offered):
             self._schedule.put_back(call)
 
@@ -102,6 +119,17 @@ class Dispatch:
         """Returns whether the queue has moved."""
         if (call := self._schedule.waiting.next_in(key)) is None:
             return False
+        if self._term.quarantine.bars_call(call):
+            self._schedule.offer(call)
+            self._set_aside.append(call)
+            return True
+        try:
+            return self._place(call, key, now)
+        except Exception as error:
+            self._term.fail_on(name_of_call(call), error)
+            raise
+
+    def _place(self, call: LedgerCall, key: QueueKey, now: float) -> bool:
         place = self._models.place(call) if call.accepted.models else self._tools.place(call, key.misfits)
         if place is None:
             return self._schedule.waiting.next_in(key) is not call
