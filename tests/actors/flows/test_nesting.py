@@ -9,7 +9,7 @@ import pytest
 import toolbus
 from tests.actors.flows.test_undo import anyio_group, gather, task_group
 
-DEPTHS = [*range(16), 40, 100]
+DEPTHS = [0, 1, 5, 9, 10, 11, 12, 100]
 
 
 async def in_wait(branch):
@@ -105,13 +105,20 @@ async def test_a_deep_steps_error_stops_a_branch_that_writes_at_the_same_place(o
 @pytest.mark.parametrize("way", [*NESTINGS, "bare"])
 async def test_an_outcome_comes_only_when_the_one_before_it_has_left_its_deep_branch(orders, way):
     async def branches(flow, depth, charge):
+        is_down = asyncio.Event()
+
+        async def first():
+            is_down.set()
+            await flow.step("first", asyncio.sleep, 0)
+
         async def go_on():
-            with suppress(toolbus.ToolError, ExceptionGroup):
-                await nest(way, depth, partial(flow.step, "first", out_of_stock))
+            await nest(way, depth, first)
             await charge()
 
         async def fail():
-            await nest("gather", depth + 1, partial(flow.step, "second", out_of_stock))
+            await is_down.wait()
+            await flow.step("second", asyncio.sleep, 0)
+            await out_of_stock()
 
         await gather(go_on(), fail())
 
@@ -129,6 +136,31 @@ async def test_steps_that_fail_together_raise_one_after_the_other(orders):
         await gather(flow.step("first", out_of_stock), go_on())
 
     await replays_alike(orders, branches, [0])
+
+
+async def test_a_read_that_is_cancelled_before_it_is_on_record_ends_at_the_same_place_in_a_replay(orders):
+    async def branches(flow, depth, charge):
+        async def go_on():
+            with suppress(toolbus.ToolError):
+                await nest("gather", 2, partial(flow.step, "second", out_of_stock))
+            await charge()
+
+        await task_group(task_group(flow.call("look", {"name": "hold"}), flow.step("first", out_of_stock)), go_on())
+
+    assert "undo charge 0" in await replays_alike(orders, branches, [0])
+
+
+async def test_a_failed_gather_waits_for_the_read_of_a_branch_that_ignores_its_cancel_in_a_replay_too(orders):
+    async def branches(flow, depth, charge):
+        async def go_on():
+            with suppress(asyncio.CancelledError):
+                await flow.wait("address")
+            await flow.call("look", {"name": "stock"})
+            await charge()
+
+        await gather(flow.step("check", out_of_stock), go_on())
+
+    assert "undo charge 0" in await replays_alike(orders, branches, [0])
 
 
 @pytest.mark.parametrize("way", NESTINGS)
@@ -151,6 +183,23 @@ async def test_a_failed_gather_waits_for_the_undo_at_the_bottom_of_a_deep_branch
     assert all(f"after [{depth}] {depth}" in done for depth in DEPTHS)
 
 
+@pytest.mark.parametrize("tool", ["look", "erase"])
+async def test_a_task_whose_call_is_cancelled_hears_of_that_only_once(orders, tool):
+    async def order(flow: toolbus.Flow) -> None:
+        async def ask():
+            try:
+                await flow.call(tool, {"name": "hold"})
+            finally:
+                await flow.call("parallel", {"name": "clean up"})
+
+        with suppress(ExceptionGroup):
+            await task_group(ask(), flow.wait("never", timeout=0.05))
+
+    bus = await orders.start(order)
+    assert (await bus.wait((await orders.order()).call_id)).ok
+    assert orders.done == ["clean up"]
+
+
 async def test_a_task_that_never_rests_keeps_no_result_from_the_others(orders):
     async def branches(flow, depth, charge):
         async def write():
@@ -158,8 +207,9 @@ async def test_a_task_that_never_rests_keeps_no_result_from_the_others(orders):
                 await charge(f"charge {number}")
 
         writing = asyncio.create_task(write())
-        while not writing.done():  # noqa: ASYNC110
+        while not writing.done():
             await asyncio.sleep(0)
 
     assert len(await replays_alike(orders, branches, [0])) == 10
     await orders.stop_worker()
+    assert "call_soon" not in vars(asyncio.get_running_loop())

@@ -95,8 +95,14 @@ class Shield:
         if self._cancelled and asyncio.current_task() in self._cancelled:
             await asyncio.sleep(0)
 
+    def note_heard(self) -> None:
+        """This task gets its cancel now after all. A second one would stop its `finally` block."""
+        self._cancelled.discard(asyncio.current_task())
+
     def _cancel_again(self, task: asyncio.Task[Any]) -> None:
-        self._cancelled.discard(task)
+        if task not in self._cancelled:
+            return
+        self._cancelled.remove(task)
         # An `asyncio.timeout` has taken its cancel back by now.
         if task.cancelling() and task.cancel():
             task.uncancel()

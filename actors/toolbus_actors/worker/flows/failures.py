@@ -107,8 +107,9 @@ class Failures:
         await _outlast([])
         if not failed:
             tasks = {each for each in tasks if each.cancelling()}
+        reads = {step for step in self._steps_under(tasks).values() if not step.may_write and not step.cleans_up}
         for each in tasks if failed else ():
-            writes = self._writes_under([each])
+            writes = {task: step for task, step in self._steps_under([each]).items() if step not in reads}
             for step in writes.values():
                 step.goes_on = True
             # A cancel would end its wait for the tasks that undo its work, and with that the rest of its undo.
@@ -118,25 +119,30 @@ class Failures:
         def have_ended() -> bool:
             return not any(each in self._stopped and not each.done() for each in tasks)
 
+        def unfinished() -> list[asyncio.Future[Any]]:
+            """A later call counts even if it is a read, as only a replay would know that at once."""
+            steps = self._steps_under(tasks).values()
+            return [step.future for step in steps if step.future and (step.abandoned or step not in reads)]
+
         # Waiting for the tasks themselves could hang, as one may be waiting for this one.
         while not self.closed:
-            if futures := [step.future for step in self._writes_under(tasks).values() if step.future]:
+            if futures := unfinished():
                 await _outlast(futures)
             elif have_ended():
                 return
             else:
                 # Until the cancel has reached all nested tasks, one may yet ask for a write.
-                await _outlast([self._rest.wait(lambda: have_ended() or bool(self._writes_under(tasks)))])
-                if not self._writes_under(tasks):
+                await _outlast([self._rest.wait(lambda: have_ended() or bool(unfinished()))])
+                if not unfinished():
                     return
 
-    def _writes_under(self, tasks: Collection[_Task]) -> dict[_Task, Step]:
-        """The writes and undo steps that are awaited by these tasks, by those that they started, and so on."""
+    def _steps_under(self, tasks: Collection[_Task]) -> dict[_Task, Step]:
+        """The calls and undo steps that are awaited by these tasks, by those that they started, and so on."""
         family = list(tasks)
         for task in family:
             family += self._children.get(task, ())
         steps = ((task, step) for task in family if (step := self.latest_steps.get(task)) in self._replay.awaited)
-        return {task: step for task, step in steps if step and (step.may_write or step.cleans_up)}
+        return {task: step for task, step in steps if step and (step.is_call or step.cleans_up)}
 
     def _lineage(self, task: _Task | None) -> Iterator[_Task]:
         """The task, the one that started it, and so on."""

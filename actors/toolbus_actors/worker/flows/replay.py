@@ -69,9 +69,13 @@ class Step:
     future: asyncio.Future[StepEnded] | None = None
 
     @property
+    def is_call(self) -> bool:
+        return describe(self.id)[0] == "call"
+
+    @property
     def may_write(self) -> bool:
         """Only the log says whether a call is a read."""
-        return self.writes if self.recorded else describe(self.id)[0] == "call"
+        return self.writes if self.recorded else self.is_call
 
 
 def _second_name(read: Step) -> str:

@@ -3,8 +3,8 @@
 A flow that gets each outcome at rest has gone equally far by then in every run, however deep its tasks are nested.
 
 Tasks and futures move each other only through the event loop's `call_soon`, and each callback has the context of the
-code that it belongs to. So a flow is at rest after a turn of the loop that has scheduled nothing in its context. asyncio
-has no public way to see that, so `call_soon` is wrapped for as long as any flow waits for its rest.
+code that it belongs to. So a flow is at rest after a turn of the loop that has scheduled nothing in its context.
+asyncio has no public way to see that, so `call_soon` is wrapped for as long as any flow waits for its rest.
 """
 
 import asyncio

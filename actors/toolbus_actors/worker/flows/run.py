@@ -238,10 +238,11 @@ class FlowRun:
             try:
                 ended = await future
             except asyncio.CancelledError:
-                if self.dropped or not (late := await self._see_write_through(step)):
+                if self.dropped or not (late := await self._see_call_through(step)):
                     raise
                 ended = late
         except asyncio.CancelledError:
+            self._shield.note_heard()
             self._abandon(step)
             raise
         except FlowCancelled:
@@ -253,9 +254,12 @@ class FlowRun:
         self.replay.forget(step)
         return ended
 
-    async def _see_write_through(self, step: Step) -> StepEnded | None:
-        """Its task was cancelled. If the write runs all the same, the task must learn of that, or it is not undone."""
-        if not step.may_write or self._failures.is_stopped_by_bug():
+    async def _see_call_through(self, step: Step) -> StepEnded | None:
+        """Its task was cancelled. If the write runs all the same, the task must learn of that, or it is not undone.
+
+        It waits for the end of a read too. A first run may not know yet that it is one, and a replay must do the same.
+        """
+        if not step.is_call or self._failures.is_stopped_by_bug():
             return None
         if not step.goes_on:
             if self.asks.withdraw(step):
