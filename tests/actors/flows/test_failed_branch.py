@@ -337,3 +337,26 @@ async def test_a_step_that_fails_at_once_stops_nested_branches_at_the_same_place
     assert [(await bus.wait(call.call_id)).state for call in calls] == ["succeeded"] * len(calls)
     assert orders.done == done
     assert all((f"charge {depth}" in done) == (f"refund {depth}" in done) for depth in range(7))
+
+
+@pytest.mark.parametrize("tool", ["look", "erase"])
+async def test_a_branch_that_a_failed_gather_has_stopped_does_not_hide_the_flows_cancel(orders, tool):
+    async def order(flow: toolbus.Flow) -> None:
+        async def fail():
+            (await flow.call("parallel", {"name": "hold declined"})).unwrap()
+
+        async def other():
+            first, _ = await asyncio.gather(flow.wait("go"), flow.call(tool, {"name": "hold"}), return_exceptions=True)
+            raise first
+
+        await gather(fail(), other())
+
+    async def has_asked_for_all():
+        return orders.started and len(await orders.records(call, "StepBegun")) == 3
+
+    bus = await orders.start(order)
+    call = await orders.session.submit("order")
+    await until(has_asked_for_all)
+    await bus.cancel(call.call_id)
+    orders.release("hold declined")
+    assert (await bus.wait(call.call_id)).state == "cancelled"

@@ -84,8 +84,9 @@ class Failures:
             self._latest_bugs = {replay.seen: bugs | self._latest_bugs.get(replay.seen, set())}
             if not replay.undoing and any(each is not task and not each.done() for each in _tasks_of(_gather_of(task))):
                 self.unsettled |= bugs
-        elif replay.undoing:
+        elif replay.undoing and (isinstance(error, Exception) or task not in self._stopped):
             # The cancel has waited for every write, and the other branches are at their undo.
+            # But a task that was stopped here must not hand its `CancelledError` to the flow.
             return
         elif gather := self._stopped.pop(task, None):
             # It is to raise the first error.
