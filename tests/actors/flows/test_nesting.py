@@ -163,6 +163,20 @@ async def test_a_failed_gather_waits_for_the_read_of_a_branch_that_ignores_its_c
     assert "undo charge 0" in await replays_alike(orders, branches, [0])
 
 
+async def test_a_branch_that_has_caught_its_task_groups_error_stops_at_the_same_place_in_a_replay(orders):
+    async def branches(flow, depth, charge):
+        async def go_on():
+            # Before Python 3.13, this leaves the task marked as being cancelled.
+            with suppress(ExceptionGroup):
+                await task_group(out_of_stock())
+            await flow.call("look", {"name": "stock"})
+            await charge()
+
+        await gather(flow.step("check", out_of_stock), go_on())
+
+    await replays_alike(orders, branches, [0])
+
+
 @pytest.mark.parametrize("way", NESTINGS)
 async def test_a_failed_gather_waits_for_the_undo_at_the_bottom_of_a_deep_branch(orders, way):
     async def branches(flow, depth, charge):

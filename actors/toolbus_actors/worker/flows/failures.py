@@ -108,11 +108,13 @@ class Failures:
         await _outlast([])
         if not failed:
             tasks = {each for each in tasks if each.cancelling()}
-        reads = {step for step in self._steps_under(tasks).values() if not step.may_write and not step.cleans_up}
+        # Reads that a cancel leaves behind are not waited for. A task that counts as cancelled already gets none here.
+        fresh = [each for each in tasks if not (failed and each.cancelling())]
+        reads = {step for step in self._steps_under(fresh).values() if not step.may_write and not step.cleans_up}
         for each in tasks if failed else ():
             writes = {task: step for task, step in self._steps_under([each]).items() if step not in reads}
             for step in writes.values():
-                step.goes_on = True
+                step.goes_on = step.may_write or step.cleans_up
             # A cancel would end its wait for the tasks that undo its work, and with that the rest of its undo.
             if not each.cancelling() and not any(step.cleans_up and task is not each for task, step in writes.items()):
                 each.cancel()
