@@ -12,7 +12,16 @@ from functools import partial
 from itertools import count
 from typing import Any, TypeVar, Unpack, cast
 
-from agents import Agent, AgentHooks, FunctionTool, Model, ModelResponse, OpenAIResponsesWSModel, RunContextWrapper
+from agents import (
+    Agent,
+    AgentHookContext,
+    AgentHooks,
+    FunctionTool,
+    Model,
+    ModelResponse,
+    OpenAIResponsesWSModel,
+    RunContextWrapper,
+)
 from agents.tool_context import ToolContext
 from openai.types.responses import ResponseFunctionToolCall
 
@@ -42,6 +51,8 @@ class ToolbusTools:
         self._written: dict[str, ResponseFunctionToolCall] = {}
         # By the id of a rejected call: what the model must hear instead, if someone else had approved it.
         self._rejected: dict[str, str | None] = {}
+        # Whether each call of the last response was parked, if that was found out beforehand.
+        self._parked: dict[str, bool] = {}
 
     async def add_to(self, agent: Agent[T]) -> Agent[T]:
         """A copy of the agent that also has the session's tools. Its own tools and hooks stay."""
@@ -67,25 +78,47 @@ class ToolbusTools:
     async def _needs_approval(self, name: str, _: Context, arguments: dict[str, Any], id: str) -> bool:
         # This starts nothing, because the SDK's guardrails have yet to see the call.
         text = (id in self._written and self._written[id].arguments) or to_json(arguments).decode()
-        return await self.scope.park(_call(name, text, id), step=0, position=0)
+        return await self._park(_call(name, text, id))
+
+    async def _park(self, call: ToolCall) -> bool:
+        known = self._parked.pop(call.id or "", None)
+        return await self.scope.park(call, step=0, position=0) if known is None else known
+
+    async def _after_model(self, context: Context, response: ModelResponse) -> None:
+        calls = [item for item in response.output if isinstance(item, ResponseFunctionToolCall)]
+        self._written, self._parked = {call.call_id: call for call in calls}, {}
+        ours = [
+            (call, context.is_tool_approved(call.name, call.call_id))
+            for call in calls
+            if call.name in self.scope.routes
+        ]
+        # After `always_approve`, the SDK asks about only some calls, and the others would overtake those.
+        if any(approved for _, approved in ours):
+            for call, approved in ours:
+                if approved is not False:
+                    self._parked[call.call_id] = await self._park(_call(call.name, call.arguments, call.call_id))
 
     async def _invoke(self, name: str, context: ToolContext[Any], arguments: str) -> str:
         call = _call(name, arguments, context.tool_call_id)
         # After `always_approve`, the SDK does not ask `needs_approval`, so the call may not be parked yet.
-        if context.is_tool_approved(name, context.tool_call_id) and await self.scope.park(call, step=0, position=0):
+        if context.is_tool_approved(name, context.tool_call_id) and await self._park(call):
             result = await self.scope.resume(call, step=0, position=0, approved=True)
         else:
             result = await self.scope.call(call, step=0, position=0)
         return self.scope.text_for_model(call, result)
 
-    async def _before_model(self, context: Context, items: list[Any]) -> None:
+    async def _pass_on_rejections(self, context: Context, items: list[Any]) -> None:
         """The SDK does not tell a tool of a rejection. Left parked, the call could still be approved elsewhere."""
+        # After `always_reject`, the calls of earlier turns count as rejected too.
+        earlier: list[Any] = list(context.turn_input)
         # A provider that keeps the conversation is sent the calls' outputs, but not the calls again.
         for item in [*(call.model_dump() for call in self._written.values()), *items]:
             if not isinstance(item, dict) or not (id := item.get("call_id")):
                 continue
             self._ids.add(id)
-            if item.get("type") == "function_call" and item["name"] in self.scope.routes and id not in self._rejected:
+            if item in earlier:
+                earlier.remove(item)
+            elif item.get("type") == "function_call" and item["name"] in self.scope.routes and id not in self._rejected:
                 if context.is_tool_approved(item["name"], id) is False:
                     self._rejected[id] = await self._deny(context, _call(item["name"], item["arguments"], id))
             elif item.get("type") == "function_call_output" and (truth := self._rejected.get(id)):
@@ -127,13 +160,20 @@ class _Hooks(AgentHooks[Any]):
     async def on_llm_start(
         self, context: Context, agent: Agent[Any], system_prompt: str | None, input_items: list[Any]
     ) -> None:
-        await self._tools._before_model(context, input_items)
+        await self._tools._pass_on_rejections(context, input_items)
         await self._own.on_llm_start(context, agent, system_prompt, input_items)
 
     async def on_llm_end(self, context: Context, agent: Agent[Any], response: ModelResponse) -> None:
-        calls = [item for item in response.output if isinstance(item, ResponseFunctionToolCall)]
-        self._tools._written = {call.call_id: call for call in calls}
+        await self._tools._after_model(context, response)
         await self._own.on_llm_end(context, agent, response)
+
+    async def on_handoff(self, context: Context, agent: Agent[Any], source: Agent[Any]) -> None:
+        await self._tools._pass_on_rejections(context, [])
+        await self._own.on_handoff(context, agent=agent, source=source)
+
+    async def on_end(self, context: AgentHookContext[Any], agent: Agent[Any], output: Any) -> None:
+        await self._tools._pass_on_rejections(context, [])
+        await self._own.on_end(context, agent, output)
 
 
 def _mending(model: Model, mend: Callable[[Sequence[Any]], None]) -> Model:

@@ -12,6 +12,7 @@ from agents import (
     OpenAIChatCompletionsModel,
     Runner,
     RunState,
+    SQLiteSession,
     ToolGuardrailFunctionOutput,
     function_tool,
     tool_input_guardrail,
@@ -23,10 +24,10 @@ from toolbus.adapters.openai_agents import ToolbusTools
 
 
 @asynccontextmanager
-async def agent_of(session, *responses, own=None, **options):
+async def agent_of(session, *responses, own=None, turn="t", **options):
     async with scripted(*responses) as url, AsyncOpenAI(base_url=url, api_key="x") as client:
         agent = Agent("shop", model=OpenAIChatCompletionsModel("stand-in", client), **own or {})
-        yield await ToolbusTools(session, turn="t", **options).add_to(agent)
+        yield await ToolbusTools(session, turn=turn, **options).add_to(agent)
 
 
 async def told(agent, input="Go.", streamed=False):
@@ -155,3 +156,44 @@ async def test_a_flow_that_waits_or_is_paused_is_reported_and_approve_answers_fo
     async with agent_of(session, [call(name, {}) for name in session.tools], approve=lambda *_: True) as agent:
         waiting, paused, done = await told(agent)
     assert (json.loads(waiting)["status"], json.loads(paused)["status"], done) == ("waiting", "paused", "both")
+
+
+async def test_writes_keep_their_order_after_always_approve(shop):
+    session = shop.session("refund", "slow_write")
+    shop.gate(session.id).set()
+    later = [refund(1), call("slow_write", {}), refund(200), refund(2), call("slow_write", {})]
+    asks = {"needs_approval": lambda _, input: input.get("cents", 0) >= 100}
+    async with agent_of(session, [refund(100)], later, **asks) as agent:
+        state = (await Runner.run(agent, "Go.")).to_state()
+        state.approve(*state.get_interruptions(), always_approve=True)
+        await told(agent, state)
+    did = [each.removeprefix("refund A ") for each in shop.did(session)]
+    assert did == ["100", "1", "slow_write", "200", "2", "slow_write"]
+
+
+@pytest.mark.parametrize("hands_off", [False, True])
+async def test_a_rejection_reaches_the_bus_when_the_agent_asks_its_model_no_more(shop, hands_off):
+    session = shop.session("delete_order")
+    async with agent_of(session, [delete(), *[call("transfer_to_other", {})] * hands_off]) as agent:
+        if hands_off:
+            agent.handoffs = [Agent("other", model=agent.model)]
+        else:
+            agent.tool_use_behavior = "stop_on_first_tool"
+        state = (await Runner.run(agent, "Go.")).to_state()
+        state.reject(*state.get_interruptions())
+        await Runner.run(agent, state)
+    assert await shop.states(session) == ["denied"]
+
+
+async def test_always_reject_leaves_the_calls_of_earlier_turns_alone(shop):
+    session, history = shop.session("refund"), SQLiteSession("chat")
+    async with agent_of(session, [refund(1, "a")], turn="earlier") as agent:
+        await Runner.run(agent, "Go.", session=history)
+    async with agent_of(session, [refund(2, "b")], needs_approval=lambda *_: True) as agent:
+        saved = (await Runner.run(agent, "Again.", session=history)).to_state().to_string()
+    async with agent_of(session) as agent:
+        state = await RunState.from_string(agent, saved)
+        state.reject(*state.get_interruptions(), always_reject=True)
+        await Runner.run(agent, state, session=history)
+    history.close()
+    assert await shop.states(session) == ["succeeded", "denied"]
