@@ -451,3 +451,24 @@ async def test_the_command_serves_http_only_with_the_token(shop):
         finally:
             process.terminate()
     assert process.returncode == 0
+
+
+@both_protocols
+async def test_the_result_of_a_call_whose_input_was_changed_fits_the_output_schema(shop, mode):
+    async with client_of(shop.session("delete_order"), mode) as client:
+        parked = await client.call_tool("delete_order", {"order_id": "A"}, meta={"toolbus/key": "k"})
+        await shop.bus.approve(parked.meta["toolbus/call"]["call_id"], by="olga", input={"order_id": "B"})
+        done = await client.call_tool("delete_order", {"order_id": "A"}, meta={"toolbus/key": "k"})
+    assert done.structured_content["result"] == "deleted"
+    for told in (done.structured_content, json.loads(done.content[0].text)):
+        assert told["edited_input"] == {"order_id": "B"}
+
+
+@both_protocols
+async def test_a_call_that_was_resolved_without_an_output_is_told_as_succeeded(shop, mode):
+    lost = {"order_id": "A", "cents": 0}
+    async with client_of(shop.session("refund"), mode) as client:
+        unknown = await client.call_tool("refund", lost, meta={"toolbus/key": "k"})
+        await shop.bus.resolve(unknown.meta["toolbus/call"]["call_id"], state="succeeded", by="olga")
+        told = json.loads((await client.call_tool("refund", lost, meta={"toolbus/key": "k"})).content[0].text)
+    assert told["status"] == "succeeded" and "Do not call it again" in told["message"]

@@ -7,7 +7,7 @@ import mcp_types as types
 
 from toolbus_actors.client.result import Result
 from toolbus_contracts.inputs import to_json
-from toolbus_contracts.schema.checking import object_rooted
+from toolbus_contracts.schema.checking import Schema, object_rooted
 from toolbus_contracts.tools import ToolSpec
 
 KEY = "toolbus/key"
@@ -15,6 +15,7 @@ CALL = "toolbus/call"
 
 _OF_A_WAIT = ("kind", "name", "prompt", "call_id", "approver")
 _MAX_WAITS = 16
+_NO_OUTPUT = {"status": "succeeded", "message": "This call has succeeded, but left no output. Do not call it again."}
 
 
 def tool_of(spec: ToolSpec) -> types.Tool:
@@ -50,16 +51,32 @@ def _output_schema(spec: ToolSpec) -> dict[str, Any] | None:
 
 def result_of(result: Result, spec: ToolSpec | None, text: str) -> types.CallToolResult:
     """Structured content is always an object, so any other output goes under `result`."""
-    value = result.for_model()
     schema = spec.output_schema if spec and not spec.projected else None
-    as_it_is = isinstance(value, dict) and (schema is None or _is_object(schema))
+    structured = _structured(result, schema) if result.ok else None
+    if result.ok and structured is None:
+        text = to_json(result.with_edit(_NO_OUTPUT)).decode()
     about = {"call_id": result.call_id, "key": result.key, "state": result.state, "replayed": result.replayed}
     return types.CallToolResult(
         content=[types.TextContent(text=text)],
-        structured_content=(value if as_it_is else {"result": value}) if result.ok else None,
-        is_error=not result.ok,
+        structured_content=structured,
+        # Clients raise for any other result that lacks what the output schema promises.
+        is_error=structured is None,
         _meta={CALL: about | ({"code": result.error.code} if result.error else {})},
     )
+
+
+def _structured(result: Result, schema: dict[str, Any] | None) -> dict[str, Any] | None:
+    """None if there is no output that fits the schema, since an operator has resolved the call without one."""
+    told = result.for_model()
+    if schema is None:
+        return told if isinstance(told, dict) else {"result": told}
+    if result.output is None and Schema(schema, lazy=True).problem(None):
+        return None
+    if isinstance(result.output, dict) and _is_object(schema):
+        return result.output
+    # Only here does the schema surely have room for the news of a changed input. The text always has it.
+    edit = {} if result.edited_input is None else {name: told[name] for name in ("note", "edited_input")}
+    return {"result": result.output} | edit
 
 
 def standing_of(result: Result) -> str:
