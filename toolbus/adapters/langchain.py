@@ -159,7 +159,7 @@ async def _answer(scope: ToolScope, response: AIMessage, calls: list[_Placed]) -
 
     async def run(position: int, call: ToolCall) -> None:
         try:
-            results[position] = await scope.call(call, step=step, position=position)
+            results[position] = await scope.call(call, step=step, position=position, asks=parked_for_the_user)
         except Exception as error:
             # Raising here would cancel the other calls.
             failures.append(error)

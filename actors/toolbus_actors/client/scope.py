@@ -25,7 +25,7 @@ from toolbus_actors.client.scope_types import UserAnswer as UserAnswer
 from toolbus_actors.client.session import Session
 from toolbus_actors.runtime.checks import Unfinished
 from toolbus_actors.runtime.tasks import task_group
-from toolbus_contracts.calls import Provenance, Until
+from toolbus_contracts.calls import Provenance
 from toolbus_contracts.errors import AlreadyDecided, BusUnavailable, Forbidden, ToolbusError
 from toolbus_contracts.inputs import InputProblem, parse_json, to_json, whole_json_text
 from toolbus_contracts.policy import Deny
@@ -40,6 +40,10 @@ _MAX_TEXT = 512
 _MAX_DEPTH = 100
 # How long a cancelled task stays to tell a bus that does not answer.
 _CANCEL_PATIENCE = 10
+_LOOK_AGAIN_AFTER = 1.0
+
+# Whether the caller asks the end user about a call that stands so.
+Asks = Callable[[Result], object]
 
 
 def default_key(turn: str, step: int | str, position: int, call_id: str | None) -> str:
@@ -107,11 +111,14 @@ class ToolScope:
                 group.start_soon(run_one, index)
         return [self._checked(results[index]) for index in range(len(prepared))]
 
-    async def call(self, call: ToolCall, *, step: int | str, position: int) -> Result:
-        """Run one call, for a framework that starts a task for each. They are accepted in the order of starting."""
+    async def call(self, call: ToolCall, *, step: int | str, position: int, asks: Asks | None = None) -> Result:
+        """Run one call, for a framework that starts a task for each. They are accepted in the order of starting.
+
+        `asks(result)` is true where the framework itself asks the end user. `wait_for_approval` then waits no longer.
+        """
         async with self._order:
             options = await self._prepare(call, step, position)
-        return self._checked(await self._run(call, options, self._send))
+        return self._checked(await self._run(call, options, self._send, asks))
 
     async def submit(self, call: ToolCall, *, step: int | str, position: int, invalid: str | None = None) -> Result:
         """Return once the call is accepted or refused. Nothing cancels it after that."""
@@ -191,13 +198,17 @@ class ToolScope:
         return None if spec is None or input is None else await self._checks.with_defaults(spec, input)
 
     async def _run(
-        self, call: ToolCall, options: CallOptions, start: Callable[[ToolCall, CallOptions], Awaitable[Result]]
+        self,
+        call: ToolCall,
+        options: CallOptions,
+        start: Callable[[ToolCall, CallOptions], Awaitable[Result]],
+        asks: Asks | None = None,
     ) -> Result:
         if not self._cancelled:
             with anyio.CancelScope() as running:
                 self._running.add(running)
                 try:
-                    return await self._follow(call, await start(call, options), options)
+                    return await self._follow(call, await start(call, options), options, asks)
                 finally:
                     self._running.discard(running)
         return await self._withdraw(call, options)
@@ -225,28 +236,28 @@ class ToolScope:
                 return replace(await self._decide(found, approved), replayed=_made_elsewhere(found))
             return found if approved or _made_elsewhere(found) else await self.session.cancel(found.call_id)
 
-    async def _follow(self, call: ToolCall, first: Result, options: CallOptions) -> Result:
+    async def _follow(self, call: ToolCall, first: Result, options: CallOptions, asks: Asks | None) -> Result:
         result = first
         wait = partial(self.session.wait, first.call_id, on_progress=options["on_progress"])
+        waits = self._options.get("wait_for_approval")
+        asked: set[str] = set()
+
+        def to_ask(now: Result) -> list[str]:
+            return [id for id in parked_for_the_user(now) if id not in asked] if "approve" in self._options else []
+
         try:
-            if result.state in ("queued", "running", "waiting"):
-                result = await wait(until="parked")
-            if result.state == "awaiting-approval" and result.approver == "principal" and "approve" in self._options:
-                async with self._asking:
-                    given = await self._arguments_of(call)
-                    approved = (
-                        None if isinstance(given, Unfinished) else await _consult(self._options["approve"], given, None)
-                    )
-                if approved is not None:
-                    result = await self._decide(result, approved)
-            while "approve" in self._options and not result.finished and result.state != "awaiting-approval":
-                result = await wait(until="parked")
-                if not await self._ask_about_children(result):
+            while not result.finished:
+                if result.state in ("queued", "running", "waiting"):
+                    result = await wait(until="parked")
+                if parked := to_ask(result):
+                    asked.update(parked)
+                    result = await self._ask(call, result, parked)
+                elif result.finished or result.state == "paused" or not waits or (asks and asks(result)):
                     break
-            until: Until = "outcome" if self._options.get("wait_for_approval") else "parked"
-            parked = result.state == "awaiting-approval" or bool(result.waiting_for)
-            if not result.finished and (until == "outcome" or not parked):
-                result = await wait(until=until)
+                elif asks or "approve" in self._options:
+                    result = await self._wait_or_notice(result, wait, lambda now: to_ask(now) or (asks and asks(now)))
+                else:
+                    result = await wait()
         except (anyio.get_cancelled_exc_class(), Exception) as error:
             # An error in a callback takes the caller away too. After an outage, the same key finds the call again.
             if not first.replayed and not isinstance(error, BusUnavailable):
@@ -255,19 +266,36 @@ class ToolScope:
             raise
         return replace(result, replayed=first.replayed)
 
-    async def _ask_about_children(self, flow: Result) -> bool:
-        """Ask the end user about each parked call of a flow. Returns whether any was answered."""
-        parked = [each for each in flow.waiting_for if each.kind == "approval" and each.approver == "principal"]
-        answered = False
-        for each in parked:
+    async def _wait_or_notice(self, parked: Result, wait: Callable[[], Awaitable[Result]], wanted: Asks) -> Result:
+        """The bus tells no waiter when a flow goes on from one wait to the next, which may be for the end user."""
+
+        async def look() -> None:
+            while not wanted(await self.session.wait(parked.call_id, 0)):
+                await anyio.sleep(_LOOK_AGAIN_AFTER)
+            group.cancel_scope.cancel()
+
+        async with task_group() as group:
+            group.start_soon(look)
+            await wait()
+            group.cancel_scope.cancel()
+        return await self.session.wait(parked.call_id, 0)
+
+    async def _ask(self, call: ToolCall, result: Result, parked: list[str]) -> Result:
+        """Ask the end user about the call, or about those parked calls of its flow. Returns where it then stands."""
+        approve = self._options["approve"]
+        if result.call_id in parked:
+            async with self._asking:
+                given = await self._arguments_of(call)
+                approved = None if isinstance(given, Unfinished) else await _consult(approve, given, None)
+            return result if approved is None else await self._decide(result, approved)
+        for each in (each for each in result.waiting_for if each.call_id in parked):
             spec, arguments = await self.session.definition_of(each.name), await self.session.input(each.call_id)
             async with self._asking:
-                given = self._options["approve"](spec, arguments) if spec else None
-                approved = await given if inspect.isawaitable(given) else given
+                answer = approve(spec, arguments) if spec else None
+                approved = await answer if inspect.isawaitable(answer) else answer
             if approved is not None:
                 await self._decide(await self.session.wait(each.call_id, 0), approved)
-                answered = True
-        return answered
+        return result
 
     async def _decide(self, parked: Result, approved: UserAnswer) -> Result:
         """Give the end user's answer, and return where the call then stands. An earlier decision wins."""
@@ -312,10 +340,15 @@ async def _consult(function: OfCall[T], given: Arguments | None, otherwise: T) -
         return otherwise
 
 
+def waits_for_the_user(result: Result) -> bool:
+    """The call itself is parked, and the end user may approve it."""
+    return result.state == "awaiting-approval" and result.approver == "principal"
+
+
 def parked_for_the_user(result: Result) -> list[str]:
     """The ids of the calls that the end user may approve: this one, or those that this flow waits for."""
-    if result.state == "awaiting-approval":
-        return [result.call_id] if result.approver == "principal" else []
+    if waits_for_the_user(result):
+        return [result.call_id]
     return [each.call_id for each in result.waiting_for if each.kind == "approval" and each.approver == "principal"]
 
 

@@ -213,3 +213,16 @@ async def test_a_flow_that_waits_or_is_paused_is_reported(shop, build):
     [wait] = waiting.artifact["waiting_for"]
     await session.signal(wait["call_id"], wait["name"], "Rome")
     assert (await session.wait(waiting.artifact["call_id"])).output == "to Rome"
+
+
+@both
+async def test_an_agent_that_waits_for_operators_still_asks_its_user(shop, build):
+    session = shop.session("delete_order", "delete_both")
+    tools = ToolbusTools(session, wait_for_approval=True)
+    async with agent_of(build, tools, [delete("C")], [call("delete_both", {})]) as agent:
+        with anyio.fail_after(30):
+            state = await agent.ainvoke(GO, THREAD)
+            for order in "CAB":
+                assert asked(state)["action_requests"][0]["args"] == {"order_id": order}
+                state = await resume(agent, APPROVE)
+    assert told(state) == ["deleted", "both"]

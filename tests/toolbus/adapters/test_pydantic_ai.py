@@ -207,3 +207,11 @@ async def test_cancelling_the_run_cancels_its_calls(shop):
         await shop.until_did(session, "slow_read")
         group.cancel_scope.cancel()
     await shop.until_states(session, "cancelled")
+
+
+async def test_a_toolset_that_waits_for_operators_still_defers_to_its_user(shop):
+    agent = agent_that_calls([ToolCallPart("delete_order", {"order_id": "A"}, "d")])
+    tools = ToolbusToolset(shop.session("delete_order"), turn="t", wait_for_approval=True)
+    with anyio.fail_after(30):
+        run = await agent.run("go", toolsets=[tools])
+    assert [call.tool_call_id for call in run.output.approvals] == ["d"]

@@ -259,3 +259,23 @@ async def test_an_input_whose_check_is_endless_is_refused_and_holds_up_no_other_
         asked.append((await session.call("get_order", {"order_id": "A"})).state)
     await scope.run([ToolCall("search", {"texts": ["c"]})], step=1)
     assert asked == ["succeeded", "refused", {"texts": ["c"], "most": 5}]
+
+
+async def test_a_scope_that_waits_for_an_operator_asks_the_user_about_a_flows_next_step(shop):
+    session, asked, left = shop.session("delete_both"), [], anyio.Event()
+
+    def approve(_, input):
+        asked.append(input["order_id"])
+        return left.set() if input["order_id"] == "A" else True
+
+    async def operator():
+        await left.wait()
+        [parked] = await shop.bus.calls(session=session.id, state="awaiting-approval")
+        await shop.bus.approve(parked.call_id, by="ops")
+
+    with anyio.fail_after(30):
+        async with anyio.create_task_group() as group:
+            group.start_soon(operator)
+            scope = ToolScope(session, turn="t", approve=approve, wait_for_approval=True)
+            [result] = await scope.run([ToolCall("delete_both", {})], step=0)
+    assert (result.output, asked) == ("both", ["A", "B"])

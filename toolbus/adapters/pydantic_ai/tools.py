@@ -11,7 +11,7 @@ from pydantic_ai.toolsets import AbstractToolset, ToolsetTool
 from toolbus.adapters.provider import CUT_OFF, UNPARSED, has_failed, input_of, offered_schema
 from toolbus.adapters.pydantic_ai.endings import is_cut_off
 from toolbus_actors.client.requests import Input
-from toolbus_actors.client.scope import Approve, ScopeOptions, ToolCall, ToolScope, parsed_input
+from toolbus_actors.client.scope import Approve, ScopeOptions, ToolCall, ToolScope, parsed_input, waits_for_the_user
 from toolbus_actors.client.session import Session
 from toolbus_contracts.errors import ToolbusError
 from toolbus_contracts.policy import MAX_VERDICT_MESSAGE_CHARS, Deny
@@ -67,8 +67,8 @@ class ToolbusToolset(AbstractToolset[Any]):
             result = await self.scope.resume(parked, step=step, position=position, approved=answer)
         else:
             call = replace(call, input=CUT_OFF) if is_cut_off(ctx.model, _response_of(ctx), call.id) else call
-            result = await self.scope.call(call, step=step, position=position)
-        if result.state == "awaiting-approval" and result.approver == "principal":
+            result = await self.scope.call(call, step=step, position=position, asks=waits_for_the_user)
+        if waits_for_the_user(result):
             if not ctx.tool_call_approved:
                 _note_parked(ctx, call)
             raise ApprovalRequired(metadata={"call_id": result.call_id})
