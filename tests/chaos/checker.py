@@ -43,6 +43,8 @@ class Evidence:
     # What each count of the cap on charges stands at.
     counted: dict = field(default_factory=dict)
     orders: list = field(default_factory=list)
+    # All of it, if calls were left out whose keys may have been pruned. A cap counts those too.
+    whole: "Evidence | None" = None
 
 
 def check(evidence):
@@ -187,7 +189,7 @@ def _lane_order(evidence):
 
 
 def _limits(evidence):
-    yield from limits.check_caps(evidence)
+    yield from limits.check_caps(evidence.whole or evidence)
     yield from limits.check_places(evidence, _given_up_before)
 
 

@@ -27,4 +27,4 @@ def allow_for_pruning(evidence, notes, retention, now):
     errors = [error for error in evidence.errors if error[0] not in late]
     old |= {order.result.call_id for order in evidence.orders if is_old(order.ticket, now)}
     pruned = old - unsettled - stored.keys()
-    return replace(evidence, ledger=ledger, told=told, stored=stored, errors=errors, pruned=pruned)
+    return replace(evidence, ledger=ledger, told=told, stored=stored, errors=errors, pruned=pruned, whole=evidence)

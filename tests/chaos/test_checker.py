@@ -139,6 +139,14 @@ def test_a_call_may_be_forgotten_only_after_the_retention_and_never_while_unknow
     assert {violation.promise for violation in check(allow_for_pruning(evidence, notes, 30, now))} == promises
 
 
+@pytest.mark.parametrize(("count", "promises"), [(2, set()), (1, {"miscounted"})])
+def test_a_charge_that_an_outage_held_up_past_the_retention_still_counts_for_its_cap(count, promises):
+    prompt, late = CHARGES[:2]
+    notes = Notes(first_sent={prompt: 0, late: 0}, last_answered={prompt: 1, late: 40})
+    evidence = allow_for_pruning(charged([prompt, late], counted={"t1": count}), notes, 30, 50)
+    assert {violation.promise for violation in check(evidence)} == promises
+
+
 @pytest.mark.parametrize(
     ("promise", "steps", "code", "more"),
     [
