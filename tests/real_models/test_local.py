@@ -30,7 +30,9 @@ async def serving(testbed, *models):
 
 def test_the_example_gets_its_words_back():
     example = Path(__file__).parents[2] / "examples" / "local_models.py"
-    printed = subprocess.run([sys.executable, example], capture_output=True, text=True, check=True).stdout
+    # Piper draws new noise for each recording, and Whisper mishears a word in a few of them.
+    seeded = f"import onnxruntime, runpy; onnxruntime.set_seed(1); runpy.run_path({str(example)!r})"
+    printed = subprocess.run([sys.executable, "-c", seeded], capture_output=True, text=True, check=True).stdout
     assert words(printed.rpartition("heard:")[2]) == words(SENTENCE)
 
 
